@@ -1,0 +1,1 @@
+"""Everything that produces telemetry. Private: only `gpuwarden_schemas` is public."""

@@ -1,0 +1,1 @@
+"""The engine and its Faust worker. Private: only `gpuwarden_schemas` is public."""

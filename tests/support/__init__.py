@@ -1,0 +1,1 @@
+"""Real services and stand-ins for the tests and benchmarks. All bind loopback only."""
