@@ -1,4 +1,9 @@
-"""A throwaway certificate authority that writes PEM files."""
+"""A throwaway certificate authority that writes PEM files.
+
+authority = Authority(tmp_path)
+server = authority.issue("server")
+context.load_cert_chain(server.cert_file, server.key_file)  # Clients trust authority.ca_file.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,4 +1,15 @@
-"""Real Apache Kafka in KRaft mode: one broker or several, optionally with TLS and SCRAM."""
+"""Real Apache Kafka in KRaft mode: one broker or several, optionally with TLS and SCRAM.
+
+    def test_publishes(kafka, topic_prefix):  # The shared broker; topics are never auto-created.
+        publish(kafka.bootstrap, topic_prefix)
+        records = eventually(lambda: read_topic(kafka.bootstrap, f"{topic_prefix}.telemetry.v1"))
+
+A test that disturbs a broker, or needs TLS, takes a cluster of its own (about 10 s):
+
+    with Kafka(brokers=3) as cluster:
+        cluster.brokers[0].kill()  # Or stop(), pause(), resume().
+        cluster.start()  # Brings back those that are down, with their data.
+"""
 
 import asyncio
 import os

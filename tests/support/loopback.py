@@ -1,4 +1,8 @@
-"""A blocking HTTP client for services on loopback. It never goes through a proxy."""
+"""A blocking HTTP client for services on loopback. It never goes through a proxy.
+
+response = loopback.request("POST", f"{server.url}/path", {"key": "value"})
+assert (response.status, response.json()) == (200, {})
+"""
 
 import http.client
 import json

@@ -1,4 +1,14 @@
-"""Child processes that cannot outlive the tests, and ways to wait for them."""
+"""Child processes that cannot outlive the tests, and ways to wait for them.
+
+with Daemon("serve", "--kafka", kafka.bootstrap) as server:  # Or the `daemon` fixture.
+    eventually(lambda: "gpuwarden_devices" in server.get("/metrics").text)
+    server.kill()  # SIGKILL; pause() and resume() freeze it instead.
+    server.start().wait_ready()
+    assert server.stop() == 0, server.log
+
+with Process([program("kcat"), ...]) as other: ...
+assert run_cli("demo", "--json").returncode == 0
+"""
 
 import asyncio
 import inspect

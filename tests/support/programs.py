@@ -1,5 +1,7 @@
 """Finds the programs that the tests run, and installs the missing ones.
 
+    subprocess.run([program("helm"), "lint", chart], check=True)  # ORIGINS lists the names.
+
 A program on PATH wins. Otherwise it comes from Debian's packages (as root) or from conda-forge
 (into a cache folder). `python -m tests.support.programs` installs everything up front, so that no
 test spends its time limit on a download.
