@@ -3,10 +3,11 @@
     subprocess.run([program("helm"), "lint", chart], check=True)  # ORIGINS lists the names.
 
 A program on PATH wins. Otherwise it comes from Debian's packages (as root) or from conda-forge
-(into a cache folder). `python -m tests.support.programs` installs everything up front, so that no
+(into a cache folder). `python -m tests.support.programs` installs them up front, so that no
 test spends its time limit on a download.
 """
 
+import argparse
 import asyncio
 import fcntl
 import hashlib
@@ -59,6 +60,9 @@ ORIGINS = {
     "ssh-keygen": Origin("openssh-client"),
     "kcat": Origin("kcat"),
     "jq": Origin("jq"),
+}
+# Large, so installed up front only once a file under tests/ or bench/ names them in quotes.
+_SLURM = {
     "slurmctld": Origin("slurmctld"),
     "slurmd": Origin("slurmd"),
     "slurmdbd": Origin("slurmdbd"),
@@ -66,6 +70,7 @@ ORIGINS = {
     "munged": Origin("munge"),
     "mariadbd": Origin("mariadb-server"),
 }
+ORIGINS |= _SLURM
 
 
 def program(name: str) -> str:
@@ -73,12 +78,10 @@ def program(name: str) -> str:
     if path := _find(name):
         return path
     origin = ORIGINS.get(name, Origin())
-    with _install_lock():
-        if not _find(name):
-            if origin.debian and _can_use_apt():
-                _apt_install([origin.debian])
-            elif origin.conda:
-                _conda_install(origin.conda)
+    if origin.debian and _can_use_apt():
+        _apt_install([name])
+    elif origin.conda:
+        _conda_install(origin.conda)
     if path := _find(name):
         return path
     remedy = f"Run: sudo apt-get install {origin.debian}" if origin.debian else "Put it on PATH."
@@ -92,7 +95,7 @@ def kafka_jars() -> Path:
         return folder
     maven = program("mvn")
     java_home = Path(program("java")).resolve().parents[1]
-    with _install_lock():
+    with _install_lock("maven"):
         if not folder.exists():
             partial = folder.with_suffix(".partial")
             _run(
@@ -117,9 +120,9 @@ def _find(name: str) -> str | None:
 
 
 @contextmanager
-def _install_lock() -> Iterator[None]:
+def _install_lock(installer: str) -> Iterator[None]:
     CACHE.mkdir(parents=True, exist_ok=True)
-    with (CACHE / "install.lock").open("w") as lock:
+    with (CACHE / f"{installer}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 
@@ -134,32 +137,33 @@ def _conda_install(specs: tuple[str, ...]) -> None:
     prefix = _conda_prefix(specs)
 
     async def install() -> None:
+        print(f"Installing {', '.join(specs)} into {prefix}", file=sys.stderr)
         records = await rattler.solve(
             ["conda-forge"], specs, virtual_packages=rattler.VirtualPackage.detect()
         )
         await rattler.install(records, prefix, show_progress=False)
 
     # On its own thread, because the caller may be inside an event loop already.
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(asyncio.run, install()).result()
-    (prefix / ".complete").touch()
+    with _install_lock("conda"), ThreadPoolExecutor(1) as thread:
+        if not (prefix / ".complete").exists():
+            thread.submit(asyncio.run, install()).result()
+            (prefix / ".complete").touch()
 
 
 def _can_use_apt() -> bool:
     return os.geteuid() == 0 and shutil.which("apt-get") is not None
 
 
-def _apt_install(packages: Iterable[str]) -> None:
-    with _services_kept_stopped():
-        apt = ("apt-get", "--yes", "--option=DPkg::Lock::Timeout=300")
-        _run(*apt, "update")
-        _run(
-            *apt,
-            "install",
-            "--no-install-recommends",
-            *" ".join(packages).split(),
-            DEBIAN_FRONTEND="noninteractive",
-        )
+def _apt_install(names: Iterable[str]) -> None:
+    """Install, in one transaction, those of the programs that are missing and that Debian has."""
+    apt = ("apt-get", "--yes", "--no-install-recommends", "--option=DPkg::Lock::Timeout=300")
+    with _install_lock("apt"):
+        missing = [ORIGINS[name].debian or "" for name in names if not _find(name)]
+        if packages := sorted(set(" ".join(missing).split())):
+            print(f"Installing {' '.join(packages)}", file=sys.stderr)
+            with _services_kept_stopped():
+                _run(*apt, "update")
+                _run(*apt, "install", *packages, DEBIAN_FRONTEND="noninteractive")
 
 
 @contextmanager
@@ -192,18 +196,33 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:8]
 
 
+def _programs_in_use() -> list[str]:
+    this = Path(__file__).resolve()
+    files = [path for top in ("tests", "bench") for path in (this.parents[2] / top).rglob("*.py")]
+    source = "".join(path.read_text() for path in files if path != this)
+    return [name for name in ORIGINS if name not in _SLURM or f'"{name}"' in source]
+
+
 def main() -> None:
-    packages = {origin.debian for name, origin in ORIGINS.items() if not _find(name)}
-    if (wanted := sorted(filter(None, packages))) and _can_use_apt():
-        print(f"Installing {' '.join(wanted)}", flush=True)
-        with _install_lock():
-            _apt_install(wanted)
-    for name in ORIGINS:
+    parser = argparse.ArgumentParser(description="Install the programs that the tests run.")
+    parser.add_argument("--debian-only", action="store_true", help="needs no Python package")
+    debian_only = parser.parse_args().debian_only
+    names = _programs_in_use()
+    if _can_use_apt():
         try:
-            program(name)
-        except ProgramMissing as missing:
-            print(f"{missing} (Its tests will be skipped.)", file=sys.stderr)
-    kafka_jars()
+            _apt_install(names)
+        except ProgramMissing as refusal:
+            print(refusal, file=sys.stderr)
+    if debian_only:
+        return
+    with ThreadPoolExecutor(1) as thread:
+        jars = thread.submit(kafka_jars)
+        for name in names:
+            try:
+                program(name)
+            except ProgramMissing as missing:
+                print(f"{missing} (Its tests will be skipped.)", file=sys.stderr)
+        jars.result()
 
 
 if __name__ == "__main__":
