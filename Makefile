@@ -29,7 +29,7 @@ lint: $(DEV) ## Check style, types and layering
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 bench: programs ## Run the benchmarks
 	$(BIN)/python -m bench $(ARGS)
