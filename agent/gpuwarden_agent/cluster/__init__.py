@@ -1,0 +1,1 @@
+"""The cluster agent: one watcher of the scheduler for all nodes."""

@@ -1,0 +1,1 @@
+"""Ways to learn who holds each GPU."""

@@ -1,0 +1,7 @@
+"""Settings for prices."""
+
+from gpuwarden_schemas._internal.settings import Section
+
+
+class PriceSettings(Section, frozen=True):
+    """Settings for prices."""

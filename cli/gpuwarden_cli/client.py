@@ -1,0 +1,83 @@
+"""How commands ask the server."""
+
+import http.client
+import urllib.error
+import urllib.request
+from typing import TypeVar
+from urllib.parse import urlencode, urlsplit
+
+import msgspec
+
+from gpuwarden_cli.access import is_loopback
+from gpuwarden_cli.options import SERVER_ADDRESS
+from gpuwarden_cli.settings import Settings
+from gpuwarden_cli.tokens import client_token
+from gpuwarden_schemas._internal.errors import UserError
+
+T = TypeVar("T")
+
+_TIMEOUT_SECONDS = 60
+
+
+class ServerAway(UserError):
+    """No server answers. A command that can read the stored files does that instead."""
+
+
+class Client:
+    """The server's JSON API. `chosen` tells whether the user named a server."""
+
+    def __init__(self, settings: Settings, server: str | None = None) -> None:
+        url = server or settings.http.url
+        self.chosen = bool(url)
+        self.url = (url if "://" in url else f"http://{url or SERVER_ADDRESS}").rstrip("/")
+        self._token = client_token(settings)
+
+    def get(self, path: str, answer: type[T], **query: object) -> T:
+        """Return the answer, decoded. Parameters that are None are left out."""
+        return self._decode(self.download(path, **query).read(), answer)
+
+    def download(self, path: str, **query: object) -> http.client.HTTPResponse:
+        """Return the answer as a stream."""
+        given = {name: value for name, value in query.items() if value is not None}
+        return self._open(f"{path}?{urlencode(given, doseq=True)}", None)
+
+    def post(self, path: str, answer: type[T], body: object) -> T:
+        return self._decode(self._open(path, msgspec.json.encode(body)).read(), answer)
+
+    def _open(self, path: str, body: bytes | None) -> http.client.HTTPResponse:
+        try:
+            request = urllib.request.Request(
+                self.url + path, body, {"Content-Type": "application/json"}
+            )
+            if self._token:
+                request.add_unredirected_header("Authorization", f"Bearer {self._token}")
+            proxies: dict[str, str] | None = (
+                {} if is_loopback(urlsplit(self.url).hostname) else None
+            )
+            opener = urllib.request.build_opener(urllib.request.ProxyHandler(proxies))
+            response: http.client.HTTPResponse = opener.open(request, timeout=_TIMEOUT_SECONDS)
+        except urllib.error.HTTPError as error:
+            raise UserError(self._refusal(error)) from None
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            raise ServerAway(
+                f"No server answers at {self.url}: {getattr(error, 'reason', error)}. "
+                "Start `gpuwarden serve`, `run` or `demo`, or name one with --server."
+            ) from None
+        return response
+
+    def _refusal(self, error: urllib.error.HTTPError) -> str:
+        try:
+            return msgspec.json.decode(error.read(), type=dict[str, str])["error"]
+        except (msgspec.DecodeError, KeyError):
+            return (
+                f"{self.url} answered {error.code}. Check that --server names gpuwarden's server."
+            )
+
+    def _decode(self, body: bytes, answer: type[T]) -> T:
+        try:
+            return msgspec.json.decode(body, type=answer)
+        except msgspec.DecodeError as error:
+            raise UserError(
+                f"Cannot read the answer of {self.url}: {error}. "
+                "Check that it is gpuwarden's server, and of this release."
+            ) from None

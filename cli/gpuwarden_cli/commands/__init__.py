@@ -1,0 +1,1 @@
+"""One module for each command. Each has a function `command`, or a Typer `app`."""

@@ -1,0 +1,1 @@
+"""Helpers that gpuwarden's own packages share. Nothing here is public."""

@@ -1,0 +1,53 @@
+"""One spelling for times, money and names, wherever people read them."""
+
+from datetime import UTC, datetime, timedelta
+
+from gpuwarden_schemas.holders import Workload
+
+_EPOCH = datetime.fromtimestamp(0, UTC)
+
+
+def rfc3339(at_ms: int) -> str:
+    """Return a time in UTC, with milliseconds only where there are some."""
+    moment = _EPOCH + timedelta(milliseconds=at_ms)
+    precision = "milliseconds" if at_ms % 1000 else "seconds"
+    return moment.isoformat(timespec=precision).replace("+00:00", "Z")
+
+
+def duration(span_ms: float) -> str:
+    """Return a span such as `45 s`, `15 min`, `2 h 5 min` or `3 d 4 h`."""
+    seconds = round(span_ms / 1000)
+    if seconds < 60:
+        return f"{seconds} s"
+    hours, minutes = divmod(seconds // 60, 60)
+    days, hours = divmod(hours, 24)
+    parts = ((days, "d"), (hours, "h")) if days else ((hours, "h"), (minutes, "min"))
+    return " ".join(f"{count} {unit}" for count, unit in parts if count)
+
+
+def dollars(usd: float | None) -> str:
+    """Return `$1,234.50`, `$0.526` or `unpriced`. Hourly prices need the third decimal."""
+    if usd is None:
+        return "unpriced"
+    if abs(usd) >= 10:
+        return f"${usd:,.2f}"
+    return f"${usd:.3f}".removesuffix("0")
+
+
+def counted(count: float, noun: str) -> str:
+    """Return `1 GPU` or `1,200 GPUs`."""
+    return f"{count:,.10g} {noun}{'' if count == 1 else 's'}"
+
+
+def workload_label(workload: Workload) -> str:
+    """Return `Deployment ml/trainer`, or `an unknown holder`."""
+    if workload.kind == "Unknown":
+        return "an unknown holder"
+    return f"{workload.kind} {workload.namespace}{'/' if workload.namespace else ''}{workload.name}"
+
+
+def printable(text: str) -> str:
+    """Return text with control characters spelled out, so that it cannot drive a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

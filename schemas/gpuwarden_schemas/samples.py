@@ -1,0 +1,113 @@
+"""Readings from one node's GPUs. A missing reading is None, never zero."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from gpuwarden_schemas._base import (
+    GPUS_PER_NODE_MAX,
+    HOLDERS_PER_DEVICE_MAX,
+    INSTANCES_PER_GPU_MAX,
+    Amount,
+    Count,
+    Name,
+    NodeRecord,
+    Percent,
+    Price,
+    Ratio,
+    Record,
+    Text,
+    TimeMs,
+    Value,
+)
+from gpuwarden_schemas.holders import Holder
+
+Celsius = Annotated[float, Meta(ge=-100, le=300)]
+
+
+class Load(Record, kw_only=True):
+    """What a device is doing, and for whom.
+
+    `holders` is empty when there is none, and absent when the mapping is unavailable.
+    """
+
+    engine_ratio: Ratio | None = None
+    sm_ratio: Ratio | None = None
+    tensor_ratio: Ratio | None = None
+    dram_ratio: Ratio | None = None
+    fp64_ratio: Ratio | None = None
+    gpu_util_percent: Percent | None = None
+    encoder_percent: Percent | None = None
+    decoder_percent: Percent | None = None
+    pcie_tx_bytes_per_second: Amount | None = None
+    pcie_rx_bytes_per_second: Amount | None = None
+    memory_used_mib: Amount | None = None
+    memory_total_mib: Amount | None = None
+    process_count: Count | None = None
+    holders: Annotated[tuple[Holder, ...], Meta(max_length=HOLDERS_PER_DEVICE_MAX)] | None = None
+
+
+class MigSample(Load, kw_only=True):
+    """One MIG instance. `id` is NVML's GPU instance id, and `profile` a name such as 1g.10gb."""
+
+    id: Count
+    profile: Text = ""
+    uuid: Text = ""
+
+
+class Counters(Value, kw_only=True, frozen=True):
+    """Hardware error counters and flags, as the driver gives them."""
+
+    pcie_replays: Count | None = None
+    ecc_corrected_volatile: Count | None = None
+    ecc_uncorrected_volatile: Count | None = None
+    ecc_corrected_lifetime: Count | None = None
+    ecc_uncorrected_lifetime: Count | None = None
+    rows_remapped_corrected: Count | None = None
+    rows_remapped_uncorrected: Count | None = None
+    row_remap_pending: bool | None = None
+    row_remap_failed: bool | None = None
+
+
+class GpuSample(Load, kw_only=True):
+    """One physical GPU. With `instances`, those are the devices and its own load is ignored.
+
+    A GPU that did not answer in time is listed without readings. `xids` are the events since the
+    last sample, and `xid_gauge` is DCGM's latest code, which sticks. GPUs that reach each other
+    over NVLink share an `nvlink_island`. `price_usd_per_hour` counts only where the node's facts
+    carry no price.
+    """
+
+    uuid: Name
+    index: Count | None = None
+    model: Text = ""
+    power_watts: Amount | None = None
+    power_limit_watts: Amount | None = None
+    energy_millijoules: Count | None = None
+    temperature_celsius: Celsius | None = None
+    slowdown_celsius: Celsius | None = None
+    throttle_reasons: Count | None = None
+    counters: Counters | None = None
+    xids: Annotated[tuple[Count, ...], Meta(max_length=256)] = ()
+    xid_gauge: Count | None = None
+    lost: bool = False
+    nvlink_island: Count | None = None
+    price_usd_per_hour: Price | None = None
+    instances: Annotated[tuple[MigSample, ...], Meta(max_length=INSTANCES_PER_GPU_MAX)] = ()
+
+
+class NodeSample(NodeRecord, kw_only=True, tag="sample"):
+    """All of a node's GPUs at one moment.
+
+    `sent_at_ms` is the agent's clock when it sent the message. It tells a wrong clock from a
+    buffered sample, and recordings leave it out. `agent_id` is new for each agent process. Only
+    with `lists_all_gpus` can an absent GPU count as lost.
+    """
+
+    at_ms: TimeMs
+    interval_ms: Annotated[int, Meta(ge=1, le=86_400_000)]
+    source: Name
+    gpus: Annotated[tuple[GpuSample, ...], Meta(max_length=GPUS_PER_NODE_MAX)]
+    sent_at_ms: TimeMs | None = None
+    agent_id: Text = ""
+    lists_all_gpus: bool = False

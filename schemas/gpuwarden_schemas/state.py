@@ -1,0 +1,132 @@
+"""The state topic: each node's devices as they are now."""
+
+from typing import Literal
+
+from gpuwarden_schemas._base import NodeRecord, Record, Value
+from gpuwarden_schemas.facts import NodeFacts
+from gpuwarden_schemas.holders import Holder, Workload
+
+Verdict = Literal["free", "warming", "unknown", "idle", "stalled", "busy"]
+Health = Literal["OK", "WARN", "HOT", "CRIT"]
+WorkloadClass = Literal[
+    "idle",
+    "tensor_heavy",
+    "tensor",
+    "fp64",
+    "io",
+    "memory_bound",
+    "compute_heavy",
+    "compute_active",
+    "memory_active",
+    "busy_low_sm",
+    "low_utilization",
+    "mixed",
+]
+Reason = Literal[
+    "no_holder",
+    "window_filling",
+    "too_few_readings",
+    "frozen",
+    "below_threshold",
+    "spinning",
+    "stuck_counter",
+    "other_work",
+    "no_arithmetic",
+    "active",
+]
+
+
+class Holding(Record, kw_only=True):
+    """A holder of a device. `xids` are the latest errors of the holder's own making."""
+
+    holder: Holder
+    workload: Workload
+    since_ms: int
+    team: str = ""
+    reapable: bool = False
+    xids: tuple[int, ...] = ()
+
+
+class Means(Record, kw_only=True):
+    """Time-weighted means over the window. `power_ratio` is power over its limit."""
+
+    activity_ratio: float | None = None
+    gpu_util_percent: float | None = None
+    sm_ratio: float | None = None
+    tensor_ratio: float | None = None
+    dram_ratio: float | None = None
+    fp64_ratio: float | None = None
+    encoder_percent: float | None = None
+    decoder_percent: float | None = None
+    power_ratio: float | None = None
+    observed_ratio: float = 0.0
+
+
+class AppliedPolicy(Value, kw_only=True, frozen=True):
+    """The thresholds by which a device is judged."""
+
+    name: str
+    idle_below_ratio: float
+    window_seconds: float
+    warn_after_seconds: float
+
+
+class DeviceState(Record, kw_only=True):
+    """A physical GPU or one MIG instance.
+
+    Health, temperature and power are the physical GPU's, and repeat on each of its instances.
+    `activity_ratio` is the window's mean, or the latest reading where there is no window; the other
+    readings are the latest. `gpu_share` is the part of the physical GPU that the device is, and
+    `price_usd_per_hour` the price of that part. While `holders_stale`, the mapping is unavailable
+    and the last known holders stand. `last_active_at_ms` is the latest sample that showed any work.
+    """
+
+    uuid: str
+    verdict: Verdict
+    reason: Reason
+    verdict_since_ms: int
+    health: Health
+    gpu_share: float
+    samples: int
+    index: int | None = None
+    instance: int | None = None
+    instance_uuid: str = ""
+    profile: str = ""
+    model: str = ""
+    holdings: tuple[Holding, ...] = ()
+    holders_stale: bool = False
+    policy: AppliedPolicy | None = None
+    means: Means | None = None
+    activity_ratio: float | None = None
+    activity_from: Literal["engine", "gpu_util"] | None = None
+    last_active_at_ms: int | None = None
+    gpu_util_percent: float | None = None
+    real_util_percent: float | None = None
+    real_util_estimated: bool = False
+    workload_class: WorkloadClass | None = None
+    memory_used_mib: float | None = None
+    memory_total_mib: float | None = None
+    temperature_celsius: float | None = None
+    power_watts: float | None = None
+    health_reasons: tuple[str, ...] = ()
+    nvlink_island: int | None = None
+    price_usd_per_hour: float | None = None
+
+
+class NodeState(NodeRecord, kw_only=True):
+    """One node. It is sent on change, when an idle holding does any work, and once a minute.
+
+    A `silent` node is out of every count, and its devices are as last seen; a removed node is
+    silent too. `sampled_at_ms` is absent until a first sample. `offset` is the telemetry offset
+    that this state includes: drop a record whose offset is below the one you hold for its key. A
+    finding of this node with an offset up to this one is open only if `open_findings` has its id.
+    """
+
+    offset: int
+    sampled_at_ms: int | None = None
+    interval_ms: int | None = None
+    source: str = ""
+    silent: bool = False
+    devices: tuple[DeviceState, ...] = ()
+    facts: NodeFacts | None = None
+    open_findings: tuple[str, ...] = ()

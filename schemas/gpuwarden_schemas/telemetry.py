@@ -1,0 +1,32 @@
+"""The telemetry topic: one ordered input for each node."""
+
+from gpuwarden_schemas._base import NodeRecord, Record, Text, TimeMs
+from gpuwarden_schemas.facts import JobOutcome, NodeFacts
+from gpuwarden_schemas.samples import NodeSample
+
+
+class Tick(Record, kw_only=True, tag="tick"):
+    """Time passing in one partition. Silence is counted in these, so that it replays exactly."""
+
+    at_ms: TimeMs
+
+
+class Acknowledgement(NodeRecord, kw_only=True, tag="ack"):
+    """An operator clears the latched faults of one GPU, or with no `uuid` of the whole node."""
+
+    at_ms: TimeMs
+    uuid: Text = ""
+    by: Text = ""
+
+
+Telemetry = NodeSample | NodeFacts | JobOutcome | Acknowledgement | Tick
+
+
+class Rejection(Record, kw_only=True):
+    """A telemetry message that could not be used, with its start in base64."""
+
+    reason: str
+    partition: int
+    offset: int
+    size_bytes: int
+    payload: bytes

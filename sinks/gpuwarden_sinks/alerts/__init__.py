@@ -1,0 +1,1 @@
+"""Alerts: PagerDuty, Alertmanager and webhooks."""

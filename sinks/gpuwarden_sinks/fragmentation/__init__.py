@@ -1,0 +1,1 @@
+"""Free GPUs that nobody can use: measures, plans and placement."""

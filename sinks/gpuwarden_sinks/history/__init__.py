@@ -1,0 +1,1 @@
+"""History in DuckDB, and what is learnt from it."""

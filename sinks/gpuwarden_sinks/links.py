@@ -1,0 +1,25 @@
+"""Addresses of dashboard pages, below the server's public URL."""
+
+from urllib.parse import urlencode
+
+from gpuwarden_schemas import Finding, Workload
+
+
+def node_page(cluster: str, node: str) -> str:
+    return "/#/node?" + urlencode({"cluster": cluster, "node": node})
+
+
+def workload_page(cluster: str, workload: Workload) -> str:
+    names = {"namespace": workload.namespace, "kind": workload.kind, "name": workload.name}
+    return "/#/workload?" + urlencode({"cluster": cluster, **names})
+
+
+def finding_page(finding: Finding) -> str:
+    """Return the page that best explains a finding."""
+    if finding.kind == "stranded":
+        return "/#/fragmentation"
+    if finding.kind == "reclaim":
+        return "/#/reclaims"
+    if finding.workload is not None and finding.kind in ("idle", "memory_held", "stalled"):
+        return workload_page(finding.cluster, finding.workload)
+    return "/" if finding.node is None else node_page(finding.cluster, finding.node)

@@ -1,0 +1,1 @@
+"""Taking idle GPUs back."""

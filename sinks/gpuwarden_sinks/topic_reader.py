@@ -1,0 +1,113 @@
+"""Follows whole topics, with no consumer group: each reader keeps its own place."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from aiokafka import AIOKafkaConsumer, TopicPartition
+from aiokafka.errors import KafkaError
+
+from gpuwarden_schemas import KafkaSettings, Topic
+
+log = logging.getLogger(__name__)
+
+Positions = dict[tuple[str, int], int]
+"""The next offset to read, by topic name and partition."""
+
+_RETRY_SECONDS = 1
+_CONTACT_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Records as (topic, key, message or None for a tombstone), and the place after them."""
+
+    records: list[tuple[Topic[Any], str, Any]]
+    positions: Positions
+    caught_up: bool
+    undecodable: int = 0
+
+
+async def follow(
+    kafka: KafkaSettings,
+    topics: Sequence[Topic[Any]],
+    start: Mapping[tuple[str, int], int],
+    *,
+    pause_seconds: float = 0.1,
+) -> AsyncIterator[Batch]:
+    """Yield a batch at least once a second while Kafka answers, and outlast its absence.
+
+    The pause between fetches gathers records, which makes each far cheaper to read. Close the
+    iterator with `contextlib.aclosing`.
+    """
+    by_name = {topic.name(kafka.prefix): topic for topic in topics}
+    positions = dict(start)
+    complaint = ""
+    while True:
+        consumer = AIOKafkaConsumer(
+            **kafka.client_options(), auto_offset_reset="earliest", request_timeout_ms=10_000
+        )
+        try:
+            await consumer.start()
+            async for batch in _read(consumer, by_name, positions):
+                complaint = ""
+                yield batch
+                await asyncio.sleep(pause_seconds if batch.caught_up else 0)
+        except (KafkaError, LookupError, OSError) as error:
+            if str(error) != complaint:
+                complaint = str(error)
+                log.warning("Waiting for Kafka at %s: %s", kafka.bootstrap, error)
+        finally:
+            await consumer.stop()
+        yield Batch([], dict(positions), caught_up=False)
+        await asyncio.sleep(_RETRY_SECONDS)
+
+
+async def _read(
+    consumer: AIOKafkaConsumer, by_name: Mapping[str, Topic[Any]], positions: Positions
+) -> AsyncIterator[Batch]:
+    partitions = await _assign(consumer, list(by_name))
+    for partition in partitions:
+        if partition in positions:
+            consumer.seek(partition, positions[partition])
+    clock = asyncio.get_running_loop().time
+    ends: dict[TopicPartition, int] = {}
+    asked_at = -float("inf")
+    caught_up = False
+    while True:
+        # A consumer whose brokers are gone just returns nothing. Asking proves that they answer,
+        # and a reader that has not reached the previous answer has fallen behind.
+        if clock() - asked_at > _CONTACT_SECONDS:
+            caught_up = caught_up and not ends
+            ends, asked_at = await consumer.end_offsets(partitions), clock()
+        fetched = await consumer.getmany(timeout_ms=500 if caught_up else 100, max_records=5000)
+        records, undecodable = [], 0
+        for partition, messages in fetched.items():
+            topic = by_name[partition.topic]
+            positions[partition] = messages[-1].offset + 1
+            for message in messages:
+                try:
+                    value = None if message.value is None else topic.decode(message.value)
+                    records.append((topic, (message.key or b"").decode(), value))
+                except ValueError as error:
+                    if not undecodable:
+                        log.warning("Skipped a record of %s: %s", partition.topic, error)
+                    undecodable += 1
+        async with asyncio.timeout(_CONTACT_SECONDS):
+            ends = {p: end for p, end in ends.items() if await consumer.position(p) < end}
+        caught_up = caught_up or not ends
+        yield Batch(records, dict(positions), caught_up, undecodable)
+
+
+async def _assign(consumer: AIOKafkaConsumer, names: list[str]) -> list[TopicPartition]:
+    # Asking for a topic by name would create it, wrongly shaped, on a broker that allows that.
+    cluster = await consumer._client.fetch_all_metadata()
+    partitions = []
+    for name in names:
+        if not (numbers := cluster.partitions_for_topic(name)):
+            raise LookupError(f"there is no topic {name} yet; `gpuwarden stream` creates it")
+        partitions += [TopicPartition(name, number) for number in numbers]
+    consumer.assign(partitions)
+    return partitions
