@@ -1,0 +1,205 @@
+"""How pods and their owners are read, for the cluster agent and the reclaimer alike.
+
+Objects are plain JSON, as the API sends it. For a lightkube object, pass `obj.to_dict()`.
+"""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Final, NamedTuple
+
+from gpuwarden_schemas._base import NAME_LENGTH_MAX
+from gpuwarden_schemas.holders import Workload
+
+if TYPE_CHECKING:
+    from lightkube import AsyncClient
+
+Json = Mapping[str, Any]
+
+GPU_RESOURCE: Final = "nvidia.com/gpu"
+MIG_PREFIX: Final = "nvidia.com/mig-"
+OPT_IN_KEYS: Final = ("gpuwarden.io/reapable", "gpu-cost.io/reapable")
+
+_CHAIN_LENGTH_MAX: Final = 16
+_API_VERSION: Final = re.compile(r"(\w[\w.-]*/)?\w+", re.ASCII)
+_NAME: Final = re.compile(r"\w[\w.:-]*", re.ASCII)
+_QUANTITY: Final = re.compile(r"\+?(\d+\.?\d*(?:[eE]\d{1,2})?)(m|k|Ki|M|Mi)?")
+_SUFFIXES: Final = {None: 1, "m": 1e-3, "k": 1e3, "Ki": 2**10, "M": 1e6, "Mi": 2**20}
+
+
+def is_gpu_resource(name: str) -> bool:
+    """Whether a resource is a GPU, a MIG instance, or a time-sliced share of either."""
+    return name.removesuffix(".shared") == GPU_RESOURCE or name.startswith(MIG_PREFIX)
+
+
+def gpu_counts(resources: Json | None) -> dict[str, int]:
+    """Return the GPU resources above zero among a container's limits or a node's allocatable."""
+    counts = {name: _whole(n) for name, n in (resources or {}).items() if is_gpu_resource(name)}
+    return {name: count for name, count in counts.items() if count}
+
+
+def gpu_requests(pod: Json) -> dict[str, int]:
+    """Return what the scheduler sets aside for a pod, by resource name."""
+    spec = pod.get("spec") or {}
+    running: Counter[str] = Counter()
+    peak: Counter[str] = Counter()
+    # Init containers run one at a time, beside the sidecars that started before them.
+    for container in spec.get("initContainers") or ():
+        if container.get("restartPolicy") == "Always":
+            running += _container_requests(container)
+        else:
+            peak |= running + _container_requests(container)
+    for container in spec.get("containers") or ():
+        running += _container_requests(container)
+    return dict(running | peak)
+
+
+def has_claims(pod: Json) -> bool:
+    """Whether a pod asks for devices through DRA. Those may be GPUs."""
+    return bool((pod.get("spec") or {}).get("resourceClaims"))
+
+
+def has_ended(pod: Json) -> bool:
+    """Whether a pod has finished, and so holds no device."""
+    return (pod.get("status") or {}).get("phase") in ("Succeeded", "Failed")
+
+
+def opted_in(metadatas: Iterable[Json]) -> bool:
+    """Whether the `metadata` of a pod and of its owners allows reclaiming.
+
+    One label or annotation must say `true`, and none may say anything else: whoever wrote `false`
+    anywhere meant it.
+    """
+    said = {
+        str(marks[key]).strip().lower()
+        for metadata in metadatas
+        for marks in (metadata.get("labels") or {}, metadata.get("annotations") or {})
+        for key in OPT_IN_KEYS
+        if key in marks
+    }
+    return said == {"true"}
+
+
+def controller_of(metadata: Json) -> Workload | None:
+    """Return the controller that an object's `metadata` names. A static pod's Node is none."""
+    for owner in metadata.get("ownerReferences") or ():
+        if owner.get("controller") and (owner["apiVersion"], owner["kind"]) != ("v1", "Node"):
+            return Workload(
+                kind=owner["kind"][:NAME_LENGTH_MAX],
+                name=owner["name"][:NAME_LENGTH_MAX],
+                namespace=metadata.get("namespace", ""),
+                api_version=owner["apiVersion"][:NAME_LENGTH_MAX],
+                uid=owner["uid"][:NAME_LENGTH_MAX],
+            )
+    return None
+
+
+class Owner(NamedTuple):
+    """One link of a chain. `body` is None when the owner is gone or may not be read."""
+
+    workload: Workload
+    body: Json | None
+
+
+async def owner_chain(
+    metadata: Json, read: Callable[[Workload], Awaitable[Json | None]]
+) -> list[Owner]:
+    """Return an object's controllers, nearest first. The last is the top, or could not be read.
+
+    `read` is `OwnerReader(client).read`, or a cache of it.
+    """
+    chain: list[Owner] = []
+    while (workload := controller_of(metadata)) and len(chain) < _CHAIN_LENGTH_MAX:
+        if any(link.workload.uid == workload.uid for link in chain):
+            break
+        body = await read(workload)
+        chain.append(Owner(workload, body))
+        if body is None:
+            break
+        metadata = body["metadata"]
+    return chain
+
+
+def top_workload(metadata: Json, chain: list[Owner]) -> Workload:
+    """Return the end of a pod's chain, or else the pod itself."""
+    if chain:
+        return chain[-1].workload
+    return Workload(
+        kind="Pod",
+        name=metadata["name"],
+        namespace=metadata.get("namespace", ""),
+        api_version="v1",
+        uid=metadata.get("uid", ""),
+    )
+
+
+def json_resource(api_version: str, kind: str, plural: str, *, namespaced: bool = True) -> Any:
+    """Return a lightkube class whose objects are plain JSON, for a built-in or a custom kind."""
+    from lightkube import generic_resource as generic
+
+    group, _, version = api_version.rpartition("/")
+    base = generic.GenericNamespacedResource if namespaced else generic.GenericGlobalResource
+    # Not registered with lightkube, which allows only one class for each kind.
+    return type(kind, (base,), {"_api_info": generic.create_api_info(group, version, kind, plural)})
+
+
+class OwnerReader:
+    """Reads objects of any kind from the live API. An outage raises lightkube's own errors."""
+
+    def __init__(self, client: "AsyncClient") -> None:
+        self._client = client
+        self._resources: dict[tuple[str, str], Any] = {}
+
+    async def resource(self, api_version: str, kind: str) -> Any:
+        """Return the `json_resource` for a kind, or None if the API does not serve it."""
+        if (api_version, kind) not in self._resources:
+            for found in await self._discover(api_version):
+                if "/" not in found["name"]:
+                    self._resources[api_version, found["kind"]] = json_resource(
+                        api_version, found["kind"], found["name"], namespaced=found["namespaced"]
+                    )
+        return self._resources.get((api_version, kind))
+
+    async def read(self, workload: Workload) -> Json | None:
+        """Return the object, or None if it is gone, made anew under its name, or forbidden."""
+        from lightkube import ApiError
+
+        # Anyone who can make a pod can write anything into an owner reference.
+        if not (_API_VERSION.fullmatch(workload.api_version) and _NAME.fullmatch(workload.name)):
+            return None
+        try:
+            resource = await self.resource(workload.api_version, workload.kind)
+            if resource is None:
+                return None
+            found: Json = await self._client.get(
+                resource, workload.name, namespace=workload.namespace
+            )
+        except ApiError as error:
+            if error.status.code in (403, 404):
+                return None
+            raise
+        return found if workload.uid in ("", found["metadata"].get("uid")) else None
+
+    async def _discover(self, api_version: str) -> list[Json]:
+        """Ask for plurals, which cannot be guessed. This needs no RBAC rule."""
+        from lightkube.core.generic_client import BasicRequest
+
+        # lightkube has no call for discovery, so this borrows its connection.
+        connection = self._client._client
+        path = f"{'apis' if '/' in api_version else 'api'}/{api_version}"
+        answer = await connection.send(connection.build_adapter_request(BasicRequest("GET", path)))
+        if answer.status_code == 404:
+            return []
+        connection.raise_for_status(answer)
+        return list(answer.json().get("resources") or ())
+
+
+def _container_requests(container: Json) -> Counter[str]:
+    resources = container.get("resources") or {}
+    return Counter(gpu_counts(resources.get("limits")) | gpu_counts(resources.get("requests")))
+
+
+def _whole(quantity: object) -> int:
+    match = _QUANTITY.fullmatch(str(quantity))
+    return min(math.ceil(float(match[1]) * _SUFFIXES[match[2]]), 2**31) if match else 0
