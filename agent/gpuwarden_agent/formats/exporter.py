@@ -1,0 +1,242 @@
+"""dcgm-exporter's series, from its own page or from Prometheus, into samples."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Final, NamedTuple
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from gpuwarden_agent.formats.fields import BY_NAME, Dropped, Field, Readings
+from gpuwarden_agent.formats.samples import (
+    DEVICE_KEYS,
+    bounded,
+    gpu_sample,
+    mig_sample,
+    whole_number,
+)
+from gpuwarden_schemas import GpuSample, Holder
+from gpuwarden_schemas._base import GPUS_PER_NODE_MAX, HOLDERS_PER_DEVICE_MAX
+
+UNUSED_BELOW_MIB: Final = 100
+
+_EXPORTER_NAME: Final = re.compile(r"dcgm[-_]?exporter|^nvidia-dcgm")
+_NODE_LABELS: Final = ("kubernetes_node", "node", "nodename", "node_name", "k8s_node_name")
+
+
+class Series(NamedTuple):
+    """What a series' labels say. `scraper` is the exporter's own pod, where Prometheus names it."""
+
+    cluster: str
+    node: str
+    uuid: str
+    index: int | None
+    minor: int | None
+    model: str
+    instance: int | None
+    profile: str
+    holder: Holder | None
+    scraper: str
+
+
+class Point(NamedTuple):
+    """One line of a page. `field` is None for a DCGM field that gpuwarden has no use for."""
+
+    name: str
+    series: Series
+    field: Field | None
+    value: float
+    timestamp: float | None
+
+
+def field_named(name: str) -> Field | None:
+    """Return a metric's field. OpenMetrics adds `_total` to the names of counters."""
+    return BY_NAME.get(name) or BY_NAME.get(name.removesuffix("_total"))
+
+
+def identify(labels: Mapping[str, str]) -> Series | None:
+    """Return whom a series is about, or None where it is about no GPU, such as an NVSwitch."""
+    label = {name: bounded(value) for name, value in labels.items() if value}.get
+    index = whole_number(label("gpu", ""))
+    uuid = label("UUID") or label("uuid") or ("" if index is None else f"gpu-{index}")
+    if not uuid:
+        return None
+    renamed = label("exported_pod") or label("pod_name")
+    return Series(
+        cluster=label("cluster", "").replace("/", "-"),
+        node=_node(label),
+        uuid=uuid,
+        index=index,
+        minor=whole_number(label("device", "").removeprefix("nvidia")),
+        model=label("modelName", ""),
+        instance=whole_number(label("GPU_I_ID", "")),
+        profile=label("GPU_I_PROFILE", ""),
+        holder=_holder(label, renamed or _own_pod(label)),
+        scraper=label("pod", "") if renamed and renamed != label("pod") else "",
+    )
+
+
+def _node(label: Callable[[str, str], str]) -> str:
+    hostname = label("Hostname", "") or label("hostname", "")
+    if hostname and not _EXPORTER_NAME.search(hostname):
+        return hostname
+    # Outside the host's network, an exporter that was not told its node gives its pod's name.
+    named = next((label(name, "") for name in _NODE_LABELS if label(name, "")), "")
+    return named or hostname or re.sub(r":\d+$", "", label("instance", ""))
+
+
+def _own_pod(label: Callable[[str, str], str]) -> str:
+    """Return the `pod` label, unless Prometheus put the exporter's pod there."""
+    pod = label("pod", "")
+    if _EXPORTER_NAME.search(pod) or _EXPORTER_NAME.search(label("container", "")):
+        return ""
+    # Under any other name, the exporter is still a DaemonSet named like its Service or job.
+    daemon_set = pod[:-6] if pod[-6:-5] == "-" else None
+    return "" if daemon_set in (label("service", ""), label("job", "").rpartition("/")[2]) else pod
+
+
+def _holder(label: Callable[[str, str], str], pod: str) -> Holder | None:
+    if pod and not _EXPORTER_NAME.search(pod):
+        names = ("exported_namespace", "pod_namespace", "namespace")
+        namespace = next((label(name, "") for name in names if label(name, "")), "")
+        uid = label("exported_pod_uid", "") or label("pod_uid", "")
+        return Holder(kind="pod", name=pod, namespace=namespace, uid=uid)
+    job = label("hpc_job", "")
+    return Holder(kind="job", name=job) if job else None
+
+
+def identify_text(labels: str) -> Series | None:
+    """Do as `identify`, for the text between a line's braces."""
+    try:
+        (family,) = text_string_to_metric_families(f"metric{{{labels}}} 0")
+        return identify(family.samples[0].labels)
+    except (ValueError, IndexError):
+        raise ValueError("its labels are malformed") from None
+
+
+class LineParser:
+    """Reads lines one at a time, so that a bad one costs no other.
+
+    Parsing labels is nearly all of the work, and they repeat on every line about a device.
+    """
+
+    def __init__(self, label_sets_max: int = 512) -> None:
+        self._identify = lru_cache(label_sets_max)(identify_text)
+
+    def parse(self, line: str) -> Point | None:
+        """Return None for a line about no GPU, and raise ValueError for a broken one."""
+        if not line.startswith("DCGM_FI_"):
+            return None
+        name, brace, rest = line.partition("{")
+        if not brace and " " in name.strip():
+            return None
+        labels, brace, tail = rest.rpartition("}")
+        words = tail.split()
+        if not brace or not 1 <= len(words) <= 2:
+            raise ValueError("it is not a metric, labels and a value")
+        try:
+            value, timestamp = float(words[0]), float(words[1]) if len(words) > 1 else None
+        except ValueError:
+            raise ValueError("its value is not a number") from None
+        series = self._identify(labels)
+        name = name.rstrip()
+        return Point(name, series, field_named(name), value, timestamp) if series else None
+
+
+@dataclass(slots=True)
+class _Device:
+    series: Series
+    readings: Readings = field(default_factory=dict)
+    holders: dict[tuple[str, str, str], Holder] = field(default_factory=dict)
+
+
+class Scrape:
+    """One node's series at one moment."""
+
+    def __init__(self, dropped: Dropped) -> None:
+        self._dropped = dropped
+        self._gpus: dict[str, dict[int | None, _Device]] = {}
+        self._scrapers: set[str] = set()
+
+    def add(self, series: Series, field: Field | None, value: float) -> None:
+        devices = self._gpus.get(series.uuid)
+        if devices is None:
+            if len(self._gpus) == GPUS_PER_NODE_MAX:
+                self._dropped["gpus"] += 1
+                return
+            devices = self._gpus[series.uuid] = {None: _Device(series)}
+        device = devices.get(series.instance)
+        if device is None:
+            device = devices[series.instance] = _Device(series)
+        if holder := series.holder:
+            key = (holder.kind, holder.namespace, holder.name)
+            if holder.uid or key not in device.holders:
+                device.holders[key] = holder
+            if series.scraper:
+                self._scrapers.add(series.scraper)
+        if field:
+            owner = device if field.key in DEVICE_KEYS else devices[None]
+            field.store(value, owner.readings, self._dropped)
+
+    @property
+    def names_holders(self) -> bool:
+        """Whether any series names a holder, which proves that the mapping works."""
+        return any(self._named(device) for gpu in self._gpus.values() for device in gpu.values())
+
+    @property
+    def minors(self) -> dict[str, int]:
+        """Each GPU's number in /dev/nvidiaN."""
+        minors = {uuid: gpu[None].series.minor for uuid, gpu in self._gpus.items()}
+        return {uuid: minor for uuid, minor in minors.items() if minor is not None}
+
+    def gpus(self) -> list[GpuSample]:
+        """Return the GPUs in order. The exporter may leave some out, so none can count as lost."""
+        mapped = self.names_holders
+        gpus = [self._gpu(devices, mapped) for devices in self._gpus.values()]
+        return sorted(gpus, key=lambda gpu: (gpu.index is None, gpu.index, gpu.uuid))
+
+    def _gpu(self, devices: dict[int | None, _Device], mapped: bool) -> GpuSample:
+        board = devices[None]
+        instances = [
+            mig_sample(
+                id,
+                devices[id].readings,
+                profile=devices[id].series.profile,
+                holders=self._holders(devices[id], mapped),
+            )
+            for id in sorted(id for id in devices if id is not None)
+        ]
+        return gpu_sample(
+            board.series.uuid,
+            board.readings,
+            index=board.series.index,
+            model=board.series.model,
+            holders=None if instances else self._holders(board, mapped),
+            instances=instances,
+        )
+
+    def _named(self, device: _Device) -> tuple[Holder, ...]:
+        holders = (holder for _, holder in sorted(device.holders.items()))
+        return tuple(holder for holder in holders if holder.name not in self._scrapers)
+
+    def _holders(self, device: _Device, mapped: bool) -> tuple[Holder, ...] | None:
+        if mapped:
+            return self._named(device)[:HOLDERS_PER_DEVICE_MAX]
+        # A failed call to the kubelet drops all labels silently. Only empty memory shows "none".
+        used = device.readings.get("memory_used_mib")
+        return () if used is not None and used < UNUSED_BELOW_MIB else None
+
+
+def read_page(text: str, parser: LineParser, dropped: Dropped) -> Scrape:
+    """Return one exporter's /metrics page. Broken lines are counted in `dropped` as `lines`."""
+    scrape = Scrape(dropped)
+    for line in text.split("\n"):
+        try:
+            point = parser.parse(line)
+        except ValueError:
+            dropped["lines"] += 1
+            continue
+        if point:
+            scrape.add(point.series, point.field, point.value)
+    return scrape

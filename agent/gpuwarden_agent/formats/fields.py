@@ -1,0 +1,140 @@
+"""The DCGM fields that gpuwarden reads, and which of their values can be believed."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Final
+
+Readings = dict[str, float]
+"""Believable values by `Field.key`. A missing reading has no entry."""
+
+Dropped = Counter[str]
+"""How many impossible values each `Field.key` had."""
+
+_INT32_BLANK: Final = 0x7FFFFFF0
+# Just under the fp64 blank, 2**47, so that it and the int64 blank are caught however rounded.
+_WIDE_BLANK: Final = 1.4e14
+
+
+@dataclass(frozen=True, slots=True)
+class Scale:
+    """The values that a field can take. Those above `cap`, up to `high`, count as `cap`."""
+
+    unit: str
+    high: float
+    low: float = 0
+    cap: float | None = None
+    zero_is_missing: bool = False
+
+    def is_sentinel(self, value: float) -> bool:
+        """Tell whether the value is one of DCGM's ways to say that there is none."""
+        if value != value or value >= _WIDE_BLANK or (value == 0 and self.zero_is_missing):
+            return True
+        if self.high > _INT32_BLANK:
+            # Energy and byte rates really pass the int32 blank: only its own values are blank.
+            return _INT32_BLANK <= value <= 2**31
+        return 2.1e9 < value < 2.2e9
+
+
+# Profiling ratios pass 1 on MIG instances, whose counters are scaled up from the whole GPU's.
+RATIO: Final = Scale("", 2, cap=1)
+PERCENT: Final = Scale("%", 100)
+BYTE_RATE: Final = Scale("", 1e13)
+MIB: Final = Scale("MiB", 2**26)
+CAPACITY: Final = Scale("MiB", 2**26, zero_is_missing=True)
+WATTS: Final = Scale("W", 20_000)
+WATT_LIMIT: Final = Scale("W", 20_000, low=1, zero_is_missing=True)
+ENERGY: Final = Scale("mJ", _WIDE_BLANK, zero_is_missing=True)
+CELSIUS: Final = Scale("C", 150, low=-60)
+CELSIUS_LIMIT: Final = Scale("C", 150, low=50, zero_is_missing=True)
+COUNT: Final = Scale("", 2.1e9)
+FLAG: Final = Scale("", 1)
+CODE: Final = Scale("", 2**24)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Field:
+    """One DCGM field. `key` is its name in our messages, and `short_name` its heading in dmon."""
+
+    id: int
+    key: str
+    scale: Scale
+    short_name: str
+    names: tuple[str, ...]
+
+    def store(self, value: float, readings: Readings, dropped: Dropped) -> None:
+        """Keep a value unless it is a sentinel or impossible. Of several, the highest stands.
+
+        Copies of one reading differ slightly between MIG instances, and a pod's share of a
+        time-sliced GPU is never above the device's own value. Neither may be summed.
+        """
+        scale = self.scale
+        if scale.is_sentinel(value):
+            return
+        if not scale.low <= value <= scale.high:
+            dropped[self.key] += 1
+            return
+        if scale.cap is not None and value > scale.cap:
+            value = scale.cap
+        if value >= readings.get(self.key, value):
+            readings[self.key] = value
+
+
+def _field(id: int, key: str, scale: Scale, short_name: str, names: str) -> Field:
+    return Field(id, key, scale, short_name, tuple(f"DCGM_FI_{name}" for name in names.split()))
+
+
+# Names are those through DCGM 4.5, then those from 4.6 where they differ.
+FIELDS: Final = (
+    _field(1001, "engine_ratio", RATIO, "GRACT", "PROF_GR_ENGINE_ACTIVE PROF_GR_ENGINE_UTIL_RATIO"),
+    _field(1002, "sm_ratio", RATIO, "SMACT", "PROF_SM_ACTIVE PROF_SM_UTIL_RATIO"),
+    _field(1004, "tensor_ratio", RATIO, "TENSO", "PROF_PIPE_TENSOR_ACTIVE PROF_TENSOR_UTIL_RATIO"),
+    _field(1005, "dram_ratio", RATIO, "DRAMA", "PROF_DRAM_ACTIVE PROF_DRAM_UTIL_RATIO"),
+    _field(1006, "fp64_ratio", RATIO, "FP64A", "PROF_PIPE_FP64_ACTIVE PROF_FP64_UTIL_RATIO"),
+    _field(1009, "pcie_tx_bytes_per_second", BYTE_RATE, "PCITX", "PROF_PCIE_TX_BYTES"),
+    _field(1010, "pcie_rx_bytes_per_second", BYTE_RATE, "PCIRX", "PROF_PCIE_RX_BYTES"),
+    _field(203, "gpu_util_percent", PERCENT, "GPUTL", "DEV_GPU_UTIL DEV_GPU_UTIL_RATIO"),
+    _field(206, "encoder_percent", PERCENT, "ECUTL", "DEV_ENC_UTIL"),
+    _field(207, "decoder_percent", PERCENT, "DCUTL", "DEV_DEC_UTIL"),
+    _field(250, "memory_total_mib", CAPACITY, "FBTTL", "DEV_FB_TOTAL"),
+    _field(251, "memory_free_mib", MIB, "FBFRE", "DEV_FB_FREE"),
+    _field(252, "memory_used_mib", MIB, "FBUSD", "DEV_FB_USED"),
+    _field(253, "memory_reserved_mib", MIB, "FBRSV", "DEV_FB_RESERVED"),
+    _field(150, "temperature_celsius", CELSIUS, "TMPTR", "DEV_GPU_TEMP DEV_GPU_TEMP_CELSIUS"),
+    _field(158, "slowdown_celsius", CELSIUS_LIMIT, "SDTMP", "DEV_SLOWDOWN_TEMP"),
+    _field(155, "power_watts", WATTS, "POWER", "DEV_POWER_USAGE DEV_BOARD_POWER_WATTS"),
+    _field(
+        160, "power_requested_watts", WATT_LIMIT, "PMLMT",
+        "DEV_POWER_MGMT_LIMIT DEV_BOARD_POWER_LIMIT_REQUESTED_WATTS",
+    ),
+    _field(
+        164, "power_limit_watts", WATT_LIMIT, "EPLMT",
+        "DEV_ENFORCED_POWER_LIMIT DEV_BOARD_POWER_LIMIT_ENFORCED_WATTS",
+    ),
+    _field(156, "energy_millijoules", ENERGY, "TOTEC", "DEV_TOTAL_ENERGY_CONSUMPTION"),
+    _field(
+        112, "throttle_reasons", CODE, "DVCCTR",
+        "DEV_CLOCK_THROTTLE_REASONS DEV_CLOCKS_EVENT_REASONS",
+    ),
+    _field(230, "xid_gauge", CODE, "XIDER", "DEV_XID_ERRORS DEV_XID_ERROR"),
+    _field(202, "pcie_replays", COUNT, "RPCTR", "DEV_PCIE_REPLAY_COUNTER DEV_PCIE_REPLAY_TOTAL"),
+    _field(310, "ecc_corrected_volatile", COUNT, "ESVTL", "DEV_ECC_SBE_VOL_TOTAL"),
+    _field(311, "ecc_uncorrected_volatile", COUNT, "EDVTL", "DEV_ECC_DBE_VOL_TOTAL"),
+    _field(312, "ecc_corrected_lifetime", COUNT, "ESATL", "DEV_ECC_SBE_AGG_TOTAL"),
+    _field(313, "ecc_uncorrected_lifetime", COUNT, "EDATL", "DEV_ECC_DBE_AGG_TOTAL"),
+    _field(
+        393, "rows_remapped_uncorrected", COUNT, "URMPS",
+        "DEV_UNCORRECTABLE_REMAPPED_ROWS DEV_ROW_REMAP_UNCORRECTABLE_TOTAL",
+    ),
+    _field(
+        394, "rows_remapped_corrected", COUNT, "CRMPS",
+        "DEV_CORRECTABLE_REMAPPED_ROWS DEV_ROW_REMAP_CORRECTABLE_TOTAL",
+    ),
+    _field(395, "row_remap_failed", FLAG, "RRF", "DEV_ROW_REMAP_FAILURE DEV_ROW_REMAP_FAILED"),
+    _field(396, "row_remap_pending", FLAG, "RRP", "DEV_ROW_REMAP_PENDING"),
+)  # fmt: skip
+
+BY_ID: Final = {field.id: field for field in FIELDS}
+BY_KEY: Final = {field.key: field for field in FIELDS}
+BY_NAME: Final = {name: field for field in FIELDS for name in field.names}
+BY_SHORT_NAME: Final = {field.short_name: field for field in FIELDS}
+PROFILING_IDS: Final = frozenset(field.id for field in FIELDS if field.id > 1000)
