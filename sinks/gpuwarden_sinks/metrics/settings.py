@@ -1,7 +1,20 @@
 """Settings for metrics."""
 
-from gpuwarden_schemas._internal.settings import Section
+from typing import Annotated
+
+from gpuwarden_schemas._internal.settings import Section, about
 
 
 class MetricSettings(Section, frozen=True):
-    """Settings for metrics."""
+    """Caps on the series that the server offers about the fleet."""
+
+    workloads_max: Annotated[
+        int, about("How many of the most wasteful workloads get series.", ge=0, le=10_000)
+    ] = 20
+    namespaces_max: Annotated[
+        int,
+        about("How many namespaces, and teams, get series. The rest are summed.", ge=0, le=10_000),
+    ] = 200
+    devices_max: Annotated[
+        int, about("How many devices get series of their own. 0: none.", ge=0, le=10_000)
+    ] = 0

@@ -1,0 +1,194 @@
+"""The step from open findings to alerts, in words that someone on call can act on.
+
+    alerts = {}
+    for findings, now_ms in moments:
+        alerts = open_alerts(findings, now_ms, routes, previous=alerts)
+
+A key that is new, or whose severity has risen, is a page. A key that is gone is resolved.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from math import fsum
+from statistics import fmean
+from typing import Final
+
+from msgspec import Struct
+
+from gpuwarden_schemas import Finding, FindingKind, Severity
+from gpuwarden_schemas._internal.findings import SEVERITY_RANK
+from gpuwarden_schemas._internal.text import counted, dollars, duration, printable, workload_label
+from gpuwarden_sinks.alerts.grouping import Group, Span, Topic, group_subject, identity, subject_of
+from gpuwarden_sinks.alerts.settings import Route
+from gpuwarden_sinks.links import finding_page
+
+SUMMARY_LENGTH_MAX: Final = 1024
+_NAMES_SHOWN: Final = 3
+
+
+class Alert(Struct, frozen=True, kw_only=True):
+    """One thing to tell a person.
+
+    `names` say what it is about. `size` counts its devices, or its silent nodes. `page` is the
+    dashboard's, below the public URL. The cost is None when nothing that it covers has a price.
+    """
+
+    key: str
+    subject: str
+    topic: Topic
+    severity: Severity
+    summary: str
+    names: dict[str, str]
+    kinds: tuple[FindingKind, ...]
+    span_ms: Span
+    size: int
+    source: str
+    page: str
+    team: str = ""
+    cost_usd_per_hour: float | None = None
+
+
+def open_alerts(
+    findings: Iterable[Finding],
+    now_ms: int,
+    routes: Sequence[Route] = (Route(),),
+    previous: Mapping[str, Alert] | None = None,
+) -> dict[str, Alert]:
+    """Return, by key, the alerts that any of the routes wants. `previous` is the last result."""
+    by_subject: defaultdict[str, list[Finding]] = defaultdict(list)
+    for finding in findings:
+        by_subject[subject_of(finding)].append(finding)
+    spans: defaultdict[str, dict[str, Span]] = defaultdict(dict)
+    for alert in (previous or {}).values():
+        spans[alert.subject][alert.key] = alert.span_ms
+    return {
+        group.key: describe(group, now_ms)
+        for subject, found in by_subject.items()
+        for group in group_subject(subject, found, routes, spans[subject])
+    }
+
+
+def describe(group: Group, now_ms: int) -> Alert:
+    findings = group.findings
+    lead = min(findings, key=lambda f: (-SEVERITY_RANK[f.severity], f.opened_at_ms, f.id))
+    nodes = {finding.node for finding in findings if finding.node}
+    summary, page = lead.summary, finding_page(lead)
+    if group.topic == "waste":
+        summary = waste_summary(findings, now_ms)
+    elif group.topic == "node_silent" and len(nodes) > 1:
+        summary, page = _outage_summary(findings, now_ms), "/"
+    elif len(findings) > 1:
+        summary = f"{clip(summary, 900)} ({len(findings) - 1:,} more like it)"
+    return Alert(
+        key=group.key,
+        subject=group.subject,
+        topic=group.topic,
+        severity=group.severity,
+        summary=clip(summary or lead.kind, SUMMARY_LENGTH_MAX),
+        names=identity(lead),
+        kinds=tuple(sorted({finding.kind for finding in findings})),
+        span_ms=group.span_ms,
+        size=len(_devices(findings)),
+        source=min(nodes) if len(nodes) == 1 else lead.cluster,
+        page=page,
+        team=min((finding.team for finding in findings if finding.team), default=""),
+        cost_usd_per_hour=_cost(findings),
+    )
+
+
+def clip(text: str, length_max: int) -> str:
+    """Return one line of printable text that fits."""
+    text = printable(text)
+    return text if len(text) <= length_max else text[: length_max - 1] + "…"
+
+
+def waste_summary(findings: Sequence[Finding], now_ms: int) -> str:
+    """Sum up one workload's findings. Long names are cut, so that the figures always fit."""
+    idle = [finding for finding in findings if finding.kind != "stalled"]
+    stalled = [finding for finding in findings if finding.kind == "stalled"]
+    states = [
+        _state(found, word, now_ms)
+        for word, found in (("idle", idle), ("stalled", stalled))
+        if found
+    ]
+    models = _some(finding.model for finding in findings)
+    nodes = _some(finding.node for finding in findings)
+    place = f"{models} on {nodes}" if models else f"On {nodes}"
+    return f"{_owner(findings)} holds {' and '.join(states)}. {place}. {_price(findings)}."
+
+
+def _owner(findings: Sequence[Finding]) -> str:
+    workload = findings[0].workload
+    label = workload_label(workload) if workload else "an unknown holder"
+    team = min((f.team for f in findings if f.team), default="")
+    user = min((f.holder.user for f in findings if f.holder and f.holder.user), default="")
+    notes = [f"{role} {clip(name, 63)}" for role, name in (("team", team), ("user", user)) if name]
+    label = clip(label[0].upper() + label[1:], 200)
+    return f"{label} ({', '.join(notes)})" if notes else label
+
+
+def _state(findings: Sequence[Finding], word: str, now_ms: int) -> str:
+    """Return `64 GPUs idle for 35 min at 0.4% activity, with memory held`."""
+    devices = _devices(findings)
+    onsets = [f.since_ms for f in findings if f.kind == word] or [f.since_ms for f in findings]
+    bound = "up to " if max(onsets) - min(onsets) > 60_000 else ""
+    text = f"{_count(findings)} {word} for {bound}{duration(max(now_ms - min(onsets), 0))}"
+    activity = {_device(f): f.activity_ratio for f in findings if f.activity_ratio is not None}
+    if activity:
+        text += f" at {fmean(activity.values()):.1%} activity"
+    if held := _devices(finding for finding in findings if finding.kind == "memory_held"):
+        text += ", with memory held" + ("" if held == devices else f" on {len(held):,}")
+    return text
+
+
+def _price(findings: Sequence[Finding]) -> str:
+    cost = _cost(findings)
+    if cost is None:
+        return "Unpriced"
+    priced = _devices(finding for finding in findings if finding.cost_usd_per_hour is not None)
+    if unpriced := [finding for finding in findings if _device(finding) not in priced]:
+        return f"At least {dollars(cost)} an hour; {_count(unpriced)} unpriced"
+    return f"{dollars(cost)} an hour"
+
+
+def _cost(findings: Iterable[Finding]) -> float | None:
+    """Count each holding once, though it may be both idle and holding memory."""
+    shares = {
+        (_device(finding), finding.holder): finding.cost_usd_per_hour
+        for finding in sorted(findings, key=lambda finding: finding.updated_at_ms)
+        if finding.cost_usd_per_hour is not None
+    }
+    return round(fsum(shares.values()), 6) if shares else None
+
+
+def _outage_summary(findings: Sequence[Finding], now_ms: int) -> str:
+    since_ms = min(finding.since_ms for finding in findings)
+    return (
+        f"{counted(len(_devices(findings)), 'GPU node')} in cluster {clip(findings[0].cluster, 128)}"
+        f" went silent together {duration(max(now_ms - since_ms, 0))} ago: "
+        f"{_some(finding.node for finding in findings)}. "
+        "Check what they share: network, power, or a rollout of the agent."
+    )
+
+
+def _device(finding: Finding) -> tuple[str | None, str | None, int | None]:
+    return finding.node, finding.uuid, finding.instance
+
+
+def _devices(findings: Iterable[Finding]) -> set[tuple[str | None, str | None, int | None]]:
+    return {_device(finding) for finding in findings}
+
+
+def _count(findings: Sequence[Finding]) -> str:
+    devices = _devices(findings)
+    slices = sum(instance is not None for _, _, instance in devices)
+    counts = ((len(devices) - slices, "GPU"), (slices, "MIG instance"))
+    return " and ".join(counted(count, noun) for count, noun in counts if count)
+
+
+def _some(names: Iterable[str | None]) -> str:
+    """Return `a, b, c and 5 more`."""
+    distinct = sorted({name for name in names if name})
+    shown = ", ".join(clip(name, 63) for name in distinct[:_NAMES_SHOWN])
+    rest = len(distinct) - _NAMES_SHOWN
+    return f"{shown} and {rest:,} more" if rest > 0 else shown
