@@ -1,0 +1,1 @@
+"""A seeded, made-up fleet for the demo, the benchmark and the tests."""
