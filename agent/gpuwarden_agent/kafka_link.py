@@ -171,7 +171,8 @@ def _addresses(bootstrap: str) -> list[_Address]:
         addresses = [(host, port) for host, port, _ in collect_hosts(bootstrap)]
     except (ValueError, AssertionError):
         addresses = []
-    if not addresses or not all(host and 0 < port < 65536 for host, port in addresses):
+    usable = all(host and 0 < port < 65536 for host, port in addresses)
+    if not addresses or not usable or "/" in bootstrap:
         raise UserError(f"{bootstrap!r} does not name Kafka brokers. Write HOST:PORT,HOST:PORT.")
     return addresses
 
