@@ -1,0 +1,234 @@
+"""Whether a workload may be reclaimed, as far as the fleet view can tell. No I/O."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from gpuwarden_schemas import DeviceState, Finding, NodeState, Workload
+from gpuwarden_schemas._internal.text import counted, duration, workload_label
+from gpuwarden_sinks.fleet import Fleet
+from gpuwarden_sinks.reclaim.answers import Veto, VetoCode
+from gpuwarden_sinks.reclaim.index import Held, WorkloadId, WorkloadIndex
+from gpuwarden_sinks.reclaim.owners import Owners
+from gpuwarden_sinks.reclaim.settings import ReclaimSettings
+
+HEARTBEAT_MS = 60_000
+"""A node's state is sent at least this often."""
+TRANSIT_MS = 15_000
+"""The least time allowed for a sample to become state, and reach the server."""
+WARNING_LAPSES_MS = 900_000
+"""A warning that could not be carried out this long after its time is withdrawn."""
+
+_NOT_IDLE = {
+    "busy": "is busy",
+    "warming": "has not been held for a whole window yet",
+    "unknown": "has readings too few or too doubtful to judge by",
+    "stalled": "looks stalled, which needs a person",
+    "free": "is changing hands",
+}
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """A workload's holdings, and the first veto of each code. With none, it may be reclaimed."""
+
+    id: WorkloadId
+    held: list[Held]
+    vetoes: list[Veto]
+
+    @property
+    def workload(self) -> Workload:
+        return self.held[0].holding.workload
+
+    @property
+    def team(self) -> str:
+        return self.held[0].holding.team
+
+    @property
+    def opted_in(self) -> bool:
+        return all(held.holding.reapable for held in self.held)
+
+    @property
+    def gpus(self) -> float:
+        return round(sum(held.gpus for held in self.held), 6)
+
+    @property
+    def cost_usd_per_hour(self) -> float | None:
+        costs = [cost for held in self.held if (cost := held.cost_usd_per_hour) is not None]
+        return round(sum(costs), 6) if costs else None
+
+    def sampled_after(self, due_at_ms: int, now_ms: int) -> bool:
+        """Whether every node was sampled after the grace, and one of them a moment ago.
+
+        Work is reported at once, but only by a worker that keeps up. State that is a minute old
+        looks the same from a worker that is a minute behind, so the stop waits for a new one.
+        """
+        nodes = [held.node for held in self.held]
+        return all((node.sampled_at_ms or 0) >= due_at_ms for node in nodes) and any(
+            now_ms - (node.sampled_at_ms or 0) <= _transit_ms(node) for node in nodes
+        )
+
+
+class Judge:
+    """Judges workloads. A `hypothetical` one takes opt-in and pod UIDs as given, for backtests."""
+
+    def __init__(
+        self, fleet: Fleet, settings: ReclaimSettings, *, hypothetical: bool = False
+    ) -> None:
+        self.index = WorkloadIndex(fleet)
+        self.owners = Owners(settings.owners)
+        self._fleet = fleet
+        self._grace_ms = settings.grace_ms
+        self._hypothetical = hypothetical
+
+    def judge(self, id_: WorkloadId, announced_at_ms: int | None = None) -> Judgement:
+        held = self.index.held(id_)
+        first: dict[VetoCode, Veto] = {}
+        for veto in self._vetoes(id_, held, announced_at_ms):
+            first.setdefault(veto.code, veto)
+        return Judgement(id_, held, list(first.values()))
+
+    def _vetoes(
+        self, id_: WorkloadId, held: list[Held], announced_at_ms: int | None
+    ) -> Iterator[Veto]:
+        if not held:
+            yield Veto("no_gpus", "It holds no GPU.")
+            return
+        if any(each.holding.holder.kind != "pod" for each in held):
+            yield Veto("not_kubernetes", "Slurm jobs and processes are reported, never stopped.")
+            return
+        yield from self._identity_vetoes(held)
+        if pod := self.index.pending_pod(id_):
+            yield pending(pod)
+        for node in self.index.nodes(id_):
+            yield from self._node_vetoes(node, id_[1])
+        for each in held:
+            yield from self._device_vetoes(each)
+            yield from self._activity_vetoes(each, announced_at_ms)
+
+    def _identity_vetoes(self, held: list[Held]) -> Iterator[Veto]:
+        workload = held[0].holding.workload
+        if not self.owners.knows(workload):
+            yield Veto(
+                "unknown_kind",
+                f"gpuwarden does not know how to stop a {workload.kind} "
+                f"({workload.api_version}). Describe the kind in reclaim.owners.",
+            )
+        if any(each.holding.workload != workload for each in held):
+            yield Veto("replaced", "Its GPUs belong to two owners with the same name.")
+        if self._hypothetical:
+            return
+        for _, _, holding in held:
+            if not holding.reapable:
+                yield not_opted_in(holding.holder.name)
+            if not (holding.holder.uid and holding.workload.uid):
+                yield Veto(
+                    "unconfirmed",
+                    f"The cluster agent has not confirmed the UID of pod {holding.holder.name}.",
+                )
+
+    def _node_vetoes(self, node: NodeState, key: str) -> Iterator[Veto]:
+        now_ms = self._fleet.now_ms()
+        if node.sampled_at_ms is None:
+            yield Veto("no_sample", f"Node {node.node} has sent no sample.")
+        elif node.sampled_at_ms > now_ms + TRANSIT_MS:
+            yield Veto("stale", f"The samples of {node.node} are dated ahead of this server.")
+        elif not is_fresh(node, now_ms):
+            age = duration(max(0, now_ms - node.sampled_at_ms))
+            yield Veto("stale", f"The latest sample of {node.node} is {age} old.")
+        if node.facts is None:
+            return
+        seen = Counter(
+            holding.holder.name
+            for device in node.devices
+            for holding in device.holdings
+            if holding.workload.key == key
+        )
+        for facts in node.facts.holders:
+            asked = max(1, sum(facts.requests.values()))
+            if facts.workload.key == key and seen[facts.holder.name] < asked:
+                yield unsampled(facts.holder.name, asked, seen[facts.holder.name])
+
+    def _device_vetoes(self, held: Held) -> Iterator[Veto]:
+        node, device, holding = held
+        if device.health == "CRIT":
+            yield Veto(
+                "faulty", f"{_gpu(held)} has a critical fault, so the others may be its victims."
+            )
+        if device.holders_stale:
+            yield Veto("stale", f"Node {node.node} cannot tell just now who holds its GPUs.")
+        for other in device.holdings:
+            if other.workload.key != holding.workload.key:
+                sharer = workload_label(other.workload)
+                yield Veto("shared", f"{_gpu(held)} is shared with {sharer}.")
+        if device.verdict != "idle":
+            yield Veto("not_idle", f"{_gpu(held)} {_NOT_IDLE[device.verdict]}.")
+            return
+        finding = self._idle_finding(held)
+        if device.reason == "spinning" or (finding and finding.spinning):
+            yield Veto(
+                "spinning",
+                f"{_gpu(held)} shows GPU util without engine activity: a polling loop, or a "
+                "stuck counter.",
+            )
+        elif finding is None or finding.severity != "warning":
+            yield Veto("too_soon", f"{_gpu(held)} has not been idle long enough for a warning.")
+
+    def _activity_vetoes(self, held: Held, announced_at_ms: int | None) -> Iterator[Veto]:
+        now_ms = self._fleet.now_ms()
+        if announced_at_ms is not None and held.holding.since_ms > announced_at_ms:
+            yield Veto("changing", f"Pod {held.holding.holder.name} began after the warning.")
+        # Work shortly before a warning counts too. A service that answers now and then would
+        # otherwise be warned for ever, and clocks would have to agree to the second.
+        quiet_from_ms = (announced_at_ms or now_ms) - self._grace_ms
+        active_at_ms = held.device.last_active_at_ms
+        if held.device.verdict == "idle" and active_at_ms and active_at_ms >= quiet_from_ms:
+            ago = duration(max(0, now_ms - active_at_ms))
+            yield Veto("active", f"{_gpu(held)} did some work {ago} ago.")
+
+    def _idle_finding(self, held: Held) -> Finding | None:
+        """Only a finding that the node's own latest state lists can count."""
+        node, device, holding = held
+        for id_ in node.open_findings:
+            finding = self._fleet.open.get(id_)
+            if (
+                finding
+                and finding.kind == "idle"
+                and (finding.uuid, finding.instance) == (device.uuid, device.instance)
+                and finding.holder
+                and finding.holder.name == holding.holder.name
+                and finding.holder.uid in ("", holding.holder.uid)
+            ):
+                return finding
+        return None
+
+
+def is_fresh(node: NodeState, now_ms: int) -> bool:
+    age_ms = now_ms - (node.sampled_at_ms or 0)
+    return not node.silent and age_ms <= HEARTBEAT_MS + _transit_ms(node)
+
+
+def has_worked(device: DeviceState, since_ms: int) -> bool:
+    return (device.last_active_at_ms or 0) >= since_ms
+
+
+def pending(pod: str) -> Veto:
+    return Veto("pending", f"Pod {pod} is Pending, and the others may be waiting for it.")
+
+
+def not_opted_in(pod: str) -> Veto:
+    return Veto("not_opted_in", f"Neither pod {pod} nor its owner has gpuwarden.io/reapable=true.")
+
+
+def unsampled(pod: str, asked: int, seen: int) -> Veto:
+    return Veto("no_sample", f"Pod {pod} has {counted(asked, 'GPU')}, and samples show {seen}.")
+
+
+def _transit_ms(node: NodeState) -> int:
+    return max(TRANSIT_MS, 2 * (node.interval_ms or 0))
+
+
+def _gpu(held: Held) -> str:
+    node, device, _ = held
+    instance = "" if device.instance is None else f", instance {device.instance},"
+    return f"GPU {device.uuid if device.index is None else device.index}{instance} on {node.node}"
