@@ -1,0 +1,1 @@
+"""The JSON routes that tell of the fleet as it is now."""

@@ -1,0 +1,49 @@
+"""Clears latched faults, and says which ones cannot be cleared."""
+
+from gpuwarden_schemas import Acknowledgement
+from gpuwarden_schemas._base import NAME_LENGTH_MAX
+from gpuwarden_schemas._internal.errors import UserError
+from gpuwarden_sinks.api.answers import AckRequest, AckResult, SickGpu
+from gpuwarden_sinks.api.subjects import devices_named
+from gpuwarden_sinks.api.survey import sick_gpus
+from gpuwarden_sinks.server import Context
+
+
+async def acknowledge(context: Context, request: AckRequest) -> AckResult:
+    if not context.fleet.caught_up:
+        raise UserError("The server is still catching up, and may not know of a fault. Try again.")
+    result = AckResult([], [])
+    for gpu in await _latched(context, request):
+        if any("remap fail" in reason.lower() for reason in gpu.reasons):
+            result.refused.append(gpu)
+            continue
+        await context.acknowledge(
+            Acknowledgement(
+                cluster=gpu.cluster,
+                node=gpu.node,
+                at_ms=context.fleet.now_ms(),
+                uuid=gpu.uuid,
+                by=request.by[:NAME_LENGTH_MAX],
+            )
+        )
+        result.sent.append(gpu)
+    return result
+
+
+async def _latched(context: Context, request: AckRequest) -> list[SickGpu]:
+    subject = request.subject
+    named = await devices_named(context.fleet, subject, by_holder=False)
+    named = [(node, device) for node, device in named if request.cluster in ("", node.cluster)]
+    if not named:
+        raise UserError(
+            f"No node or GPU is called {subject[:100]}. "
+            "Give a node, NODE:INDEX or a UUID, as `gpuwarden status` shows them."
+        )
+    node, uuids = named[0][0], {device.uuid for _, device in named}
+    several_nodes = any(other is not node for other, _ in named)
+    if several_nodes or (len(uuids) > 1 and all(uuid.startswith(subject) for uuid in uuids)):
+        raise UserError(
+            f"{subject[:100]} could mean several nodes or GPUs. "
+            "Write CLUSTER/NODE, CLUSTER/NODE:INDEX or the whole UUID."
+        )
+    return [gpu for gpu in sick_gpus(node) if gpu.uuid in uuids and gpu.health == "CRIT"]

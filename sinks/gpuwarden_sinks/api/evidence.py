@@ -1,0 +1,124 @@
+"""Why a device has its verdict: a sentence, and its means beside the thresholds."""
+
+from typing import Final, Literal, Protocol
+
+from gpuwarden_schemas import DeviceState, Means, NodeState, Reason
+from gpuwarden_schemas._internal.text import duration
+from gpuwarden_sinks.api.answers import Check, Explanation
+
+
+class Thresholds(Protocol):
+    """The engine's rules that no policy overrides, and that states therefore do not carry."""
+
+    @property
+    def observed_ratio_min(self) -> float: ...
+    @property
+    def stalled_from_ratio(self) -> float: ...
+    @property
+    def stalled_pipes_below_ratio(self) -> float: ...
+    @property
+    def stalled_power_below_ratio(self) -> float: ...
+    @property
+    def spinning_from_percent(self) -> float: ...
+    @property
+    def stuck_power_from_ratio(self) -> float: ...
+
+
+_SENTENCES: Final[dict[Reason, str]] = {
+    "no_holder": "Nobody holds it.",
+    "window_filling": "It has been held for less than the {window} that a verdict needs.",
+    "too_few_readings": "Too little of the last {window} was observed for a verdict.",
+    "frozen": "Its energy counter stands still, so its readings are stale. Restart their source.",
+    "below_threshold": "Mean activity was {activity} over the last {window}, under the {idle} "
+    "threshold, and no other counter shows work.",
+    "spinning": "GPU util is high, but mean activity was {activity} over the last {window}: "
+    "it polls without computing. It is reported, and never reclaimed.",
+    "stuck_counter": "Engine activity reads {activity}, but other readings say that it works, "
+    "so that counter may be stuck.",
+    "other_work": "Mean activity was only {activity}, but another counter shows work.",
+    "no_arithmetic": "It was {activity} active over the last {window} with almost no arithmetic, "
+    "memory traffic or power: a hung collective or a spin.",
+    "active": "Mean activity was {activity} over the last {window}, not under the {idle} "
+    "threshold.",
+}
+_DOUBTED: Final = ("spinning", "stuck_counter")
+
+
+def explain(node: NodeState, device: DeviceState, rules: Thresholds) -> Explanation:
+    policy = device.policy
+    why = _SENTENCES[device.reason].format(
+        window=duration(policy.window_seconds * 1000) if policy else "window",
+        idle=percent(policy.idle_below_ratio) if policy else "idle",
+        activity=percent(device.activity_ratio),
+    )
+    if device.activity_from == "gpu_util" and device.verdict != "free":
+        why += " Activity is GPU util here, which cannot tell waiting from computing."
+    if device.holders_stale:
+        why += " Its holders cannot be read now, so the last known ones stand."
+    if node.silent:
+        why = f"Its node is silent. When it last reported: {why}"
+    checks = _checks(device, rules)
+    return Explanation(
+        node.cluster, node.node, node.source, node.sampled_at_ms, node.silent, device, why, checks
+    )
+
+
+def percent(ratio: float | None) -> str:
+    """Return `4.96%` or `82%`, with enough digits to tell a value from a nearby threshold."""
+    return "unknown" if ratio is None else f"{round(ratio * 100, 2):.3g}%"
+
+
+def _checks(device: DeviceState, rules: Thresholds) -> list[Check]:
+    means, policy = device.means, device.policy
+    if means is None or policy is None:
+        return []
+    checks = [
+        _check("any", "Window observed", means.observed_ratio, ">=", rules.observed_ratio_min)
+    ]
+    checks += _idle_checks(means, policy.idle_below_ratio)
+    if device.reason in _DOUBTED:
+        util, spinning_from = _ratio(means.gpu_util_percent), rules.spinning_from_percent / 100
+        checks += [
+            _check("spinning", "GPU util", util, ">=", spinning_from),
+            _check(
+                "spinning", "Power / limit", means.power_ratio, "<", rules.stuck_power_from_ratio
+            ),
+        ]
+    if (means.activity_ratio or 0) >= rules.stalled_from_ratio:
+        checks += _stall_checks(means, rules)
+    return checks
+
+
+def _idle_checks(means: Means, below: float) -> list[Check]:
+    others = {
+        "SM": means.sm_ratio,
+        "Tensor": means.tensor_ratio,
+        "DRAM": means.dram_ratio,
+        "Encoder": _ratio(means.encoder_percent),
+        "Decoder": _ratio(means.decoder_percent),
+    }
+    known = {name: value for name, value in others.items() if value is not None}
+    values = {"Activity": means.activity_ratio, **known}
+    return [_check("idle", name, value, "<", below) for name, value in values.items()]
+
+
+def _stall_checks(means: Means, rules: Thresholds) -> list[Check]:
+    pipes = {"Tensor": means.tensor_ratio, "DRAM": means.dram_ratio}
+    if means.fp64_ratio is not None:
+        pipes["FP64"] = means.fp64_ratio
+    return [
+        _check("stalled", "Activity", means.activity_ratio, ">=", rules.stalled_from_ratio),
+        *(_check("stalled", n, v, "<", rules.stalled_pipes_below_ratio) for n, v in pipes.items()),
+        _check("stalled", "Power / limit", means.power_ratio, "<", rules.stalled_power_below_ratio),
+    ]
+
+
+def _check(
+    towards: str, name: str, value: float | None, comparison: Literal["<", ">="], threshold: float
+) -> Check:
+    met = None if value is None else (value < threshold) == (comparison == "<")
+    return Check(towards, name, value, comparison, threshold, met)
+
+
+def _ratio(value_percent: float | None) -> float | None:
+    return None if value_percent is None else value_percent / 100
