@@ -5,7 +5,13 @@ from typing import Self
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gpuwarden_sinks.reclaim.answers import Veto
 from gpuwarden_sinks.reclaim.settings import ReclaimSettings
+
+TRIPPED = Veto(
+    "breaker", "The breaker has tripped, and waits for `gpuwarden reclaim reset-breaker`."
+)
+NO_ROOM = Veto("breaker", "As many workloads as the breaker allows are warned or stopped already.")
 
 
 class Breaker(Struct, frozen=True, kw_only=True):

@@ -18,6 +18,8 @@ TRANSIT_MS = 15_000
 """The least time allowed for a sample to become state, and reach the server."""
 WARNING_LAPSES_MS = 900_000
 """A warning that could not be carried out this long after its time is withdrawn."""
+LAPSED = Veto("stale", "The warning lapsed: no fresh, complete check was possible in time.")
+REPLACED = Veto("replaced", "The name belongs to another owner than the one that was judged.")
 
 _NOT_IDLE = {
     "busy": "is busy",
@@ -57,12 +59,24 @@ class Judgement:
         costs = [cost for held in self.held if (cost := held.cost_usd_per_hour) is not None]
         return round(sum(costs), 6) if costs else None
 
-    def sampled_after(self, due_at_ms: int, now_ms: int) -> bool:
-        """Whether every node was sampled after the grace, and one of them a moment ago.
+    @property
+    def objection(self) -> Veto | None:
+        """The veto that withdraws a warning. Late samples only make the stop wait."""
+        return next((veto for veto in self.vetoes if veto.code != "stale"), None)
+
+    @property
+    def rank(self) -> tuple[float, float, WorkloadId]:
+        """Sorts the dearest first."""
+        return -(self.cost_usd_per_hour or 0), -self.gpus, self.id
+
+    def allows_stop(self, due_at_ms: int, now_ms: int) -> bool:
+        """Whether nothing vetoes, every node was sampled after the grace, and one a moment ago.
 
         Work is reported at once, but only by a worker that keeps up. State that is a minute old
         looks the same from a worker that is a minute behind, so the stop waits for a new one.
         """
+        if self.vetoes or now_ms < due_at_ms:
+            return False
         nodes = [held.node for held in self.held]
         return all((node.sampled_at_ms or 0) >= due_at_ms for node in nodes) and any(
             now_ms - (node.sampled_at_ms or 0) <= _transit_ms(node) for node in nodes
@@ -81,9 +95,14 @@ class Judge:
         self._grace_ms = settings.grace_ms
         self._hypothetical = hypothetical
 
-    def judge(self, id_: WorkloadId, announced_at_ms: int | None = None) -> Judgement:
+    def judge(
+        self, id_: WorkloadId, announced_at_ms: int | None = None, uid: str = ""
+    ) -> Judgement:
+        """After a warning, give its time and the UID of the owner that it reached."""
         held = self.index.held(id_)
         first: dict[VetoCode, Veto] = {}
+        if uid and any(each.holding.workload.uid != uid for each in held):
+            first["replaced"] = REPLACED
         for veto in self._vetoes(id_, held, announced_at_ms):
             first.setdefault(veto.code, veto)
         return Judgement(id_, held, list(first.values()))
@@ -114,7 +133,7 @@ class Judge:
                 f"gpuwarden does not know how to stop a {workload.kind} "
                 f"({workload.api_version}). Describe the kind in reclaim.owners.",
             )
-        if any(each.holding.workload != workload for each in held):
+        if any(each.holding.workload.uid != workload.uid for each in held):
             yield Veto("replaced", "Its GPUs belong to two owners with the same name.")
         if self._hypothetical:
             return

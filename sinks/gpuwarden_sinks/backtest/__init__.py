@@ -1,0 +1,1 @@
+"""What given settings would have done, over telemetry of the past."""

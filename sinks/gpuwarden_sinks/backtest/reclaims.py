@@ -1,0 +1,165 @@
+"""The workloads that would have been reclaimed, and what they went on to do."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from gpuwarden_schemas import NodeState, Workload
+from gpuwarden_sinks.backtest.result import LISTED_MAX, Spared, WouldReclaim
+from gpuwarden_sinks.fleet import Fleet
+from gpuwarden_sinks.reclaim.answers import Veto
+from gpuwarden_sinks.reclaim.breaker import NO_ROOM, TRIPPED, Breaker, breaker_limit
+from gpuwarden_sinks.reclaim.index import WorkloadId
+from gpuwarden_sinks.reclaim.judgement import (
+    LAPSED,
+    WARNING_LAPSES_MS,
+    Judge,
+    Judgement,
+    has_worked,
+    is_fresh,
+)
+from gpuwarden_sinks.reclaim.owners import is_bare_pod
+from gpuwarden_sinks.reclaim.savings import HOUR_MS
+from gpuwarden_sinks.reclaim.settings import ReclaimSettings
+
+_POD_GONE_MS = 180_000
+"""A pod that is away for longer has ended, and one with its name is another."""
+
+
+@dataclass
+class _Stopped:
+    reclaim: WouldReclaim
+    counted_to_ms: int
+    seen_at_ms: int
+
+
+class Reclaims:
+    """The reclaimer's judgement, grace and breaker, without the checks that need the live API."""
+
+    def __init__(self, fleet: Fleet, settings: ReclaimSettings) -> None:
+        self.done: list[WouldReclaim] = []
+        self.spared: dict[WorkloadId, Spared] = {}
+        self.announcements = 0
+        self.trips: defaultdict[str, int] = defaultdict(int)
+        self._settings = settings
+        self._judge = Judge(fleet, settings, hypothetical=True)
+        self._breakers: defaultdict[str, Breaker] = defaultdict(Breaker)
+        self._announced: dict[WorkloadId, tuple[int, Workload]] = {}
+        self._stopped: dict[WorkloadId, _Stopped] = {}
+        self._review_at_ms = 0
+        fleet.on_node.append(self._notice_work)
+
+    def tick(self, now_ms: int) -> None:
+        for id_ in list(self._announced):
+            self._advance(id_, now_ms)
+        if now_ms >= self._review_at_ms:
+            self._review_at_ms = now_ms + self._settings.review_ms
+            self.count_up(now_ms)
+            self._reset_breakers(now_ms)
+            self._announce(now_ms)
+
+    def count_up(self, now_ms: int) -> None:
+        """Add what stopped workloads have held since the last count."""
+        for id_, stopped in list(self._stopped.items()):
+            self._count(id_, stopped, now_ms, now_ms)
+            if is_bare_pod(stopped.reclaim.workload) and now_ms - stopped.seen_at_ms > _POD_GONE_MS:
+                del self._stopped[id_]
+
+    def _announce(self, now_ms: int) -> None:
+        ids = self._judge.index.candidates() - self._announced.keys() - self._stopped.keys()
+        for judgement in sorted(map(self._judge.judge, ids), key=lambda each: each.rank):
+            if not judgement.held:
+                continue
+            cluster = judgement.id[0]
+            waiting = sum(id_[0] == cluster for id_ in self._announced)
+            if judgement.vetoes:
+                self._spare(judgement.id, judgement.workload, judgement.vetoes[0], now_ms)
+            elif self._room(cluster, now_ms) <= waiting:
+                self._spare(judgement.id, judgement.workload, self._no_room(cluster), now_ms)
+            else:
+                self.announcements += 1
+                self.spared.pop(judgement.id, None)
+                self._announced[judgement.id] = now_ms, judgement.workload
+
+    def _advance(self, id_: WorkloadId, now_ms: int) -> None:
+        announced_at_ms, workload = self._announced[id_]
+        due_at_ms = announced_at_ms + self._settings.grace_ms
+        judgement = self._judge.judge(id_, announced_at_ms, workload.uid)
+        veto = judgement.objection or (LAPSED if now_ms > due_at_ms + WARNING_LAPSES_MS else None)
+        if veto is None and not judgement.allows_stop(due_at_ms, now_ms):
+            return
+        del self._announced[id_]
+        if veto is None and self._room(id_[0], now_ms):
+            self._stop(judgement, announced_at_ms, now_ms)
+        else:
+            self._spare(id_, workload, veto or self._no_room(id_[0]), now_ms)
+
+    def _stop(self, judgement: Judgement, announced_at_ms: int, now_ms: int) -> None:
+        cluster = judgement.id[0]
+        reclaim = WouldReclaim(
+            cluster=cluster,
+            workload=judgement.workload,
+            team=judgement.team,
+            opted_in=judgement.opted_in,
+            gpus=judgement.gpus,
+            cost_usd_per_hour=judgement.cost_usd_per_hour,
+            announced_at_ms=announced_at_ms,
+            reclaimed_at_ms=now_ms,
+            after_reset=self.trips[cluster] > 0,
+            cost_usd=None if judgement.cost_usd_per_hour is None else 0.0,
+        )
+        self.done.append(reclaim)
+        self._stopped[judgement.id] = _Stopped(reclaim, now_ms, now_ms)
+        self._breakers[cluster] = self._breakers[cluster].counting(
+            str(len(self.done)), self._limit(cluster), now_ms, self._settings
+        )
+        self.trips[cluster] += self._breakers[cluster].tripped_at_ms is not None
+
+    def _count(self, id_: WorkloadId, stopped: _Stopped, until_ms: int, now_ms: int) -> None:
+        reclaim = stopped.reclaim
+        until_ms = min(until_ms, reclaim.reclaimed_at_ms + int(self._settings.verify_seconds * 1e3))
+        span_ms = min(max(0, until_ms - stopped.counted_to_ms), _POD_GONE_MS)
+        stopped.counted_to_ms = max(stopped.counted_to_ms, until_ms)
+        for held in self._judge.index.held(id_):
+            stopped.seen_at_ms = now_ms
+            if is_fresh(held.node, now_ms):
+                reclaim.gpu_hours += held.gpus * span_ms / HOUR_MS
+                if (price := held.cost_usd_per_hour) is not None:
+                    reclaim.cost_usd = (reclaim.cost_usd or 0) + price * span_ms / HOUR_MS
+
+    def _notice_work(self, _: NodeState | None, node: NodeState | None) -> None:
+        """Look at every state, as a workload may do its work and leave between two reviews."""
+        if node is None or not self._stopped:
+            return
+        for device in node.devices:
+            for holding in device.holdings:
+                id_ = node.cluster, holding.workload.key
+                if (stopped := self._stopped.get(id_)) is None:
+                    continue
+                reclaim = stopped.reclaim
+                if reclaim.workload.uid not in ("", holding.workload.uid) and holding.workload.uid:
+                    del self._stopped[id_]
+                elif has_worked(device, max(reclaim.reclaimed_at_ms, holding.since_ms)):
+                    reclaim.worked_at_ms = at_ms = device.last_active_at_ms or 0
+                    self._count(id_, self._stopped.pop(id_), at_ms, at_ms)
+
+    def _reset_breakers(self, now_ms: int) -> None:
+        """Stand in for the person, or all that follows a first trip would go untested."""
+        for cluster, breaker in self._breakers.items():
+            if breaker.tripped_at_ms is not None and not breaker.recent(now_ms, self._settings):
+                self._breakers[cluster] = breaker.reset(now_ms)
+
+    def _spare(self, id_: WorkloadId, workload: Workload, veto: Veto, now_ms: int) -> None:
+        # A finding outlives its workload by minutes. That it has ended is no news.
+        if veto.code != "no_gpus" and (id_ in self.spared or len(self.spared) < LISTED_MAX):
+            self.spared[id_] = Spared(
+                cluster=id_[0], workload=workload, at_ms=now_ms, code=veto.code, reason=veto.reason
+            )
+
+    def _limit(self, cluster: str) -> int:
+        return breaker_limit(self._judge.index.count(cluster), self._settings)
+
+    def _room(self, cluster: str, now_ms: int) -> int:
+        return self._breakers[cluster].room(self._limit(cluster), now_ms, self._settings)
+
+    def _no_room(self, cluster: str) -> Veto:
+        return NO_ROOM if self._breakers[cluster].tripped_at_ms is None else TRIPPED
