@@ -10,11 +10,20 @@ from gpuwarden_schemas.holders import Holder, Workload
 JobResult = Literal["succeeded", "failed", "out_of_memory", "cancelled"]
 
 
+class Requirement(Value, kw_only=True, frozen=True):
+    """A test of one node label, as in Kubernetes. The key `metadata.name` tests the node's name."""
+
+    key: Text
+    operator: Literal["In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt"]
+    values: tuple[Text, ...] = ()
+
+
 class HolderFacts(Record, kw_only=True):
     """A pod or job that was given GPUs on the node.
 
     `labels` has only the keys that policies match on. `requests` counts by resource name, such as
-    nvidia.com/gpu. A `restartable` holder is started again elsewhere by its controller.
+    nvidia.com/gpu. A `restartable` holder is started again elsewhere by its controller, on a node
+    that meets its `node_terms`.
     """
 
     holder: Holder
@@ -24,6 +33,7 @@ class HolderFacts(Record, kw_only=True):
     reapable: bool = False
     requests: dict[Text, Count] = {}
     restartable: bool = False
+    node_terms: tuple[tuple[Requirement, ...], ...] = ()
 
 
 class Taint(Value, kw_only=True, frozen=True):
@@ -38,7 +48,7 @@ class NodeFacts(NodeRecord, kw_only=True, tag="facts"):
     """All that is known of a node. Each message replaces the last, and is repeated.
 
     `cordoned` also covers draining and a taint for removal. `ready` is the scheduler's view of the
-    node's health. `labels` has only the keys that waiting requests select on; a Slurm node has
+    node's health. `labels` has only the keys that some `node_terms` select on; a Slurm node has
     `partition/NAME` and `feature/NAME` with the value `true`. `consolidate_after_seconds` is the
     NodePool's; with a `node_pool` and no such wait, the pool never consolidates.
     """
@@ -68,14 +78,6 @@ class JobOutcome(NodeRecord, kw_only=True, tag="outcome"):
     workload: Workload
     result: JobResult
     team: Text = ""
-
-
-class Requirement(Value, kw_only=True, frozen=True):
-    """A test of one node label, as in Kubernetes. The key `metadata.name` tests the node's name."""
-
-    key: Text
-    operator: Literal["In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt"]
-    values: tuple[Text, ...] = ()
 
 
 class Toleration(Value, kw_only=True, frozen=True):

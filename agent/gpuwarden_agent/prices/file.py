@@ -32,6 +32,11 @@ class PriceFile:
         self._warned = False
         self._use(read_table(self._path) if self._path else PriceTable())
 
+    def table(self) -> PriceTable:
+        """Return the content in force, which is a new object after each good edit."""
+        self._refresh()
+        return self._table
+
     def node_price(self, node: str, offering: Offering = _NO_OFFERING) -> float | None:
         """Return a whole node's dollars per hour. GPU prices are not summed: samples carry them."""
         self._refresh()
@@ -85,6 +90,7 @@ class PriceFile:
             log.info("Read new prices from %s", self._path)
 
     def _use(self, table: PriceTable) -> None:
+        self._table = table
         self._for_node = lru_cache(_LOOKUPS_KEPT)(table.for_node)
         self._for_model = lru_cache(_LOOKUPS_KEPT)(table.for_model)
 
