@@ -1,0 +1,1 @@
+"""The report that `replay` and `demo` print."""
