@@ -1,5 +1,6 @@
 """What every GPU source offers."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -24,7 +25,9 @@ class Reading:
     """One look at a node's GPUs, with the clues that holder sources need.
 
     `processes` is None where the source cannot list them. `minors` gives each UUID's number in
-    /dev/nvidiaN. A GPU's `holders` is None unless the source itself names them.
+    /dev/nvidiaN. A GPU's `holders` is None unless the source itself names them. Where a GPU's
+    `process_count` is None, `processes` says nothing about it. `xids_watched` are the GPUs whose
+    `xids` are complete, and `dropped` counts impossible values and broken lines by kind.
     """
 
     source: str
@@ -32,6 +35,9 @@ class Reading:
     lists_all_gpus: bool
     processes: list[GpuProcess] | None = None
     minors: dict[str, int] = field(default_factory=dict)
+    lists_all_instances: bool = False
+    xids_watched: frozenset[str] = frozenset()
+    dropped: Counter[str] = field(default_factory=Counter)
 
 
 class Source(Protocol):
@@ -40,7 +46,10 @@ class Source(Protocol):
     name: str
 
     async def read(self) -> Reading:
-        """Return within the sampling interval, or raise SourceUnavailable."""
+        """Return a new reading, or raise SourceUnavailable.
+
+        Every source has a time limit. The one from `open_source` keeps within the interval.
+        """
 
     async def close(self) -> None:
         """Release libraries, connections and child processes."""

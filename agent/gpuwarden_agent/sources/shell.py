@@ -1,9 +1,5 @@
 """Runs programs on a node: this one, or another over SSH.
 
-    shell = LocalShell()  # Or SshShell("node51", user="ops").
-    done = await shell.run(["scontrol", "-d", "show", "job"], timeout_seconds=5)
-    await shell.close()
-
 A command is a list of words that no shell reinterprets. For a script, run `sh -c SCRIPT`.
 """
 

@@ -1,0 +1,186 @@
+"""Keeps a switch of source from looking like something that happened to a GPU."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any, Final
+
+from gpuwarden_agent.sources import merge
+from gpuwarden_agent.sources.base import Reading
+from gpuwarden_schemas import Counters, GpuSample, MigSample
+from gpuwarden_schemas._base import GPUS_PER_NODE_MAX, INSTANCES_PER_GPU_MAX
+
+# Longer than the exporter's 30 s lag at any usual interval.
+_CATCH_UP_READS: Final = 12
+_XIDS_MAX: Final = 256
+# The level of these is the fault, so it is never shifted.
+_LEVELS: Final = ("ecc_uncorrected_volatile", "row_remap_pending", "row_remap_failed")
+_FIXED: Final = ("index", "slowdown_celsius", "nvlink_island")
+
+
+@dataclass(slots=True)
+class _Counter:
+    """One counter's published value, which only a source's own movement may move."""
+
+    source: str
+    raw: int
+    value: int
+    reads_behind: int = 0
+
+    def follow(self, source: str, raw: int, is_level: bool) -> int | None:
+        if source != self.source and raw < self.value and self.reads_behind < _CATCH_UP_READS:
+            # Most likely it lags. Its value would pass for a reset, and then for a rise.
+            self.reads_behind += 1
+            return None
+        if is_level:
+            self.value = raw
+        elif source != self.source or raw < self.raw:
+            self.value = min(self.value, raw)
+        else:
+            self.value += raw - self.raw
+        self.source, self.raw, self.reads_behind = source, raw, 0
+        return self.value
+
+
+@dataclass
+class _Xids:
+    """One GPU's XIDs. NVML gives events, and each DCGM a sticky gauge of the latest code.
+
+    While one gauge is all there ever was, it passes through. Otherwise the engine could not tell
+    its code from one that it has had already, so only its changes pass, as events.
+    """
+
+    pending: list[int] = field(default_factory=list)
+    gauges: dict[str, int] = field(default_factory=dict)
+    providers: set[str] = field(default_factory=set)
+    latest: int | None = None
+
+    def apply(self, gpu: GpuSample, views: merge.Views) -> None:
+        watched = any(gpu.uuid in reading.xids_watched for reading, _ in views)
+        gauges = {r.source: view.xid_gauge for r, view in views if view.xid_gauge is not None}
+        self.pending += (code for _, view in views for code in view.xids)
+        if watched:
+            self.providers.add("nvml")
+        elif gauges:
+            source, code = next(iter(gauges.items()))
+            self.providers.add(source)
+            if len(self.providers) == 1:
+                gpu.xid_gauge = self.latest = code
+            elif code not in (0, self.gauges.get(source, code), self.latest, *self.pending):
+                self.pending.append(code)
+        # Before any XID, the exporter may have no series at all.
+        absent = {r.source: 0 for r, view in views if merge.has_readings(view)}
+        self.gauges = absent | self.gauges | gauges
+        if self.pending:
+            gpu.xids, self.latest = tuple(self.pending[-_XIDS_MAX:]), self.pending[-1]
+            self.pending = []
+
+
+@dataclass
+class _Gpu:
+    """What is remembered of one GPU."""
+
+    seen_by: set[str] = field(default_factory=set)
+    counters: dict[str, _Counter] = field(default_factory=dict)
+    xids: _Xids = field(default_factory=_Xids)
+    fixed: dict[str, Any] = field(default_factory=dict)
+    model: str = ""
+    minor: int | None = None
+    layout: dict[int, tuple[str, str]] = field(default_factory=dict)
+    layout_is_whole: bool = False
+    lost: bool = False
+
+    def apply(self, gpu: GpuSample, views: merge.Views, used: set[str]) -> None:
+        self.seen_by.update(reading.source for reading, _ in views)
+        self._keep_identity(gpu, views)
+        self._keep_layout(gpu, views)
+        self._keep_counters(gpu, views, used)
+        self.xids.apply(gpu, views)
+
+    def _keep_identity(self, gpu: GpuSample, views: merge.Views) -> None:
+        gpu.model = self.model = gpu.model or self.model
+        answered = merge.has_readings(gpu)
+        gpu.lost = self.lost = gpu.lost or (self.lost and not answered)
+        for key in _FIXED:
+            if (value := getattr(gpu, key)) is not None:
+                self.fixed[key] = value
+            elif answered or key != "slowdown_celsius":
+                setattr(gpu, key, self.fixed.get(key))
+        self.minor = next(
+            (r.minors[gpu.uuid] for r, _ in views if gpu.uuid in r.minors), self.minor
+        )
+
+    def _keep_layout(self, gpu: GpuSample, views: merge.Views) -> None:
+        """A source that lists only some instances, or none, leaves the others without readings."""
+        whole = any(merge.knows_layout(reading, view) for reading, view in views)
+        ids = {instance.id for instance in gpu.instances}
+        if not whole and (self.layout_is_whole or not ids) and ids <= self.layout.keys():
+            absent = (MigSample(id=id) for id in self.layout.keys() - ids)
+            instances = sorted((*gpu.instances, *absent), key=lambda instance: instance.id)
+            gpu.instances = tuple(instances[:INSTANCES_PER_GPU_MAX])
+            ids, whole = set(self.layout), self.layout_is_whole
+        if ids == self.layout.keys():
+            for instance in gpu.instances:
+                profile, uuid = self.layout[instance.id]
+                if not instance.uuid and merge.same_size(instance.profile, profile):
+                    instance.profile, instance.uuid = profile or instance.profile, uuid
+        self.layout = {each.id: (each.profile, each.uuid) for each in gpu.instances}
+        self.layout_is_whole = whole
+
+    def _keep_counters(self, gpu: GpuSample, views: merge.Views, used: set[str]) -> None:
+        given = [(reading.source, view.counters) for reading, view in views if view.counters]
+        values: dict[str, Any] = {}
+        for key in Counters.__struct_fields__:
+            for source, counters in given:
+                if (raw := getattr(counters, key)) is not None:
+                    if key not in self.counters:
+                        self.counters[key] = _Counter(source, raw, raw)
+                    values[key] = self.counters[key].follow(source, raw, key in _LEVELS)
+                    used.add(source)
+                    break
+        gpu.counters = Counters(**values) if values else None
+
+
+class Continuity:
+    """Turns each round's readings of one node into one reading."""
+
+    def __init__(self) -> None:
+        self._gpus: dict[str, _Gpu] = {}
+
+    def keep_xids(self, unused: Reading) -> None:
+        """Carry the events of a reading that a newer one has replaced into the next sample."""
+        for gpu in unused.gpus:
+            if gpu.xids:
+                pending = self._remembered(gpu.uuid).xids.pending
+                pending[:] = [*pending, *gpu.xids][-_XIDS_MAX:]
+
+    def join(self, readings: list[Reading], frozen: Collection[tuple[str, str]]) -> Reading:
+        """`readings` are best first. `frozen` has the source and UUID of stale values."""
+        joined = Reading("", [], lists_all_gpus=False)
+        used: set[str] = set()
+        for uuid, views in merge.gather(readings, frozen).items():
+            gpu, memory = merge.combine(views, used), self._remembered(uuid)
+            memory.apply(gpu, views, used)
+            joined.gpus.append(gpu)
+            if memory.minor is not None:
+                joined.minors[uuid] = memory.minor
+        joined.gpus.sort(key=lambda gpu: (gpu.index is None, gpu.index or 0))
+        del joined.gpus[GPUS_PER_NODE_MAX:]
+        names = [reading.source for reading in readings]
+        joined.source = "+".join(name for name in names if name in used) or names[0]
+        joined.processes = next((r.processes for r in readings if r.processes is not None), None)
+        joined.lists_all_gpus = self._absence_means_lost(readings, joined)
+        for reading in readings:
+            joined.dropped.update(reading.dropped)
+        return joined
+
+    def _absence_means_lost(self, readings: list[Reading], joined: Reading) -> bool:
+        """A source cannot have lost a GPU that only another one ever saw."""
+        whole = {reading.source for reading in readings if reading.lists_all_gpus}
+        absent = self._gpus.keys() - {gpu.uuid for gpu in joined.gpus}
+        return bool(whole) and all(whole & self._gpus[uuid].seen_by for uuid in absent)
+
+    def _remembered(self, uuid: str) -> _Gpu:
+        memory = self._gpus[uuid] = self._gpus.pop(uuid, None) or _Gpu()
+        if len(self._gpus) > 2 * GPUS_PER_NODE_MAX:
+            del self._gpus[next(iter(self._gpus))]
+        return memory

@@ -1,0 +1,263 @@
+"""DCGM's host engine, through one long-running `dcgmi dmon`."""
+
+import asyncio
+import logging
+import re
+import time
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Final
+
+from gpuwarden_agent.formats.dmon import parse_row, row_entity
+from gpuwarden_agent.formats.fields import BY_ID, PROFILING_IDS, Dropped, Readings
+from gpuwarden_agent.formats.samples import gpu_sample, mig_sample
+from gpuwarden_agent.sources.base import Reading, SourceUnavailable
+from gpuwarden_agent.sources.shell import Child, Shell, ShellError
+from gpuwarden_schemas import GpuSample
+from gpuwarden_schemas._base import GPUS_PER_NODE_MAX
+
+log = logging.getLogger(__name__)
+
+Entity = tuple[str, int]
+
+_TIMEOUT_SECONDS: Final = 10
+_DISCOVER_EVERY_READS: Final = 30
+_ROWS_KEPT: Final = 8
+_REMEDY: Final = (
+    "Start the host engine (systemctl start nvidia-dcgm), or check `dcgmi dmon -e 203`."
+)
+
+# One refused field fails the whole command, so each plan asks for less than the one before.
+_PLAIN: Final = tuple(id for id in BY_ID if id not in PROFILING_IDS and id not in (160, 251, 253))
+_PLANS: Final = (
+    (*sorted(PROFILING_IDS), *_PLAIN),
+    (1001, 1002, 1004, 1005, *_PLAIN),
+    _PLAIN,
+    (203, 250, 252, 150, 155, 156, 230),
+)
+_WITHOUT_PROFILING: Final = 2
+# Too many passes, or one unsupported field: fewer profiling fields may do.
+_TOO_MUCH_PROFILING: Final = (-38, -6)
+_CONNECTION_LOST: Final = -21
+
+# Rows come twice an interval, and a burst in either must show.
+_AVERAGED: Final = frozenset(BY_ID[id].key for id in (*PROFILING_IDS, 203, 206, 207))
+
+_GPU: Final = re.compile(
+    r"^\| *(\d+) *\| *Name: *(.*?) *\|\n(?:\| +\|.*\n)*?\| +\| *Device UUID: *(GPU-[\w-]+)", re.M
+)
+_PARENT: Final = re.compile(r"\| *GPU \d+ *\|.*\(EntityID: (\d+)\)")
+_INSTANCE: Final = re.compile(r"\| *-> I \d+/(\d+) *\|.*\(EntityID: (\d+)\)")
+
+
+@dataclass
+class _Gpu:
+    """`id` is DCGM's, and `instances` gives DCGM's id for each of NVML's instance ids."""
+
+    id: int
+    model: str
+    uuid: str
+    instances: dict[int, int] = field(default_factory=dict)
+
+
+class _Ended(SourceUnavailable):
+    """dmon has exited. `code` is DCGM's result."""
+
+    def __init__(self, complaint: str, code: int) -> None:
+        super().__init__(f"dcgmi dmon ended: {complaint}. {_REMEDY}")
+        self.code = code
+
+
+class _Monitor:
+    """One run of dmon. Its rows are read as they come, so that each one's age is known."""
+
+    def __init__(self, child: Child, fields: tuple[int, ...], entities: list[Entity]) -> None:
+        self.child = child
+        self.dropped = Dropped()
+        self._columns = [BY_ID[id] for id in fields]
+        self._rows: dict[Entity, deque[tuple[float, Readings]]] = {
+            entity: deque(maxlen=_ROWS_KEPT) for entity in entities
+        }
+        self._arrived = asyncio.Event()
+        self._last_words = ""
+        self.ending = asyncio.create_task(self._follow())
+        self.ending.add_done_callback(lambda _: self._arrived.set())
+
+    async def take(self, period_seconds: float) -> dict[Entity, Readings]:
+        """Return what has come since the last call, waiting if nothing has. No row counts twice."""
+        oldest = time.monotonic() - 3 * period_seconds
+        for rows in self._rows.values():
+            while rows and rows[0][0] < oldest:
+                rows.popleft()
+        try:
+            async with asyncio.timeout(period_seconds + _TIMEOUT_SECONDS):
+                while not any(self._rows.values()):
+                    await self._more()
+        except TimeoutError:
+            raise SourceUnavailable(f"dcgmi dmon prints no rows. {_REMEDY}") from None
+        with suppress(TimeoutError):  # The rest of a tick may be on its way.
+            async with asyncio.timeout(min(period_seconds, 0.5)):
+                while not all(self._rows.values()):
+                    await self._more()
+        taken = {entity: _combine([row for _, row in rows]) for entity, rows in self._rows.items()}
+        for rows in self._rows.values():
+            rows.clear()
+        return taken
+
+    async def _more(self) -> None:
+        if self.ending.done():
+            raise self.ending.result()
+        self._arrived.clear()
+        await self._arrived.wait()
+
+    async def _follow(self) -> SourceUnavailable:
+        try:
+            while (line := await self.child.stdout.readline()).endswith(b"\n"):
+                self._add(line.decode(errors="replace").rstrip())
+            done = await self.child.finish()
+        except ShellError as error:
+            return error
+        except ValueError:
+            return SourceUnavailable(f"dcgmi dmon prints an endless line. {_REMEDY}")
+        complaint = done.complaint if done.stderr.strip() else self._last_words or done.complaint
+        code = re.search(r"(?:Result:|Return:?) (-\d+)", complaint)
+        # The exit status is DCGM's result modulo 256. Being killed is no refusal of a field.
+        by_status = done.status - 256 if done.status > 160 else _CONNECTION_LOST
+        return _Ended(complaint, int(code[1]) if code else by_status)
+
+    def _add(self, line: str) -> None:
+        entity = row_entity(line)
+        if entity not in self._rows:
+            if "Error" in line:
+                self._last_words = line[:300].rstrip(".")
+            return
+        try:
+            row = parse_row(line, self._columns, self.dropped)
+        except ValueError as error:
+            log.debug("Skipped a row of dcgmi dmon: %s.", error)
+            self.dropped["lines"] += 1
+            row = None
+        self._rows[entity].append((time.monotonic(), row.readings if row else {}))
+        self._arrived.set()
+
+
+class DcgmiSource:
+    name = "dcgmi"
+
+    def __init__(self, shell: Shell, interval_seconds: float) -> None:
+        self._shell = shell
+        # At the interval itself, dmon's drift would now and then leave a sample with no row.
+        self._period_seconds = max(interval_seconds / 2, 0.1)
+        self._gpus: list[_Gpu] = []
+        self._knows_instances = False
+        self._reads_until_discovery = 0
+        self._plan = 0
+        self._command: list[str] = []
+        self._monitor: _Monitor | None = None
+
+    async def read(self) -> Reading:
+        try:
+            if self._monitor and self._monitor.ending.done():
+                await self.close()
+            if self._monitor is None or self._reads_until_discovery <= 0:
+                await self._discover()
+            self._reads_until_discovery -= 1
+            rows, dropped = await self._take()
+        except SourceUnavailable:
+            await self.close()
+            raise
+        if not any(rows.values()):
+            raise SourceUnavailable(f"dcgmi dmon prints no readable value. {_REMEDY}")
+        return Reading(
+            self.name,
+            [_sample(gpu, rows) for gpu in self._gpus],
+            lists_all_gpus=True,
+            lists_all_instances=self._knows_instances,
+            dropped=dropped,
+        )
+
+    async def close(self) -> None:
+        if monitor := self._monitor:
+            self._monitor = None
+            self._shell.abandon(self._command, monitor.child)
+            monitor.ending.cancel()
+            await asyncio.wait([monitor.ending])
+
+    async def _discover(self) -> None:
+        done = await self._shell.run(["dcgmi", "discovery", "-l"], _TIMEOUT_SECONDS)
+        if done.status:
+            raise SourceUnavailable(f"dcgmi failed: {done.complaint}. {_REMEDY}")
+        found = _GPU.findall(done.stdout)[:GPUS_PER_NODE_MAX]
+        gpus = [_Gpu(int(id), model, uuid) for id, model, uuid in found]
+        if not gpus:
+            raise SourceUnavailable("dcgmi finds no GPU. Check `dcgmi discovery -l` on the node.")
+        done = await self._shell.run(["dcgmi", "discovery", "-c"], _TIMEOUT_SECONDS)
+        self._knows_instances = done.status == 0
+        _add_instances(gpus, done.stdout)
+        # Profiling may have been refused only because another program had the counters.
+        if gpus != self._gpus or self._plan >= _WITHOUT_PROFILING:
+            await self.close()
+            self._plan = 0
+        self._gpus = gpus
+        self._reads_until_discovery = _DISCOVER_EVERY_READS
+
+    async def _take(self) -> tuple[dict[Entity, Readings], Dropped]:
+        while True:
+            fresh = self._monitor is None
+            monitor = self._monitor = self._monitor or await self._start()
+            try:
+                rows = await monitor.take(self._period_seconds)
+            except _Ended as ended:
+                if not fresh or ended.code == _CONNECTION_LOST or self._plan == len(_PLANS) - 1:
+                    raise
+                log.debug("Asking dcgmi for fewer fields, after result %d.", ended.code)
+                await self.close()
+                self._plan += 1
+                if ended.code not in _TOO_MUCH_PROFILING:
+                    self._plan = max(self._plan, _WITHOUT_PROFILING)
+            else:
+                dropped, monitor.dropped = monitor.dropped, Dropped()
+                return rows, dropped
+
+    async def _start(self) -> _Monitor:
+        fields = _PLANS[self._plan]
+        instances = [id for gpu in self._gpus for id in gpu.instances.values()]
+        command = ["dcgmi", "dmon", "-e", ",".join(map(str, fields))]
+        command += ["-d", str(round(self._period_seconds * 1000))]
+        if instances:
+            names = [*(str(gpu.id) for gpu in self._gpus), *(f"i:{id}" for id in instances)]
+            command += ["-i", ",".join(names)]
+        try:
+            async with asyncio.timeout(_TIMEOUT_SECONDS):
+                child = await self._shell.start(command)
+        except TimeoutError:
+            raise SourceUnavailable(f"dcgmi dmon does not start. {_REMEDY}") from None
+        self._command = command
+        entities = [*(("GPU", gpu.id) for gpu in self._gpus), *(("GPU-I", id) for id in instances)]
+        return _Monitor(child, fields, entities)
+
+
+def _add_instances(gpus: list[_Gpu], hierarchy: str) -> None:
+    by_id = {gpu.id: gpu for gpu in gpus}
+    parent = None
+    for line in hierarchy.splitlines():
+        if match := _PARENT.match(line):
+            parent = by_id.get(int(match[1]))
+        elif parent and (match := _INSTANCE.match(line)):
+            parent.instances[int(match[1])] = int(match[2])
+
+
+def _combine(rows: list[Readings]) -> Readings:
+    latest = {key: value for row in rows for key, value in row.items()}
+    for key in _AVERAGED & latest.keys():
+        values = [row[key] for row in rows if key in row]
+        latest[key] = sum(values) / len(values)
+    return latest
+
+
+def _sample(gpu: _Gpu, rows: dict[Entity, Readings]) -> GpuSample:
+    instances = [mig_sample(id, rows["GPU-I", gpu.instances[id]]) for id in sorted(gpu.instances)]
+    return gpu_sample(
+        gpu.uuid, rows["GPU", gpu.id], index=gpu.id, model=gpu.model, instances=instances
+    )

@@ -1,0 +1,72 @@
+"""The metrics page of the node's dcgm-exporter."""
+
+from typing import Final
+from urllib.parse import urlsplit
+
+import aiohttp
+
+from gpuwarden_agent.formats.exporter import LineParser, read_page
+from gpuwarden_agent.formats.fields import Dropped
+from gpuwarden_agent.sources.base import Reading, SourceUnavailable
+
+_TIMEOUT_SECONDS: Final = 5
+_PAGE_BYTES_MAX: Final = 8 << 20
+_REMEDY: Final = "Start dcgm-exporter, or set sources.exporter_url."
+
+
+class ExporterSource:
+    name = "dcgm-exporter"
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+        parts = urlsplit(url)
+        # A password or a token may be in the rest of the URL.
+        self._place = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+        self._parser = LineParser()
+        self._session: aiohttp.ClientSession | None = None
+        self._is_exporter = False
+
+    async def read(self) -> Reading:
+        text = await self._fetch()
+        dropped = Dropped()
+        scrape = read_page(text, self._parser, dropped)
+        gpus = scrape.gpus()
+        self._is_exporter |= bool(gpus)
+        # One that lists only allocated GPUs lists none on a free node, which is not silent.
+        if not gpus and (
+            dropped or (text.strip() and not self._is_exporter and "DCGM" not in text)
+        ):
+            raise SourceUnavailable(f"{self._place} serves no readable DCGM metrics. {_REMEDY}")
+        return Reading(self.name, gpus, lists_all_gpus=False, minors=scrape.minors, dropped=dropped)
+
+    async def close(self) -> None:
+        if self._session:
+            await self._session.close()
+            self._session = None
+
+    async def _fetch(self) -> str:
+        self._session = self._session or aiohttp.ClientSession(
+            timeout=aiohttp.ClientTimeout(total=_TIMEOUT_SECONDS),
+            headers={"Accept": "text/plain", "Accept-Encoding": "identity"},
+        )
+        try:
+            async with self._session.get(self._url, allow_redirects=False) as response:
+                if response.status != 200:
+                    raise self._failure(f"it answered {response.status}")
+                page = bytearray()
+                async for chunk in response.content.iter_any():
+                    page += chunk
+                    if len(page) > _PAGE_BYTES_MAX:
+                        raise self._failure("its page is over 8 MiB")
+                return page.decode(errors="replace")
+        except TimeoutError:
+            raise self._failure(f"no answer in {_TIMEOUT_SECONDS} s") from None
+        except aiohttp.ClientSSLError:
+            raise self._failure("the TLS handshake failed") from None
+        except aiohttp.ClientConnectorError:
+            raise self._failure("nothing answers there") from None
+        except (aiohttp.ClientError, OSError, ValueError):
+            raise self._failure("its answer was cut short, or is not HTTP") from None
+
+    def _failure(self, cause: str) -> SourceUnavailable:
+        return SourceUnavailable(f"Cannot read {self._place}: {cause}. {_REMEDY}")

@@ -1,0 +1,225 @@
+"""The driver's own library, NVML, with a thread for each GPU so that a sick one stalls no other."""
+
+import asyncio
+import ctypes
+import logging
+import os
+from contextlib import suppress
+from functools import partial
+from itertools import combinations
+from typing import Any, Final
+
+import pynvml
+
+from gpuwarden_agent.sources.base import Reading, SourceUnavailable
+from gpuwarden_agent.sources.nvml_gpu import Look, NvmlGpu
+from gpuwarden_agent.sources.worker import Worker
+from gpuwarden_schemas._base import GPUS_PER_NODE_MAX
+
+log = logging.getLogger(__name__)
+
+_OPEN_TIMEOUT_SECONDS: Final = 30
+_ISLANDS_EVERY_READS: Final = 60
+_EVENTS_PER_READ_MAX: Final = 256
+_KERNEL_GPUS: Final = "/proc/driver/nvidia/gpus"
+_REMEDIES: Final = {
+    pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: (
+        "libnvidia-ml.so.1 is not installed. Install the NVIDIA driver; in a container, use the "
+        "NVIDIA runtime."
+    ),
+    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: (
+        "The NVIDIA kernel driver is not loaded. Load it, or run on a node that has a GPU."
+    ),
+    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: (
+        "The NVIDIA library and kernel driver differ in version. Reboot to finish the upgrade, or "
+        "restart this process if that is done."
+    ),
+    pynvml.NVML_ERROR_NO_PERMISSION: "NVML may not open /dev/nvidia*. Grant access to them.",
+}
+
+
+class NvmlSource:
+    name = "nvml"
+
+    def __init__(self, interval_seconds: float) -> None:
+        self._interval_seconds = interval_seconds
+        self._patience_seconds = min(max(0.3 * interval_seconds, 2), 5)
+        self._library = Worker("nvml")
+        self._topology = Worker("nvml-topology")
+        self._workers: list[Worker] = []
+        self._gpus: list[NvmlGpu] = []
+        self._opened_with: tuple[int, list[str]] | None = None
+        self._events: Any = None
+        self._broken = False
+        self._xids: dict[str, list[int]] = {}
+        self._islands: dict[str, int] = {}
+        self._islands_due = 0
+        self._errors: dict[int, str] = {}
+
+    async def read(self) -> Reading:
+        await self._refresh()
+        looks = await asyncio.gather(*map(self._look, self._gpus, self._workers))
+        self._log_changes(looks)
+        samples = [look.sample for look in looks if look.sample]
+        stuck = any(worker.busy for worker in self._workers)
+        telling = any(look.answered or (look.sample and look.sample.lost) for look in looks)
+        self._broken = not telling and not stuck
+        if self._broken or not samples:
+            cause = looks[0].error if looks else "it finds none"
+            raise SourceUnavailable(
+                f"NVML reads no GPU: {cause}. Check that nvidia-smi works here."
+            )
+        await self._refresh_islands(looks)
+        for sample in samples:
+            sample.xids = tuple(self._xids.pop(sample.uuid, ()))
+            sample.nvlink_island = self._islands.get(sample.uuid)
+        reading = Reading(
+            self.name,
+            samples,
+            lists_all_gpus=len(samples) == len(looks),
+            minors={gpu.uuid: gpu.minor for gpu in self._gpus if gpu.minor is not None},
+            lists_all_instances=True,
+            xids_watched=frozenset(gpu.uuid for gpu in self._gpus if gpu.xids_watched),
+        )
+        devices = [device for sample in samples for device in sample.instances or [sample]]
+        if any(device.process_count is not None for device in devices):
+            reading.processes = [process for look in looks for process in look.processes]
+        for look in looks:
+            reading.dropped.update(look.dropped)
+        return reading
+
+    async def close(self) -> None:
+        if self._quiet():
+            with suppress(TimeoutError):
+                await self._library.call(self._shut_down, self._patience_seconds)
+        for worker in (self._library, self._topology, *self._workers):
+            worker.stop()
+
+    async def _refresh(self) -> None:
+        """Open the library, or open it again if the GPUs have changed, and collect XIDs."""
+        with suppress(TimeoutError):
+            if self._opened_with and not self._library.busy:
+                self._broken |= await self._library.call(self._poll, self._patience_seconds)
+        if self._opened_with is None or (self._broken and self._quiet() and not self._library.busy):
+            try:
+                count = await self._library.call(self._open, _OPEN_TIMEOUT_SECONDS)
+            except TimeoutError:
+                raise SourceUnavailable(
+                    "NVML hangs as it starts. Look in the kernel log for a driver fault."
+                ) from None
+            except pynvml.NVMLError as error:
+                other = f"NVML does not start: {error}. Check that nvidia-smi works here."
+                raise SourceUnavailable(_REMEDIES.get(error.value, other)) from None
+            self._broken, self._islands_due = False, 0
+            self._resize(count)
+        elif len(self._gpus) != self._opened_with[0]:
+            self._resize(self._opened_with[0])  # It opened after we had stopped waiting.
+
+    def _resize(self, count: int) -> None:
+        if count != len(self._gpus):
+            self._gpus = [NvmlGpu(index, self._interval_seconds) for index in range(count)]
+        self._workers += [Worker(f"nvml-{index}") for index in range(len(self._workers), count)]
+
+    def _quiet(self) -> bool:
+        """Shutting the library down under a call that is still inside it could crash."""
+        return not any(worker.busy for worker in (self._topology, *self._workers))
+
+    async def _look(self, gpu: NvmlGpu, worker: Worker) -> Look:
+        read = partial(gpu.read, self._events, had_xid=gpu.uuid in self._xids)
+        try:
+            return await worker.call(read, self._patience_seconds)
+        except TimeoutError:
+            return gpu.unanswered("a call to the driver hangs")
+
+    async def _refresh_islands(self, looks: list[Look]) -> None:
+        self._islands_due -= 1
+        if self._islands_due > 0:
+            return
+        self._islands_due = _ISLANDS_EVERY_READS
+        healthy = [gpu for gpu, look in zip(self._gpus, looks, strict=True) if look.answered]
+        with suppress(TimeoutError):
+            find = partial(_find_islands, healthy)
+            self._islands = await self._topology.call(find, self._patience_seconds)
+
+    def _log_changes(self, looks: list[Look]) -> None:
+        errors = {index: look.error for index, look in enumerate(looks) if look.error}
+        for index in errors.keys() | self._errors.keys():
+            if index not in errors:
+                log.info("GPU %d answers again.", index)
+                self._islands_due = 0
+            elif errors[index] != self._errors.get(index):
+                log.warning("GPU %d has no readings: %s. See the kernel log.", index, errors[index])
+        self._errors = errors
+
+    # The rest runs on the library's thread.
+
+    def _open(self) -> int:
+        self._shut_down()
+        pynvml.nvmlInit()
+        try:
+            inventory = _inventory()
+        except pynvml.NVMLError:
+            pynvml.nvmlShutdown()
+            raise
+        with suppress(pynvml.NVMLError):
+            self._events = pynvml.nvmlEventSetCreate()
+        self._opened_with = inventory
+        return inventory[0]
+
+    def _shut_down(self) -> None:
+        if self._opened_with is None:
+            return
+        events, self._events, self._opened_with = self._events, None, None
+        for gpu in self._gpus:
+            with suppress(pynvml.NVMLError):
+                gpu.release()
+        with suppress(pynvml.NVMLError):
+            if events is not None:
+                pynvml.nvmlEventSetFree(events)
+        with suppress(pynvml.NVMLError):
+            pynvml.nvmlShutdown()
+
+    def _poll(self) -> bool:
+        """Collect the XIDs that the driver has queued. Return whether the GPUs have changed."""
+        uuids = {_address(gpu.handle): gpu.uuid for gpu in self._gpus if gpu.handle}
+        with suppress(pynvml.NVMLError):  # An empty queue is a timeout.
+            for _ in range(_EVENTS_PER_READ_MAX if self._events is not None else 0):
+                event = pynvml.nvmlEventSetWait_v2(self._events, 0)
+                if uuid := uuids.get(_address(event.device)):
+                    codes = [*self._xids.get(uuid, ()), event.eventData & 0xFFFF]
+                    self._xids[uuid] = codes[-_EVENTS_PER_READ_MAX:]
+        try:
+            return _inventory() != self._opened_with
+        except pynvml.NVMLError:
+            return False
+
+
+def _inventory() -> tuple[int, list[str]]:
+    """NVML may keep the count that it saw at its start, so the kernel's list is watched too."""
+    try:
+        in_kernel = sorted(os.listdir(_KERNEL_GPUS))  # noqa: PTH208
+    except OSError:
+        in_kernel = []
+    return min(pynvml.nvmlDeviceGetCount(), GPUS_PER_NODE_MAX), in_kernel
+
+
+def _address(handle: Any) -> int | None:
+    return ctypes.cast(handle, ctypes.c_void_p).value
+
+
+def _find_islands(gpus: list[NvmlGpu]) -> dict[str, int]:
+    """Number each island by its lowest index. A GPU with no NVLink peer is an island alone."""
+    islands = {gpu.uuid: gpu.index for gpu in gpus}
+    for one, other in combinations(gpus, 2):
+        joined = {islands[one.uuid], islands[other.uuid]}
+        if len(joined) == 1:
+            continue
+        try:
+            status = pynvml.nvmlDeviceGetP2PStatus(
+                one.handle, other.handle, pynvml.NVML_P2P_CAPS_INDEX_NVLINK
+            )
+        except pynvml.NVMLError:
+            return {}
+        if status == pynvml.NVML_P2P_STATUS_OK:
+            islands = {uuid: min(joined) if n in joined else n for uuid, n in islands.items()}
+    return islands

@@ -1,0 +1,90 @@
+"""Which NVML call gives which reading, and in what unit."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Final
+
+import pynvml
+
+_MIB: Final = 2**20
+
+
+def _newest(*names: str) -> Callable[..., Any]:
+    """Return a call to the first of these functions that both binding and driver have."""
+    functions = [getattr(pynvml, name) for name in names if hasattr(pynvml, name)]
+
+    def call(*arguments: Any) -> Any:
+        for function in functions[:-1]:
+            with suppress(pynvml.NVMLError_FunctionNotFound):
+                return function(*arguments)
+        return functions[-1](*arguments)
+
+    return call
+
+
+_temperature = _newest("nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature")
+_throttle_reasons = _newest(
+    "nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetCurrentClocksThrottleReasons"
+)
+compute_processes = _newest(
+    "nvmlDeviceGetComputeRunningProcesses_v3", "nvmlDeviceGetComputeRunningProcesses_v2"
+)
+mps_clients = _newest(
+    "nvmlDeviceGetMPSComputeRunningProcesses_v3", "nvmlDeviceGetMPSComputeRunningProcesses_v2"
+)
+
+
+def _memory(handle: Any) -> tuple[float, float]:
+    try:
+        # The first version counts the driver's own half gigabyte as used.
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2)
+    except pynvml.NVMLError_FunctionNotFound:
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+    return memory.used / _MIB, memory.total / _MIB
+
+
+@dataclass(frozen=True, eq=False)
+class Query:
+    """One library call, and the readings that it returns, in order."""
+
+    keys: str
+    call: Callable[[Any], Sequence[float]]
+
+
+def _ecc(key: str, uncorrected: int, lifetime: int) -> Query:
+    return Query(key, lambda h: [pynvml.nvmlDeviceGetTotalEccErrors(h, uncorrected, lifetime)])
+
+
+MEMORY: Final = Query("memory_used_mib memory_total_mib", _memory)
+LOAD: Final = (
+    MEMORY,
+    Query("gpu_util_percent", lambda h: [pynvml.nvmlDeviceGetUtilizationRates(h).gpu]),
+    Query("encoder_percent", lambda h: pynvml.nvmlDeviceGetEncoderUtilization(h)[:1]),
+    Query("decoder_percent", lambda h: pynvml.nvmlDeviceGetDecoderUtilization(h)[:1]),
+)
+BOARD: Final = (
+    Query("power_watts", lambda h: [pynvml.nvmlDeviceGetPowerUsage(h) / 1000]),
+    Query("energy_millijoules", lambda h: [pynvml.nvmlDeviceGetTotalEnergyConsumption(h)]),
+    Query("temperature_celsius", lambda h: [_temperature(h, pynvml.NVML_TEMPERATURE_GPU)]),
+    Query("throttle_reasons", lambda h: [_throttle_reasons(h)]),
+    Query("pcie_replays", lambda h: [pynvml.nvmlDeviceGetPcieReplayCounter(h)]),
+    _ecc("ecc_corrected_volatile", uncorrected=0, lifetime=0),
+    _ecc("ecc_uncorrected_volatile", uncorrected=1, lifetime=0),
+)
+# These seldom change. An XID or an ECC error has them read at once.
+SLOW: Final = (
+    _ecc("ecc_corrected_lifetime", uncorrected=0, lifetime=1),
+    _ecc("ecc_uncorrected_lifetime", uncorrected=1, lifetime=1),
+    Query(
+        "rows_remapped_corrected rows_remapped_uncorrected row_remap_pending row_remap_failed",
+        pynvml.nvmlDeviceGetRemappedRows,
+    ),
+    Query("power_limit_watts", lambda h: [pynvml.nvmlDeviceGetEnforcedPowerLimit(h) / 1000]),
+    Query(
+        "slowdown_celsius",
+        lambda h: [
+            pynvml.nvmlDeviceGetTemperatureThreshold(h, pynvml.NVML_TEMPERATURE_THRESHOLD_SLOWDOWN)
+        ],
+    ),
+)
