@@ -18,7 +18,15 @@ from msgspec import Struct
 from gpuwarden_schemas import Finding, FindingKind, Severity
 from gpuwarden_schemas._internal.findings import SEVERITY_RANK
 from gpuwarden_schemas._internal.text import counted, dollars, duration, printable, workload_label
-from gpuwarden_sinks.alerts.grouping import Group, Span, Topic, group_subject, identity, subject_of
+from gpuwarden_sinks.alerts.grouping import (
+    Group,
+    Span,
+    Topic,
+    group_subject,
+    identity,
+    subject_of,
+    team_of,
+)
 from gpuwarden_sinks.alerts.settings import Route
 from gpuwarden_sinks.links import finding_page
 
@@ -91,7 +99,7 @@ def describe(group: Group, now_ms: int) -> Alert:
         size=len(_devices(findings)),
         source=min(nodes) if len(nodes) == 1 else lead.cluster,
         page=page,
-        team=min((finding.team for finding in findings if finding.team), default=""),
+        team=group.team,
         cost_usd_per_hour=_cost(findings),
     )
 
@@ -120,7 +128,7 @@ def waste_summary(findings: Sequence[Finding], now_ms: int) -> str:
 def _owner(findings: Sequence[Finding]) -> str:
     workload = findings[0].workload
     label = workload_label(workload) if workload else "an unknown holder"
-    team = min((f.team for f in findings if f.team), default="")
+    team = team_of(findings)
     user = min((f.holder.user for f in findings if f.holder and f.holder.user), default="")
     notes = [f"{role} {clip(name, 63)}" for role, name in (("team", team), ("user", user)) if name]
     label = clip(label[0].upper() + label[1:], 200)
@@ -164,8 +172,9 @@ def _cost(findings: Iterable[Finding]) -> float | None:
 def _outage_summary(findings: Sequence[Finding], now_ms: int) -> str:
     since_ms = min(finding.since_ms for finding in findings)
     return (
-        f"{counted(len(_devices(findings)), 'GPU node')} in cluster {clip(findings[0].cluster, 128)}"
-        f" went silent together {duration(max(now_ms - since_ms, 0))} ago: "
+        f"{counted(len(_devices(findings)), 'GPU node')} in cluster "
+        f"{clip(findings[0].cluster, 128)} went silent together, "
+        f"the first {duration(max(now_ms - since_ms, 0))} ago: "
         f"{_some(finding.node for finding in findings)}. "
         "Check what they share: network, power, or a rollout of the agent."
     )

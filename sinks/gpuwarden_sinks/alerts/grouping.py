@@ -30,6 +30,7 @@ TOPICS: Final[dict[FindingKind, Topic]] = {
     "stranded": "stranded",
     "reclaim": "reclaim",
 }
+_ABOUT_WORKLOADS: Final = ("waste", "stranded", "reclaim")
 SILENT_TOGETHER_MS: Final = 120_000
 # PagerDuty takes 255 characters, and a key may gain an onset, a severity and a counter.
 _SUBJECT_LENGTH_MAX: Final = 200
@@ -43,6 +44,7 @@ class Group(Struct, frozen=True):
     topic: Topic
     severity: Severity
     span_ms: Span
+    team: str
     findings: Sequence[Finding]
 
 
@@ -50,7 +52,7 @@ def identity(finding: Finding) -> dict[str, str]:
     """Return the names of what a finding's alert is about. None changes while the alert lasts."""
     topic, workload = TOPICS[finding.kind], finding.workload
     names = {"cluster": finding.cluster}
-    if topic in ("waste", "stranded", "reclaim") and workload is not None:
+    if topic in _ABOUT_WORKLOADS and workload is not None:
         names |= {
             "namespace": workload.namespace,
             "workload_kind": workload.kind,
@@ -81,6 +83,10 @@ def subject_of(finding: Finding) -> str:
 def namespace_of(finding: Finding) -> str:
     named = finding.workload or finding.holder
     return named.namespace if named else ""
+
+
+def team_of(findings: Iterable[Finding]) -> str:
+    return min((finding.team for finding in findings if finding.team), default="")
 
 
 def group_subject(
@@ -136,4 +142,7 @@ def _outages(subject: str, findings: Iterable[Finding], known: Mapping[str, Span
 
 def _group(key: str, subject: str, findings: Sequence[Finding], span_ms: Span) -> Group:
     severity = max((finding.severity for finding in findings), key=SEVERITY_RANK.__getitem__)
-    return Group(key, subject, TOPICS[findings[0].kind], severity, span_ms, findings)
+    topic = TOPICS[findings[0].kind]
+    # A faulty GPU outlasts its holders, so it belongs to no team.
+    team = team_of(findings) if topic in _ABOUT_WORKLOADS else ""
+    return Group(key, subject, topic, severity, span_ms, team, findings)

@@ -11,9 +11,9 @@ class MetricSettings(Section, frozen=True):
     workloads_max: Annotated[
         int, about("How many of the most wasteful workloads get series.", ge=0, le=10_000)
     ] = 20
-    namespaces_max: Annotated[
+    groups_max: Annotated[
         int,
-        about("How many namespaces, and teams, get series. The rest are summed.", ge=0, le=10_000),
+        about("How many namespaces, teams and models get series, each.", ge=0, le=10_000),
     ] = 200
     devices_max: Annotated[
         int, about("How many devices get series of their own. 0: none.", ge=0, le=10_000)

@@ -1,0 +1,134 @@
+"""Which Kubernetes object a finding concerns, and what is written about it."""
+
+import hashlib
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from datetime import UTC, datetime, timedelta
+from typing import Any, Final
+
+import msgspec
+from msgspec import Struct
+
+from gpuwarden_schemas import Finding, FindingKind
+from gpuwarden_schemas._internal.findings import SEVERITY_RANK
+from gpuwarden_schemas._internal.text import printable, rfc3339
+
+ANNOTATION: Final = "gpuwarden.io/findings"
+REASONS: Final[dict[FindingKind, str]] = {
+    "idle": "GPUIdle",
+    "memory_held": "GPUMemoryHeld",
+    "stalled": "GPUStalled",
+    "health": "GPUUnhealthy",
+    "telemetry_fault": "GPUTelemetryFault",
+    "node_silent": "GPUNodeSilent",
+    "node_unclaimed": "GPUNodeUnclaimed",
+    "stranded": "GPURequestStranded",
+    "reclaim": "GPUReclaim",
+}
+_ABOUT_HOLDERS: Final = ("idle", "memory_held", "stalled", "stranded", "reclaim")
+_NOTE_BYTES_MAX: Final = 1024
+_INSTANCE_BYTES_MAX: Final = 128
+_NAME: Final = re.compile(r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?")
+_EPOCH: Final = datetime.fromtimestamp(0, UTC)
+
+
+class Target(Struct, frozen=True):
+    """An object by name. Over time, several objects with different UIDs may have that name."""
+
+    api_version: str
+    kind: str
+    namespace: str
+    name: str
+
+    @property
+    def key(self) -> str:
+        return f"{self.api_version}/{self.kind}/{self.namespace}/{self.name}"
+
+    @property
+    def is_pod(self) -> bool:
+        return (self.api_version, self.kind) == ("v1", "Pod")
+
+    @property
+    def is_node(self) -> bool:
+        return (self.api_version, self.kind) == ("v1", "Node")
+
+
+def targets_of(finding: Finding) -> dict[Target, str]:
+    """Return the objects that should hear of a finding, each with its UID where that is known."""
+    holder, workload = finding.holder, finding.workload
+    targets: dict[Target, str] = {}
+    if holder and holder.kind == "pod" and finding.kind in _ABOUT_HOLDERS:
+        targets[Target("v1", "Pod", holder.namespace, holder.name)] = holder.uid
+    # A reclaim's pods go away, and the story must stay with their owner.
+    if workload and (finding.kind == "reclaim" or (finding.kind == "stranded" and not targets)):
+        version = "v1" if workload.kind == "Pod" else workload.api_version
+        if version:
+            target = Target(version, workload.kind, workload.namespace, workload.name)
+            targets[target] = targets.get(target) or workload.uid
+    if not targets and finding.node:
+        targets[Target("v1", "Node", "", finding.node)] = ""
+    return {target: uid for target, uid in targets.items() if _could_exist(target)}
+
+
+def _could_exist(target: Target) -> bool:
+    """Names come from telemetry and go into URLs, so `../nodes` must not pass for a pod."""
+    names = [target.name] if target.is_node else [target.namespace, target.name]
+    return all(_NAME.fullmatch(name) for name in names)
+
+
+def event(target: Target, uid: str, finding: Finding, instance: str) -> dict[str, Any]:
+    """Return the Event for a finding as it stands. The same news always gets the same name."""
+    reason, note = REASONS[finding.kind], finding.summary
+    if finding.resolved_at_ms is not None:
+        stage, at_ms = "resolved", finding.resolved_at_ms
+        reason, note = f"{reason}Resolved", f"Resolved: {note}"
+    else:
+        stage, at_ms = finding.severity, finding.updated_at_ms
+        note = f"{finding.severity.capitalize()}: {note}"
+    news = msgspec.json.encode([finding.id, stage, target.key, uid])
+    stem = target.name.partition(".")[0][:63].rstrip("-")
+    regarding = {
+        "apiVersion": target.api_version,
+        "kind": target.kind,
+        "namespace": target.namespace,
+        "name": target.name,
+        "uid": uid,
+    }
+    return {
+        "metadata": {
+            "name": f"{stem}.{hashlib.blake2b(news, digest_size=10).hexdigest()}",
+            "namespace": target.namespace or "default",
+        },
+        "eventTime": f"{_EPOCH + timedelta(milliseconds=at_ms):%Y-%m-%dT%H:%M:%S.%fZ}",
+        "type": "Warning" if stage in ("warning", "critical") else "Normal",
+        "reason": reason,
+        "action": "Resolve" if stage == "resolved" else "Report",
+        "note": _fitted(note, _NOTE_BYTES_MAX),
+        "regarding": {name: value for name, value in regarding.items() if value},
+        "reportingController": "gpuwarden.io/server",
+        "reportingInstance": _fitted(instance, _INSTANCE_BYTES_MAX),
+    }
+
+
+def annotation(findings: Iterable[Finding]) -> str:
+    """Return a pod's findings as JSON. It leaves out what drifts, or the pod would never rest."""
+    by_kind: defaultdict[str, list[Finding]] = defaultdict(list)
+    for finding in findings:
+        by_kind[finding.kind].append(finding)
+    value = {
+        kind: {
+            "severity": max((f.severity for f in found), key=SEVERITY_RANK.__getitem__),
+            "since": rfc3339(min(f.since_ms for f in found)),
+            "count": len(found),
+        }
+        for kind, found in sorted(by_kind.items())
+    }
+    return msgspec.json.encode(value).decode()
+
+
+def _fitted(text: str, bytes_max: int) -> str:
+    encoded = printable(text).encode()
+    if len(encoded) <= bytes_max:
+        return encoded.decode()
+    return encoded[: bytes_max - 3].decode(errors="ignore") + "..."

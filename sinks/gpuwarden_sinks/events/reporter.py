@@ -1,0 +1,259 @@
+"""Keeps Kubernetes objects in step with the findings about them."""
+
+import asyncio
+import logging
+import socket
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Final
+
+from msgspec import Struct
+from msgspec.structs import replace
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from gpuwarden_schemas import Finding
+from gpuwarden_schemas._internal.findings import SEVERITY_RANK
+from gpuwarden_schemas._internal.kubernetes import KubernetesSettings
+from gpuwarden_sinks.events.api import Api, Away, Denied
+from gpuwarden_sinks.events.objects import Target, annotation, event, targets_of
+from gpuwarden_sinks.events.settings import EventSettings
+from gpuwarden_sinks.pacing import Backoff
+from gpuwarden_sinks.server import Context, Part
+from gpuwarden_sinks.store import StoreError
+
+log = logging.getLogger(__name__)
+
+_TICK_SECONDS: Final = 0.1
+_DENIED_RETRY_SECONDS: Final = 30
+_LOG_REPEAT_SECONDS: Final = 600
+_CLOCK_SKEW_MS: Final = 60_000
+_UNSURE: Final = ""
+
+
+class Told(Struct):
+    """A finding's last Event. `uid` is None where no such object was found, and so none made."""
+
+    finding: Finding
+    uid: str | None
+
+
+class Written(Struct):
+    """All that one name has been told, by finding id, and its pods' annotations, by UID."""
+
+    target: Target
+    findings: dict[str, Told] = {}
+    annotations: dict[str, str] = {}
+
+
+class Reporter(Part, Collector):
+    """Visits each object whose findings changed, one at a time, those with critical ones first."""
+
+    name = "events"
+
+    def __init__(
+        self, context: Context, settings: EventSettings, kubernetes: KubernetesSettings
+    ) -> None:
+        self._context = context
+        self._settings = settings
+        self._kubernetes = kubernetes
+        self._instance = socket.gethostname() or "gpuwarden"
+        self._table = context.store.table("events", Written)
+        self._written = {written.target: written for written in self._table.items().values()}
+        self._unsaved: set[Target] = set()
+        self._open: dict[Target, dict[str, Finding]] = {}
+        self._targets: dict[str, tuple[Target, ...]] = {}
+        self._queue = dict.fromkeys(self._written)
+        self._urgent: set[Target] = set()
+        self._denied: set[Target] = set()
+        self._results: Counter[str] = Counter()
+        self._logged_at: dict[type[Exception], float] = {}
+        for finding in context.fleet.open.values():
+            self._follow(finding)
+        context.fleet.on_finding.append(self._follow)
+        context.registry.register(self)
+
+    async def run(self) -> None:
+        client = self._kubernetes.client()
+        try:
+            await self._work(Api(client, self._context.fleet, self._results))
+        finally:
+            await client.close()
+
+    def collect(self) -> Iterator[Metric]:
+        requests = CounterMetricFamily(
+            "gpuwarden_event_requests",
+            "Requests to Kubernetes for Events and annotations: delivered, or failed.",
+            labels=["result"],
+        )
+        for result in ("delivered", "failed"):
+            requests.add_metric([result], self._results[result])
+        yield requests
+        yield GaugeMetricFamily(
+            "gpuwarden_event_backlog_objects",
+            "Kubernetes objects whose Events or annotation may be behind their findings.",
+            len(self._queue.keys() | self._denied),
+        )
+
+    def _follow(self, finding: Finding) -> None:
+        if finding.cluster != self._context.cluster:
+            return
+        for target in self._targets.pop(finding.id, ()):
+            del self._open[target][finding.id]
+            if not self._open[target]:
+                del self._open[target]
+            self._queue[target] = None
+        if finding.resolved_at_ms is None:
+            self._targets[finding.id] = tuple(targets_of(finding))
+            for target in self._targets[finding.id]:
+                self._open.setdefault(target, {})[finding.id] = finding
+                self._queue[target] = None
+                if finding.severity == "critical":
+                    self._urgent.add(target)
+
+    async def _work(self, api: Api) -> None:
+        backoff = Backoff()
+        retry_at = save_at = 0.0
+        while True:
+            now = time.monotonic()
+            if now >= retry_at:
+                retry_at = now + _DENIED_RETRY_SECONDS
+                self._queue |= dict.fromkeys(self._denied)
+            if now >= save_at:
+                save_at = now + 1
+                self._save()
+            if not (self._queue and self._context.fleet.caught_up and backoff.allows(now)):
+                await asyncio.sleep(_TICK_SECONDS)
+                continue
+            try:
+                await self._take_one(api)
+            except Away as error:
+                backoff.attempt(now)
+                backoff.failed(time.monotonic())
+                self._log(error, f"Will keep trying to write Events to Kubernetes: {error}")
+            else:
+                backoff.succeeded()
+            await asyncio.sleep(0)
+
+    async def _take_one(self, api: Api) -> None:
+        target = self._urgent.pop() if self._urgent else next(iter(self._queue))
+        self._queue.pop(target, None)
+        self._denied.discard(target)
+        try:
+            await self._visit(api, target)
+        except Denied as error:
+            self._denied.add(target)
+            self._log(error, f"Cannot write about {target.kind} {target.name}: {error}")
+        except BaseException:
+            self._queue[target] = None
+            raise
+
+    async def _visit(self, api: Api, target: Target) -> None:
+        written = self._written.setdefault(target, Written(target))
+        findings = dict(self._open.get(target, {}))
+        try:
+            await self._report_open(api, written, findings)
+            await self._report_resolved(api, written, findings)
+            if target.is_pod:
+                await self._annotate(api, written, findings)
+        finally:
+            if not (written.findings or written.annotations):
+                del self._written[target]
+
+    async def _report_open(
+        self, api: Api, written: Written, findings: Mapping[str, Finding]
+    ) -> None:
+        target = written.target
+        news = [f for f in findings.values() if _is_news(f, written.findings.get(f.id), target)]
+        unnamed = any(not targets_of(finding)[target] for finding in news)
+        live = await api.look_up(target) if unnamed and (target.is_pod or target.is_node) else None
+        for finding in sorted(news, key=lambda finding: -SEVERITY_RANK[finding.severity]):
+            uid = _uid(finding, written.findings.get(finding.id), target, live)
+            if uid is not None:
+                await api.create(event(target, uid, finding, self._instance))
+            written.findings[finding.id] = Told(finding, uid)
+            self._unsaved.add(target)
+
+    async def _report_resolved(
+        self, api: Api, written: Written, findings: Mapping[str, Finding]
+    ) -> None:
+        fleet = self._context.fleet
+        for id_, told in list(written.findings.items()):
+            if id_ in findings:
+                continue
+            if told.uid is not None and id_ not in fleet.open:
+                last = fleet.resolved.get(id_)
+                ended = last or replace(told.finding, resolved_at_ms=fleet.now_ms())
+                await api.create(event(written.target, told.uid, ended, self._instance))
+            del written.findings[id_]
+            self._unsaved.add(written.target)
+
+    async def _annotate(self, api: Api, written: Written, findings: Mapping[str, Finding]) -> None:
+        by_uid: defaultdict[str, list[Finding]] = defaultdict(list)
+        for id_, told in written.findings.items():
+            if told.uid and self._settings.annotate_pods:
+                by_uid[told.uid].append(findings[id_])
+        for uid in by_uid.keys() | written.annotations.keys():
+            value = annotation(by_uid[uid]) if uid in by_uid else None
+            if value == written.annotations.get(uid):
+                continue
+            # Recorded first: an annotation that a crash made us forget would stay for good.
+            known = uid in written.annotations
+            written.annotations[uid] = _UNSURE
+            self._unsaved.add(written.target)
+            if not self._save() and not known:
+                del written.annotations[uid]
+                self._denied.add(written.target)
+                continue
+            await api.annotate(written.target, uid, value)
+            if value is None:
+                del written.annotations[uid]
+            else:
+                written.annotations[uid] = value
+            self._unsaved.add(written.target)
+
+    def _save(self) -> bool:
+        """Events may be recorded late, since repeating one is harmless."""
+        if not self._unsaved:
+            return True
+        try:
+            with self._context.store.transaction():
+                for target in self._unsaved:
+                    if target in self._written:
+                        self._table.put(target.key, self._written[target])
+                    else:
+                        self._table.delete(target.key)
+        except StoreError as error:
+            self._log(error, f"{error} Until then no pod gains an annotation.")
+            return False
+        self._unsaved.clear()
+        return True
+
+    def _log(self, error: Exception, message: str) -> None:
+        last = self._logged_at.get(type(error))
+        if last is None or time.monotonic() - last > _LOG_REPEAT_SECONDS:
+            self._logged_at[type(error)] = time.monotonic()
+            log.warning("%s", message)
+
+
+def _is_news(finding: Finding, told: Told | None, target: Target) -> bool:
+    if told is None or SEVERITY_RANK[finding.severity] > SEVERITY_RANK[told.finding.severity]:
+        return True
+    uid = targets_of(finding)[target]
+    return bool(uid) and uid != told.uid
+
+
+def _uid(
+    finding: Finding, told: Told | None, target: Target, live: tuple[str, int] | None
+) -> str | None:
+    """Return the UID of the object that the finding is about, or None if that object is gone."""
+    if uid := targets_of(finding)[target]:
+        return uid
+    if not target.is_pod:
+        return (live[0] if live else None) if target.is_node else ""
+    if told is not None and told.uid:
+        return told.uid
+    # A pod that was made after the trouble began only shares the name.
+    began_ms = min(finding.since_ms + _CLOCK_SKEW_MS, finding.opened_at_ms)
+    return live[0] if live and live[1] <= began_ms else None

@@ -1,0 +1,206 @@
+"""Running sums over the fleet, so that a scrape need not visit every device.
+
+They are integers, so that what a node adds is exactly what it later takes away.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Final, get_args
+
+from gpuwarden_schemas import Finding, FindingKind, NodeState, Severity, Verdict
+from gpuwarden_sinks.fleet import Fleet
+
+VERDICTS: Final[tuple[Verdict, ...]] = get_args(Verdict)
+# Any number of holders up to 16 splits a device evenly.
+_DEVICE: Final = 720_720
+_DOLLAR: Final = 10**12
+
+Key = tuple[str, ...]
+_Holder = tuple[str, str, str, str]
+"""Team, namespace, kind and name of a workload."""
+_Row = tuple[str, Verdict, float | None, list[_Holder]]
+"""Model, verdict, price and holders of a device."""
+
+
+class Tally:
+    """Devices and their hourly cost, by verdict. A shared device counts in even parts."""
+
+    __slots__ = ("cost", "parts", "unpriced")
+
+    def __init__(self) -> None:
+        self.parts: dict[Verdict, int] = {}
+        self.unpriced: dict[Verdict, int] = {}
+        self.cost: dict[Verdict, int] = {}
+
+    def add(self, verdict: Verdict, parts: int, cost: int | None) -> None:
+        _add(self.parts, verdict, parts)
+        if cost is None:
+            _add(self.unpriced, verdict, parts)
+        else:
+            _add(self.cost, verdict, cost)
+
+    def absorb(self, other: "Tally") -> None:
+        pairs = (self.parts, other.parts), (self.unpriced, other.unpriced), (self.cost, other.cost)
+        for mine, theirs in pairs:
+            for verdict, amount in theirs.items():
+                _add(mine, verdict, amount)
+
+    def devices(self, verdict: Verdict) -> float:
+        return round(self.parts.get(verdict, 0) / _DEVICE, 4)
+
+    def unpriced_devices(self, verdict: Verdict) -> float:
+        return round(self.unpriced.get(verdict, 0) / _DEVICE, 4)
+
+    @property
+    def size(self) -> int:
+        return sum(self.parts.values())
+
+    @property
+    def waste(self) -> tuple[int, int]:
+        """What ranks workloads: the cost, then the count, of idle and stalled devices."""
+        cost, parts = self.cost, self.parts
+        return (
+            cost.get("idle", 0) + cost.get("stalled", 0),
+            parts.get("idle", 0) + parts.get("stalled", 0),
+        )
+
+    @property
+    def idle_ratio(self) -> float:
+        allocated = self.size - self.parts.get("free", 0)
+        return self.parts.get("idle", 0) / allocated if allocated else 0.0
+
+    @property
+    def cost_usd_per_hour(self) -> float | None:
+        if self.parts == self.unpriced:
+            return None
+        return round(sum(self.cost.values()) / _DOLLAR, 6)
+
+    @property
+    def idle_cost_usd_per_hour(self) -> float | None:
+        """As in `totals`: nothing idle costs 0 only where something has a price."""
+        if "idle" not in self.parts:
+            return None if self.parts == self.unpriced else 0.0
+        if self.parts["idle"] == self.unpriced.get("idle"):
+            return None
+        return round(self.cost.get("idle", 0) / _DOLLAR, 6)
+
+
+def _add(amounts: dict[Verdict, int], verdict: Verdict, amount: int) -> None:
+    if total := amounts.get(verdict, 0) + amount:
+        amounts[verdict] = total
+    else:
+        amounts.pop(verdict, None)
+
+
+class Sums:
+    """A group is forgotten with its last device."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self.models: dict[Key, Tally] = {}
+        self.namespaces: dict[Key, Tally] = {}
+        self.teams: dict[Key, Tally] = {}
+        self.workloads: dict[Key, Tally] = {}
+        self.wasteful: set[Key] = set()
+        self.health: Counter[str] = Counter()
+        self.nodes: Counter[str] = Counter()
+        self.findings: Counter[tuple[FindingKind, Severity]] = Counter()
+        self._counted: dict[str, tuple[FindingKind, Severity]] = {}
+        for node in fleet.nodes.values():
+            self._follow_node(None, node)
+        for finding in fleet.open.values():
+            self._follow_finding(finding)
+        fleet.on_node.append(self._follow_node)
+        fleet.on_finding.append(self._follow_finding)
+
+    def fleet(self) -> Tally:
+        total = Tally()
+        for tally in self.models.values():
+            total.absorb(tally)
+        return total
+
+    def _follow_finding(self, finding: Finding) -> None:
+        if (old := self._counted.pop(finding.id, None)) is not None:
+            self.findings[old] -= 1
+        if finding.resolved_at_ms is None:
+            self._counted[finding.id] = finding.kind, finding.severity
+            self.findings[finding.kind, finding.severity] += 1
+
+    def _follow_node(self, old: NodeState | None, new: NodeState | None) -> None:
+        node = new or old
+        assert node is not None
+        self.nodes[_presence(old)] -= 1
+        self.nodes[_presence(new)] += 1
+        if (was := _health(old)) != (now := _health(new)):
+            self.health.subtract(was.values())
+            self.health.update(now.values())
+        # Most states are heartbeats, and most others change one device.
+        before, after = _rows(old), _rows(new)
+        if before != after:
+            for row, sign in _differences(before, after):
+                self._count(node.cluster, row, sign)
+
+    def _count(self, cluster: str, row: _Row, sign: int) -> None:
+        model, verdict, price, holders = row
+        cost = None if price is None else round(price * _DOLLAR)
+        _tally(self.models, (cluster, model), verdict, sign * _DEVICE, cost and sign * cost)
+        for team, namespace, kind, name in holders:
+            share = (
+                verdict,
+                sign * (_DEVICE // len(holders)),
+                cost and sign * (cost // len(holders)),
+            )
+            workload = cluster, namespace, kind, name
+            _tally(self.teams, (cluster, team), *share)
+            _tally(self.namespaces, (cluster, namespace), *share)
+            if _tally(self.workloads, workload, *share).waste[1]:
+                self.wasteful.add(workload)
+            else:
+                self.wasteful.discard(workload)
+
+
+def _tally(
+    groups: dict[Key, Tally], key: Key, verdict: Verdict, parts: int, cost: int | None
+) -> Tally:
+    tally = groups.get(key) or groups.setdefault(key, Tally())
+    tally.add(verdict, parts, cost)
+    if not tally.parts:
+        del groups[key]
+    return tally
+
+
+def _differences(before: list[_Row], after: list[_Row]) -> Iterator[tuple[_Row, int]]:
+    for position in range(max(len(before), len(after))):
+        old, new = before[position : position + 1], after[position : position + 1]
+        if old != new:
+            yield from ((row, -1) for row in old)
+            yield from ((row, 1) for row in new)
+
+
+def _rows(node: NodeState | None) -> list[_Row]:
+    if node is None or node.silent:
+        return []
+    return [
+        (
+            device.model,
+            device.verdict,
+            device.price_usd_per_hour,
+            [
+                (h.team, h.workload.namespace, h.workload.kind, h.workload.name)
+                for h in device.holdings
+            ],
+        )
+        for device in node.devices
+    ]
+
+
+def _health(node: NodeState | None) -> dict[str, str]:
+    """By UUID, so that the instances of one GPU count once."""
+    return {} if node is None or node.silent else {d.uuid: d.health for d in node.devices}
+
+
+def _presence(node: NodeState | None) -> str:
+    if node is None or (node.facts is not None and node.facts.removed):
+        return "absent"
+    if node.silent:
+        return "silent"
+    return "absent" if node.sampled_at_ms is None else "reporting"
