@@ -6,9 +6,14 @@ from gpuwarden_schemas.samples import NodeSample
 
 
 class Tick(Record, kw_only=True, tag="tick"):
-    """Time passing in one partition. Silence is counted in these, so that it replays exactly."""
+    """Time passing in one partition. Silence is counted in these, so that it replays exactly.
+
+    One tick counts for at most twice its `interval_ms`: while ticks could not be written, samples
+    could not either.
+    """
 
     at_ms: TimeMs
+    interval_ms: TimeMs = 10_000
 
 
 class Acknowledgement(NodeRecord, kw_only=True, tag="ack"):

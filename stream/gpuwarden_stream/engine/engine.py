@@ -1,0 +1,196 @@
+"""The engine for one ordered input. The same messages always give the same results."""
+
+from dataclasses import dataclass
+
+from gpuwarden_schemas import (
+    Acknowledgement,
+    Finding,
+    JobOutcome,
+    NodeFacts,
+    NodeSample,
+    NodeState,
+    NodeUsage,
+    Telemetry,
+    Tick,
+    Usage,
+)
+from gpuwarden_stream.engine.book import Book
+from gpuwarden_stream.engine.conditions import conditions
+from gpuwarden_stream.engine.node import Node
+from gpuwarden_stream.engine.sender import GAP_INTERVALS, Sender
+from gpuwarden_stream.engine.settings import Rules
+from gpuwarden_stream.engine.stored import Stored, shared
+from gpuwarden_stream.engine.tuning import Tuning, ms
+from gpuwarden_stream.engine.views import node_state
+
+
+class Memory(Stored):
+    """All that the engine knows. `clock_ms` is the time that ticks have vouched for."""
+
+    next_offset: int = 0
+    clock_ms: int = 0
+    last_tick_at_ms: int | None = None
+    nodes: dict[str, Node] = {}
+
+
+@dataclass
+class Outputs:
+    """What changed since the last drain, with only the latest of each state and finding.
+
+    A forgotten node's last state comes first, and then its key in `forgotten`.
+    """
+
+    findings: list[Finding]
+    states: list[NodeState]
+    forgotten: list[str]
+    usage: list[Usage]
+
+
+class Engine:
+    def __init__(self, rules: Rules, memory: Memory | None = None) -> None:
+        self.memory = memory or Memory()
+        self._tuning = Tuning(rules)
+        self._changed: dict[str, Node] = {}
+        self._findings: dict[str, Finding] = {}
+        self._usage: list[NodeUsage] = []
+        self._outcomes: list[JobOutcome] = []
+        for node in self.memory.nodes.values():
+            node.retune(self._tuning)
+
+    def feed(self, message: Telemetry, offset: int, broker_ms: int | None = None) -> None:
+        """Take in a message. `broker_ms` is when Kafka stored it, and shows up wrong clocks."""
+        if offset < self.memory.next_offset:
+            return
+        self.memory.next_offset = offset + 1
+        if isinstance(message, NodeSample):
+            self._observe(message, broker_ms)
+        elif isinstance(message, Tick):
+            self._tick(broker_ms or message.at_ms, message.interval_ms)
+        elif isinstance(message, NodeFacts):
+            self._learn(message, broker_ms or message.at_ms)
+        elif isinstance(message, Acknowledgement):
+            self._acknowledge(message)
+        else:
+            self._outcomes.append(message)
+
+    def drain(self) -> Outputs:
+        changed, self._changed = self._changed, {}
+        findings, self._findings = self._findings, {}
+        return Outputs(
+            findings=list(findings.values()),
+            states=[node_state(node, self._offset) for node in changed.values()],
+            forgotten=[key for key in changed if key not in self.memory.nodes],
+            usage=self.drain_usage(),
+        )
+
+    def drain_usage(self) -> list[Usage]:
+        """Return usage alone, for a driver that is catching up and holds back the rest."""
+        usage: list[Usage] = [*self._usage, *self._outcomes]
+        self._usage, self._outcomes = [], []
+        return usage
+
+    def republish(self) -> None:
+        """Make every state and open finding due again."""
+        self._changed |= self.memory.nodes
+        for node in self.memory.nodes.values():
+            self._findings |= {e.finding.id: e.finding for e in node.book.entries.values()}
+
+    def finish(self) -> None:
+        """Account for everything up to the last sample, at the end of a recording."""
+        for key, node in self.memory.nodes.items():
+            if not node.silent:
+                for gpu, device in node.devices():
+                    device.settle(self._tuning, frozen=gpu.frozen(self._tuning))
+                self._review(key, node)
+            self._usage += node.close_usage(self._offset)
+
+    @property
+    def _offset(self) -> int:
+        return self.memory.next_offset - 1
+
+    def _node(self, message: NodeSample | NodeFacts, key: str, at_ms: int) -> Node:
+        if (node := self.memory.nodes.get(key)) is None:
+            node = Node(shared(message.cluster), message.node, at_ms, self.memory.clock_ms, Book())
+            self.memory.nodes[key] = node
+        return node
+
+    def _observe(self, sample: NodeSample, broker_ms: int | None) -> None:
+        key = sample.key
+        node = self._node(sample, key, sample.at_ms)
+        if node.sender is None:
+            node.sender = Sender(sample.agent_id)
+        skew_ms = node.sender.skew_ms
+        if (at_ms := node.sender.date(sample, broker_ms, node.at_ms)) is None:
+            return
+        changed = node.observe(sample, at_ms, self._offset, self._tuning, self._usage)
+        was_silent, node.silent, node.heard_ms = node.silent, False, self.memory.clock_ms
+        grace_over = node.book.due_ms is not None and at_ms >= node.book.due_ms
+        if changed or was_silent or grace_over or skew_ms != node.sender.skew_ms:
+            self._review(key, node)
+
+    def _learn(self, facts: NodeFacts, at_ms: int) -> None:
+        key = facts.key
+        if facts.removed and key not in self.memory.nodes:
+            return
+        node = self._node(facts, key, at_ms)
+        node.facts_heard_ms = self.memory.clock_ms
+        if not node.learn(facts, self._tuning):
+            return
+        if facts.removed:
+            self._usage += node.close_usage(self._offset)
+            node.silent, node.gpus, node.most_gpus = True, {}, 0
+        self._review(key, node)
+
+    def _acknowledge(self, command: Acknowledgement) -> None:
+        if (node := self.memory.nodes.get(command.key)) is not None:
+            node.acknowledge(command.uuid)
+            self._review(command.key, node)
+
+    def _tick(self, at_ms: int, interval_ms: int) -> None:
+        memory = self.memory
+        if memory.last_tick_at_ms is not None:
+            memory.clock_ms += min(max(at_ms - memory.last_tick_at_ms, 0), 2 * interval_ms)
+        memory.last_tick_at_ms = at_ms
+        horizon_ms = memory.clock_ms - self._tuning.silent_ms
+        for key, node in [item for item in memory.nodes.items() if item[1].heard_ms <= horizon_ms]:
+            if memory.clock_ms - node.heard_ms > GAP_INTERVALS * node.interval_ms:
+                self._mind_silence(key, node)
+
+    def _mind_silence(self, key: str, node: Node) -> None:
+        tuning, clock_ms = self._tuning, self.memory.clock_ms
+        silent_for_ms = clock_ms - node.heard_ms
+        changed, node.silent = not node.silent, True
+        self._usage += node.close_usage(self._offset)
+        for gpu in [g for g in node.gpus.values() if silent_for_ms >= node.patience_ms(g, tuning)]:
+            del node.gpus[gpu.uuid]
+            changed = True
+        # While the scheduler still lists the node, its silence stays a finding.
+        heard_ms = max(node.heard_ms, node.facts_heard_ms or 0)
+        if not node.gpus and clock_ms - heard_ms >= ms(tuning.rules.forget_seconds):
+            del self.memory.nodes[key]
+            self._record(
+                key, node, node.book.reconcile((), self._now(node), self._offset, patient=False)
+            )
+        else:
+            self._review(key, node, changed=changed)
+
+    def _now(self, node: Node) -> int:
+        """Return the node's time: its latest sample's, and once it is silent, as ticks add to it."""
+        at_ms = node.first_heard_at_ms if node.at_ms is None else node.at_ms
+        return at_ms + self.memory.clock_ms - node.heard_ms if node.silent else at_ms
+
+    def _review(self, key: str, node: Node, *, changed: bool = True) -> None:
+        now_ms = self._now(node)
+        if node.silent or not node.gpus or any(device.holds for _, device in node.devices()):
+            node.unclaimed_since_ms = None
+        elif node.unclaimed_since_ms is None:
+            node.unclaimed_since_ms = now_ms
+        holding = conditions(node, now_ms, self.memory.clock_ms, self._tuning)
+        findings = node.book.reconcile(holding, now_ms, self._offset, patient=not node.silent)
+        if changed or findings:
+            self._record(key, node, findings)
+
+    def _record(self, key: str, node: Node, findings: list[Finding]) -> None:
+        self._changed[key] = node
+        for finding in findings:
+            self._findings[finding.id] = finding

@@ -1,0 +1,232 @@
+"""The health of one physical GPU. Getting worse is immediate, and getting better takes proof."""
+
+from msgspec.structs import astuple
+
+from gpuwarden_schemas import Counters, GpuSample, Health
+from gpuwarden_stream.engine import xids
+from gpuwarden_stream.engine.stored import Stored, shared
+from gpuwarden_stream.engine.tuning import Tuning, ms
+
+THERMAL_THROTTLING = 0x20 | 0x40
+ECC_WINDOWS_IN_A_ROW = 3
+
+LOST = "the driver has lost it"
+GONE = "it is gone from the node's list of GPUs"
+REMAP_FAILED = "a row remap failed"
+_VOLATILE_ECC = "it has uncorrectable ECC errors"
+_LIFETIME_ECC = "its lifetime count of uncorrectable ECC errors rose"
+
+_NO_COUNTERS = Counters()
+
+
+class Trouble(Stored):
+    """What is amiss. Most GPUs have none of this, and are checked by a few comparisons."""
+
+    faults: list[str] = []
+    """Latched causes of CRIT."""
+    signs: dict[str, int] = {}
+    """Causes of WARN, and when each was last seen."""
+    heat: str = ""
+    """The cause of HOT."""
+    throttled_since_ms: int | None = None
+    cool_since_ms: int | None = None
+
+    def latch(self, fault: str) -> None:
+        if fault not in self.faults:
+            self.faults.append(fault)
+
+    def clear(self, *faults: str) -> None:
+        self.faults = [fault for fault in self.faults if fault not in faults]
+
+
+class Vitals(Stored):
+    """The last value of every counter, and the trouble that they showed."""
+
+    hot_celsius: float
+    slowdown_celsius: float | None = None
+    counters: Counters | None = None
+    xid_gauge: int | None = None
+    ecc_rise_window: int = 0
+    ecc_rise_streak: int = 0
+    trouble: Trouble | None = None
+
+    @property
+    def health(self) -> Health:
+        if (trouble := self.trouble) is None:
+            return "OK"
+        return (
+            "CRIT"
+            if trouble.faults
+            else "HOT"
+            if trouble.heat
+            else "WARN"
+            if trouble.signs
+            else "OK"
+        )
+
+    @property
+    def reasons(self) -> tuple[str, ...]:
+        """The causes, the worst first."""
+        if (trouble := self.trouble) is None:
+            return ()
+        return (*trouble.faults, *filter(None, [trouble.heat]), *trouble.signs)
+
+    def set_limit(self, model: str, tuning: Tuning) -> None:
+        limit = tuning.hot_celsius(model)
+        self.hot_celsius = shared(float(min(limit, self.slowdown_celsius or limit)))
+
+    def unchanged_by(self, sample: GpuSample) -> bool:
+        """Whether `examine` can be left out for this sample."""
+        return (
+            self.trouble is None
+            and sample.counters == self.counters
+            and (sample.temperature_celsius or 0.0) < self.hot_celsius
+            and sample.xid_gauge == self.xid_gauge
+            and sample.slowdown_celsius == self.slowdown_celsius
+            and not (
+                sample.xids or sample.lost or (sample.throttle_reasons or 0) & THERMAL_THROTTLING
+            )
+        )
+
+    def examine(
+        self, sample: GpuSample, model: str, at_ms: int, tuning: Tuning, *, watched: bool
+    ) -> tuple[list[int], int]:
+        """Take in a sample, and return its new XIDs and PCIe replays.
+
+        `watched` says that the same source read this GPU one interval ago.
+        """
+        trouble = self.trouble = self.trouble or Trouble()
+        if sample.slowdown_celsius is not None and sample.slowdown_celsius != self.slowdown_celsius:
+            self.slowdown_celsius = shared(max(sample.slowdown_celsius, 0.0))
+            self.set_limit(model, tuning)
+        if sample.lost:
+            trouble.latch(LOST)
+        elif answers(sample):
+            trouble.clear(LOST, GONE)
+        replays = self._compare_counters(sample.counters or _NO_COUNTERS, trouble, at_ms, tuning)
+        codes = self._new_xids(sample, trouble, at_ms, watched)
+        for code in codes:
+            if code in xids.RESET:
+                trouble.latch(xids.describe(code))
+            elif code in xids.RESTART:
+                trouble.signs[xids.describe(code)] = at_ms
+        self._watch_heat(sample, trouble, at_ms, tuning, watched)
+        quiet_since_ms = at_ms - ms(tuning.rules.health.quiet_seconds)
+        trouble.signs = {s: t for s, t in trouble.signs.items() if t > quiet_since_ms or t == at_ms}
+        if self.health == "OK" and trouble.throttled_since_ms is None:
+            self.trouble = None
+        return codes, replays
+
+    def mark_gone(self) -> None:
+        self.trouble = self.trouble or Trouble()
+        self.trouble.latch(GONE)
+
+    def saw_reset(self) -> None:
+        """Clear the faults that a reset mends. The others have evidence of their own."""
+        if self.trouble is not None:
+            lasting = (REMAP_FAILED, _VOLATILE_ECC, LOST, GONE)
+            self.trouble.faults = [fault for fault in self.trouble.faults if fault in lasting]
+
+    def acknowledge(self) -> None:
+        if self.trouble is not None:
+            self.trouble.faults = [fault for fault in self.trouble.faults if fault == REMAP_FAILED]
+
+    def _compare_counters(self, new: Counters, trouble: Trouble, at_ms: int, tuning: Tuning) -> int:
+        old = self.counters or _NO_COUNTERS
+        if new.ecc_uncorrected_volatile not in (None, old.ecc_uncorrected_volatile):
+            if _rise(new.ecc_uncorrected_volatile, old.ecc_uncorrected_volatile):
+                self.saw_reset()
+            if new.ecc_uncorrected_volatile:
+                trouble.latch(_VOLATILE_ECC)
+            else:
+                trouble.clear(_VOLATILE_ECC)
+        if _rise(old.ecc_uncorrected_lifetime, new.ecc_uncorrected_lifetime):
+            trouble.latch(_LIFETIME_ECC)
+        if new.row_remap_failed:
+            trouble.latch(REMAP_FAILED)
+        elif new.row_remap_failed is not None:
+            trouble.clear(REMAP_FAILED)
+
+        if new.row_remap_pending:
+            trouble.signs["a row remap is pending"] = at_ms
+        if replays := _rise(old.pcie_replays, new.pcie_replays):
+            trouble.signs["its PCIe link is replaying packets"] = at_ms
+        if _rise(old.ecc_corrected_volatile, new.ecc_corrected_volatile) or _rise(
+            old.ecc_corrected_lifetime, new.ecc_corrected_lifetime
+        ):
+            window = at_ms // tuning.default.window_ms
+            if window != self.ecc_rise_window:
+                in_a_row = window == self.ecc_rise_window + 1
+                self.ecc_rise_streak = self.ecc_rise_streak + 1 if in_a_row else 1
+                self.ecc_rise_window = window
+            if self.ecc_rise_streak >= ECC_WINDOWS_IN_A_ROW:
+                trouble.signs["its correctable ECC errors keep rising"] = at_ms
+
+        if new not in (old, _NO_COUNTERS):
+            fields = zip(Counters.__struct_fields__, astuple(new), astuple(old), strict=True)
+            self.counters = shared(Counters(**{k: o if n is None else n for k, n, o in fields}))
+        return replays
+
+    def _new_xids(
+        self, sample: GpuSample, trouble: Trouble, at_ms: int, watched: bool
+    ) -> list[int]:
+        codes = list(sample.xids)
+        gauge = sample.xid_gauge
+        if gauge is not None and gauge != self.xid_gauge:
+            # Some exporters leave the series out until the first XID, so one that appears while
+            # the GPU is being watched is news.
+            if self.xid_gauge is not None or watched:
+                codes += [gauge] if gauge and gauge not in codes else []
+            elif gauge in xids.RESET or gauge in xids.RESTART:
+                trouble.signs[f"its last error was {xids.describe(gauge)}, of unknown age"] = at_ms
+            self.xid_gauge = gauge
+        return codes
+
+    def _watch_heat(
+        self, sample: GpuSample, trouble: Trouble, at_ms: int, tuning: Tuning, watched: bool
+    ) -> None:
+        rules, celsius = tuning.rules.health, sample.temperature_celsius
+        throttled = bool((sample.throttle_reasons or 0) & THERMAL_THROTTLING)
+        if celsius is None:
+            cool = sample.throttle_reasons is not None and "°C" not in trouble.heat
+        else:
+            cool = celsius <= self.hot_celsius - rules.cool_by_celsius
+        trouble.throttled_since_ms = _run(trouble.throttled_since_ms, throttled, at_ms, watched)
+        trouble.cool_since_ms = _run(trouble.cool_since_ms, cool and not throttled, at_ms, watched)
+        if trouble.heat:
+            if _lasted(trouble.cool_since_ms, at_ms, rules.cool_seconds):
+                trouble.heat = ""
+        elif celsius is not None and celsius >= self.hot_celsius:
+            trouble.heat = f"it reached {celsius:.0f} °C, and its limit is {self.hot_celsius:.0f}"
+        elif _lasted(trouble.throttled_since_ms, at_ms, rules.throttled_seconds):
+            trouble.heat = "it is being throttled for heat"
+
+
+def answers(sample: GpuSample) -> bool:
+    """Whether the GPU gave any of the readings that every source has some of."""
+    return bool(sample.instances) or any(
+        reading is not None
+        for reading in (
+            sample.temperature_celsius,
+            sample.power_watts,
+            sample.memory_used_mib,
+            sample.gpu_util_percent,
+            sample.engine_ratio,
+        )
+    )
+
+
+def _rise(before: int | None, after: int | None) -> int:
+    """A first value is no rise, and neither is a counter that was reset."""
+    return 0 if before is None or after is None else max(after - before, 0)
+
+
+def _run(since_ms: int | None, holds: bool, at_ms: int, unbroken: bool) -> int | None:
+    """Return since when something has held without a break."""
+    if not holds:
+        return None
+    return since_ms if since_ms is not None and unbroken else at_ms
+
+
+def _lasted(since_ms: int | None, at_ms: int, seconds: float) -> bool:
+    return since_ms is not None and at_ms - since_ms >= ms(seconds)

@@ -1,0 +1,79 @@
+"""Who holds a device, and how a name in a sample becomes an owner."""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from gpuwarden_schemas import Holder, HolderFacts, Workload
+from gpuwarden_stream.engine.stored import Stored, shared
+
+UNKNOWN = (Holder(kind="unknown", name="unknown"),)
+XIDS_KEPT = 8
+
+
+class Hold(Stored):
+    """One holder of one device."""
+
+    holder: Holder
+    workload: Workload
+    since_ms: int
+    team: str = ""
+    reapable: bool = False
+    labels: tuple[tuple[str, str], ...] = ()
+    xids: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        self.holder, self.workload = shared(self.holder), shared(self.workload)
+        self.team, self.labels = shared(self.team), shared(self.labels)
+
+
+def same_holder(a: Holder, b: Holder) -> bool:
+    """Whether two names may mean one holder. Sources differ in how much they know of it."""
+    return (
+        a.name == b.name
+        and a.kind == b.kind
+        and (a.kind != "pod" or a.namespace == b.namespace)
+        and (a.uid == b.uid or not a.uid or not b.uid)
+    )
+
+
+class Owners:
+    """What a node's facts say about its holders."""
+
+    def __init__(self, node: str, facts: Iterable[HolderFacts]) -> None:
+        self._node = node
+        self._facts = facts
+
+    def hold(self, named: Holder, known: Iterable[Hold], now_ms: int) -> tuple[Hold, Hold | None]:
+        """Return the holding for a name in a sample, and the one of `known` that it continues."""
+        facts = next((f for f in self._facts if same_holder(f.holder, named)), None)
+        holder = named if facts is None else facts.holder
+        if named.uid and not holder.uid:
+            holder = replace(holder, uid=named.uid)
+        old = next((hold for hold in known if same_holder(hold.holder, holder)), None)
+        if facts is not None:
+            since_ms, xids = (now_ms, ()) if old is None else (old.since_ms, old.xids)
+            labels = tuple(sorted(facts.labels.items()))
+            hold = Hold(holder, facts.workload, since_ms, facts.team, facts.reapable, labels, xids)
+            return hold, old
+        if old is not None and (old.holder.uid or not holder.uid):
+            return old, old
+        return Hold(holder, self._own_workload(holder), old.since_ms if old else now_ms), old
+
+    def _own_workload(self, holder: Holder) -> Workload:
+        match holder.kind:
+            case "pod":
+                return Workload(
+                    kind="Pod",
+                    name=holder.name,
+                    namespace=holder.namespace,
+                    api_version="v1",
+                    uid=holder.uid,
+                )
+            case "job":
+                return Workload(kind="SlurmJob", name=holder.name, namespace=holder.namespace)
+            case "process":
+                name = f"{holder.name[:200]}@{self._node[:300]}"
+                return Workload(kind="Process", name=name, namespace=holder.user)
+            case "unknown":
+                return Workload(kind="Unknown", name=self._node)

@@ -1,0 +1,197 @@
+"""Findings in words that a person can act on."""
+
+from typing import Any
+
+from gpuwarden_schemas import Finding, FindingKind, NodeFacts
+from gpuwarden_schemas._internal.text import counted, dollars, duration, workload_label
+from gpuwarden_stream.engine import slices
+from gpuwarden_stream.engine.device import Device
+from gpuwarden_stream.engine.gpu import Gpu
+from gpuwarden_stream.engine.health import REMAP_FAILED
+from gpuwarden_stream.engine.holdings import Hold
+from gpuwarden_stream.engine.ledger import NANO
+from gpuwarden_stream.engine.node import Node
+
+_NAMES_SHOWN = 3
+_HEALTH_WORDS = {
+    "WARN": ("shows warning signs", "Watch it, and check it when it is next free."),
+    "HOT": ("is too hot", "Check the node's cooling."),
+    "CRIT": ("is failing", "Drain the node, then reset the GPU or reboot."),
+}
+
+
+class Describer:
+    """Writes one node's findings. The book adds id, severity and times."""
+
+    def __init__(self, node: Node, now_ms: int) -> None:
+        self._node = node
+        self._now_ms = now_ms
+
+    def idle(self, gpu: Gpu, device: Device, hold: Hold, since_ms: int) -> Finding:
+        text = f"has been idle for {self._for(since_ms)}"
+        if device.tenancy.reason == "spinning":
+            text += ", though a polling loop keeps its GPU util high"
+        return self._of_holding("idle", gpu, device, hold, text)
+
+    def memory_held(self, gpu: Gpu, device: Device, hold: Hold, since_ms: int) -> Finding:
+        used = device.memory_used_mib
+        memory = "memory" if used is None else f"{used:,.0f} MiB"
+        text = f"has kept {memory} without working for {self._for(since_ms)}"
+        return self._of_holding("memory_held", gpu, device, hold, text)
+
+    def stalled(self, gpu: Gpu, device: Device, hold: Hold, since_ms: int) -> Finding:
+        text = (
+            f"has looked busy for {self._for(since_ms)} with no arithmetic, no memory traffic "
+            "and low power, like a hung collective"
+        )
+        return self._of_holding("stalled", gpu, device, hold, text)
+
+    def health(self, gpu: Gpu, _since_ms: int) -> Finding:
+        reasons = gpu.vitals.reasons
+        state, advice = _HEALTH_WORDS[gpu.vitals.health]
+        if REMAP_FAILED in reasons:
+            advice = "Drain the node, and replace the GPU."
+        return self._of_gpu("health", gpu, f"{state}: {'; '.join(reasons[:5])}. {advice}")
+
+    def frozen(self, gpu: Gpu, since_ms: int) -> Finding:
+        text = (
+            f"has given the same readings for {self._for(since_ms)}, so it is not judged. "
+            "Restart DCGM or its exporter on the node."
+        )
+        return self._of_gpu("telemetry_fault", gpu, text)
+
+    def stuck_counter(self, gpu: Gpu, device: Device, _since_ms: int) -> Finding:
+        means = slices.Averages(device.tenancy.window)
+        text = (
+            f"reads {means.ratio(slices.ACTIVITY) or 0:.1%} engine activity at "
+            f"{means.ratio(slices.GPU_UTIL) or 0:.0%} GPU util. The counter looks stuck, so the "
+            "GPU is not called idle. Restart DCGM or its exporter on the node."
+        )
+        return self._of_gpu("telemetry_fault", gpu, text)
+
+    def skew(self, skew_ms: int, _since_ms: int) -> Finding:
+        return self._finding(
+            "telemetry_fault",
+            f"The clock of {self._node.name} is {duration(abs(skew_ms))} "
+            f"{'ahead of' if skew_ms > 0 else 'behind'} Kafka's. Its samples are corrected. "
+            "Check time synchronisation on the node.",
+        )
+
+    def two_agents(self, _since_ms: int) -> Finding:
+        return self._finding(
+            "telemetry_fault",
+            f"Two agents report as {self._node.name}, and only one is counted. "
+            "Stop one, or give each node its own name.",
+        )
+
+    def silent(self, facts: NodeFacts | None, since_ms: int) -> Finding:
+        name = self._node.name
+        if self._node.at_ms is None:
+            text = f"{name} has GPUs but has never sent a sample. Check that the agent runs there."
+        else:
+            text = f"{name} has sent no sample for {self._for(since_ms)}"
+            cordoned = facts is not None and facts.cordoned
+            text += ", and is cordoned." if cordoned else ". Check the node and its agent."
+        return self._of_node("node_silent", text, facts)
+
+    def unclaimed(self, facts: NodeFacts, since_ms: int) -> Finding:
+        models = sorted({gpu.model or "GPU" for gpu in self._node.gpus.values()})
+        text = (
+            f"{self._node.name} ({counted(len(self._node.gpus), 'GPU')}, {_some(models)}) has had "
+            f"no holder for {self._for(since_ms)}."
+        )
+        if facts.drain_blockers:
+            text += f" Its drain is blocked by {_some(list(facts.drain_blockers))}."
+        elif facts.node_pool:
+            text += f" Nothing seen blocks its drain; check NodePool {facts.node_pool}."
+        return self._of_node("node_unclaimed", text, facts)
+
+    def _of_holding(
+        self, kind: FindingKind, gpu: Gpu, device: Device, hold: Hold, text: str
+    ) -> Finding:
+        sharers = len(device.holds)
+        usd = None if device.price_nano is None else device.price_nano / NANO / sharers
+        activity = slices.Averages(device.tenancy.window).shown(slices.ACTIVITY)
+        basis = "activity" if device.from_engine else "GPU util"
+        shared_by = f" (one of {sharers} holders)" if sharers > 1 else ""
+        return self._finding(
+            kind,
+            f"{self._place(gpu, device)}, held by {_who(hold)}{shared_by}, {text}: "
+            f"mean {basis} {activity or 0:.1%}.{_cost(usd)}",
+            gpu,
+            hold,
+            instance=device.instance,
+            activity_ratio=activity,
+            cost_usd_per_hour=usd,
+            gpu_share=device.gpu_share / sharers,
+            spinning=device.tenancy.reason == "spinning",
+        )
+
+    def _of_gpu(self, kind: FindingKind, gpu: Gpu, text: str) -> Finding:
+        holds = [hold for device in gpu.devices for hold in device.holds]
+        held = f", held by {_some([_who(hold) for hold in holds])}," if holds else ""
+        usd = _price([gpu])
+        summary = f"{self._place(gpu)}{held} {text}{_cost(usd)}"
+        sole = holds[0] if len(holds) == 1 else None
+        return self._finding(kind, summary, gpu, sole, cost_usd_per_hour=usd)
+
+    def _of_node(self, kind: FindingKind, text: str, facts: NodeFacts | None) -> Finding:
+        usd = (facts and facts.price_usd_per_hour) or _price(list(self._node.gpus.values()))
+        return self._finding(kind, text + _cost(usd), cost_usd_per_hour=usd)
+
+    def _finding(
+        self,
+        kind: FindingKind,
+        summary: str,
+        gpu: Gpu | None = None,
+        hold: Hold | None = None,
+        **fields: Any,
+    ) -> Finding:
+        if gpu is not None:
+            fields |= {"uuid": gpu.uuid, "index": gpu.index, "model": gpu.model}
+        if hold is not None:
+            fields |= {"holder": hold.holder, "workload": hold.workload, "team": hold.team}
+        return Finding(
+            id="",
+            kind=kind,
+            severity="notice",
+            peak_severity="notice",
+            summary=summary,
+            cluster=self._node.cluster,
+            node=self._node.name,
+            since_ms=0,
+            opened_at_ms=0,
+            updated_at_ms=0,
+            **fields,
+        )
+
+    def _place(self, gpu: Gpu, device: Device | None = None) -> str:
+        name = f"GPU {gpu.index}" if gpu.index is not None else gpu.uuid
+        if device is not None and device.instance is not None:
+            name = f"MIG instance {device.instance} {device.profile}".rstrip() + f" of {name}"
+        return f"{name}{f' ({gpu.model})' if gpu.model else ''} on {self._node.name}"
+
+    def _for(self, since_ms: int) -> str:
+        return duration(self._now_ms - since_ms)
+
+
+def _who(hold: Hold) -> str:
+    holder, label = hold.holder, workload_label(hold.workload)
+    if holder.kind == "process":
+        label = f"{holder.name} (pid {holder.uid})" if holder.uid else holder.name
+    return f"{label} of {holder.user}" if holder.user else label
+
+
+def _some(names: list[str]) -> str:
+    names = list(dict.fromkeys(names))
+    more = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+
+
+def _price(gpus: list[Gpu]) -> float | None:
+    prices = [device.price_nano for gpu in gpus for device in gpu.devices]
+    return sum(filter(None, prices)) / NANO if prices and None not in prices else None
+
+
+def _cost(usd: float | None) -> str:
+    return " It is unpriced." if usd is None else f" It costs {dollars(usd)} an hour."

@@ -1,0 +1,67 @@
+"""The verdict on a full window."""
+
+from gpuwarden_schemas import Reason, Verdict
+from gpuwarden_stream.engine.settings import Rules
+from gpuwarden_stream.engine.slices import (
+    ACTIVITY,
+    DECODER,
+    DRAM,
+    ENCODER,
+    FP64,
+    GPU_UTIL,
+    POWER,
+    SM,
+    TENSOR,
+    Averages,
+)
+from gpuwarden_stream.engine.tuning import Thresholds
+
+
+def judge(
+    means: Averages, from_engine: bool, thresholds: Thresholds, rules: Rules
+) -> tuple[Verdict, Reason]:
+    """Return the verdict on a device that has been held for a whole window."""
+    activity = means.ratio(ACTIVITY)
+    if activity is None or means.observed_ms < rules.observed_ratio_min * thresholds.window_ms:
+        return "unknown", "too_few_readings"
+    if activity < thresholds.idle_below_ratio:
+        return _judge_quiet(means, from_engine, thresholds.idle_below_ratio, rules)
+    if activity >= rules.stalled_from_ratio and _does_no_arithmetic(means, rules):
+        return "stalled", "no_arithmetic"
+    return "busy", "active"
+
+
+def _judge_quiet(
+    means: Averages, from_engine: bool, threshold: float, rules: Rules
+) -> tuple[Verdict, Reason]:
+    # A quiet engine under high GPU util is a polling loop or a stuck counter. Both happen.
+    doubted = from_engine and _reaches(means, GPU_UTIL, rules.spinning_from_percent / 100)
+    if any(_reaches(means, signal, threshold) for signal in (SM, TENSOR, DRAM)):
+        return "busy", "stuck_counter" if doubted else "other_work"
+    if _reaches(means, ENCODER, threshold) or _reaches(means, DECODER, threshold):
+        return "busy", "other_work"
+    if not doubted:
+        return "idle", "below_threshold"
+    power = means.ratio(POWER)
+    stuck = means.ratio(ACTIVITY) == 0 if power is None else power >= rules.stuck_power_from_ratio
+    return ("unknown", "stuck_counter") if stuck else ("idle", "spinning")
+
+
+def _does_no_arithmetic(means: Averages, rules: Rules) -> bool:
+    bound = rules.stalled_pipes_below_ratio
+    return (
+        _known_below(means, POWER, rules.stalled_power_below_ratio)
+        and _known_below(means, TENSOR, bound)
+        and _known_below(means, DRAM, bound)
+        and not _reaches(means, FP64, bound)
+    )
+
+
+def _reaches(means: Averages, signal: int, bound: float) -> bool:
+    mean = means.ratio(signal)
+    return mean is not None and mean >= bound
+
+
+def _known_below(means: Averages, signal: int, bound: float) -> bool:
+    mean = means.ratio(signal)
+    return mean is not None and mean < bound

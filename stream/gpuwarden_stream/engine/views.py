@@ -1,0 +1,95 @@
+"""A node's state as it is published."""
+
+from gpuwarden_schemas import AppliedPolicy, DeviceState, Holding, Means, NodeState
+from gpuwarden_stream.engine import slices
+from gpuwarden_stream.engine.device import Device
+from gpuwarden_stream.engine.gpu import Gpu
+from gpuwarden_stream.engine.ledger import NANO
+from gpuwarden_stream.engine.node import Node
+
+
+def node_state(node: Node, offset: int) -> NodeState:
+    return NodeState(
+        cluster=node.cluster,
+        node=node.name,
+        offset=offset,
+        sampled_at_ms=node.at_ms,
+        interval_ms=node.interval_ms or None,
+        source=node.source,
+        silent=node.silent,
+        devices=tuple([_device_state(gpu, device) for gpu, device in node.devices()]),
+        facts=node.facts(),
+        open_findings=tuple([entry.finding.id for entry in node.book.entries.values()]),
+    )
+
+
+def _device_state(gpu: Gpu, device: Device) -> DeviceState:
+    tenancy, thresholds = device.tenancy, device.thresholds
+    state = DeviceState(
+        uuid=gpu.uuid,
+        index=gpu.index,
+        model=gpu.model,
+        health=gpu.vitals.health,
+        health_reasons=gpu.vitals.reasons,
+        temperature_celsius=gpu.temperature_celsius,
+        power_watts=gpu.power_watts,
+        nvlink_island=gpu.nvlink_island,
+        instance=device.instance,
+        instance_uuid=device.instance_uuid,
+        profile=device.profile,
+        gpu_share=device.gpu_share,
+        price_usd_per_hour=None if device.price_nano is None else device.price_nano / NANO,
+        samples=device.earlier_samples + device.account.samples,
+        verdict=tenancy.verdict,
+        reason=tenancy.reason,
+        verdict_since_ms=tenancy.verdict_since_ms,
+        last_active_at_ms=tenancy.last_active_ms,
+        holders_stale=device.holders_stale,
+        activity_ratio=device.activity,
+        gpu_util_percent=device.gpu_util_percent,
+        real_util_estimated=device.real_util_estimated,
+        workload_class=device.workload_class,
+        memory_used_mib=device.memory_used_mib,
+        memory_total_mib=device.memory_total_mib,
+    )
+    if device.real_util is not None:
+        state.real_util_percent = int(device.real_util * 10_000 + 0.5) / 100
+    if device.holds:
+        state.holdings = tuple(
+            Holding(
+                holder=hold.holder,
+                workload=hold.workload,
+                since_ms=hold.since_ms,
+                team=hold.team,
+                reapable=hold.reapable,
+                xids=hold.xids,
+            )
+            for hold in device.holds
+        )
+        state.policy = AppliedPolicy(
+            name=thresholds.name,
+            idle_below_ratio=thresholds.idle_below_ratio,
+            window_seconds=thresholds.window_ms / 1000,
+            warn_after_seconds=thresholds.idle_warn_after_ms / 1000,
+        )
+    if tenancy.window:
+        state.means = _means(slices.Averages(tenancy.window), thresholds.window_ms)
+        state.activity_ratio = state.means.activity_ratio
+    if state.activity_ratio is not None:
+        state.activity_from = "engine" if device.from_engine else "gpu_util"
+    return state
+
+
+def _means(window: slices.Averages, window_ms: int) -> Means:
+    return Means(
+        activity_ratio=window.shown(slices.ACTIVITY),
+        gpu_util_percent=window.shown(slices.GPU_UTIL, 100),
+        sm_ratio=window.shown(slices.SM),
+        tensor_ratio=window.shown(slices.TENSOR),
+        dram_ratio=window.shown(slices.DRAM),
+        fp64_ratio=window.shown(slices.FP64),
+        encoder_percent=window.shown(slices.ENCODER, 100),
+        decoder_percent=window.shown(slices.DECODER, 100),
+        power_ratio=window.shown(slices.POWER),
+        observed_ratio=min(window.observed_ms * 1000 // window_ms, 1000) / 1000,
+    )
