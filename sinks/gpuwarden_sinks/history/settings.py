@@ -1,7 +1,17 @@
 """Settings for history."""
 
-from gpuwarden_schemas._internal.settings import Section
+from typing import Annotated
+
+from gpuwarden_schemas._internal.settings import Section, about
 
 
 class HistorySettings(Section, frozen=True):
-    """Settings for history."""
+    """How long history is kept, and what it may use."""
+
+    retention_days: Annotated[float, about("Older history is deleted.", gt=0, le=3660)] = 90
+    memory_mib: Annotated[
+        int, about("Memory for DuckDB. A larger query spills to disk.", ge=128, le=1_048_576)
+    ] = 512
+    ledger_workloads_max: Annotated[
+        int, about("Workloads with ledger metrics of their own. The rest are summed.", ge=0)
+    ] = 200

@@ -1,0 +1,114 @@
+"""Spend, waste and verified savings by one dimension, for two periods."""
+
+from dataclasses import dataclass, replace
+from typing import Final
+
+import msgspec
+from msgspec.structs import asdict
+
+from gpuwarden_schemas import Workload
+from gpuwarden_schemas._internal.text import workload_label
+from gpuwarden_sinks.history.answers import CostReport, CostRow, Costs
+from gpuwarden_sinks.history.questions import CostBy, CostQuestion
+from gpuwarden_sinks.history.scope import SPEND, SPEND_COLUMNS, Row, Scope, spend
+from gpuwarden_sinks.reclaim.savings import Dimension, Savings, read_savings
+from gpuwarden_sinks.store import Store
+
+Key = tuple[str, ...]
+
+_COLUMNS: Final[dict[CostBy, str]] = {
+    "namespace": "namespace",
+    "team": "team",
+    "workload": "cluster, namespace, workload_kind, workload_name",
+    "model": "model",
+}
+_FREE: Final[Key] = ()
+_SUMS: Final = ", ".join(f"sum({column}) AS {column}" for column in SPEND_COLUMNS)
+
+
+@dataclass(frozen=True)
+class Saved:
+    """One period's verified savings."""
+
+    total: Savings | None
+    by_key: dict[Key, Savings]
+
+    @classmethod
+    def read(cls, store: Store, question: CostQuestion, from_ms: int, to_ms: int) -> "Saved":
+        def by(*dimensions: Dimension) -> dict[Key, Savings]:
+            return read_savings(store, from_ms, to_ms, dimensions, question.cluster)
+
+        if question.by != "workload":
+            return cls(by().get(()), by(question.by))
+        found = by("cluster", "workload").items()
+        return cls(by().get(()), {(key[0], *key[1].split("/", 2)): sums for key, sums in found})
+
+
+def cost_report(scope: Scope, question: CostQuestion, now: Saved, before: Saved) -> CostReport:
+    columns = _COLUMNS[question.by]
+    free = "false" if question.by == "model" else "holder_kind IS NULL"
+    both = scope.since(scope.before().from_ms)
+    both.rows(f"""
+        CREATE OR REPLACE TEMP TABLE sums AS
+        SELECT if(free, [], [{columns}]) AS key, * FROM (
+            SELECT {columns}, {free} AS free, from_ms >= {scope.from_ms:d} AS current, {SPEND}
+            FROM usage WHERE {both.where} GROUP BY {columns}, free, current
+        )""")
+    saved_keys = now.by_key.keys() | before.by_key.keys()
+    listed = replace(scope, equal={"saved": msgspec.json.encode(list(saved_keys)).decode()})
+    found = listed.rows(f"""
+        SELECT key, current, {_SUMS} FROM sums WHERE free OR key IN (
+            (SELECT key FROM sums WHERE NOT free GROUP BY key ORDER BY
+                coalesce(sum(idle_nano_usd) FILTER (current), 0) DESC,
+                sum(idle_gpu_ms) FILTER (current) DESC,
+                coalesce(sum(nano_usd) FILTER (current), 0) DESC,
+                sum(gpu_ms) FILTER (current) DESC, key LIMIT {question.limit:d})
+            UNION SELECT unnest(from_json($saved, '[["TEXT"]]'))
+        ) GROUP BY key, current""")
+    sums = {(tuple(row["key"]), row["current"]): row for row in found}
+    stored_keys = {key for key, _ in sums}
+    rows = [
+        _row(
+            key,
+            _costs(sums.get((key, True)), now.by_key.get(key)),
+            _costs(sums.get((key, False)), before.by_key.get(key)),
+        )
+        for key in sorted(stored_keys | saved_keys)
+    ]
+    held = sorted((row for row in rows if not row.free), key=_rank)[: question.limit]
+    count = scope.row("SELECT count(DISTINCT key) AS n FROM sums WHERE NOT free")["n"]
+    totals = {r["current"]: r for r in scope.rows(f"SELECT current, {_SUMS} FROM sums GROUP BY 1")}
+    return CostReport(
+        by=question.by,
+        period=scope.period(),
+        previous_period=scope.before().period(),
+        total=_costs(totals.get(True), now.total),
+        previous_total=_costs(totals.get(False), before.total),
+        rows=held + [row for row in rows if row.free],
+        omitted=count + len(saved_keys - stored_keys) - len(held),
+    )
+
+
+def _costs(row: Row | None, savings: Savings | None) -> Costs | None:
+    if row is None and savings is None:
+        return None
+    return Costs(
+        **asdict(spend(row or dict.fromkeys(SPEND_COLUMNS))),
+        released_gpu_hours=savings.released_gpu_hours if savings else None,
+        saved_usd=savings.saved_usd if savings else None,
+    )
+
+
+def _row(key: Key, current: Costs | None, previous: Costs | None) -> CostRow:
+    if len(key) <= 1:
+        return CostRow("".join(key), key == _FREE, None, None, current, previous)
+    cluster, namespace, kind, name = key
+    workload = Workload(kind=kind, name=name, namespace=namespace)
+    return CostRow(workload_label(workload), False, cluster, workload, current, previous)
+
+
+def _rank(row: CostRow) -> tuple[float, ...]:
+    if (costs := row.current) is None:
+        return (1,)
+    amounts = (costs.idle_cost_usd, costs.idle_gpu_hours, costs.cost_usd, costs.gpu_hours)
+    return tuple(-(amount or 0) for amount in amounts)

@@ -1,0 +1,148 @@
+"""The DuckDB file: opening it, bringing its format up to date, and naming what went wrong."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Final, TypeVar
+
+import duckdb
+import msgspec
+
+from gpuwarden_schemas._internal.errors import UserError
+from gpuwarden_sinks.history.formats import MIGRATIONS
+from gpuwarden_sinks.history.settings import HistorySettings
+
+FILE_NAME: Final = "history.duckdb"
+_THREADS: Final = 2
+_LOCK_WAIT_SECONDS: Final = 3
+
+Connection = duckdb.DuckDBPyConnection
+T = TypeVar("T")
+
+
+class HistoryError(UserError):
+    """The file refused. A write that failed changed nothing, and may be tried again."""
+
+
+class HistoryLocked(HistoryError):
+    """Another process has the file open. DuckDB allows one writer, or any number of readers."""
+
+
+def open_to_write(
+    path: Path, settings: HistorySettings, migrations: Sequence[str] = MIGRATIONS
+) -> Connection:
+    """Open or make the file, in the latest format."""
+    with explained(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        db = _connect(path, settings, read_only=False)
+        try:
+            for version in range(_format(db, path, migrations), len(migrations)):
+                with transaction(db):
+                    db.execute("CREATE TABLE IF NOT EXISTS notes (name TEXT, value TEXT)")
+                    db.execute(migrations[version])
+                    put_note(db, "format", version + 1)
+        except BaseException:
+            db.close()
+            raise
+        return db
+
+
+def open_to_read(
+    path: Path, settings: HistorySettings, migrations: Sequence[str] = MIGRATIONS
+) -> Connection:
+    """Open the file for a command. Where there is none, history is empty and none is made."""
+    with explained(path):
+        if not path.exists():
+            db = duckdb.connect(config=_config(settings))
+            for migration in migrations:
+                db.execute(migration)
+            return db
+        db = _connect(path, settings, read_only=True)
+        current = False
+        try:
+            current = _format(db, path, migrations) == len(migrations)
+        finally:
+            if not current:
+                db.close()
+        return db if current else open_to_write(path, settings, migrations)
+
+
+@contextmanager
+def transaction(db: Connection) -> Iterator[None]:
+    db.begin()
+    try:
+        yield
+        db.commit()
+    except BaseException:
+        with suppress(duckdb.Error):
+            db.rollback()
+        raise
+
+
+def get_note(db: Connection, name: str, value_type: type[T]) -> T | None:
+    """Return a small value that is kept beside the tables, and committed with them."""
+    row = db.execute("SELECT value FROM notes WHERE name = ?", [name]).fetchone()
+    return None if row is None else msgspec.json.decode(row[0], type=value_type)
+
+
+def put_note(db: Connection, name: str, value: object) -> None:
+    db.execute("DELETE FROM notes WHERE name = ?", [name])
+    db.execute("INSERT INTO notes VALUES (?, ?)", [name, msgspec.json.encode(value).decode()])
+
+
+@contextmanager
+def explained(path: Path) -> Iterator[None]:
+    """Turn the faults of the disk and of DuckDB into one line with a remedy."""
+    try:
+        yield
+    except (duckdb.Error, OSError) as error:
+        cause = str(error).partition("\n")[0].rstrip(".")
+        if isinstance(error, duckdb.OutOfMemoryException):
+            remedy = "Raise history.memory_mib, or ask about a shorter time"
+        elif any(sign in cause for sign in ("not a valid DuckDB", "orrupt", "checksum")):
+            remedy = "Move it aside, and the server starts a new one"
+        elif "version number" in cause:
+            remedy = "Run the newer release that wrote it"
+        else:
+            remedy = "Check the free space and rights of state_dir"
+        raise HistoryError(f"Cannot use {path}: {cause}. {remedy}.") from error
+
+
+def _config(settings: HistorySettings) -> dict[str, str | bool | int | float | list[str]]:
+    return {
+        "memory_limit": f"{settings.memory_mib}MiB",
+        "threads": _THREADS,
+        "autoinstall_known_extensions": False,
+        "autoload_known_extensions": False,
+        "python_enable_replacements": False,
+    }
+
+
+def _connect(path: Path, settings: HistorySettings, *, read_only: bool) -> Connection:
+    deadline = time.monotonic() + _LOCK_WAIT_SECONDS
+    while True:
+        try:
+            return duckdb.connect(path.absolute(), read_only=read_only, config=_config(settings))
+        except duckdb.IOException as error:
+            if "set lock" not in str(error):
+                raise
+            if time.monotonic() > deadline:
+                raise HistoryLocked(
+                    f"Another process has {path} open. History waits for a command to end; "
+                    "a second server needs a state_dir of its own."
+                ) from None
+            time.sleep(0.1)
+
+
+def _format(db: Connection, path: Path, migrations: Sequence[str]) -> int:
+    try:
+        version = get_note(db, "format", int) or 0
+    except duckdb.CatalogException:
+        return 0
+    if version > len(migrations):
+        raise HistoryError(
+            f"{path} has format {version}, and this gpuwarden reads up to {len(migrations)}. "
+            "Run the newer release that wrote it."
+        )
+    return version

@@ -1,0 +1,52 @@
+"""The tables. Step N takes a file from format N to N + 1, and a released step never changes."""
+
+from typing import Final
+
+MIGRATIONS: Final = (
+    """
+    CREATE TABLE spans (from_ms BIGINT, to_ms BIGINT, cluster TEXT, node TEXT);
+    CREATE TABLE usage (
+        from_ms BIGINT, to_ms BIGINT, cluster TEXT, node TEXT, source TEXT,
+        uuid TEXT, instance BIGINT, gpu_index BIGINT, model TEXT, profile TEXT, gpu_share DOUBLE,
+        holder_kind TEXT, holder_name TEXT, holder_uid TEXT, holder_user TEXT, job_name TEXT,
+        namespace TEXT, workload_kind TEXT, workload_name TEXT, team TEXT,
+        samples BIGINT, observed_ms BIGINT, unpriced_ms BIGINT,
+        free_ms BIGINT, warming_ms BIGINT, unknown_ms BIGINT,
+        idle_ms BIGINT, stalled_ms BIGINT, busy_ms BIGINT,
+        cost_nano_usd BIGINT, free_nano_usd BIGINT, warming_nano_usd BIGINT,
+        unknown_nano_usd BIGINT, idle_nano_usd BIGINT, stalled_nano_usd BIGINT,
+        busy_nano_usd BIGINT,
+        classified_ms BIGINT, class_idle_ms BIGINT, class_tensor_heavy_ms BIGINT,
+        class_tensor_ms BIGINT, class_fp64_ms BIGINT, class_io_ms BIGINT,
+        class_memory_bound_ms BIGINT, class_compute_heavy_ms BIGINT,
+        class_compute_active_ms BIGINT, class_memory_active_ms BIGINT,
+        class_busy_low_sm_ms BIGINT, class_low_utilization_ms BIGINT, class_mixed_ms BIGINT,
+        activity_ratio DOUBLE, activity_peak_ratio DOUBLE, gpu_util_percent DOUBLE,
+        sm_ratio DOUBLE, tensor_ratio DOUBLE, dram_ratio DOUBLE, fp64_ratio DOUBLE,
+        real_util_percent DOUBLE, memory_used_mib DOUBLE, memory_peak_mib DOUBLE,
+        memory_total_mib DOUBLE, process_count BIGINT
+    );
+    CREATE TABLE gpus (
+        from_ms BIGINT, to_ms BIGINT, cluster TEXT, node TEXT, source TEXT,
+        uuid TEXT, gpu_index BIGINT, model TEXT, health ENUM ('OK', 'WARN', 'HOT', 'CRIT'),
+        power_watts DOUBLE, temperature_celsius DOUBLE, temperature_peak_celsius DOUBLE,
+        temperature_limit_celsius DOUBLE,
+        pcie_replays BIGINT, new_pcie_replays BIGINT, pcie_replays_per_second DOUBLE,
+        ecc_corrected_volatile BIGINT, ecc_uncorrected_volatile BIGINT,
+        ecc_corrected_lifetime BIGINT, ecc_uncorrected_lifetime BIGINT,
+        rows_remapped_corrected BIGINT, rows_remapped_uncorrected BIGINT,
+        row_remap_pending BOOLEAN, row_remap_failed BOOLEAN, xids TEXT
+    );
+    CREATE TABLE jobs (
+        ended_at_ms BIGINT, cluster TEXT, node TEXT, result TEXT,
+        holder_kind TEXT, holder_name TEXT, holder_uid TEXT, holder_user TEXT, job_name TEXT,
+        namespace TEXT, workload_kind TEXT, workload_name TEXT, team TEXT
+    );
+    CREATE TABLE findings (
+        id TEXT, kind TEXT, peak_severity TEXT, opened_at_ms BIGINT, resolved_at_ms BIGINT,
+        cluster TEXT, node TEXT, uuid TEXT, namespace TEXT, workload_kind TEXT,
+        workload_name TEXT, team TEXT, summary TEXT, cost_usd_per_hour DOUBLE,
+        revision BIGINT, record TEXT
+    );
+    """,
+)

@@ -1,0 +1,130 @@
+"""History as the server sees it: records go in and answers come out, and nothing blocks."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Final, TypeVar
+
+import duckdb
+
+from gpuwarden_sinks.history.database import FILE_NAME, Connection, explained, open_to_write
+from gpuwarden_sinks.history.ledger import Ledger
+from gpuwarden_sinks.history.settings import HistorySettings
+from gpuwarden_sinks.history.writer import Batch, Positions, Record, Writer
+
+log = logging.getLogger(__name__)
+
+BATCH_ROWS: Final = 20_000
+WAITING_ROWS_MAX: Final = 200_000
+
+T = TypeVar("T")
+
+
+class History:
+    """Writes, queries and exports each have one thread, so that none waits for another.
+
+    The file is opened on first use, and again after any failure.
+    """
+
+    def __init__(self, state_dir: Path, settings: HistorySettings) -> None:
+        self.path = state_dir / FILE_NAME
+        self.ledger = Ledger()
+        self._settings = settings
+        self._writer: Writer | None = None
+        self._opening = threading.Lock()
+        self._cursors: set[Connection] = set()
+        self._writing, self._querying, self._exporting = (
+            ThreadPoolExecutor(1, f"history-{job}") for job in ("write", "query", "export")
+        )
+        self._batches = [Batch()]
+        self._flushing = asyncio.Lock()
+        self._failing = False
+
+    @property
+    def waiting_rows(self) -> int:
+        return sum(batch.rows for batch in self._batches)
+
+    def add(self, record: Record) -> None:
+        """Keep a record for the next flush. One that is stored already changes nothing."""
+        if self._batches[-1].rows >= BATCH_ROWS:
+            self._batches.append(Batch())
+            if self._failing and self.waiting_rows > WAITING_ROWS_MAX:
+                # The first batch may be in the writer's hands.
+                lost = self._batches.pop(1)
+                log.error("Dropped %d rows that %s could not take", lost.rows, self.path)
+        self._batches[-1].add(record)
+
+    def mark(self, positions: Positions) -> None:
+        """Note the reader's place after what was added, to be committed with it."""
+        self._batches[-1].positions = positions
+
+    async def flush(self) -> None:
+        """Return once all that was added is on disk. After a HistoryError, it all still waits."""
+        async with self._flushing:
+            if self._batches[-1]:
+                self._batches.append(Batch())
+            last = self._batches[-1]
+            while self._batches[0] is not last and len(self._batches) > 1:
+                await self._commit(self._batches[0])
+                del self._batches[0]
+
+    async def _commit(self, batch: Batch) -> None:
+        await self.change(lambda writer: writer.write(batch))
+
+    async def change(self, action: Callable[[Writer], T]) -> T:
+        """Run an action in the writer's thread."""
+        return await asyncio.wrap_future(self._writing.submit(self._change, action))
+
+    async def read(self, query: Callable[[Connection], T], *, slow: bool = False) -> T:
+        """Run a query on what is committed."""
+        threads = self._exporting if slow else self._querying
+        return await asyncio.wrap_future(threads.submit(self._read, query))
+
+    async def close(self) -> None:
+        """Give up the file, so that commands can open it. What waits is not written."""
+        await asyncio.wrap_future(self._writing.submit(self._close))
+
+    def _open(self) -> Writer:
+        if self._writer is None:
+            self._writer = Writer(open_to_write(self.path, self._settings), self._settings)
+            self.ledger = self._writer.ledger
+        return self._writer
+
+    def _change(self, action: Callable[[Writer], T]) -> T:
+        try:
+            with explained(self.path):
+                with self._opening:
+                    writer = self._open()
+                result = action(writer)
+        except Exception:
+            # After a failed checkpoint, DuckDB refuses everything until it is opened anew.
+            self._close()
+            self._failing = True
+            raise
+        self.ledger, self._failing = writer.ledger, False
+        return result
+
+    def _read(self, query: Callable[[Connection], T]) -> T:
+        with explained(self.path):
+            with self._opening:
+                cursor = self._open().root.cursor()
+                self._cursors.add(cursor)
+            try:
+                return query(cursor)
+            finally:
+                self._cursors.discard(cursor)
+                cursor.close()
+
+    def _close(self) -> None:
+        with self._opening:
+            writer, self._writer = self._writer, None
+            for cursor in list(self._cursors):
+                with suppress(duckdb.Error):
+                    cursor.interrupt()
+            if writer is not None:
+                with suppress(duckdb.Error):
+                    writer.root.close()

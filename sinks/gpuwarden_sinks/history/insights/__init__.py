@@ -1,0 +1,1 @@
+"""The signals in history, as sentences with numbers and what to do."""

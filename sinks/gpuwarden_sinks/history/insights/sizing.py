@@ -1,0 +1,128 @@
+"""Right-sizing: workloads that would do with fewer GPUs, or with a part of each."""
+
+from collections.abc import Iterator
+from typing import Final
+
+from gpuwarden_schemas._internal.text import counted, dollars, duration
+from gpuwarden_sinks.history.answers import Insight
+from gpuwarden_sinks.history.insights.common import (
+    PLACE,
+    SPREAD,
+    SUBJECT,
+    WORKLOAD,
+    Found,
+    links,
+    percent,
+    subject,
+    tell,
+)
+from gpuwarden_sinks.history.insights.shapes import smallest_shape
+from gpuwarden_sinks.history.scope import HOUR_MS, LAG_MS, SPAN_MS, Row, Scope, usd
+
+QUIET_UP_TO_RATIO: Final = 0.3
+QUIET_FOR_MS: Final = 6 * HOUR_MS
+WORK_FROM_RATIO: Final = 0.05
+UNUSED_FOR_MS: Final = HOUR_MS // 2
+_ANY_WORK_RATIO: Final = 0.01
+_OBSERVED_SHARE_MIN: Final = 0.8
+
+
+def sizing_signals(scope: Scope, limit: int) -> Iterator[Found]:
+    # The latest span is always still open, so the last six hours never hold six hours of history.
+    scope = scope.since(scope.from_ms - LAG_MS)
+    # A device is `current` if the workload held it to the last, so a pod that moved counts once.
+    scope.rows(f"""
+        CREATE OR REPLACE TEMP TABLE sizes AS
+        SELECT *, last_ms > max(last_ms) OVER (PARTITION BY {SUBJECT}) - {SPAN_MS} AS current,
+            peak < {WORK_FROM_RATIO} AND busy_ms = 0 AND measured_ms >= {UNUSED_FOR_MS} AS unused
+        FROM (
+            SELECT {WORKLOAD}, node, {PLACE}, model, profile,
+                min(from_ms) AS first_ms, max(to_ms) AS last_ms, max(activity_peak_ratio) AS peak,
+                sum(if(activity_peak_ratio IS NULL, 0, observed_ms - unknown_ms)) AS measured_ms,
+                sum(busy_ms) AS busy_ms, max(gpu_share) AS gpu_share,
+                max(memory_peak_mib) AS memory_peak_mib, max(memory_total_mib) AS memory_total_mib,
+                sum(cost_nano_usd) / nullif(sum(observed_ms - unpriced_ms), 0) * {HOUR_MS} AS price,
+                sum(observed_ms) / greatest(last_ms - first_ms, 1) AS held_share
+            FROM usage WHERE {scope.where} AND workload_kind IS NOT NULL
+            GROUP BY {WORKLOAD}, node, uuid, instance, model, profile
+        )""")
+    scope.rows(f"""
+        CREATE OR REPLACE TEMP TABLE spare AS
+        SELECT {SUBJECT}, {SPREAD}, count(*) FILTER (unused) AS unused_devices,
+            min(measured_ms) FILTER (unused) AS length_ms,
+            sum(price * if(held_share < {_OBSERVED_SHARE_MIN}, held_share, 1)) FILTER (unused)
+                AS nano_usd_per_hour
+        FROM sizes WHERE current GROUP BY {SUBJECT}
+        HAVING bool_or(unused) AND max(peak) >= {WORK_FROM_RATIO}""")
+    order = f"nano_usd_per_hour DESC, devices DESC, {SUBJECT}"
+    yield tell(scope, "FROM spare", order, limit, _fewer)
+    # Holders of a shared GPU split its time, so the test of measured time leaves them out. One
+    # that did nothing at all should release its GPUs, which the idle pattern says.
+    quiet = f"""
+        SELECT {SUBJECT}, count(*) FILTER (current) AS devices,
+            count(DISTINCT node) FILTER (current) AS nodes, min(node) FILTER (current) AS node,
+            max(last_ms) - min(first_ms) AS length_ms, max(peak) AS peak,
+            max(memory_peak_mib) AS memory_peak_mib,
+            sum(price) FILTER (current) AS nano_usd_per_hour,
+            count(DISTINCT (model, profile)) FILTER (current) AS kinds,
+            min(model) FILTER (current) AS model, min(profile) FILTER (current) AS profile,
+            min(gpu_share) FILTER (current) AS gpu_share,
+            min(memory_total_mib) FILTER (current) AS memory_total_mib
+        FROM sizes WHERE ({SUBJECT}) NOT IN (SELECT ({SUBJECT}) FROM spare) GROUP BY {SUBJECT}
+        HAVING max(peak) BETWEEN {_ANY_WORK_RATIO} AND {QUIET_UP_TO_RATIO}
+            AND length_ms >= {QUIET_FOR_MS}
+            AND sum(measured_ms) >= {_OBSERVED_SHARE_MIN} * length_ms * devices"""
+    yield tell(scope, quiet, order, limit, _smaller)
+
+
+def _fewer(row: Row) -> Insight:
+    unused, needed = row["unused_devices"], row["devices"] - row["unused_devices"]
+    saving = usd(row["nano_usd_per_hour"])
+    return Insight(
+        "right_sizing",
+        "notice",
+        f"{subject(row)} never used {unused:,} of its GPUs in {duration(row['length_ms'])}.",
+        f"Ask for {counted(needed, 'GPU')}{_saving(saving)}.",
+        {"gpus": row["devices"], "gpus_needed": needed, "saving_usd_per_hour": saving},
+        **links(row),
+    )
+
+
+def _smaller(row: Row) -> Insight:
+    memory_mib, total_mib = row["memory_peak_mib"], row["memory_total_mib"]
+    shape = saving = None
+    advice = "Consider a smaller GPU, or sharing this one."
+    if memory_mib is not None and total_mib and row["kinds"] == 1:
+        device = (row["model"], row["profile"], row["gpu_share"], total_mib)
+        shape = smallest_shape(*device, memory_mib, row["peak"])
+        advice = "No smaller part of this GPU fits: give it more work at a time, or a cheaper GPU."
+    if shape:
+        if row["nano_usd_per_hour"] is not None:
+            saving = usd(row["nano_usd_per_hour"] * (1 - shape.gpu_share / row["gpu_share"]))
+        part = (
+            f"a {shape.profile} MIG instance"
+            if shape.profile
+            else f"a time-sliced 1/{1 / shape.gpu_share:.0f} share"
+        )
+        each = "the" if row["devices"] == 1 else "each"
+        advice = f"Use {part} in place of {each} {row['profile'] or 'GPU'}{_saving(saving)}."
+    memory = "" if memory_mib is None else f" or {memory_mib / 1024:.1f} GiB of memory"
+    return Insight(
+        "right_sizing",
+        "notice",
+        f"{subject(row)} never passed {percent(row['peak'])} activity{memory} "
+        f"in {duration(row['length_ms'])}.",
+        advice,
+        {
+            "gpus": row["devices"],
+            "activity_peak_ratio": row["peak"],
+            "memory_peak_mib": memory_mib,
+            "gpu_share_needed": round(shape.gpu_share, 4) if shape else None,
+            "saving_usd_per_hour": saving,
+        },
+        **links(row),
+    )
+
+
+def _saving(usd_per_hour: float | None) -> str:
+    return "" if usd_per_hour is None else f", and save {dollars(usd_per_hour)} an hour"

@@ -1,0 +1,148 @@
+"""The utilization gap, wasteful patterns and productive work.
+
+Each device is judged alone, so that one bad GPU in eight shows. A workload's are told together.
+"""
+
+from collections.abc import Iterator
+from typing import Final
+
+from gpuwarden_schemas._internal.text import dollars
+from gpuwarden_sinks.history.answers import Insight
+from gpuwarden_sinks.history.insights.common import (
+    PLACE,
+    SPREAD,
+    SUBJECT,
+    WORKLOAD,
+    Found,
+    links,
+    percent,
+    subject,
+    tell,
+)
+from gpuwarden_sinks.history.scope import HOUR_MS, Row, Scope, mean, usd
+
+SAMPLES_MIN: Final = 3
+GAP_FROM_UTIL_PERCENT: Final = 30
+GAP_NOTICE_POINTS: Final = 20
+GAP_WARNING_POINTS: Final = 35
+MEMORY_BOUND_SHARE: Final = 0.5
+IDLE_SHARE: Final = 0.7
+PRODUCTIVE_SHARE: Final = 0.6
+
+_GAP_ADVICE: Final = {
+    "memory_bound": "It waits on memory: try larger batches, prefetching, or NVLink between GPUs.",
+    "busy_low_sm": "Its kernels leave most SMs unused: fuse them, and synchronise less often.",
+    "class_idle": "A process holds the GPU without computing: look for a polling loop, or stop it.",
+    "other": "Kernels run but use little of the GPU: profile a step, and try larger batches.",
+}
+
+
+def work_signals(scope: Scope, limit: int) -> Iterator[Found]:
+    # Without profiling counters there are no classes, and the verdict tells what was idle.
+    scope.rows(f"""
+        CREATE OR REPLACE TEMP TABLE holdings AS
+        SELECT *, count(*) OVER (PARTITION BY {SUBJECT}) AS held_devices FROM (
+            SELECT {WORKLOAD}, node, {PLACE}, sum(samples) AS samples,
+                sum(observed_ms) AS weight, sum(classified_ms) AS classified,
+                sum(samples) FILTER (gpu_util_percent + real_util_percent IS NOT NULL) AS compared,
+                round({mean("gpu_util_percent + 0 * real_util_percent")}, 6) AS gpu_util,
+                round({mean("gpu_util_percent - real_util_percent")}, 6) AS gap,
+                sum(class_memory_bound_ms) AS memory_bound,
+                sum(class_busy_low_sm_ms) AS busy_low_sm, sum(class_idle_ms) AS class_idle,
+                sum(class_tensor_heavy_ms) AS tensor_heavy, sum(class_fp64_ms) AS fp64,
+                sum(if(classified_ms > 0, class_idle_ms, idle_ms)) AS idle,
+                sum(if(classified_ms > 0, classified_ms, observed_ms)) AS judged,
+                sum(idle_ms * gpu_share) AS idle_gpu_ms, sum(idle_nano_usd) AS idle_nano_usd
+            FROM usage WHERE {scope.where} GROUP BY {WORKLOAD}, node, uuid, instance
+        )""")
+    gap = _grouped(
+        f"""compared >= {SAMPLES_MIN} AND gpu_util > {GAP_FROM_UTIL_PERCENT}
+            AND gap > {GAP_NOTICE_POINTS}""",
+        """round(weighted_avg(gpu_util, weight + 1), 6) AS gpu_util,
+            round(weighted_avg(gap, weight + 1), 6) AS gap, sum(classified) AS classified,
+            sum(memory_bound) AS memory_bound, sum(busy_low_sm) AS busy_low_sm,
+            sum(class_idle) AS class_idle""",
+    )
+    largest = f"total_ms DESC, {SUBJECT}"
+    yield tell(scope, gap, f"gap > {GAP_WARNING_POINTS} DESC, {largest}", limit, _gap)
+    idle = _pattern("idle", "judged", IDLE_SHARE, "workload_kind IS NOT NULL")
+    yield tell(scope, idle, f"idle_nano_usd DESC, {largest}", limit, _idle)
+    bound = _pattern("memory_bound", "classified", MEMORY_BOUND_SHARE)
+    yield tell(scope, bound, largest, limit, _memory_bound)
+    productive = _pattern("tensor_heavy + fp64", "classified", PRODUCTIVE_SHARE)
+    yield tell(scope, productive, largest, limit, _productive)
+
+
+def _grouped(condition: str, sums: str) -> str:
+    return f"""
+        SELECT {SUBJECT}, {SPREAD}, max(held_devices) AS held_devices, sum(weight) AS total_ms,
+            {sums}
+        FROM holdings WHERE {condition} GROUP BY {SUBJECT}"""
+
+
+def _pattern(part: str, whole: str, least: float, condition: str = "true") -> str:
+    return _grouped(
+        f"samples >= {SAMPLES_MIN} AND {whole} > 0 AND {part} >= {least} * {whole} AND {condition}",
+        f"""sum({part}) / sum({whole}) AS share, sum(fp64) > sum(tensor_heavy) AS mostly_fp64,
+            sum(idle_gpu_ms) AS idle_gpu_ms, nullif(sum(idle_nano_usd), 0) AS idle_nano_usd""",
+    )
+
+
+def _gap(row: Row) -> Insight:
+    gpu_util, gap = row["gpu_util"], row["gap"]
+    cause = max(("memory_bound", "busy_low_sm", "class_idle"), key=lambda name: row[name])
+    return Insight(
+        "utilization_gap",
+        "warning" if gap > GAP_WARNING_POINTS else "notice",
+        f"{subject(row)} showed {gpu_util:.0f}% GPU util but {gpu_util - gap:.0f}% Real Util, "
+        f"a {round(gpu_util) - round(gpu_util - gap)}-point gap. Under 10 is healthy.",
+        _GAP_ADVICE[cause if row[cause] > row["classified"] / 4 else "other"],
+        {
+            "gpus": row["devices"],
+            "gpu_util_percent": round(gpu_util, 1),
+            "real_util_percent": round(gpu_util - gap, 1),
+            "gap_points": round(gap, 1),
+        },
+        **links(row),
+    )
+
+
+def _idle(row: Row) -> Insight:
+    cost_usd = usd(row["idle_nano_usd"])
+    waste = "" if cost_usd is None else f", and wasted {dollars(cost_usd)}"
+    return Insight(
+        "workload_pattern",
+        "notice",
+        f"{subject(row)} was idle {percent(row['share'])} of the time{waste}.",
+        f"Release the {'GPU' if row['devices'] == 1 else 'GPUs'} until there is work.",
+        {
+            "gpus": row["devices"],
+            "idle_ratio": round(row["share"], 4),
+            "idle_gpu_hours": round(row["idle_gpu_ms"] / HOUR_MS, 6),
+            "idle_cost_usd": cost_usd,
+        },
+        **links(row),
+    )
+
+
+def _memory_bound(row: Row) -> Insight:
+    return Insight(
+        "workload_pattern",
+        "notice",
+        f"{subject(row)} was memory-bound {percent(row['share'])} of the time.",
+        "Try a larger batch or another data layout, and overlap transfers with compute.",
+        {"gpus": row["devices"], "memory_bound_ratio": round(row["share"], 4)},
+        **links(row),
+    )
+
+
+def _productive(row: Row) -> Insight:
+    work = "FP64" if row["mostly_fp64"] else "tensor-heavy"
+    return Insight(
+        "productive",
+        "info",
+        f"{subject(row)} was productive: {work} work {percent(row['share'])} of the time.",
+        "Nothing to change.",
+        {"gpus": row["devices"], "productive_ratio": round(row["share"], 4)},
+        **links(row),
+    )

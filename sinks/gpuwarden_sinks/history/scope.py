@@ -1,0 +1,136 @@
+"""What every query shares: the rows that a question is about, and sums over them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Final
+
+from gpuwarden_schemas import Workload
+from gpuwarden_sinks.history.answers import Period, Spend
+from gpuwarden_sinks.history.database import Connection
+from gpuwarden_sinks.history.questions import Question
+
+HOUR_MS: Final = 3_600_000
+SPAN_MS: Final = 300_000
+LAG_MS: Final = 3 * SPAN_MS
+"""A period may lack this much and be whole: the span at each end, and one on its way."""
+
+Row = dict[str, Any]
+
+SPEND: Final = """
+    sum(observed_ms * gpu_share) AS gpu_ms, sum(idle_ms * gpu_share) AS idle_gpu_ms,
+    sum(unpriced_ms * gpu_share) AS unpriced_gpu_ms,
+    sum(cost_nano_usd) AS nano_usd, sum(idle_nano_usd) AS idle_nano_usd
+"""
+SPEND_COLUMNS: Final = ("gpu_ms", "idle_gpu_ms", "unpriced_gpu_ms", "nano_usd", "idle_nano_usd")
+
+
+@dataclass(frozen=True)
+class Scope:
+    """A time, and columns that must equal users' text, which only ever travels as a parameter.
+
+    A span belongs to the period in which it starts, so periods never share a cent.
+    """
+
+    db: Connection
+    from_ms: int
+    to_ms: int
+    equal: Mapping[str, str]
+
+    @classmethod
+    def of(cls, db: Connection, question: Question, now_ms: int, **equal: str | None) -> "Scope":
+        wanted = {"cluster": question.cluster, **equal}
+        given = {column: text for column, text in wanted.items() if text is not None}
+        return cls(db, *bounds(question, now_ms), given)
+
+    def before(self) -> "Scope":
+        """Return the period of the same length that ends where this one starts."""
+        return replace(self, from_ms=2 * self.from_ms - self.to_ms, to_ms=self.from_ms)
+
+    def since(self, from_ms: int) -> "Scope":
+        return replace(self, from_ms=from_ms)
+
+    @property
+    def matches(self) -> str:
+        return " AND ".join(f"{column} = ${column}" for column in self.equal) or "true"
+
+    @property
+    def where(self) -> str:
+        return f"from_ms >= {self.from_ms:d} AND from_ms < {self.to_ms:d} AND {self.matches}"
+
+    @property
+    def ended_where(self) -> str:
+        """The same for jobs, which belong to the period in which they end."""
+        return (
+            f"ended_at_ms > {self.from_ms:d} AND ended_at_ms <= {self.to_ms:d} AND {self.matches}"
+        )
+
+    def rows(self, statement: str) -> list[Row]:
+        values = {name: text for name, text in self.equal.items() if f"${name}" in statement}
+        result = self.db.execute(statement, values)
+        names = [column[0] for column in result.description]
+        return [dict(zip(names, row, strict=True)) for row in result.fetchall()]
+
+    def row(self, statement: str) -> Row:
+        return self.rows(statement)[0]
+
+    def period(self) -> Period:
+        """Tell how much of the time the cluster or node in question was reporting."""
+        place = {name: text for name, text in self.equal.items() if name in ("cluster", "node")}
+        nodes = replace(self, equal=place)
+        covered_ms = nodes.row(f"""
+            SELECT coalesce(sum(least(length_ms, {SPAN_MS})), 0) AS ms FROM (
+                SELECT least(max(to_ms), {self.to_ms:d}) - min(from_ms) AS length_ms
+                FROM spans WHERE {nodes.where} GROUP BY from_ms // {SPAN_MS}
+            )""")["ms"]
+        ends = nodes.row(
+            f"SELECT min(from_ms) AS oldest, max(to_ms) AS newest FROM spans WHERE {nodes.matches}"
+        )
+        length_ms = self.to_ms - self.from_ms
+        partial = length_ms - covered_ms > min(LAG_MS, length_ms / 2)
+        return Period(self.from_ms, self.to_ms, covered_ms, partial, ends["oldest"], ends["newest"])
+
+
+def bounds(question: Question, now_ms: int) -> tuple[int, int]:
+    to_ms = now_ms if question.until_ms is None else question.until_ms
+    return to_ms - max(1, round(question.hours * HOUR_MS)), to_ms
+
+
+def mean(reading: str) -> str:
+    """Return SQL for a reading's mean over time. Holders that share a device split its weight."""
+    return f"weighted_avg({reading}, greatest(observed_ms, 1))"
+
+
+def spend(row: Row) -> Spend:
+    """Turn the integers of SPEND into what is shown."""
+    return Spend(
+        gpu_hours=round((row["gpu_ms"] or 0) / HOUR_MS, 6),
+        idle_gpu_hours=round((row["idle_gpu_ms"] or 0) / HOUR_MS, 6),
+        unpriced_gpu_hours=round((row["unpriced_gpu_ms"] or 0) / HOUR_MS, 6),
+        cost_usd=usd(row["nano_usd"]),
+        idle_cost_usd=idle_usd(row),
+    )
+
+
+def usd(nano_usd: float | None) -> float | None:
+    return None if nano_usd is None else round(nano_usd / 1e9, 6)
+
+
+def idle_usd(row: Row) -> float | None:
+    """Idle time that cost nothing had no price."""
+    return None if row["idle_gpu_ms"] and not row["idle_nano_usd"] else usd(row["idle_nano_usd"])
+
+
+def rounded(value: float | None, decimals: int) -> float | None:
+    return None if value is None else round(value, decimals)
+
+
+def ratio(part: float | None, whole: float | None) -> float | None:
+    return round(part / whole, 4) if whole and part is not None else None
+
+
+def workload_of(row: Row) -> Workload | None:
+    if row["workload_kind"] is None:
+        return None
+    return Workload(
+        kind=row["workload_kind"], name=row["workload_name"], namespace=row["namespace"]
+    )

@@ -1,0 +1,129 @@
+"""Changes to the file. Everything here blocks, and belongs to one thread."""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Final
+
+import msgspec
+from msgspec.structs import replace
+
+from gpuwarden_schemas import Finding, JobOutcome, NodeUsage
+from gpuwarden_sinks.history import inserts
+from gpuwarden_sinks.history.database import Connection, get_note, put_note, transaction
+from gpuwarden_sinks.history.ledger import Ledger
+from gpuwarden_sinks.history.settings import HistorySettings
+
+log = logging.getLogger(__name__)
+
+Positions = dict[tuple[str, int], int]
+Record = NodeUsage | JobOutcome | Finding
+
+_TIME_MS_MAX: Final = 2**53
+_EXPIRES_BY: Final = {
+    "spans": "from_ms",
+    "usage": "from_ms",
+    "gpus": "from_ms",
+    "jobs": "ended_at_ms",
+    "findings": "resolved_at_ms",
+}
+
+
+@dataclass
+class Batch:
+    """Records that wait for one transaction, and the reader's place after them."""
+
+    spans: dict[tuple[str, str, int], NodeUsage] = field(default_factory=dict)
+    jobs: list[JobOutcome] = field(default_factory=list)
+    findings: dict[str, Finding] = field(default_factory=dict)
+    positions: Positions | None = None
+    rows: int = 0
+
+    def __bool__(self) -> bool:
+        return bool(self.rows) or self.positions is not None
+
+    def add(self, record: Record) -> None:
+        if isinstance(record, NodeUsage):
+            if not 0 <= record.from_ms <= record.to_ms < _TIME_MS_MAX:
+                log.warning("Skipped usage of %s: its times are impossible", record.key)
+                return
+            self.spans.setdefault((record.cluster, record.node, record.from_ms), record)
+            self.rows += len(record.holdings) or 1
+        elif isinstance(record, JobOutcome):
+            self.jobs.append(record)
+            self.rows += 1
+        else:
+            held = self.findings.get(record.id)
+            if held is None or inserts.revision(record) >= inserts.revision(held):
+                self.findings[record.id] = record
+            self.rows += held is None
+
+
+class Writer:
+    """An open file, and the notes in it that every write needs."""
+
+    def __init__(self, db: Connection, settings: HistorySettings) -> None:
+        self.root = db
+        """Only for making cursors, which would otherwise wait for a write."""
+        self.db = db.cursor()
+        self._settings = settings
+        self.ledger = get_note(db, "ledger", Ledger) or Ledger()
+        stored = get_note(db, "positions", list[tuple[tuple[str, int], int]])
+        self.positions: Positions = dict(stored or ())
+        self._deleted_until_ms = get_note(db, "deleted_until_ms", int)
+
+    def write(self, batch: Batch) -> None:
+        """Commit all of the batch or none of it. Writing it again changes nothing."""
+        # A span that retention took would look new in a replay, and be counted a second time.
+        floor_ms = -1 if self._deleted_until_ms is None else self._deleted_until_ms
+        spans = [span for span in batch.spans.values() if span.from_ms > floor_ms]
+        ledger = self.ledger
+        with transaction(self.db):
+            if new := inserts.insert_usage(self.db, spans):
+                ledger = ledger.plus(new, self._settings.ledger_workloads_max)
+                put_note(self.db, "ledger", ledger)
+            inserts.insert_jobs(self.db, batch.jobs)
+            inserts.merge_findings(self.db, list(batch.findings.values()))
+            if batch.positions is not None:
+                put_note(self.db, "positions", list(batch.positions.items()))
+        self.ledger = ledger
+        self.positions = batch.positions or self.positions
+
+    def open_finding_ids(self) -> set[str]:
+        rows = self.db.execute("SELECT id FROM findings WHERE resolved_at_ms IS NULL").fetchall()
+        return {id_ for (id_,) in rows}
+
+    def end_findings(self, ends_ms: dict[str, int]) -> None:
+        """Resolve stored findings, by id, for which no resolving record will come."""
+        statement = """
+            SELECT record FROM findings
+            WHERE resolved_at_ms IS NULL AND id IN (SELECT unnest(json_keys(?)))
+        """
+        rows = self.db.execute(statement, [msgspec.json.encode(ends_ms).decode()]).fetchall()
+        with transaction(self.db):
+            inserts.merge_findings(self.db, list(_ended(rows, ends_ms)))
+
+    def prune(self, now_ms: int) -> None:
+        """Delete what retention has passed.
+
+        Age counts from the newest usage, unless that is in the future. So a wrong clock on either
+        side cannot empty the file.
+        """
+        [(newest_ms,)] = self.db.execute("SELECT max(to_ms) FROM spans").fetchall()
+        kept_ms = round(self._settings.retention_days * 86_400_000)
+        horizon_ms = min(now_ms, newest_ms or now_ms) - kept_ms
+        statement = "SELECT max(from_ms) FROM spans WHERE from_ms < ?"
+        [(deleted_until_ms,)] = self.db.execute(statement, [horizon_ms]).fetchall()
+        with transaction(self.db):
+            for table, column in _EXPIRES_BY.items():
+                self.db.execute(f"DELETE FROM {table} WHERE {column} < ?", [horizon_ms])
+            if deleted_until_ms is not None:
+                put_note(self.db, "deleted_until_ms", deleted_until_ms)
+        if deleted_until_ms is not None:
+            self._deleted_until_ms = deleted_until_ms
+
+
+def _ended(rows: Iterable[tuple[str]], ends_ms: dict[str, int]) -> Iterable[Finding]:
+    for (record,) in rows:
+        finding = msgspec.json.decode(record, type=Finding)
+        yield replace(finding, resolved_at_ms=max(finding.opened_at_ms, ends_ms[finding.id]))
