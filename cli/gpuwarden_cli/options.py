@@ -14,6 +14,11 @@ Kafka = Annotated[
     str | None, Option("--kafka", metavar="HOST:PORT", help="Brokers. Default: kafka.bootstrap.")
 ]
 Listen = Annotated[str, Option("--listen", metavar="HOST:PORT", help="Where to serve HTTP.")]
+Nodes = Annotated[
+    str | None,
+    Option("--nodes", metavar="LIST", help="Read these nodes over SSH, such as 'node[51-53]'."),
+]
+SshUser = Annotated[str | None, Option("--ssh-user", metavar="USER", help="User on those nodes.")]
 Server = Annotated[
     str | None,
     Option("--server", metavar="URL", help="The server. Default: http.url, or this host."),

@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 from typing import Annotated, Literal
 
+from msgspec.structs import replace
+
 from gpuwarden_agent.cluster.settings import ClusterAgentSettings
 from gpuwarden_agent.prices.settings import PriceSettings
 from gpuwarden_agent.settings import AgentSettings
@@ -58,6 +60,15 @@ class Settings(Section, frozen=True):
     history: HistorySettings = HistorySettings()
     reclaim: ReclaimSettings = ReclaimSettings()
     fragmentation: FragmentationSettings = FragmentationSettings()
+
+    def over_ssh(self, nodes: str | None, user: str | None) -> "Settings":
+        """Return these settings with `--nodes` and `--ssh-user` applied."""
+        agent = replace(
+            self.agent,
+            ssh_nodes=self.agent.ssh_nodes if nodes is None else nodes,
+            ssh_user=self.agent.ssh_user if user is None else user,
+        )
+        return replace(self, agent=agent)
 
     @property
     def state_path(self) -> Path:

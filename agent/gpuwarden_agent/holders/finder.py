@@ -1,0 +1,150 @@
+"""Names the holders of a node's devices, by whichever means the node has."""
+
+import logging
+from collections.abc import Iterable, Mapping
+
+from msgspec.structs import replace
+
+from gpuwarden_agent.holders.allocations import AllocationTracker
+from gpuwarden_agent.holders.claims import Claims, Device, devices, loads, unavailable
+from gpuwarden_agent.holders.jobs import JobHolders
+from gpuwarden_agent.holders.labels import LabelHolders
+from gpuwarden_agent.holders.pods import PodHolders
+from gpuwarden_agent.holders.processes import Process, ProcessTable
+from gpuwarden_agent.sources.base import Reading
+from gpuwarden_agent.sources.shell import Shell, ShellError
+from gpuwarden_agent.trouble import Trouble
+from gpuwarden_schemas import GpuSample, Holder
+from gpuwarden_schemas._base import HOLDERS_PER_DEVICE_MAX
+
+log = logging.getLogger(__name__)
+
+_Holders = tuple[Holder, ...] | None
+
+
+class HolderFinder:
+    """Asks each means in turn. For each device, the first that names a holder or doubts wins.
+
+    `means` lists those that took part last time.
+    """
+
+    def __init__(
+        self,
+        pods: PodHolders | None,
+        jobs: JobHolders,
+        labels: LabelHolders,
+        processes: ProcessTable,
+    ) -> None:
+        self.means: tuple[str, ...] = ()
+        self._pods = pods
+        self._jobs = jobs
+        self._labels = labels
+        self._processes = processes
+        self._trouble = Trouble(log)
+        self._last: dict[Device, _Holders] = {}
+
+    @classmethod
+    def for_node(cls, node: str, shell: Shell, kubelet_socket: str) -> "HolderFinder":
+        pods = None if shell.host else PodHolders(kubelet_socket)
+        jobs = JobHolders(AllocationTracker(node, shell))
+        return cls(pods, jobs, LabelHolders(), ProcessTable(shell))
+
+    @property
+    def problems(self) -> list[str]:
+        troubles = [self._pods and self._pods.trouble, self._jobs.tracker.trouble, self._trouble]
+        return [trouble.reason for trouble in troubles if trouble and trouble.reason]
+
+    async def with_holders(self, reading: Reading) -> tuple[GpuSample, ...]:
+        processes = await self._processes_by_device(reading)
+        layers = await self._schedulers(reading, processes or {})
+        if processes is not None:
+            layers["processes"] = _process_claims(reading, processes, alone=not layers)
+        self.means = tuple(layers)
+        asked = list(layers.values()) or [unavailable(reading)]
+        now = {device: self._decide(device, asked) for device in devices(reading)}
+        self._last = {
+            device: self._last.get(device) if holders is None else holders
+            for device, holders in now.items()
+        }
+        return tuple(_labelled(gpu, now) for gpu in reading.gpus)
+
+    async def close(self) -> None:
+        if self._pods:
+            self._pods.close()
+        await self._jobs.tracker.close()
+
+    async def _schedulers(
+        self, reading: Reading, processes: Mapping[Device, list[Process]]
+    ) -> dict[str, Claims]:
+        pods = await self._pods.claims(reading) if self._pods else None
+        jobs = await self._jobs.claims(reading, processes)
+        labels = self._labels.claims(reading)
+        if labels and self._pods and self._pods.has_answered:
+            # Labels lag, and name one pod of a shared GPU. They only settle what an id leaves open.
+            if pods and pods.alive is not None:
+                known = {(pod.namespace, pod.name): pod for pod in pods.alive}
+                for device in pods.doubtful:
+                    for named in labels.held.get(device, ()):
+                        if pod := known.get((named.namespace, named.name)):
+                            pods.add(device, pod)
+            labels = None
+        elif labels:
+            pods = None
+        layers = {"kubelet": pods, "slurm": jobs, "labels": labels}
+        return {name: claims for name, claims in layers.items() if claims}
+
+    async def _processes_by_device(self, reading: Reading) -> dict[Device, list[Process]] | None:
+        if reading.processes is None:
+            return None
+        try:
+            described = await self._processes.describe({each.pid for each in reading.processes})
+        except ShellError as error:
+            self._trouble.report(str(error))
+            return None
+        self._trouble.clear()
+        listed = devices(reading)
+        found: dict[Device, list[Process]] = {}
+        for each in reading.processes:
+            if (process := described.get(each.pid)) and not process.is_service:
+                device = Device(each.uuid, each.instance)
+                found.setdefault(device if device in listed else Device(each.uuid), []).append(
+                    process
+                )
+        return found
+
+    def _decide(self, device: Device, layers: Iterable[Claims]) -> _Holders:
+        for claims in layers:
+            if held := claims.held.get(device):
+                ordered = sorted(held, key=lambda h: (h.namespace, h.name, h.uid))
+                return tuple(ordered[:HOLDERS_PER_DEVICE_MAX])
+            if device in claims.doubtful:
+                # Under doubt the last holders stand, so one that has ended must be let go first.
+                last = self._last.get(device)
+                ended = last and claims.alive is not None and claims.alive.isdisjoint(last)
+                return () if ended else None
+        return ()
+
+
+def _process_claims(
+    reading: Reading, processes: Mapping[Device, list[Process]], alone: bool
+) -> Claims:
+    claims = Claims()
+    for device, found in processes.items():
+        for process in found:
+            # A pod that the kubelet does not list is usually one that is shutting down.
+            if alone or not process.in_pod:
+                claims.add(device, process.holder)
+    if alone:
+        for device, load in loads(reading):
+            # A GPU that did not answer lists no process, and one in MIG mode may not say where.
+            silent = load.process_count is None and load.memory_used_mib is None
+            if silent or Device(device.uuid) in processes:
+                claims.doubtful.add(device)
+    return claims
+
+
+def _labelled(gpu: GpuSample, holders: Mapping[Device, _Holders]) -> GpuSample:
+    if not gpu.instances:
+        return replace(gpu, holders=holders[Device(gpu.uuid)])
+    instances = (replace(i, holders=holders[Device(gpu.uuid, i.id)]) for i in gpu.instances)
+    return replace(gpu, holders=None, instances=tuple(instances))

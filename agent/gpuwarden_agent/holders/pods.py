@@ -1,0 +1,70 @@
+"""Pods as holders, from the kubelet."""
+
+import logging
+import os
+from pathlib import Path
+
+from gpuwarden_agent.holders.claims import Claims, unavailable
+from gpuwarden_agent.holders.device_ids import DeviceIds
+from gpuwarden_agent.holders.kubelet import DRA_DRIVER, Grant, Kubelet, KubeletUnavailable
+from gpuwarden_agent.sources.base import Reading
+from gpuwarden_agent.trouble import Trouble
+from gpuwarden_schemas._internal.pods import is_gpu_resource
+
+log = logging.getLogger(__name__)
+
+
+class PodHolders:
+    def __init__(self, socket: str) -> None:
+        self.trouble = Trouble(log, over="The kubelet names the holders again")
+        self.has_answered = False
+        self._kubelet = Kubelet(socket)
+
+    async def claims(self, reading: Reading) -> Claims | None:
+        """Return None if this is no Kubernetes node."""
+        if not (self.has_answered or self._expected()):
+            return None
+        try:
+            grants = await self._kubelet.grants()
+        except KubeletUnavailable as error:
+            self.trouble.report(str(error))
+            return unavailable(reading)
+        self.has_answered = True
+        return self._place(grants, reading)
+
+    def close(self) -> None:
+        self._kubelet.close()
+
+    def _expected(self) -> bool:
+        try:
+            # The folder stays while a restarting kubelet has no socket.
+            Path(self._kubelet.socket).parent.stat()
+        except PermissionError:
+            return True
+        except OSError:
+            return "KUBERNETES_SERVICE_HOST" in os.environ
+        return True
+
+    def _place(self, grants: list[Grant], reading: Reading) -> Claims:
+        claims = Claims(alive={grant.holder for grant in grants})
+        ids = DeviceIds(reading)
+        unplaced = None
+        for grant in grants:
+            match = ids.find(grant.device_id)
+            if match.certain:
+                claims.add(match.devices.pop(), grant.holder)
+            # NVIDIA's other resources are network devices, or GPUs under a site's own name.
+            elif match.devices and (
+                grant.resource == DRA_DRIVER or is_gpu_resource(grant.resource)
+            ):
+                claims.doubtful |= match.devices
+                unplaced = unplaced or grant
+        if unplaced:
+            self.trouble.report(
+                f"The kubelet's device {unplaced.device_id[:100]} cannot be told from others with "
+                f"what {reading.source} gives, so their holders are unavailable. Let the agent "
+                "use NVML, or dcgm-exporter with pod labels."
+            )
+        else:
+            self.trouble.clear()
+        return claims

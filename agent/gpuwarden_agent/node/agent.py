@@ -1,0 +1,169 @@
+"""The sampling loop: one for this node, or one for each node that is read over SSH.
+
+agent = NodeAgent(cluster, settings.agent, settings.sources, settings.prices, publish, registry)
+if reason := await agent.why_no_gpus():  # Optional.
+    await agent.close()
+    raise UserError(reason)
+await agent.run()
+"""
+
+import asyncio
+import logging
+import resource
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from prometheus_client import CollectorRegistry, Counter, Gauge
+
+from gpuwarden_agent.node.sampler import Sampler
+from gpuwarden_agent.prices.file import PriceFile
+from gpuwarden_agent.prices.settings import PriceSettings
+from gpuwarden_agent.settings import AgentSettings
+from gpuwarden_agent.slurm.hostlist import expand
+from gpuwarden_agent.sources.base import SourceUnavailable
+from gpuwarden_agent.sources.settings import SourceSettings
+from gpuwarden_agent.sources.shell import LocalShell, Shell, SshShell
+from gpuwarden_schemas import NodeSample
+from gpuwarden_schemas._internal.errors import UserError
+
+log = logging.getLogger(__name__)
+
+# Each node takes a few ssh processes on this machine.
+SSH_NODES_MAX = 1000
+
+
+class NodeAgent:
+    def __init__(
+        self,
+        cluster: str,
+        settings: AgentSettings,
+        sources: SourceSettings,
+        prices: PriceSettings,
+        publish: Callable[[NodeSample], None],
+        registry: CollectorRegistry,
+    ) -> None:
+        price_file = PriceFile(prices)
+        self.samplers = [
+            Sampler(cluster, shell, settings, sources, price_file) for shell in shells(settings)
+        ]
+        self._interval_seconds = settings.interval_seconds
+        self._publish = publish
+        attempts = Counter(
+            "gpuwarden_agent_samples",
+            "Attempts to read a node's GPUs, by `result`: `ok` or `failed`.",
+            ["result"],
+            registry=registry,
+        )
+        self._sampled, self._failed = attempts.labels("ok"), attempts.labels("failed")
+        Gauge(
+            "gpuwarden_agent_unreadable_nodes",
+            "Nodes whose GPUs could not be read at the last attempt.",
+            registry=registry,
+        ).set_function(lambda: sum(bool(sampler.trouble.reason) for sampler in self.samplers))
+        Gauge(
+            "gpuwarden_agent_unmapped_devices",
+            "Devices whose holders were unavailable in their last sample.",
+            registry=registry,
+        ).set_function(self._unmapped_devices)
+
+    def not_ready(self) -> str | None:
+        """Over SSH, one node that answers is enough: a dead node is news, and not our fault."""
+        if any(sampler.last and not sampler.trouble.reason for sampler in self.samplers):
+            return None
+        reasons = (sampler.trouble.reason for sampler in self.samplers)
+        return next(filter(None, reasons), "Taking the first sample.")
+
+    async def why_no_gpus(self) -> str | None:
+        """Return None as soon as any node shows a GPU, or else the first reason. Sends nothing."""
+
+        async def reason(sampler: Sampler) -> str | None:
+            try:
+                sample = await sampler.sample()
+            except SourceUnavailable as error:
+                return str(error)
+            return None if sample.gpus else f"{sample.source} lists no GPU on {sample.node}."
+
+        tasks = [asyncio.create_task(reason(sampler)) for sampler in self.samplers]
+        try:
+            for task in asyncio.as_completed(tasks):
+                if await task is None:
+                    return None
+            return tasks[0].result()
+        finally:
+            for pending in tasks:
+                pending.cancel()
+            await asyncio.wait(tasks)
+
+    async def run(self) -> None:
+        """Sample until cancelled, and then close."""
+        try:
+            async with asyncio.TaskGroup() as group:
+                for position, sampler in enumerate(self.samplers):
+                    delay = self._interval_seconds * position / len(self.samplers)
+                    group.create_task(self._keep_sampling(sampler, delay))
+        finally:
+            await self.close()
+
+    async def close(self) -> None:
+        await asyncio.gather(*(sampler.close() for sampler in self.samplers))
+
+    async def _keep_sampling(self, sampler: Sampler, delay_seconds: float) -> None:
+        due = time.monotonic() + delay_seconds
+        while True:
+            await asyncio.sleep(due - time.monotonic())
+            await self._sample(sampler)
+            # Slow readings do not shift the beat, and missed beats are not made up in a burst.
+            missed = max(time.monotonic() - due, 0) // self._interval_seconds
+            due += max(missed, 1) * self._interval_seconds
+
+    async def _sample(self, sampler: Sampler) -> None:
+        try:
+            sample = await sampler.sample()
+        except SourceUnavailable as error:
+            self._failed.inc()
+            sampler.trouble.report(f"{sampler.node}: {error}")
+        except Exception as error:
+            # What one node prints must not stop the sampling of the others.
+            if len(self.samplers) == 1:
+                raise
+            self._failed.inc()
+            log.debug("Sampling %s failed", sampler.node, exc_info=True)
+            sampler.trouble.report(
+                f"{sampler.node}: sampling failed with {error!r}. Report this as a bug."
+            )
+        else:
+            self._sampled.inc()
+            sampler.trouble.clear()
+            self._publish(sample)
+
+    def _unmapped_devices(self) -> int:
+        gpus = (gpu for sampler in self.samplers if sampler.last for gpu in sampler.last.gpus)
+        return sum(load.holders is None for gpu in gpus for load in gpu.instances or (gpu,))
+
+
+def shells(settings: AgentSettings) -> list[Shell]:
+    """Return a shell for each node to sample, or raise UserError."""
+    if not settings.ssh_nodes:
+        if settings.ssh_user:
+            raise UserError("An SSH user is given without nodes. Name them with --nodes.")
+        return [LocalShell()]
+    try:
+        names = expand(settings.ssh_nodes)
+        if not names:
+            raise ValueError("it names none")
+    except ValueError as error:
+        raise UserError(
+            f"{settings.ssh_nodes[:100]!r} is not a list of nodes: {error}. "
+            "Write it like 'node[51-53],big1'."
+        ) from None
+    if len(names) > SSH_NODES_MAX:
+        raise UserError(
+            f"{len(names):,} nodes are too many for SSH, which takes {SSH_NODES_MAX:,}. Run an "
+            "agent on each node, or share them among several agents."
+        )
+    # The usual soft limit of 1,024 open files is spent on about a hundred nodes' pipes.
+    with suppress(ValueError, OSError):
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    return [SshShell(name, settings.ssh_user) for name in names]

@@ -1,0 +1,71 @@
+"""Samples one node, here or over SSH."""
+
+import logging
+import time
+import uuid
+
+from gpuwarden_agent.holders.finder import HolderFinder
+from gpuwarden_agent.prices.file import PriceFile
+from gpuwarden_agent.settings import AgentSettings
+from gpuwarden_agent.sources.choose import open_source
+from gpuwarden_agent.sources.settings import SourceSettings
+from gpuwarden_agent.sources.shell import Shell
+from gpuwarden_agent.trouble import Trouble
+from gpuwarden_schemas import NodeSample
+from gpuwarden_schemas._internal.text import counted
+
+log = logging.getLogger(__name__)
+
+_AGENT_ID = uuid.uuid4().hex[:12]
+
+
+class Sampler:
+    """Owns the node's shell, source and holders. `trouble` is kept by whoever calls `sample`."""
+
+    def __init__(
+        self,
+        cluster: str,
+        shell: Shell,
+        settings: AgentSettings,
+        sources: SourceSettings,
+        prices: PriceFile,
+    ) -> None:
+        self.node = shell.host or settings.node_name
+        self.holders = HolderFinder.for_node(self.node, shell, settings.kubelet_socket)
+        self.trouble = Trouble(log, over=f"{self.node}: the GPUs can be read again")
+        self.last: NodeSample | None = None
+        self._cluster = cluster
+        self._shell = shell
+        self._interval_ms = round(settings.interval_seconds * 1000)
+        self._source = open_source(sources, settings.interval_seconds, shell)
+        self._prices = prices
+        self._described: set[str] = set()
+
+    async def sample(self) -> NodeSample:
+        """Return the node's GPUs with their holders and prices, or raise SourceUnavailable."""
+        reading = await self._source.read()
+        sample = NodeSample(
+            cluster=self._cluster,
+            node=self.node,
+            at_ms=time.time_ns() // 1_000_000,
+            interval_ms=self._interval_ms,
+            source=reading.source,
+            gpus=await self.holders.with_holders(reading),
+            agent_id=_AGENT_ID,
+            lists_all_gpus=reading.lists_all_gpus,
+        )
+        self._describe(sample)
+        self.last = self._prices.priced(sample)
+        return self.last
+
+    async def close(self) -> None:
+        await self.holders.close()
+        await self._source.close()
+        await self._shell.close()
+
+    def _describe(self, sample: NodeSample) -> None:
+        means = ", ".join(self.holders.means) or "nothing; `gpuwarden doctor` says why"
+        how = f"through {sample.source}, with holders from {means}"
+        if how not in self._described:
+            self._described.add(how)
+            log.info("%s: reading %s %s", self.node, counted(len(sample.gpus), "GPU"), how)

@@ -1,0 +1,1 @@
+"""Slurm: its commands' output, and the reports made from it."""

@@ -1,0 +1,76 @@
+"""Asks Slurm through its own commands, on this node or another."""
+
+from gpuwarden_agent.slurm import records
+from gpuwarden_agent.slurm.records import Job, Node
+from gpuwarden_agent.sources.shell import Shell, ShellError
+
+_TIMEOUT_SECONDS = 60
+_NO_SUCH = ("Invalid job id", " not found")
+_NOT_FOUND = 127
+_ENDED_STATES = "CD,F,CA,OOM,TO,NF,PR,BF,DL"
+
+# With no configuration, scontrol would search DNS for a controller.
+_IS_CONFIGURED = """
+path=$(command -v scontrol) || exit 1
+[ -n "$SLURM_CONF$SLURM_CONF_SERVER" ] && exit 0
+for folder in /etc/slurm /etc/slurm-llnl /run/slurm/conf "${path%/*}/../etc"; do
+  [ -e "$folder/slurm.conf" ] && exit 0
+done
+exit 1
+"""
+_LIST_CGROUPS = """
+cd /sys/fs/cgroup || exit 0
+printf '%s\\n' system.slice/*slurmstepd.scope/job_* freezer/slurm*/uid_*/job_*
+"""
+
+
+class Slurm:
+    """Every method may raise ShellError."""
+
+    def __init__(self, shell: Shell) -> None:
+        self._shell = shell
+
+    async def is_configured(self) -> bool:
+        return (await self._shell.run(["sh", "-c", _IS_CONFIGURED], _TIMEOUT_SECONDS)).status == 0
+
+    async def nodes(self, *name: str) -> list[Node]:
+        return list(records.parse_nodes(await self._show("node", *name)))
+
+    async def jobs(self, *id: str) -> list[Job]:
+        return list(records.parse_jobs(await self._show("job", *id)))
+
+    async def job_ids_on(self, node: str) -> list[str]:
+        """This makes the controller send its whole queue, so it is the last resort."""
+        options = ["--all", "--noheader", "--states=R,S,ST,CF", "--format=%A"]
+        return (await self._run("squeue", *options, f"--nodelist={node}")).split()
+
+    async def job_ids_in_cgroups(self) -> list[str]:
+        """This asks the node's own kernel, and misses jobs that have started no step."""
+        done = await self._shell.run(["sh", "-c", _LIST_CGROUPS], _TIMEOUT_SECONDS)
+        ids = (path.rpartition("/job_")[2] for path in done.stdout.split())
+        return [id for id in ids if id.isdecimal()]
+
+    async def ended_jobs(self, within_seconds: float) -> list[Job]:
+        text = await self._run(
+            *("sacct", "--allusers", "--allocations", "--noheader", "--parsable2"),
+            f"--starttime=now-{round(within_seconds)}",
+            "--endtime=now",
+            f"--state={_ENDED_STATES}",
+            f"--format={records.SACCT_FIELDS}",
+        )
+        return list(records.parse_accounting(text))
+
+    async def _show(self, *what: str) -> str:
+        return await self._run("scontrol", "--all", "--details", "show", *what)
+
+    async def _run(self, program: str, *arguments: str) -> str:
+        # Slurm's own format is local time with no zone.
+        command = ["env", "SLURM_TIME_FORMAT=%s", program, *arguments]
+        done = await self._shell.run(command, _TIMEOUT_SECONDS)
+        if done.status == 0:
+            return done.stdout
+        if done.status == _NOT_FOUND:
+            raise ShellError(f"{program} is not on PATH. Add the folder of Slurm's commands.")
+        if program == "scontrol" and done.complaint.removesuffix(" specified").endswith(_NO_SUCH):
+            return ""
+        raise ShellError(f"{program} failed: {done.complaint}. Run it by hand as this user.")

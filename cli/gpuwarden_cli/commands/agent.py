@@ -1,0 +1,45 @@
+"""`gpuwarden agent`."""
+
+import asyncio
+
+from gpuwarden_cli.options import AGENT_ADDRESS, Config, Kafka, Listen, Nodes, SshUser
+from gpuwarden_cli.settings import Settings
+from gpuwarden_cli.settings_loader import load_settings
+
+
+def command(
+    config: Config = None,
+    kafka: Kafka = None,
+    listen: Listen = AGENT_ADDRESS,
+    nodes: Nodes = None,
+    ssh_user: SshUser = None,
+) -> None:
+    """Sample this node's GPUs, or other nodes' over SSH, and publish to Kafka."""
+    from gpuwarden_cli.daemon import run_daemon
+
+    settings = load_settings(config, kafka=kafka).over_ssh(nodes, ssh_user)
+    run_daemon(settings, _work(settings, listen))
+
+
+async def _work(settings: Settings, listen: str) -> None:
+    from gpuwarden_agent.node.agent import NodeAgent, shells
+    from gpuwarden_agent.publisher import Publisher
+    from gpuwarden_cli.daemon import new_registry, serving
+
+    registry = new_registry()
+    buffer_bytes = int(settings.agent.buffer_mib * 2**20) * len(shells(settings.agent))
+    publisher = Publisher(settings.kafka, registry, buffer_bytes)
+    agent = NodeAgent(
+        settings.cluster,
+        settings.agent,
+        settings.sources,
+        settings.prices,
+        publisher.publish,
+        registry,
+    )
+    async with (
+        serving(listen, registry, lambda: agent.not_ready() or publisher.not_ready()),
+        asyncio.TaskGroup() as group,
+    ):
+        group.create_task(agent.run())
+        group.create_task(publisher.run())
