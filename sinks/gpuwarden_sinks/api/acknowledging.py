@@ -13,7 +13,7 @@ async def acknowledge(context: Context, request: AckRequest) -> AckResult:
     if not context.fleet.caught_up:
         raise UserError("The server is still catching up, and may not know of a fault. Try again.")
     result = AckResult([], [])
-    for gpu in await _latched(context, request):
+    for gpu in await _latched(context, request.subject):
         if any("remap fail" in reason.lower() for reason in gpu.reasons):
             result.refused.append(gpu)
             continue
@@ -30,10 +30,8 @@ async def acknowledge(context: Context, request: AckRequest) -> AckResult:
     return result
 
 
-async def _latched(context: Context, request: AckRequest) -> list[SickGpu]:
-    subject = request.subject
+async def _latched(context: Context, subject: str) -> list[SickGpu]:
     named = await devices_named(context.fleet, subject, by_holder=False)
-    named = [(node, device) for node, device in named if request.cluster in ("", node.cluster)]
     if not named:
         raise UserError(
             f"No node or GPU is called {subject[:100]}. "

@@ -16,6 +16,8 @@ from gpuwarden_schemas import (
 )
 from gpuwarden_sinks.totals import Totals
 
+LIST_LENGTH_MAX = 1000
+
 
 class ServerState(Struct):
     at_ms: int
@@ -149,10 +151,9 @@ class Hits(Struct):
 
 
 class AckRequest(Struct, forbid_unknown_fields=True):
-    """`subject` is a node, `NODE:INDEX` or a GPU's UUID."""
+    """`subject` is `NODE`, `NODE:INDEX` or a GPU's UUID. `CLUSTER/` may precede the node."""
 
     subject: str
-    cluster: str = ""
     by: str = ""
 
 

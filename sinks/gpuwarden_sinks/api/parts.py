@@ -11,12 +11,18 @@ from gpuwarden_schemas import DeviceState, Finding, FindingKind, Workload
 from gpuwarden_schemas._internal.errors import UserError
 from gpuwarden_schemas._internal.findings import HEALTH_RANK
 from gpuwarden_sinks.api.acknowledging import acknowledge
-from gpuwarden_sinks.api.answers import AckRequest, NodeDetail, Selection, ServerState
+from gpuwarden_sinks.api.answers import (
+    LIST_LENGTH_MAX,
+    AckRequest,
+    NodeDetail,
+    Selection,
+    ServerState,
+)
 from gpuwarden_sinks.api.evidence import Thresholds, explain
 from gpuwarden_sinks.api.findings import grouped
 from gpuwarden_sinks.api.slices import in_slices
 from gpuwarden_sinks.api.subjects import Located, devices_named, search
-from gpuwarden_sinks.api.survey import LIST_LENGTH_MAX, Surveyor
+from gpuwarden_sinks.api.survey import Surveyor
 from gpuwarden_sinks.server import Context, Part
 from gpuwarden_sinks.totals import totals
 from gpuwarden_sinks.web import json_response, number

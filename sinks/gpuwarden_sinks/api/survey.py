@@ -8,6 +8,7 @@ from typing import Final, get_args
 from gpuwarden_schemas import DeviceState, Health, Holding, NodeState, Severity, Verdict
 from gpuwarden_schemas._internal.findings import HEALTH_RANK
 from gpuwarden_sinks.api.answers import (
+    LIST_LENGTH_MAX,
     FindingGroup,
     Findings,
     FleetMap,
@@ -23,7 +24,6 @@ from gpuwarden_sinks.fleet import Fleet
 from gpuwarden_sinks.links import workload_page
 from gpuwarden_sinks.totals import totals
 
-LIST_LENGTH_MAX: Final = 1000
 MAP_NODES_MAX: Final = 1500
 
 # Reuse grows with the cost of a walk, so watchers take the same share of a core in any fleet.

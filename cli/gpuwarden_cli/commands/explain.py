@@ -1,0 +1,217 @@
+"""`gpuwarden explain`: why a GPU is or is not flagged, and its workload reclaimable."""
+
+import os
+import socket
+from typing import Annotated, Final
+
+from msgspec import Struct
+from typer import Argument
+
+from gpuwarden_cli.client import Client
+from gpuwarden_cli.fleet_text import gpu_name, health_cell, print_caveats, print_findings, say_more
+from gpuwarden_cli.options import Config, Json, Server
+from gpuwarden_cli.settings_loader import load_settings
+from gpuwarden_cli.terminal import print_json, print_table, say
+from gpuwarden_cli.visible_devices import deciding_variable, listed_uuids, visible
+from gpuwarden_schemas import Workload
+from gpuwarden_schemas._internal.errors import UserError
+from gpuwarden_schemas._internal.text import dollars, duration, workload_label
+from gpuwarden_sinks.api.answers import Explanation, Findings, Selection, ServerState
+from gpuwarden_sinks.api.evidence import percent
+from gpuwarden_sinks.reclaim.answers import ROUTE as RECLAIMS_ROUTE
+from gpuwarden_sinks.reclaim.answers import Reclaimability
+
+_CASES_MAX: Final = 8
+
+
+class _Reclaiming(Struct):
+    cluster: str
+    workload: Workload
+    answer: Reclaimability
+
+
+class _Answer(Struct):
+    """`narrowed_by` is the environment variable that chose the devices."""
+
+    server: ServerState
+    narrowed_by: str | None
+    devices: list[Explanation]
+    omitted: int
+    findings: Findings
+    reclaiming: list[_Reclaiming]
+
+
+def command(
+    subject: Annotated[
+        str | None,
+        Argument(
+            metavar="[POD|JOB|GPU]",
+            help="A pod, job, workload, node, NODE:INDEX or UUID. Default: this job's GPUs.",
+        ),
+    ] = None,
+    as_json: Json = False,
+    server: Server = None,
+    config: Config = None,
+) -> None:
+    """Show why a GPU is or is not flagged or reclaimable, with the evidence."""
+    client = Client(load_settings(config), server)
+    state = client.get("/api/v1/server", ServerState)
+    variable = None if subject else deciding_variable(os.environ)
+    found = _named(client, subject) if subject else _here(client, variable)
+    cases = _cases(found.devices)[:_CASES_MAX]
+    reclaiming = _reclaiming(client, cases)
+    answer = _Answer(state, variable, found.devices, found.omitted, found.findings, reclaiming)
+    if as_json:
+        print_json(answer)
+    else:
+        _print(answer, cases)
+
+
+def _ask(client: Client, subject: str | None) -> Selection:
+    return client.get("/api/v1/explain", Selection, subject=subject)
+
+
+def _host() -> str:
+    """In a pod this is the pod's name, which finds its GPUs just as well."""
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+
+
+def _named(client: Client, subject: str) -> Selection:
+    found = _ask(client, subject)
+    if not found.devices and subject.isdecimal():
+        found = _ask(client, f"{_host()}:{subject}")
+    if not found.devices:
+        raise UserError(
+            f"No GPU, node or holder of a GPU is called {subject} now. Give a pod, job id, "
+            "workload, node, NODE:INDEX or UUID; `gpuwarden cost --by workload` has past ones."
+        )
+    return found
+
+
+def _here(client: Client, variable: str | None) -> Selection:
+    names = dict.fromkeys([_host(), _host().partition(".")[0]])
+    found = next((s for s in (_ask(client, name) for name in names) if s.devices), None)
+    if variable is None:
+        return found or _ask(client, None)
+    found = found or _node_of_uuids(client) or _ask(client, None)
+    if len({(each.cluster, each.node) for each in found.devices}) > 1:
+        raise UserError(
+            f"${variable} is set, but no one node or pod is called {_host()}. "
+            "Name the pod, job or GPU to explain."
+        )
+    kept = visible([each.device for each in found.devices], os.environ)
+    found.devices = [each for each in found.devices if each.device in kept]
+    uuids = {None, *(device.uuid for device in kept)} if kept else set()
+    found.findings.groups = [g for g in found.findings.groups if g.finding.uuid in uuids]
+    return found
+
+
+def _node_of_uuids(client: Client) -> Selection | None:
+    for uuid in listed_uuids(os.environ)[:1]:
+        for each in _ask(client, uuid).devices[:1]:
+            return _ask(client, f"{each.cluster}/{each.node}")
+    return None
+
+
+def _cases(devices: list[Explanation]) -> list[list[Explanation]]:
+    """Put together the held devices with the same workloads and reason, flagged ones first."""
+    cases: dict[object, list[Explanation]] = {}
+    for each in devices:
+        if holdings := each.device.holdings:
+            workloads = frozenset(holding.workload.key for holding in holdings)
+            cases.setdefault((each.cluster, workloads, each.device.reason), []).append(each)
+    return sorted(cases.values(), key=lambda case: case[0].device.verdict == "busy")
+
+
+def _reclaiming(client: Client, cases: list[list[Explanation]]) -> list[_Reclaiming]:
+    firsts = (case[0] for case in cases)
+    workloads = dict.fromkeys((e.cluster, h.workload) for e in firsts for h in e.device.holdings)
+    route = f"{RECLAIMS_ROUTE}/workload"
+    return [
+        _Reclaiming(cluster, w, client.get(route, Reclaimability, workload=w.key, cluster=cluster))
+        for cluster, w in list(workloads)[:_CASES_MAX]
+    ]
+
+
+def _print(answer: _Answer, cases: list[list[Explanation]]) -> None:
+    print_caveats(answer.server)
+    if answer.narrowed_by:
+        setting = f"{answer.narrowed_by}={os.environ[answer.narrowed_by]}"
+        say(f"Narrowed by {setting}{'.' if answer.devices else ', which leaves no GPU.'}")
+    elif not answer.devices:
+        say("No node has reported yet. Start `gpuwarden agent` on a GPU node.")
+    if not answer.devices:
+        return
+    _print_devices(answer)
+    for case in cases:
+        _print_case(case, answer.server.at_ms)
+    if len(_cases(answer.devices)) > len(cases):
+        say()
+        say("Name a pod, job or GPU to see the evidence for the others.", "dim")
+    print_findings(answer.findings)
+    for reclaiming in answer.reclaiming:
+        say()
+        say(f"Reclaiming {workload_label(reclaiming.workload)}", "bold")
+        say(reclaiming.answer.summary)
+        for veto in reclaiming.answer.vetoes:
+            if veto.reason not in reclaiming.answer.summary:
+                say(f"- {veto.reason}")
+
+
+def _name(each: Explanation) -> str:
+    device = each.device
+    gpu = gpu_name(each.node, device.index, device.uuid)
+    return gpu if device.instance is None else f"{gpu} MIG {device.instance}"
+
+
+def _print_devices(answer: _Answer) -> None:
+    rows = (
+        (
+            _name(each),
+            ", ".join(holding.holder.name for holding in each.device.holdings) or None,
+            "silent" if each.silent else each.device.verdict,
+            each.device.workload_class if each.device.holdings else None,
+            health_cell(each.device.health),
+            dollars(each.device.price_usd_per_hour),
+        )
+        for each in answer.devices
+    )
+    print_table("Devices", ("GPU", "Holder", "Verdict", "Class", "Health", ">Per hour"), rows)
+    say_more(answer.omitted)
+    for gpu, reasons in {
+        gpu_name(e.node, e.device.index, e.device.uuid): e.device.health_reasons
+        for e in answer.devices
+        if e.device.health != "OK"
+    }.items():
+        say(f"Health of {gpu}: {'; '.join(reasons)}.")
+
+
+def _print_case(case: list[Explanation], now_ms: int) -> None:
+    first, device = case[0], case[0].device
+    alike = f", like {len(case) - 1:,} more of that workload" if case[1:] else ""
+    span = duration(max(0, now_ms - device.verdict_since_ms))
+    title = f"{_name(first)} has been {device.verdict} for {span}{alike}"
+    if first.checks:
+        rows = (
+            (
+                "any verdict" if check.towards == "any" else check.towards,
+                check.name,
+                percent(check.value),
+                f"{'under' if check.comparison == '<' else 'at least'} {percent(check.threshold)}",
+                None if check.met is None else "yes" if check.met else "no",
+            )
+            for check in first.checks
+        )
+        print_table(title, ("To be", "Mean of", ">Is", "Must be", "Met"), rows)
+    else:
+        say()
+        say(title, "bold")
+    say(first.why)
+    if policy := device.policy:
+        window, wait = policy.window_seconds * 1000, policy.warn_after_seconds * 1000
+        say(
+            f"Policy {policy.name}: idle under {percent(policy.idle_below_ratio)} over "
+            f"{duration(window)}, and a warning {duration(wait)} later. Source: {first.source}."
+        )
+    if xids := sorted({xid for holding in device.holdings for xid in holding.xids}):
+        say(f"The holder's own code caused XID {', '.join(map(str, xids))}.")

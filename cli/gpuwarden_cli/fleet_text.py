@@ -1,0 +1,46 @@
+"""What `status`, `explain` and `ack` print alike."""
+
+from rich.text import Text
+
+from gpuwarden_cli.terminal import SEVERITY_STYLES, print_table, say, styled
+from gpuwarden_schemas import Health
+from gpuwarden_sinks.api.answers import Findings, ServerState
+
+_HEALTH_STYLES = {"OK": "", "WARN": "cyan", "HOT": "yellow", "CRIT": "bold red"}
+
+
+def gpu_name(node: str, index: int | None, uuid: str) -> str:
+    """Return the name by which `explain` and `ack` know a GPU."""
+    return uuid if index is None else f"{node}:{index}"
+
+
+def health_cell(health: Health) -> Text:
+    return styled(health, _HEALTH_STYLES[health])
+
+
+def print_caveats(server: ServerState) -> None:
+    if server.simulated:
+        say("Simulated fleet: every GPU, workload and price is made up.", "cyan")
+    if not server.caught_up:
+        say("The server is catching up, so this may be the past.", "yellow")
+
+
+def print_findings(findings: Findings) -> None:
+    if not findings.groups:
+        return
+    rows = (
+        (
+            styled(group.finding.severity, SEVERITY_STYLES[group.finding.severity]),
+            ", ".join(group.kinds),
+            f"{group.count:,}",
+            group.finding.summary,
+        )
+        for group in findings.groups
+    )
+    print_table("Open findings", ("Severity", "Kind", ">Count", "Summary"), rows)
+    say_more(findings.omitted)
+
+
+def say_more(omitted: int) -> None:
+    if omitted > 0:
+        say(f"... and {omitted:,} more.", "dim")

@@ -1,0 +1,75 @@
+// Asks the server. Addresses are relative, so that a proxy may serve it under any path.
+
+const TOKEN_KEY = "gpuwarden-token";
+const TIMEOUT_MS = 20_000;
+const SLOW_DATA_MS = 60_000;
+
+export class Away extends Error {}
+export class Unauthorized extends Error {}
+export class Refused extends Error {
+  constructor(message, status) {
+    super(message);
+    this.status = status;
+  }
+}
+
+export const token = {
+  get: () => sessionStorage.getItem(TOKEN_KEY),
+  set: (value) => sessionStorage.setItem(TOKEN_KEY, value),
+};
+
+export function query(parameters) {
+  const given = Object.entries(parameters).filter(([, value]) => value != null && value !== "");
+  return given.length ? `?${new URLSearchParams(given)}` : "";
+}
+
+const kept = new Map();
+
+/** Get what changes slowly, at most once a minute. A refusal is returned as `{ error }`. */
+export async function getSlow(route, parameters = {}) {
+  for (const [key, { atMs }] of kept) if (Date.now() - atMs > SLOW_DATA_MS) kept.delete(key);
+  const key = route + query(parameters);
+  if (kept.has(key)) return kept.get(key).answer;
+  const answer = await optional(get(route, parameters));
+  if (!answer.error) kept.set(key, { atMs: Date.now(), answer });
+  return answer;
+}
+
+/** Turn a refusal into `{ error }`, so that one failing part of the server spoils one card. */
+export async function optional(request) {
+  try {
+    return await request;
+  } catch (error) {
+    if (error instanceof Refused) return { error: error.message };
+    throw error;
+  }
+}
+
+export async function get(route, parameters = {}) {
+  const headers = token.get() ? { Authorization: `Bearer ${encodeHeader(token.get())}` } : {};
+  let response, text;
+  try {
+    const signal = AbortSignal.timeout(TIMEOUT_MS);
+    response = await fetch(`api/v1/${route}${query(parameters)}`, { headers, signal, cache: "no-store" });
+    text = await response.text();
+  } catch {
+    throw new Away();
+  }
+  if (response.status === 401) throw new Unauthorized();
+  const answer = parse(text);
+  if (response.ok && answer) return answer;
+  if (!answer?.error && [502, 503, 504].includes(response.status)) throw new Away();
+  const cause = answer?.error ?? `The server answered ${response.status}. Its log says why.`;
+  throw new Refused(cause, response.status);
+}
+
+function parse(text) {
+  try {
+    return JSON.parse(text);
+  } catch {
+    return null;
+  }
+}
+
+// A header holds bytes, and fetch throws on any character beyond them.
+const encodeHeader = (text) => String.fromCharCode(...new TextEncoder().encode(text));

@@ -1,0 +1,150 @@
+// Chooses the page, keeps it fresh, and says when it is not.
+
+import { Away, Refused, Unauthorized, get, token } from "./api.js";
+import { h, update } from "./dom.js";
+import { moment } from "./format.js";
+import { currentRoute, pageLink } from "./links.js";
+import { cost } from "./pages/cost.js";
+import { findings } from "./pages/findings.js";
+import { fragmentation } from "./pages/fragmentation.js";
+import { insights } from "./pages/insights.js";
+import { node } from "./pages/node.js";
+import { overview } from "./pages/overview.js";
+import { reclaims } from "./pages/reclaims.js";
+import { search } from "./pages/search.js";
+import { workload } from "./pages/workload.js";
+import { code, empty, heading } from "./parts.js";
+
+const REFRESH_MS = 5000;
+const TYPING_MS = 200;
+const PAGES = new Map(
+  Object.entries({ "": overview, findings, cost, insights, fragmentation, reclaims, node, workload, search }),
+);
+const TABS = [
+  ["", "Overview"],
+  ["findings", "Findings"],
+  ["cost", "Cost"],
+  ["insights", "Insights"],
+  ["fragmentation", "Fragmentation"],
+  ["reclaims", "Reclaims"],
+];
+
+const main = document.getElementById("page");
+const searchBox = document.querySelector("#search input");
+let turn = 0;
+let timer;
+let server = null;
+let shown = { subject: null, atMs: null };
+
+async function refresh() {
+  clearTimeout(timer);
+  const mine = ++turn;
+  const { page, parameters } = currentRoute();
+  // A change of span or filter stays in place. Anything else is a new page, read from the top.
+  const subject = JSON.stringify([page, parameters.node, parameters.name, parameters.namespace]);
+  try {
+    const state = await get("server");
+    const content = await (PAGES.get(page) ?? noSuchPage)(parameters, state);
+    if (mine !== turn) return;
+    server = state;
+    show(subject, content);
+    showBanners(false);
+  } catch (error) {
+    if (mine !== turn) return;
+    showBanners(error instanceof Away);
+    if (error instanceof Unauthorized) return askForToken();
+    if (error instanceof Refused) show(subject, [heading("Nothing to show"), empty(error.message)]);
+    else if (!(error instanceof Away)) reportError(error);
+    else if (subject !== shown.subject) show(null, heading("Waiting for the server"));
+  }
+  timer = setTimeout(() => document.hidden || refresh(), REFRESH_MS);
+}
+
+function show(subject, content) {
+  const isNew = subject !== shown.subject;
+  if (isNew) main.replaceChildren();
+  update(main, content);
+  if (isNew) {
+    scrollTo(0, 0);
+    if (document.activeElement === document.body && shown.atMs) main.focus({ preventScroll: true });
+  }
+  shown = { subject, atMs: subject ? Date.now() : shown.atMs };
+  document.title = `${main.querySelector("h1").textContent} · gpuwarden`;
+  const footer = subject && `Updated ${new Date().toLocaleTimeString()}. Times are in your time zone.`;
+  update(document.getElementById("updated"), footer);
+}
+
+function showBanners(away) {
+  const banner = (kind, title, text) => h(`p.banner.${kind}`, { key: kind }, h("b", null, title), " ", text);
+  const since = shown.subject ? `This page is from ${moment(shown.atMs)}. ` : "";
+  update(
+    document.getElementById("banners"),
+    away && banner("away", "The server does not answer.", `${since}Trying again.`),
+    !away && server?.caught_up === false &&
+      banner("behind", "The server is catching up.", "This may be the past, and no alerts go out meanwhile."),
+    server?.simulated && banner("simulated", "Simulated fleet.", "Every GPU, workload and price here is made up."),
+  );
+}
+
+function showTabs() {
+  const { page, parameters } = currentRoute();
+  const tab = ([name, label]) => h("a", { href: pageLink(name), "aria-current": name === page && "page" }, label);
+  update(document.getElementById("nav"), TABS.map(tab));
+  if (document.activeElement !== searchBox) searchBox.value = (page === "search" && parameters.q) || "";
+}
+
+function noSuchPage() {
+  return [heading("No such page"), empty(h("a", { href: "#/" }, "Go to the overview"))];
+}
+
+function askForToken() {
+  const input = h("input", { type: "password", "aria-label": "Token", required: true, autocomplete: "off" });
+  const onsubmit = (event) => {
+    event.preventDefault();
+    token.set(input.value.trim());
+    refresh();
+  };
+  main.replaceChildren();
+  show(null, h(
+    "form.card.sign-in",
+    { onsubmit },
+    h("h1", null, "This server needs its token"),
+    h("p", null, "It is the setting ", code("http.token"), ", or else the file ", code("token"),
+      " in the server's ", code("state_dir"), ". This tab keeps it until you close it."),
+    token.get() && h("p.refused", { role: "alert" }, "The server refused that token."),
+    h("div", null, input, h("button", null, "Open")),
+  ));
+  input.focus();
+}
+
+function goToSearch() {
+  const link = pageLink("search", { q: searchBox.value.trim() });
+  if (currentRoute().page === "search") location.replace(link);
+  else if (searchBox.value.trim()) location.hash = link;
+}
+
+let typing;
+searchBox.addEventListener("input", () => {
+  clearTimeout(typing);
+  typing = setTimeout(goToSearch, TYPING_MS);
+});
+searchBox.form.addEventListener("submit", (event) => {
+  event.preventDefault();
+  clearTimeout(typing);
+  goToSearch();
+});
+addEventListener("keydown", (event) => {
+  if (event.key !== "/" || event.target instanceof HTMLInputElement) return;
+  event.preventDefault();
+  searchBox.select();
+  searchBox.focus();
+});
+addEventListener("hashchange", () => {
+  showTabs();
+  refresh();
+});
+document.addEventListener("visibilitychange", () => {
+  if (!document.hidden && !main.querySelector(".sign-in")) refresh();
+});
+showTabs();
+refresh();

@@ -1,0 +1,135 @@
+// What the node and workload pages share: devices now, their evidence, and their history.
+
+import { chart } from "./chart.js";
+import { h } from "./dom.js";
+import * as f from "./format.js";
+import { changed } from "./links.js";
+import * as p from "./parts.js";
+
+const EXPLAINED_MAX = 16;
+
+const keyOf = ({ node, uuid, instance }) => `${node}/${uuid}/${instance ?? ""}`;
+const place = ({ node, device }) => keyOf({ node, ...device });
+
+export function selectionStats({ totals }, history) {
+  const span = history.error || !history.period.covered_ms ? null : f.duration(history.period.covered_ms);
+  const idleCost = totals.idle_cost_usd_per_hour;
+  return p.stats(
+    p.stat("Wasted now", f.dollars(totals.devices ? idleCost : 0), `of ${f.hourly(totals.devices ? totals.cost_usd_per_hour : 0)}`, {
+      unit: idleCost != null && "/h",
+      alarming: totals.idle > 0,
+    }),
+    p.stat("Idle now", f.number(totals.idle), `of ${f.counted(totals.allocated, "held device")}`),
+    span && [
+      p.stat(`Wasted in ${span}`, f.dollars(history.total.idle_cost_usd), `of ${f.dollars(history.total.cost_usd)}`),
+      p.stat(`Idle in ${span}`, f.number(history.total.idle_gpu_hours, 1), `of ${f.number(history.total.gpu_hours, 1)}`, {
+        unit: "GPU-hours",
+      }),
+    ],
+  );
+}
+
+/** Charts of the mean of all devices, or of the one that the address names. */
+export function historyCards(history, chosenKey) {
+  if (history.error) return p.card("History", {}, p.empty(history.error));
+  const chosen = history.devices.find((device) => keyOf(device) === chosenKey);
+  const readings = chosen?.readings ?? history.mean;
+  const devices = history.devices.length + history.devices_omitted;
+  const aside = chosen
+    ? [`${chosen.node} ${f.deviceName(chosen)} · `, h("a", { href: changed({ device: "" }) }, "show all")]
+    : devices > 1 && `mean of ${f.number(devices)} devices`;
+  const capacityMib = Math.max(0, ...(chosen ? [chosen] : history.devices).map((d) => d.memory_total_mib));
+  const memoryGib = readings.memory_used_mib.map((mib) => (mib == null ? null : mib / 1024));
+  const utilization = chart(history, {
+    label: "GPU util and Real Util over time",
+    series: [
+      { name: "GPU util: a kernel was running", values: readings.gpu_util_percent, tone: "gray", dashed: true },
+      { name: "Real Util: work was done", values: readings.real_util_percent, tone: "blue", area: true },
+    ],
+    format: f.percent,
+    top: 100,
+  });
+  const memory = chart(history, {
+    label: "Memory in use over time",
+    series: [{ name: "Memory in use", values: memoryGib, tone: "teal", area: true }],
+    format: (gib) => `${f.number(gib, 1)} GiB`,
+    axis: (gib) => `${gib} GiB`,
+    top: capacityMib / 1024,
+  });
+  return p.columns(p.card("GPU util against Real Util", { aside }, utilization), p.card("Memory", { aside }, memory));
+}
+
+export function deviceCard({ devices, omitted }, { withNode }) {
+  if (!devices.length) return p.card("Devices", {}, p.empty("It holds no GPU now."));
+  const names = [
+    ...(withNode ? ["Node"] : []),
+    ...["Device", "Verdict", "Holder", "Class", "GPU util", "Real Util", "Memory", ">Power", ">Temp."],
+  ];
+  const row = (each) => ({
+    key: place(each),
+    cells: [...(withNode ? [nodeCell(each)] : []), ...deviceCells(each, withNode)],
+  });
+  const estimated = devices.some(({ device }) => device.real_util_estimated);
+  return p.card(
+    "Devices",
+    { aside: "latest readings" },
+    p.table(names, devices.map(row)),
+    estimated && p.note("≈ marks an estimate: the source has no SM activity."),
+    p.more(omitted, "device"),
+  );
+}
+
+const nodeCell = ({ cluster, node, source }) =>
+  h("span.beside", null, p.nodeAnchor(cluster, node), p.sourcePill(source));
+
+function deviceCells(each, withNode) {
+  const { cluster, device: d, silent } = each;
+  const link = h("a", { href: changed({ device: place(each) }), title: `Chart ${d.uuid}` }, f.deviceName(d));
+  const holder = ({ holder: { name, user }, workload, team }) =>
+    withNode
+      ? h("div", null, name)
+      : h("div", null, p.workloadAnchor(cluster, workload), " ", h("span.second", null, team || user));
+  const share = (value) => (value == null ? null : value / 100);
+  const memory = d.memory_used_mib == null ? f.MISSING : `${f.gib(d.memory_used_mib)} / ${f.gib(d.memory_total_mib)} GiB`;
+  return [
+    h("span.beside", null, link, p.healthBadge(d.health)),
+    p.verdictBadge(silent ? "silent" : d.verdict),
+    d.holdings?.map(holder),
+    d.verdict === "free" ? null : p.classBadge(d.workload_class),
+    p.meter(share(d.gpu_util_percent), f.percent(d.gpu_util_percent), "gray"),
+    p.meter(share(d.real_util_percent), `${d.real_util_estimated ? "≈" : ""}${f.percent(d.real_util_percent)}`),
+    p.meter(d.memory_total_mib && d.memory_used_mib != null ? d.memory_used_mib / d.memory_total_mib : null, memory, "teal"),
+    f.withUnit(d.power_watts, "W"),
+    f.withUnit(d.temperature_celsius, "°C"),
+  ];
+}
+
+export function evidenceCard({ devices }, { withNode }) {
+  const held = devices.filter(({ device }) => device.verdict !== "free");
+  if (!held.length) return null;
+  const busyLast = held.toSorted((a, b) => (a.device.verdict === "busy") - (b.device.verdict === "busy"));
+  const shown = busyLast.slice(0, EXPLAINED_MAX).map((each) => evidence(each, withNode));
+  return p.card("Why these verdicts", {}, shown, p.more(held.length - shown.length, "device"));
+}
+
+function evidence(each, withNode) {
+  const { node, device, why, checks } = each;
+  const row = (check) => ({
+    cells: [
+      check.towards === "any" ? "any verdict" : check.towards,
+      check.name,
+      f.ratio(check.value),
+      `${check.comparison === "<" ? "under" : "at least"} ${f.ratio(check.threshold)}`,
+      check.met == null ? "unknown" : check.met ? "yes" : "no",
+    ],
+  });
+  const { policy } = device;
+  return h(
+    "details",
+    { key: place(each) },
+    h("summary", null, p.verdictBadge(device.verdict), `${withNode ? `${node} ` : ""}${f.deviceName(device)}`),
+    h("p", null, why),
+    checks.length > 0 && p.table(["To be", "Mean of", ">Is", "Must be", "Met"], checks.map(row)),
+    policy && p.note(`Policy ${policy.name}: a warning after ${f.duration(policy.warn_after_seconds * 1000)} as idle.`),
+  );
+}

@@ -1,0 +1,63 @@
+// Numbers, times and names, spelled as the commands spell them.
+
+export const MISSING = "–";
+
+const fixed = (value, digits) =>
+  value.toLocaleString("en-US", { minimumFractionDigits: digits, maximumFractionDigits: digits });
+
+export const number = (value, digits = 0) => (value == null ? MISSING : fixed(value, digits));
+
+export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+
+export function dollars(usd) {
+  if (usd == null) return "unpriced";
+  const size = Math.abs(usd);
+  return `${usd < 0 ? "−" : ""}$${size >= 10 ? fixed(size, 2) : fixed(size, 3).replace(/0$/, "")}`;
+}
+
+export const wholeDollars = (usd) => (usd >= 100 ? `$${number(usd)}` : dollars(usd));
+
+export const hourly = (usd) => (usd == null ? "unpriced" : `${dollars(usd)}/h`);
+
+export const percent = (value) => (value == null ? MISSING : `${number(value)}%`);
+
+/** Small ratios keep their decimals, so that 4.96% does not read as the 5% threshold. */
+export function ratio(value) {
+  if (value == null) return MISSING;
+  return `${Number((value * 100).toFixed(value < 0.1 ? 2 : 0))}%`;
+}
+
+export const gib = (mib) => (mib == null ? MISSING : number(mib / 1024, mib < 10_240 ? 1 : 0));
+
+export const withUnit = (value, unit) => (value == null ? MISSING : `${number(value)} ${unit}`);
+
+export function duration(spanMs) {
+  const seconds = Math.max(0, Math.round(spanMs / 1000));
+  if (seconds < 60) return `${seconds} s`;
+  const minutes = Math.floor(seconds / 60);
+  const [days, hours] = [Math.floor(minutes / 1440), Math.floor(minutes / 60) % 24];
+  const parts = days ? [[days, "d"], [hours, "h"]] : [[hours, "h"], [minutes % 60, "min"]];
+  return parts.filter(([count]) => count).map((part) => part.join(" ")).join(" ");
+}
+
+export const clock = (atMs) =>
+  new Date(atMs).toLocaleTimeString([], { hour: "2-digit", minute: "2-digit", hourCycle: "h23" });
+
+export const day = (atMs) =>
+  new Date(atMs).toLocaleDateString([], { month: "short", day: "numeric" });
+
+export const moment = (atMs) => `${day(atMs)}, ${clock(atMs)}`;
+
+export const words = (name) => name.replaceAll("_", " ");
+
+export const shortModel = (model) => model.replace(/^(NVIDIA|Tesla) /, "");
+
+export function workloadName({ kind, namespace, name }) {
+  if (kind === "Unknown") return "an unknown holder";
+  return namespace ? `${namespace}/${name}` : name;
+}
+
+export function deviceName({ index, uuid, instance, profile }) {
+  const gpu = `GPU ${index ?? uuid.slice(0, 12)}`;
+  return instance == null ? gpu : `${gpu} · MIG ${instance}${profile ? ` (${profile})` : ""}`;
+}

@@ -1,0 +1,54 @@
+import { getSlow } from "../api.js";
+import * as f from "../format.js";
+import * as p from "../parts.js";
+
+const GROUPINGS = { team: "Team", namespace: "Namespace", workload: "Workload", model: "Model" };
+
+export async function cost({ by = "namespace", hours = 24 }) {
+  const report = await getSlow("cost", { by, hours });
+  const span = report.period?.covered_ms > 0 && `From ${f.duration(report.period.covered_ms)} of history`;
+  return [
+    p.heading("Cost", [span], p.switcher("Group by", "by", by, Object.entries(GROUPINGS)), p.spanSwitcher(hours)),
+    p.unlessRefused(report, () =>
+      report.total ? [headline(report), breakdown(report)] : p.empty("Nothing is recorded in this span yet."),
+    ),
+  ];
+}
+
+function headline({ total, previous_total: before, previous_period: earlier }) {
+  const compared = (name) =>
+    before ? `${f.dollars(before[name])} in the ${f.duration(earlier.covered_ms)} before` : "No earlier history";
+  const unpriced = total.unpriced_gpu_hours ? `, ${f.number(total.unpriced_gpu_hours, 1)} unpriced` : "";
+  const reclaimed = total.released_gpu_hours != null;
+  return p.stats(
+    p.stat("Wasted", f.dollars(total.idle_cost_usd), compared("idle_cost_usd"), { alarming: total.idle_gpu_hours > 0 }),
+    p.stat("Spent", f.dollars(total.cost_usd), compared("cost_usd")),
+    p.stat("Idle", f.number(total.idle_gpu_hours, 1), `of ${f.number(total.gpu_hours, 1)}${unpriced}`, { unit: "GPU-hours" }),
+    p.stat(
+      "Verified savings",
+      reclaimed ? f.dollars(total.saved_usd) : f.MISSING,
+      reclaimed ? `${f.number(total.released_gpu_hours, 1)} GPU-hours released` : "Nothing was reclaimed",
+    ),
+  );
+}
+
+function breakdown({ by, rows, omitted, previous_total: compared }) {
+  const row = ({ name, free, cluster, workload, current: now, previous }) => {
+    const share = now?.gpu_hours && !free ? now.idle_gpu_hours / now.gpu_hours : null;
+    return {
+      key: `${cluster}/${name}/${free}`,
+      cells: [
+        workload ? p.twoLines(p.workloadAnchor(cluster, workload), workload.kind) : free ? "Free GPUs" : name || "(none)",
+        now && f.dollars(now.idle_cost_usd),
+        p.meter(share, f.ratio(share), "amber"),
+        now && f.number(now.idle_gpu_hours, 1),
+        now && f.dollars(now.cost_usd),
+        now?.released_gpu_hours == null ? null : f.dollars(now.saved_usd),
+        ...(compared ? [previous && f.dollars(previous.idle_cost_usd), previous && f.dollars(previous.cost_usd)] : []),
+      ],
+    };
+  };
+  const names = [GROUPINGS[by], ">Wasted", ">Idle share", ">Idle GPU-hours", ">Spent", ">Saved"];
+  const table = p.table(compared ? [...names, ">Wasted before", ">Spent before"] : names, rows.map(row));
+  return p.card(`By ${by}`, { aside: "most waste first" }, table, p.more(omitted, "row"));
+}

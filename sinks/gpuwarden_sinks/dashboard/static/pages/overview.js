@@ -1,0 +1,113 @@
+import { get, getSlow } from "../api.js";
+import { chart } from "../chart.js";
+import { h } from "../dom.js";
+import * as f from "../format.js";
+import { pageLink, served } from "../links.js";
+import { fleetMap } from "../map.js";
+import * as p from "../parts.js";
+
+const HOURS_PER_MONTH = 730;
+
+export async function overview({ hours = 24 }) {
+  const [status, map, history] = await Promise.all([
+    get("status", { limit: 8 }),
+    get("map"),
+    getSlow("history/fleet", { hours }),
+  ]);
+  if (!status.nodes) return noNodes();
+  const facts = [
+    status.clusters.length > 3 ? f.counted(status.clusters.length, "cluster") : status.clusters.join(", "),
+    `${f.counted(status.totals.devices, "device")} on ${f.counted(status.nodes - status.silent_nodes, "node")}`,
+    status.silent_nodes && f.counted(status.silent_nodes, "silent node"),
+  ];
+  const allFindings = h("a", { href: pageLink("findings") }, "All findings");
+  const findings = { ...status.findings, groups: status.findings.groups.slice(0, 6), omitted: 0 };
+  return [
+    p.heading("Overview", facts, p.spanSwitcher(hours)),
+    headline(status),
+    p.columns(wasteCard(history), idleCard(history)),
+    p.card("Fleet map", { aside: "one mark for each device" }, fleetMap(map, status.verdicts)),
+    p.columns(
+      p.card("Top offenders", { aside: h("a", { href: pageLink("cost", { by: "workload" }) }, "Cost over time") }, offenders(status)),
+      p.card("Open findings", { aside: allFindings }, p.findingList(findings, status.server.at_ms, "Nothing needs attention.")),
+    ),
+  ];
+}
+
+function noNodes() {
+  const start = ["Start ", p.code("gpuwarden agent"), " on a GPU node, or check it with ", p.code("gpuwarden doctor"), "."];
+  return [p.heading("Overview"), p.card("No node has reported yet", {}, p.empty(start))];
+}
+
+function headline({ totals, verdicts, health, severities }) {
+  const tally = (counts, names) =>
+    names.filter((name) => counts[name]).map((name) => `${f.number(counts[name])} ${name}`).join(", ");
+  const wasted = totals.idle_cost_usd_per_hour;
+  const monthly = wasted == null ? "Set prices to see dollars" : `${f.wholeDollars(wasted * HOURS_PER_MONTH)} a month at this rate`;
+  const unpriced = (count) => (count && wasted != null ? `, and ${f.number(count)} unpriced` : "");
+  const spend = totals.cost_usd_per_hour;
+  return p.stats(
+    p.stat("Wasted now", f.dollars(wasted), monthly + unpriced(totals.idle_unpriced), {
+      unit: wasted != null && "/h",
+      alarming: totals.idle > 0,
+    }),
+    p.stat("Idle ratio", f.ratio(totals.idle_ratio), `${f.number(totals.idle)} of ${f.counted(totals.allocated, "held device")}`),
+    p.stat("Fleet cost", f.dollars(spend), `${f.number(verdicts.free)} free, ${f.number(verdicts.stalled)} stalled${unpriced(totals.unpriced)}`, {
+      unit: spend != null && "/h",
+    }),
+    p.stat("Unhealthy GPUs", f.number(health.CRIT + health.HOT + health.WARN), tally(health, ["CRIT", "HOT", "WARN"]) || "All are OK"),
+    p.stat(
+      "Open findings",
+      f.number(Object.values(severities).reduce((a, b) => a + b)),
+      tally(severities, ["critical", "warning"]) || "None is urgent",
+    ),
+  );
+}
+
+function wasteCard(history) {
+  if (history.error) return p.card("Waste over time", {}, p.empty(history.error));
+  const { total, period } = history;
+  const priced = total.idle_cost_usd != null;
+  const sum = priced ? f.dollars(total.idle_cost_usd) : `${f.number(total.idle_gpu_hours, 1)} GPU-hours`;
+  const measure = priced
+    ? { name: "Dollars an hour on idle GPUs", values: history.idle_cost_usd_per_hour }
+    : { name: "Idle GPUs", values: history.idle_gpus };
+  return p.card(
+    "Waste over time",
+    { aside: period.covered_ms > 0 && `${sum} in ${f.duration(period.covered_ms)}` },
+    chart(history, {
+      label: "Waste over time",
+      series: [{ ...measure, tone: "amber", area: true }],
+      format: priced ? f.hourly : (gpus) => f.number(gpus, 1),
+      axis: (tick) => (priced ? `$${tick.toLocaleString("en-US")}/h` : String(tick)),
+    }),
+  );
+}
+
+function idleCard(history) {
+  const draw = () =>
+    chart(history, {
+      label: "Idle ratio over time",
+      series: [{ name: "Share of held devices that are idle", values: history.idle_ratio, tone: "blue", area: true }],
+      format: f.ratio,
+      top: 0.1,
+    });
+  return p.card("Idle ratio over time", {}, p.unlessRefused(history, draw));
+}
+
+function offenders({ offenders: found, offenders_omitted: omitted, server }) {
+  if (!found.length) return p.empty("No held GPU is idle.");
+  const row = (o) => ({
+    key: o.page,
+    cells: [
+      p.twoLines(
+        h("a", { href: served(o.page) }, f.workloadName(o.workload)),
+        [o.workload.kind, o.team, f.shortModel(o.model)].filter(Boolean).join(" · "),
+      ),
+      `${f.number(o.idle)} of ${f.number(o.devices)}`,
+      f.duration(server.at_ms - o.idle_since_ms),
+      h("b", null, f.hourly(o.idle_cost_usd_per_hour)),
+    ],
+  });
+  return [p.table(["Workload", ">Idle", ">For", ">Waste"], found.map(row)), p.more(omitted, "workload")];
+}

@@ -1,0 +1,81 @@
+import { get } from "../api.js";
+import { h } from "../dom.js";
+import * as f from "../format.js";
+import * as p from "../parts.js";
+
+const MODES = {
+  inform: "Idle workloads are told, never stopped",
+  enforce: "Idle workloads that opted in are stopped",
+};
+const ACTION_SEVERITIES = { announced: "notice", reclaimed: "notice", reverted: "warning", breaker_tripped: "warning" };
+
+export async function reclaims(_, { at_ms: nowMs }) {
+  const answer = await get("reclaims");
+  const { cluster, announced, done, log } = answer;
+  const who = ({ workload, team }) =>
+    p.twoLines(p.workloadAnchor(cluster, workload), [workload.kind, team].filter(Boolean).join(" · "));
+  const waiting = (r) => ({
+    key: r.id,
+    cells: [who(r), gpus(r), f.hourly(r.cost_usd_per_hour), r.due_at_ms > nowMs ? `in ${f.duration(r.due_at_ms - nowMs)}` : "now"],
+  });
+  const past = (r) => ({
+    key: r.id,
+    cells: [
+      who(r),
+      p.twoLines(r.phase, r.brought_back_by && `by ${r.brought_back_by}`),
+      p.ago(r.reclaimed_at_ms ?? r.announced_at_ms, nowMs),
+      gpus(r),
+      f.number(r.released_gpu_hours, 1),
+      f.dollars(r.saved_usd),
+    ],
+  });
+  return [
+    p.heading("Reclaims", [`Cluster ${cluster}`, answer.paused]),
+    headline(answer, nowMs),
+    announced.length > 0 &&
+      p.card(
+        "Warned",
+        {},
+        p.table(["Workload", ">GPUs", ">Cost", ">Stops"], announced.map(waiting)),
+        p.note("Any work on its GPUs cancels the stop, and ", p.code("gpuwarden reclaim snooze"), " postpones it."),
+      ),
+    done.length > 0 &&
+      p.card(
+        "Stopped",
+        {},
+        p.table(["Workload", "State", "When", ">GPUs", ">GPU-hours released", ">Saved"], done.map(past)),
+        p.note("A free GPU is still billed: it saves dollars only while its node is gone or other work uses it. ",
+          p.code("gpuwarden reclaim undo"), " restores a workload's spec."),
+      ),
+    p.card("Reclaim log", {}, log.length ? logTable(cluster, log) : nothingYet()),
+  ];
+}
+
+const gpus = (reclaim) => String(Number(reclaim.gpus.toFixed(2)));
+
+function headline({ mode, breaker, announced }, nowMs) {
+  const tripped = breaker.tripped_at_ms != null;
+  const room = `${breaker.reclaimed} of ${breaker.limit} reclaims in ${f.duration(breaker.window_seconds * 1000)}`;
+  const remedy = tripped && [p.ago(breaker.tripped_at_ms, nowMs), "; run ", p.code("gpuwarden reclaim reset-breaker")];
+  return p.stats(
+    p.stat("Mode", mode, MODES[mode]),
+    p.stat("Warned", f.number(announced.length), "Waiting out the grace"),
+    p.stat("Breaker", tripped ? "tripped" : "armed", remedy || room, { alarming: tripped }),
+  );
+}
+
+function logTable(cluster, log) {
+  const row = ({ at_ms, action, reason, workload }) => ({
+    cells: [
+      h("span.beside", null, f.moment(at_ms)),
+      h(`span.badge.severity-${ACTION_SEVERITIES[action] ?? "info"}`, null, f.words(action)),
+      workload && p.workloadAnchor(cluster, workload),
+      reason,
+    ],
+  });
+  return p.table(["When", "Action", "Workload", "Why"], log.map(row));
+}
+
+const nothingYet = () =>
+  p.empty("Nothing yet. Stopping a workload needs ", p.code('reclaim.mode = "enforce"'), " and its label ",
+    p.code("gpuwarden.io/reapable=true"), ".");
