@@ -18,6 +18,7 @@ TRANSIT_MS = 15_000
 """The least time allowed for a sample to become state, and reach the server."""
 WARNING_LAPSES_MS = 900_000
 """A warning that could not be carried out this long after its time is withdrawn."""
+INFORMING = Veto("mode", "reclaim.mode is inform, so gpuwarden stops nothing.")
 LAPSED = Veto("stale", "The warning lapsed: no fresh, complete check was possible in time.")
 REPLACED = Veto("replaced", "The name belongs to another owner than the one that was judged.")
 
@@ -237,6 +238,14 @@ def pending(pod: str) -> Veto:
 
 def not_opted_in(pod: str) -> Veto:
     return Veto("not_opted_in", f"Neither pod {pod} nor its owner has gpuwarden.io/reapable=true.")
+
+
+def reverted(workload: Workload, by: str) -> Veto:
+    return Veto(
+        "reverted",
+        f"The last reclaim was reverted by {by}, so gpuwarden has stopped trying. To let it try "
+        f"again, run: gpuwarden reclaim snooze {workload.key} --hours 0",
+    )
 
 
 def unsampled(pod: str, asked: int, seen: int) -> Veto:

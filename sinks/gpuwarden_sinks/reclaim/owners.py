@@ -43,9 +43,14 @@ class Owners:
     def knows(self, workload: Workload) -> bool:
         return is_bare_pod(workload) or self.find(workload.api_version, workload.kind) is not None
 
-    def called(self, name: str) -> list[OwnerKind]:
-        """Return the kinds that a person may mean by a name."""
-        return [k for k in self._kinds.values() if name.lower() in (k.kind.lower(), k.plural)]
+    def called(self, name: str | None) -> list[tuple[str, str]]:
+        """Return the API version and kind of all that a person may mean. None means any."""
+        kinds = [(k.api_version, k.kind, k.plural) for k in self._kinds.values()]
+        return [
+            (api_version, kind)
+            for api_version, kind, plural in (*kinds, ("v1", "Pod", "pods"))
+            if name is None or name.lower() in (kind.lower(), plural)
+        ]
 
 
 def is_bare_pod(workload: Workload) -> bool:

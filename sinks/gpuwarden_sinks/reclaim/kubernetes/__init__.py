@@ -1,0 +1,1 @@
+"""Reclaiming through the Kubernetes API."""

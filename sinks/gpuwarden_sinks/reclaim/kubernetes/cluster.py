@@ -1,0 +1,245 @@
+"""A real cluster. Every write is conditional on the UID and resourceVersion that were read."""
+
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+from lightkube import AsyncClient
+
+from gpuwarden_schemas import Workload
+from gpuwarden_schemas._internal.errors import UserError
+from gpuwarden_schemas._internal.pods import Json, controller_of
+from gpuwarden_schemas._internal.text import counted, workload_label
+from gpuwarden_sinks.reclaim.answers import Reclaim, Veto
+from gpuwarden_sinks.reclaim.breaker import Breaker
+from gpuwarden_sinks.reclaim.cluster import Changed, ClusterError, Comeback, Leadership, Survey
+from gpuwarden_sinks.reclaim.judgement import REPLACED, Judgement
+from gpuwarden_sinks.reclaim.kubernetes import marks
+from gpuwarden_sinks.reclaim.kubernetes.api import FIELD_MANAGER, JOBS, PODS, Api, resource
+from gpuwarden_sinks.reclaim.kubernetes.lease import Lease
+from gpuwarden_sinks.reclaim.kubernetes.marks import SNOOZE, UNDO, WARNING, Undo
+from gpuwarden_sinks.reclaim.kubernetes.survey import survey
+from gpuwarden_sinks.reclaim.owners import Owners, is_bare_pod
+from gpuwarden_sinks.reclaim.settings import OwnerKind, ReclaimSettings
+
+_PODS_WARNED_MAX = 16
+_SUSPEND = ("spec", "suspend")
+
+
+class KubernetesCluster:
+    """See `Cluster` for what each call promises."""
+
+    def __init__(
+        self, client: AsyncClient, settings: ReclaimSettings, now_ms: Callable[[], int]
+    ) -> None:
+        self._api = Api(client)
+        self._owners = Owners(settings.owners)
+        self._lease = Lease(self._api, settings.lease_namespace, now_ms)
+        self._now_ms = now_ms
+
+    async def lead(self) -> Leadership:
+        return await self._lease.lead()
+
+    async def share(self, breaker: Breaker) -> None:
+        await self._lease.share(breaker)
+
+    async def resign(self) -> None:
+        await self._lease.resign()
+
+    async def survey(self, judgement: Judgement, leaving: Collection[str]) -> Survey:
+        workload = judgement.workload
+        if (owner := await self._read(workload)) is None:
+            return Survey(workload, [Veto("changing", "It no longer exists.")])
+        if owner["metadata"]["uid"] != workload.uid:
+            return Survey(workload, [REPLACED])
+        kind = self._kind(workload)
+        return await survey(self._api, judgement, kind, owner, leaving, self._now_ms())
+
+    async def warn(self, survey: Survey, text: str) -> None:
+        await self._rehearse(survey)
+        await self._patch(survey.workload, survey.owner, marks.change({WARNING: text}))
+        await self.tell(survey.workload, "ReclaimAnnounced", text)
+        with suppress(ClusterError):
+            for pod in survey.gpu_pods[:_PODS_WARNED_MAX]:
+                if pod.uid != survey.workload.uid:
+                    await self.tell(pod, "ReclaimAnnounced", text)
+
+    async def withdraw(self, workload: Workload, text: str) -> None:
+        owner = await self._read(workload)
+        if owner and marks.annotations(owner).get(WARNING) == text:
+            await self._patch(workload, owner, marks.change({WARNING: None}))
+
+    async def stop(self, survey: Survey, reclaim_id: str) -> None:
+        if (kind := self._kind(survey.workload)) is None:
+            await self._api.evict(survey.owner)
+            return
+        await self._patch(survey.workload, survey.owner, self._stopping(kind, survey, reclaim_id))
+        for job in survey.jobs:
+            try:
+                await self._api.patch(JOBS, job, marks.change({}, _SUSPEND, True))
+            except Changed as error:
+                # The CronJob has been changed, so this must not pass for "nothing was written".
+                raise ClusterError(str(error), error.status) from None
+
+    async def was_stopped(self, reclaim: Reclaim) -> bool:
+        workload = reclaim.workload
+        owner = await self._read(workload)
+        gone = owner is None or owner["metadata"]["uid"] != workload.uid
+        if owner is None or gone or owner["metadata"].get("deletionTimestamp"):
+            return is_bare_pod(workload)
+        undo = marks.read_undo(owner)
+        if undo is None or undo.id != reclaim.id:
+            # Any change fences off a request that may still be on its way.
+            if WARNING in marks.annotations(owner):
+                await self._patch(workload, owner, marks.change({WARNING: None}))
+            return False
+        if all(job["spec"].get("suspend") for job in await self._jobs(workload, undo)):
+            return True
+        # Only half done. The evidence for the rest is old by now, so go back.
+        await self._restore(workload, owner, undo, {})
+        return False
+
+    async def comeback(self, reclaim: Reclaim) -> Comeback | None:
+        workload, times = reclaim.workload, (reclaim.reclaimed_at_ms or 0, self._now_ms())
+        if (owner := await self._read(workload)) is None:
+            return None
+        if (kind := self._kind(workload)) is None:
+            again = owner["metadata"]["uid"] != workload.uid
+            return marks.comeback_of(owner, ("spec", "containers"), *times) if again else None
+        if not marks.is_stopped(kind, owner):
+            if marks.was_undone(owner):
+                return Comeback("undone", FIELD_MANAGER)
+            return marks.comeback_of(owner, marks.path_of(kind), *times)
+        undo = marks.read_undo(owner)
+        for job in await self._jobs(workload, undo) if undo else ():
+            if not job["spec"].get("suspend"):
+                return marks.comeback_of(job, _SUSPEND, *times)
+        return None
+
+    async def undo(self, workload: Workload, snooze_until_ms: int) -> str:
+        label = workload_label(workload)
+        if (kind := self._kind(workload)) is None:
+            raise UserError(f"An evicted pod cannot be restored. Create {label} again.")
+        owner = await self._require(workload)
+        if (undo := marks.read_undo(owner)) is None:
+            raise UserError(f"{label} has no undo record: it is not reclaimed, or was made anew.")
+        # Whoever may edit the record must not thereby choose what gpuwarden writes to.
+        if undo.path != marks.path_of(kind):
+            raise UserError(f"The undo record of {label} names another field. Restore it by hand.")
+        field = kind.field or kind.annotation
+        if not _is_still_ours(owner, undo):
+            by = marks.comeback_of(owner, undo.path, undo.at_ms).by
+            raise UserError(
+                f"Nothing was restored: {by} has changed {field} of {label} since the reclaim, "
+                f"before which it was {_shown(undo.before)}. Set it by hand."
+            )
+        await self._restore(workload, owner, undo, {SNOOZE: marks.whole_seconds(snooze_until_ms)})
+        jobs = f", with {counted(len(undo.jobs), 'Job')} resumed" if undo.jobs else ""
+        return f"{field} is {_shown(undo.before)} again{jobs}"
+
+    async def snooze(self, workload: Workload, until_ms: int | None) -> None:
+        owner, kind = await self._require(workload), self._kind(workload)
+        if boss := controller_of(owner["metadata"]):
+            raise UserError(f"{workload_label(workload)} belongs to {boss.key}. Name that instead.")
+        wanted = {SNOOZE: None if until_ms is None else marks.whole_seconds(until_ms)}
+        if until_ms is None and kind and not marks.is_stopped(kind, owner):
+            wanted[UNDO] = None
+        await self._patch(workload, owner, marks.change(wanted))
+
+    async def tell(self, workload: Workload, reason: str, text: str) -> None:
+        await self._api.record_event(workload, reason, text, self._now_ms())
+
+    async def _rehearse(self, survey: Survey) -> None:
+        """Warn of nothing that would be refused, or dropped by an older version of the kind."""
+        workload = survey.workload
+        if (kind := self._kind(workload)) is None:
+            await self._api.evict(survey.owner, dry_run=True)
+            return
+        stopping = self._stopping(kind, survey, "rehearsal")
+        result = await self._patch(workload, survey.owner, stopping, dry_run=True)
+        if not marks.is_stopped(kind, result):
+            raise ClusterError(
+                f"This cluster's {kind.kind} ignores {kind.field or kind.annotation}. "
+                "Upgrade its operator, or describe the kind in reclaim.owners.",
+                422,
+            )
+
+    def _stopping(self, kind: OwnerKind, survey: Survey, reclaim_id: str) -> Json:
+        """Return one patch with both the stop and its undo, so that neither exists alone."""
+        path, now_ms = marks.path_of(kind), self._now_ms()
+        before = marks.value_at(survey.owner, path)
+        if not isinstance(before, marks.Scalar):
+            raise ClusterError(f"{kind.field} is not a single value. Mend reclaim.owners.", 422)
+        undo = Undo(
+            version=marks.UNDO_VERSION,
+            id=reclaim_id,
+            uid=survey.workload.uid,
+            at_ms=now_ms,
+            path=path,
+            before=before,
+            after=marks.stop_value(kind, now_ms),
+            jobs={job["metadata"]["name"]: job["metadata"]["uid"] for job in survey.jobs},
+        )
+        record = msgspec.json.encode(undo).decode()
+        return marks.change({UNDO: record, WARNING: None}, path, undo.after)
+
+    async def _restore(
+        self, workload: Workload, owner: Json, undo: Undo, also: dict[str, str]
+    ) -> None:
+        # The record goes last, so that an interrupted undo can be run again.
+        for job in await self._jobs(workload, undo):
+            if job["spec"].get("suspend") and _we_manage(job, _SUSPEND):
+                await self._api.patch(JOBS, job, marks.change({}, _SUSPEND, False))
+        field = (undo.path, undo.before) if _is_still_ours(owner, undo) else ()
+        await self._patch(workload, owner, marks.change({**also, UNDO: None}, *field))
+
+    async def _jobs(self, workload: Workload, undo: Undo) -> list[Json]:
+        """Return the recorded Jobs that still exist, and really are this owner's."""
+        jobs = []
+        for name, uid in undo.jobs.items():
+            named = Workload(
+                kind="Job", name=name, namespace=workload.namespace, api_version="batch/v1", uid=uid
+            )
+            job = await self._api.read_owner(named)
+            if job and (boss := controller_of(job["metadata"])) and boss.uid == undo.uid:
+                jobs.append(job)
+        return jobs
+
+    def _kind(self, workload: Workload) -> OwnerKind | None:
+        """Return how to stop a workload, or None for a bare pod."""
+        kind = self._owners.find(workload.api_version, workload.kind)
+        if kind is None and not is_bare_pod(workload):
+            raise UserError(f"gpuwarden never stops a {workload.kind}. See reclaim.owners.")
+        return kind
+
+    def _resource(self, workload: Workload) -> Any:
+        kind = self._kind(workload)
+        return resource(kind.api_version, kind.kind, kind.plural) if kind else PODS
+
+    async def _read(self, workload: Workload) -> Json | None:
+        return await self._api.get(self._resource(workload), workload.namespace, workload.name)
+
+    async def _require(self, workload: Workload) -> Json:
+        if (owner := await self._read(workload)) is None:
+            raise UserError(f"There is no {workload_label(workload)}. Check the name.")
+        return owner
+
+    async def _patch(
+        self, workload: Workload, seen: Json, change: Json, *, dry_run: bool = False
+    ) -> Json:
+        return await self._api.patch(self._resource(workload), seen, change, dry_run=dry_run)
+
+
+def _is_still_ours(owner: Json, undo: Undo) -> bool:
+    return marks.value_at(owner, undo.path) == undo.after and _we_manage(owner, undo.path)
+
+
+def _we_manage(body: Json, path: marks.Path) -> bool:
+    """A value that someone changed, and changed back, has a new manager."""
+    managers = [entry.get("manager") for entry in marks.managers_of(body, path)]
+    return not managers or FIELD_MANAGER in managers
+
+
+def _shown(value: marks.Scalar) -> str:
+    return "unset" if value is None else msgspec.json.encode(value).decode()[:100]

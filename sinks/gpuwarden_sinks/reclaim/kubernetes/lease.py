@@ -1,0 +1,74 @@
+"""One Lease says which server may act, and carries the breaker, so that no other can dodge it."""
+
+import secrets
+import socket
+from collections.abc import Callable
+
+import msgspec
+
+from gpuwarden_schemas._internal.pods import Json
+from gpuwarden_sinks.reclaim.breaker import Breaker
+from gpuwarden_sinks.reclaim.cluster import Leadership
+from gpuwarden_sinks.reclaim.kubernetes.api import LEASES, Api, micro_time
+from gpuwarden_sinks.reclaim.kubernetes.marks import annotations
+
+LEASE_NAME = "gpuwarden-reclaim"
+BREAKER = "gpuwarden.io/breaker"
+DURATION_SECONDS = 30
+
+
+class Lease:
+    """Safety does not rest on clocks: a stop follows a write here, conditional on the last read."""
+
+    def __init__(self, api: Api, namespace: str, now_ms: Callable[[], int]) -> None:
+        self._api = api
+        self._namespace = namespace
+        self._now_ms = now_ms
+        self._identity = f"{socket.gethostname()}-{secrets.token_hex(4)}"
+        self._lease = self._blank()
+        self._rival_seen: tuple[Json, int] = {}, 0
+
+    async def lead(self) -> Leadership:
+        self._lease = await self._api.get(LEASES, self._namespace, LEASE_NAME) or self._blank()
+        rival = self._rival()
+        if rival is None:
+            await self._write(spec=self._spec(self._identity))
+        return Leadership(rival, self._breaker())
+
+    async def share(self, breaker: Breaker) -> None:
+        marks = {**annotations(self._lease), BREAKER: msgspec.json.encode(breaker).decode()}
+        await self._write(metadata={**self._lease["metadata"], "annotations": marks})
+
+    async def resign(self) -> None:
+        if self._lease["spec"].get("holderIdentity") == self._identity:
+            await self._write(spec=self._spec(""))
+
+    def _rival(self) -> str | None:
+        """Time the holder by when it was last seen to renew, as its clock may be wrong."""
+        spec = self._lease["spec"]
+        holder: str = spec.get("holderIdentity", "")
+        if holder in ("", self._identity):
+            return None
+        if spec != self._rival_seen[0]:
+            self._rival_seen = spec, self._now_ms()
+        return holder if self._now_ms() - self._rival_seen[1] <= DURATION_SECONDS * 1000 else None
+
+    def _breaker(self) -> Breaker:
+        try:
+            return msgspec.json.decode(annotations(self._lease).get(BREAKER, "{}"), type=Breaker)
+        except msgspec.DecodeError:
+            return Breaker(tripped_at_ms=self._now_ms())
+
+    async def _write(self, **parts: Json) -> None:
+        # Replacing creates a missing Lease too, and unlike POST, RBAC can hold that to one name.
+        self._lease = await self._api.replace(LEASES, {**self._lease, **parts})
+
+    def _spec(self, holder: str) -> Json:
+        return {
+            "holderIdentity": holder,
+            "leaseDurationSeconds": DURATION_SECONDS,
+            "renewTime": micro_time(self._now_ms()),
+        }
+
+    def _blank(self) -> Json:
+        return {"metadata": {"name": LEASE_NAME, "namespace": self._namespace}, "spec": {}}

@@ -1,0 +1,72 @@
+"""A cluster that exists only in memory, so that the demo can reclaim."""
+
+from collections.abc import Callable, Collection
+
+from gpuwarden_schemas import Workload
+from gpuwarden_schemas._internal.errors import UserError
+from gpuwarden_schemas._internal.text import workload_label
+from gpuwarden_sinks.reclaim.answers import Reclaim, Veto
+from gpuwarden_sinks.reclaim.breaker import Breaker
+from gpuwarden_sinks.reclaim.cluster import Comeback, Leadership, Survey
+from gpuwarden_sinks.reclaim.judgement import Judgement
+from gpuwarden_sinks.reclaim.wording import moment
+
+
+class SimulatedCluster:
+    """`set_stopped(workload, stopped)` must take the simulated pods away, or bring them back."""
+
+    def __init__(
+        self, now_ms: Callable[[], int], set_stopped: Callable[[Workload, bool], object]
+    ) -> None:
+        self._now_ms = now_ms
+        self._set_stopped = set_stopped
+        self._breaker = Breaker()
+        self._warnings: dict[str, str] = {}
+        self._snoozes: dict[str, int] = {}
+        self._stopped: dict[str, Workload] = {}
+
+    async def lead(self) -> Leadership:
+        return Leadership(None, self._breaker)
+
+    async def share(self, breaker: Breaker) -> None:
+        self._breaker = breaker
+
+    async def resign(self) -> None:
+        """There is no other server."""
+
+    async def survey(self, judgement: Judgement, leaving: Collection[str]) -> Survey:
+        workload = judgement.workload
+        if (until_ms := self._snoozes.get(workload.key, 0)) > self._now_ms():
+            return Survey(workload, [Veto("snoozed", f"It is snoozed until {moment(until_ms)}.")])
+        pods = tuple(held.holding.holder.uid for held in judgement.held)
+        return Survey(workload, pods=pods, warning=self._warnings.get(workload.key, ""))
+
+    async def warn(self, survey: Survey, text: str) -> None:
+        self._warnings[survey.workload.key] = text
+
+    async def withdraw(self, workload: Workload, text: str) -> None:
+        self._warnings.pop(workload.key, None)
+
+    async def stop(self, survey: Survey, reclaim_id: str) -> None:
+        self._warnings.pop(survey.workload.key, None)
+        self._stopped[survey.workload.key] = survey.workload
+        self._set_stopped(survey.workload, True)
+
+    async def was_stopped(self, reclaim: Reclaim) -> bool:
+        return reclaim.workload.key in self._stopped
+
+    async def comeback(self, reclaim: Reclaim) -> Comeback | None:
+        return None
+
+    async def undo(self, workload: Workload, snooze_until_ms: int) -> str:
+        if workload.key not in self._stopped:
+            raise UserError(f"{workload_label(workload)} is not reclaimed. Check the name.")
+        self._snoozes[workload.key] = snooze_until_ms
+        self._set_stopped(self._stopped.pop(workload.key), False)
+        return "its simulated pods are back"
+
+    async def snooze(self, workload: Workload, until_ms: int | None) -> None:
+        self._snoozes[workload.key] = until_ms or 0
+
+    async def tell(self, workload: Workload, reason: str, text: str) -> None:
+        """The log says the same."""

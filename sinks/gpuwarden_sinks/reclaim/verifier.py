@@ -1,0 +1,155 @@
+"""Follows finished reclaims: do the GPUs stay released, and does that save anything?"""
+
+import logging
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from gpuwarden_schemas import DeviceState, NodeState
+from gpuwarden_schemas._internal.errors import UserError
+from gpuwarden_schemas._internal.text import duration
+from gpuwarden_sinks.reclaim import wording
+from gpuwarden_sinks.reclaim.answers import Entry
+from gpuwarden_sinks.reclaim.book import Gpu, Record
+from gpuwarden_sinks.reclaim.desk import Desk
+from gpuwarden_sinks.reclaim.judgement import has_worked, is_fresh
+from gpuwarden_sinks.reclaim.savings import HOUR_MS, Accrual
+
+log = logging.getLogger(__name__)
+
+GAP_MS_MAX = 300_000
+"""A longer time between two looks was not observed, and is not counted."""
+STUCK_AFTER_MS = 900_000
+
+
+class Verifier:
+    """Time counts only when a GPU was seen released at both ends of it."""
+
+    def __init__(self, desk: Desk) -> None:
+        self._desk = desk
+
+    async def review(self) -> None:
+        for id_ in [record.id for record in self._desk.book.records.values() if record.verifying]:
+            try:
+                async with self._desk.lock:
+                    await self._notice_comeback(self._desk.book.records[id_])
+            except UserError as error:
+                log.warning("%s", error)
+        async with self._desk.lock:
+            self._accrue()
+
+    async def _notice_comeback(self, record: Record) -> None:
+        desk = self._desk
+        if not record.verifying or (comeback := await desk.cluster.comeback(record)) is None:
+            return
+        record = replace(record, phase=comeback.phase, brought_back_by=comeback.by)
+        text = wording.ended(record)
+        entry = desk.entry(comeback.phase, text, record.workload)
+        desk.book.write(record.ended(entry.at_ms), entries=[entry])
+
+    def _accrue(self) -> None:
+        desk, now_ms = self._desk, self._desk.now_ms()
+        verifying = [record for record in desk.book.records.values() if record.verifying]
+        counted: set[tuple[str, str, int | None]] = set()
+        records: list[Record] = []
+        accruals: list[Accrual] = []
+        entries: list[Entry] = []
+        # A GPU that was reclaimed twice is still one GPU, and counts for the later reclaim.
+        for record in sorted(verifying, key=lambda record: -(record.reclaimed_at_ms or 0)):
+            mine = [g for g in record.devices if (g.node, g.uuid, g.instance) not in counted]
+            counted.update((gpu.node, gpu.uuid, gpu.instance) for gpu in mine)
+            record, earned = self._verify(replace(record, devices=tuple(mine)), now_ms)
+            if not record.found_stuck and (entry := self._stuck(record, now_ms)):
+                record.found_stuck = True
+                entries.append(entry)
+            records.append(record)
+            accruals += earned
+        if records:
+            desk.book.write(*records, entries=entries, accruals=accruals)
+        desk.metrics.released.inc(sum(each.released_gpu_ms for each in accruals) / HOUR_MS)
+        desk.metrics.saved.inc(sum(each.saved_nano_usd for each in accruals) / 1e9)
+
+    def _verify(self, record: Record, now_ms: int) -> tuple[Record, list[Accrual]]:
+        desk = self._desk
+        end_ms = (record.reclaimed_at_ms or 0) + round(desk.settings.verify_seconds * 1000)
+        held = desk.judge.index.held((record.cluster, record.workload.key))
+        is_back = any(each.holding.holder.uid not in record.pods for each in held)
+        devices = tuple(
+            replace(gpu, released=False, saving=False)
+            if is_back
+            else _look(gpu, desk.fleet.nodes.get(f"{record.cluster}/{gpu.node}"), record, now_ms)
+            for gpu in record.devices
+        )
+        observed = now_ms - record.verified_at_ms <= GAP_MS_MAX
+        earned = list(_earned(record, devices, min(now_ms, end_ms))) if observed else []
+        record = replace(record, devices=devices, verified_at_ms=max(now_ms, record.verified_at_ms))
+        for accrual in earned:
+            record.released_gpu_hours += accrual.released_gpu_ms / HOUR_MS
+            if not accrual.unpriced_gpu_ms:
+                record.saved_usd = (record.saved_usd or 0) + accrual.saved_nano_usd / 1e9
+        return record.ended(end_ms) if now_ms >= end_ms else record, earned
+
+    def _stuck(self, record: Record, now_ms: int) -> Entry | None:
+        waited_ms = now_ms - (record.reclaimed_at_ms or 0)
+        if waited_ms < STUCK_AFTER_MS:
+            return None
+        for node, _, holding in self._desk.judge.index.held((record.cluster, record.workload.key)):
+            if is_fresh(node, now_ms):
+                text = (
+                    f"Pod {holding.holder.name} still holds a GPU {duration(waited_ms)} after the "
+                    f"stop. Check its finalizers, and the controller of {record.workload.kind}."
+                )
+                return self._desk.entry("not_released", text, record.workload)
+        return None
+
+
+def _look(gpu: Gpu, node: NodeState | None, record: Record, now_ms: int) -> Gpu:
+    """A node that is merely silent or unknown may still be billed, so it proves nothing."""
+    if gpu.node_gone if node is None else node.facts is not None and node.facts.removed:
+        return replace(gpu, released=True, saving=True, node_gone=True)
+    devices = node.devices if node and is_fresh(node, now_ms) else ()
+    device = next((d for d in devices if (d.uuid, d.instance) == (gpu.uuid, gpu.instance)), None)
+    if device is None or device.holders_stale:
+        return replace(gpu, released=False, saving=False, node_gone=False)
+    released = all(holding.workload.key != record.workload.key for holding in device.holdings)
+    return replace(
+        gpu,
+        released=released,
+        saving=released and _is_used(device),
+        node_gone=False,
+        price_usd_per_hour=device.price_usd_per_hour,
+    )
+
+
+def _is_used(device: DeviceState) -> bool:
+    """Passing a GPU from one idle holder to the next saves nothing."""
+    if device.verdict == "warming":
+        return any(has_worked(device, holding.since_ms) for holding in device.holdings)
+    return device.verdict == "busy"
+
+
+def _earned(record: Record, devices: tuple[Gpu, ...], to_ms: int) -> Iterator[Accrual]:
+    """Yield one accrual for each model and price, at the price in force when the time began."""
+    if (span_ms := to_ms - record.verified_at_ms) <= 0:
+        return
+    accruals: dict[tuple[str, float | None], Accrual] = {}
+    for before, after in zip(record.devices, devices, strict=True):
+        if not (before.released and after.released):
+            continue
+        price = before.price_usd_per_hour
+        blank = Accrual(
+            cluster=record.cluster,
+            workload=record.workload,
+            team=record.team,
+            model=before.model,
+            from_ms=record.verified_at_ms,
+            to_ms=to_ms,
+        )
+        accrual = accruals.setdefault((before.model, price), blank)
+        gpu_ms = round(span_ms * before.share)
+        accrual.released_gpu_ms += gpu_ms
+        if price is None:
+            accrual.unpriced_gpu_ms += gpu_ms
+        elif before.saving and after.saving:
+            accrual.saved_nano_usd += round(price * 1e9 * span_ms / HOUR_MS)
+    yield from accruals.values()

@@ -1,0 +1,102 @@
+"""What a workload's people read about a reclaim, and the findings that carry it."""
+
+from collections.abc import Iterable, Iterator
+
+from gpuwarden_schemas import Finding, Severity
+from gpuwarden_schemas._internal.findings import finding_id
+from gpuwarden_schemas._internal.text import counted, dollars, duration, rfc3339, workload_label
+from gpuwarden_sinks.reclaim.answers import Reclaim
+from gpuwarden_sinks.reclaim.book import Record
+from gpuwarden_sinks.reclaim.breaker import Breaker
+from gpuwarden_sinks.reclaim.judgement import Judgement, reverted
+from gpuwarden_sinks.reclaim.owners import is_bare_pod
+
+NEWS_MS = 3_600_000
+"""How long the finding of something that has happened stays open."""
+
+
+def moment(at_ms: int) -> str:
+    return rfc3339(at_ms - at_ms % 1000)
+
+
+def warning(judgement: Judgement, due_at_ms: int, now_ms: int) -> str:
+    """What matters most comes first, because an Event cuts the text at 1 KiB."""
+    workload = judgement.workload
+    idle_ms = now_ms - max(held.device.verdict_since_ms for held in judgement.held)
+    verb = "evict" if is_bare_pod(workload) else "stop"
+    return (
+        f"gpuwarden will {verb} {workload_label(workload)} after {moment(due_at_ms)}. "
+        "Undo restores a spec, never lost progress or an evicted pod, so save your work. "
+        f"It has held {counted(judgement.gpus, 'GPU')} idle for over {duration(max(0, idle_ms))}"
+        f"{_price(judgement.cost_usd_per_hour)}. "
+        f"To keep it, use the GPUs, or run: gpuwarden reclaim snooze {workload.key}"
+    )
+
+
+def reclaimed(reclaim: Reclaim) -> str:
+    workload = reclaim.workload
+    held = f"which held {counted(reclaim.gpus, 'GPU')} idle{_price(reclaim.cost_usd_per_hour)}"
+    if is_bare_pod(workload):
+        return f"Evicted {workload_label(workload)}, {held}. It has no owner to restore it."
+    return (
+        f"Stopped {workload_label(workload)}, {held}. "
+        f"To restore its spec, though not its progress, run: gpuwarden reclaim undo {workload.key}"
+    )
+
+
+def ended(reclaim: Reclaim) -> str:
+    label, by = workload_label(reclaim.workload), reclaim.brought_back_by or "someone"
+    if reclaim.phase == "undone":
+        return f"The reclaim of {label} was undone, and it is snoozed."
+    if reclaim.phase == "resumed":
+        return f"{label} was started again by {by}."
+    return f"{label} is running again. {reverted(reclaim.workload, by).reason}"
+
+
+def tripped(cluster: str, breaker: Breaker) -> str:
+    return (
+        f"Reclaiming in cluster {cluster} has stopped: the breaker tripped after "
+        f"{counted(len(breaker.stops), 'reclaim')}. Check them with `gpuwarden reclaim list`, "
+        "then run `gpuwarden reclaim reset-breaker`."
+    )
+
+
+def findings(
+    cluster: str, records: Iterable[Record], breaker: Breaker, now_ms: int
+) -> Iterator[Finding]:
+    """Each phase is a finding of its own, so that receivers hear of each."""
+    if breaker.tripped_at_ms is not None:
+        yield _finding(cluster, "warning", breaker.tripped_at_ms, tripped(cluster, breaker))
+    for record in records:
+        if record.phase in ("announced", "stopping"):
+            yield _finding(cluster, "notice", record.announced_at_ms, record.warning, record)
+        elif record.phase in ("reclaimed", "undone", "reverted"):
+            done = record.phase == "reclaimed"
+            at_ms = (record.reclaimed_at_ms if done else record.ended_at_ms) or 0
+            if now_ms - at_ms < NEWS_MS:
+                summary = reclaimed(record) if done else ended(record)
+                yield _finding(cluster, "notice", at_ms, summary, record)
+
+
+def _finding(
+    cluster: str, severity: Severity, at_ms: int, summary: str, record: Record | None = None
+) -> Finding:
+    subject = (record.id, record.underway or record.phase) if record else ()
+    return Finding(
+        id=finding_id("reclaim", at_ms, cluster, *subject),
+        kind="reclaim",
+        severity=severity,
+        peak_severity=severity,
+        summary=summary,
+        cluster=cluster,
+        since_ms=at_ms,
+        opened_at_ms=at_ms,
+        updated_at_ms=at_ms,
+        workload=record.workload if record else None,
+        team=record.team if record else "",
+        cost_usd_per_hour=record.cost_usd_per_hour if record else None,
+    )
+
+
+def _price(usd_per_hour: float | None) -> str:
+    return " (unpriced)" if usd_per_hour is None else f" at {dollars(usd_per_hour)} an hour"
