@@ -106,7 +106,7 @@ def _check(value: object, kind: inspect.Type, place: str, origin: str) -> None:
                 f"{origin}: {place} is a secret, and does not belong in settings. "
                 'Write { file = "PATH" } or { env = "NAME" }.'
             )
-        if isinstance(choice, inspect.StructType) and isinstance(value, dict):
+        if isinstance(choice, inspect.StructType | inspect.DictType) and isinstance(value, dict):
             for key, item in value.items():
                 _check(item, _field(choice, key, place, origin), _join(place, key), origin)
         elif isinstance(choice, inspect.CollectionType) and isinstance(value, list):
@@ -122,6 +122,8 @@ def _check(value: object, kind: inspect.Type, place: str, origin: str) -> None:
 
 
 def _field(kind: inspect.Type, key: str, place: str, origin: str) -> inspect.Type:
+    if isinstance(table := _choices(kind)[0], inspect.DictType):
+        return table.value_type
     fields = _fields(kind)
     if key in fields:
         return fields[key]

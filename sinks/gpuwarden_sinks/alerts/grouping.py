@@ -30,6 +30,8 @@ TOPICS: Final[dict[FindingKind, Topic]] = {
     "stranded": "stranded",
     "reclaim": "reclaim",
 }
+FOUND_BY_SERVER: Final = ("stranded", "reclaim")
+"""A server that has just started needs a while to find these again."""
 _ABOUT_WORKLOADS: Final = ("waste", "stranded", "reclaim")
 SILENT_TOGETHER_MS: Final = 120_000
 # PagerDuty takes 255 characters, and a key may gain an onset, a severity and a counter.

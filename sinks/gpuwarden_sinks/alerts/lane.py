@@ -17,6 +17,7 @@ from gpuwarden_schemas._internal.text import counted
 from gpuwarden_sinks.alerts.alert import describe
 from gpuwarden_sinks.alerts.board import Board
 from gpuwarden_sinks.alerts.channel import CLOSING, Answer, Channel, Message
+from gpuwarden_sinks.alerts.grouping import FOUND_BY_SERVER
 from gpuwarden_sinks.alerts.outbox import Edits, Outbox, Sent
 from gpuwarden_sinks.alerts.plan import Change, plan
 from gpuwarden_sinks.alerts.settings import Route
@@ -27,8 +28,6 @@ log = logging.getLogger(__name__)
 
 _TICK_SECONDS: Final = 0.1
 _SUBJECTS_PER_STEP: Final = 200
-# The server finds these itself, and after a start it needs a while to find them again.
-_FOUND_BY_SERVER: Final = ("stranded", "reclaim")
 _FOUND_AGAIN_SETTLES: Final = 12
 
 
@@ -144,7 +143,7 @@ class Lane:
             change.refused = earlier.refused
             return
         change.due_at = now + change.settles * self._settle_seconds
-        if change.action in CLOSING and change.topic in _FOUND_BY_SERVER:
+        if change.action in CLOSING and change.topic in FOUND_BY_SERVER:
             found_at = (self._started_at or now) + _FOUND_AGAIN_SETTLES * self._settle_seconds
             change.due_at = max(change.due_at, found_at)
 

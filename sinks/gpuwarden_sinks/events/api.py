@@ -1,6 +1,7 @@
 """The three calls that Events and annotations need, paced, with their failures sorted."""
 
 import asyncio
+import logging
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection
@@ -17,6 +18,8 @@ from gpuwarden_schemas._internal.errors import UserError
 from gpuwarden_sinks.events.objects import ANNOTATION, Target
 from gpuwarden_sinks.fleet import Fleet
 from gpuwarden_sinks.pacing import Window
+
+log = logging.getLogger(__name__)
 
 REQUESTS_PER_SECOND_MAX: Final = 20
 _TIMEOUT_SECONDS: Final = 10
@@ -55,7 +58,7 @@ class Api:
 
     async def create(self, body: dict[str, Any]) -> None:
         # eventTime stays text: as a datetime it would lose the six digits that the API demands.
-        parts = {
+        parts: dict[str, Any] = {
             "metadata": ObjectMeta(**body["metadata"]),
             "regarding": ObjectReference(**body["regarding"]),
         }
@@ -92,7 +95,10 @@ class Api:
             code, message = error.status.code or 500, error.status.message or ""
             if code not in moot and not _is_gone(code, message):
                 self._results["failed"] += 1
-                raise _failure(code, message, right) from None
+                if code not in (400, 422):
+                    raise _failure(code, message, right) from None
+                log.error("Kubernetes refused a request for good: %s", message[:300])
+                return None
         except Exception as error:
             # lightkube passes on whatever its HTTP library raises, and has changed that library.
             self._results["failed"] += 1

@@ -16,6 +16,7 @@ from prometheus_client.registry import Collector
 from gpuwarden_schemas import Finding
 from gpuwarden_schemas._internal.findings import SEVERITY_RANK
 from gpuwarden_schemas._internal.kubernetes import KubernetesSettings
+from gpuwarden_sinks.alerts.grouping import FOUND_BY_SERVER
 from gpuwarden_sinks.events.api import Api, Away, Denied
 from gpuwarden_sinks.events.objects import Target, annotation, event, targets_of
 from gpuwarden_sinks.events.settings import EventSettings
@@ -26,7 +27,8 @@ from gpuwarden_sinks.store import StoreError
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS: Final = 0.1
-_DENIED_RETRY_SECONDS: Final = 30
+_DEFERRED_RETRY_SECONDS: Final = 30
+_FOUND_AGAIN_SECONDS: Final = 120
 _LOG_REPEAT_SECONDS: Final = 600
 _CLOCK_SKEW_MS: Final = 60_000
 _UNSURE: Final = ""
@@ -66,7 +68,8 @@ class Reporter(Part, Collector):
         self._targets: dict[str, tuple[Target, ...]] = {}
         self._queue = dict.fromkeys(self._written)
         self._urgent: set[Target] = set()
-        self._denied: set[Target] = set()
+        self._deferred: set[Target] = set()
+        self._started_at = time.monotonic()
         self._results: Counter[str] = Counter()
         self._logged_at: dict[type[Exception], float] = {}
         for finding in context.fleet.open.values():
@@ -93,7 +96,7 @@ class Reporter(Part, Collector):
         yield GaugeMetricFamily(
             "gpuwarden_event_backlog_objects",
             "Kubernetes objects whose Events or annotation may be behind their findings.",
-            len(self._queue.keys() | self._denied),
+            len(self._queue.keys() | self._deferred),
         )
 
     def _follow(self, finding: Finding) -> None:
@@ -118,8 +121,8 @@ class Reporter(Part, Collector):
         while True:
             now = time.monotonic()
             if now >= retry_at:
-                retry_at = now + _DENIED_RETRY_SECONDS
-                self._queue |= dict.fromkeys(self._denied)
+                retry_at = now + _DEFERRED_RETRY_SECONDS
+                self._queue |= dict.fromkeys(self._deferred)
             if now >= save_at:
                 save_at = now + 1
                 self._save()
@@ -137,16 +140,19 @@ class Reporter(Part, Collector):
             await asyncio.sleep(0)
 
     async def _take_one(self, api: Api) -> None:
-        target = self._urgent.pop() if self._urgent else next(iter(self._queue))
+        urgent = bool(self._urgent)
+        target = self._urgent.pop() if urgent else next(iter(self._queue))
         self._queue.pop(target, None)
-        self._denied.discard(target)
+        self._deferred.discard(target)
         try:
             await self._visit(api, target)
         except Denied as error:
-            self._denied.add(target)
+            self._deferred.add(target)
             self._log(error, f"Cannot write about {target.kind} {target.name}: {error}")
         except BaseException:
             self._queue[target] = None
+            if urgent:
+                self._urgent.add(target)
             raise
 
     async def _visit(self, api: Api, target: Target) -> None:
@@ -182,18 +188,25 @@ class Reporter(Part, Collector):
         for id_, told in list(written.findings.items()):
             if id_ in findings:
                 continue
+            last = fleet.resolved.get(id_)
+            if last is None and self._may_be_found_again(told.finding):
+                self._deferred.add(written.target)
+                continue
             if told.uid is not None and id_ not in fleet.open:
-                last = fleet.resolved.get(id_)
                 ended = last or replace(told.finding, resolved_at_ms=fleet.now_ms())
                 await api.create(event(written.target, told.uid, ended, self._instance))
             del written.findings[id_]
             self._unsaved.add(written.target)
 
+    def _may_be_found_again(self, finding: Finding) -> bool:
+        young = time.monotonic() - self._started_at < _FOUND_AGAIN_SECONDS
+        return young and finding.kind in FOUND_BY_SERVER
+
     async def _annotate(self, api: Api, written: Written, findings: Mapping[str, Finding]) -> None:
         by_uid: defaultdict[str, list[Finding]] = defaultdict(list)
         for id_, told in written.findings.items():
             if told.uid and self._settings.annotate_pods:
-                by_uid[told.uid].append(findings[id_])
+                by_uid[told.uid].append(findings.get(id_, told.finding))
         for uid in by_uid.keys() | written.annotations.keys():
             value = annotation(by_uid[uid]) if uid in by_uid else None
             if value == written.annotations.get(uid):
@@ -204,7 +217,7 @@ class Reporter(Part, Collector):
             self._unsaved.add(written.target)
             if not self._save() and not known:
                 del written.annotations[uid]
-                self._denied.add(written.target)
+                self._deferred.add(written.target)
                 continue
             await api.annotate(written.target, uid, value)
             if value is None:
