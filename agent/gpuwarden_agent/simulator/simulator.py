@@ -12,9 +12,7 @@ from random import Random
 
 from gpuwarden_agent.simulator import crowd, showcase
 from gpuwarden_agent.simulator.nodes import CLUSTER, Node
-from gpuwarden_schemas import Demand, Telemetry
-
-GPUS_DEFAULT = 100
+from gpuwarden_schemas import Demand, Telemetry, Workload
 
 
 class Simulator:
@@ -24,9 +22,7 @@ class Simulator:
     them. With `churn`, the pods of the other GPUs last minutes, and their nodes a few hours.
     """
 
-    def __init__(
-        self, now_ms: int, *, gpus: int = GPUS_DEFAULT, seed: int = 0, churn: bool = False
-    ) -> None:
+    def __init__(self, now_ms: int, *, gpus: int = 100, seed: int = 0, churn: bool = False) -> None:
         self._now_ms = now_ms
         self._random = Random(seed)
         self._request = showcase.waiting_request(now_ms)
@@ -47,6 +43,13 @@ class Simulator:
             yield from node.step(at_ms, interval_ms, minute, self._random)
         waiting = (self._request,) if at_ms >= self._request.since_ms else ()
         yield Demand(cluster=CLUSTER, at_ms=at_ms, requests=waiting)
+
+    def set_stopped(self, workload: Workload, stopped: bool) -> None:
+        """Take a workload's pods away from the next step on, or bring them back."""
+        for node in self.nodes:
+            for pod in node.pods:
+                if pod.job.name == workload.name and pod.job.workload() == workload:
+                    pod.job.stopped = stopped
 
 
 def _cut(node: Node, gpus: int) -> Node:

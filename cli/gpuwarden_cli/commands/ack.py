@@ -37,9 +37,7 @@ def command(
         for gpu in cleared:
             say(f"Cleared {_name(gpu)}: {'; '.join(gpu.reasons)}.")
         if not (result.sent or result.refused):
-            say(
-                f"{subject} has no latched fault. Only CRIT latches; WARN and HOT end by themselves."
-            )
+            say(f"{subject} has no latched fault. WARN and HOT end by themselves; only CRIT stays.")
     if result.refused:
         raise UserError(
             f"Cannot clear {', '.join(map(_name, result.refused))}: the row remap failure flag is "

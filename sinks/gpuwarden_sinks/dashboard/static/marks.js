@@ -20,6 +20,7 @@ export const SHAPES = {
   warming: (x, y, s) => `M${x} ${y + s / 2}h${s}v${s / 2}h${-s}z`,
   unknown: (x, y, s) => `M${x + s / 2} ${y}l${s / 2} ${s / 2}l${-s / 2} ${s / 2}l${-s / 2} ${-s / 2}z`,
   free: (x, y, s) => square(x + 0.5, y + 0.5, s - 1),
+  gap: (x, y, s) => square(x + 1, y + 1, s - 2),
   silent: (x, y, s) => `M${x} ${y + s * 0.4}h${s}v${s * 0.2}h${-s}z`,
   fault: (x, y, s) => `M${x + s * 0.2} ${y + s * 0.2}l${s * 0.6} ${s * 0.6}m0 ${-s * 0.6}l${-s * 0.6} ${s * 0.6}`,
 };

@@ -1,1 +1,130 @@
-export async function fragmentation() {}
+import { get } from "../api.js";
+import { h } from "../dom.js";
+import * as f from "../format.js";
+import { nodeLink } from "../links.js";
+import { mark } from "../marks.js";
+import * as p from "../parts.js";
+
+const NODES_MAX = 120;
+const SLOTS = {
+  free: { shape: "gap", label: "free" },
+  taken: { shape: "busy", label: "taken" },
+  idle: { shape: "idle", label: "taken, but idle" },
+  closed: { shape: "silent", label: "on a node that takes no work" },
+  sick: { shape: "fault", label: "CRIT" },
+};
+const STATES = {
+  stranded: { severity: "warning", why: "enough are free, but not together" },
+  short: { severity: "notice", why: "too few are free" },
+  fits: { severity: "info", why: "it waits for something other than GPUs" },
+};
+
+export async function fragmentation() {
+  const answer = await get("fragmentation");
+  const title = p.heading("Fragmentation", ["Free GPUs in a shape that nobody can use"]);
+  if (!answer.models.length) return [title, p.empty("No node has reported yet.")];
+  return [
+    title,
+    headline(answer),
+    p.card("Waiting requests", {}, waiting(answer)),
+    p.card("Gaps by node", { aside: "nodes with gaps first" }, gaps(answer)),
+    p.card("By model", { aside: "stranded: the share of free GPUs that requests of a size cannot use" }, models(answer)),
+  ];
+}
+
+function headline({ models: measures, waiting: requests, waiting_omitted: omitted }) {
+  const known = (name) => measures.map((measure) => measure[name]).filter((value) => value != null);
+  const sum = (name) => (known(name).length ? known(name).reduce((a, b) => a + b) : null);
+  const scattered = sum("scattered");
+  const cost = scattered ? `${f.hourly(sum("scattered_cost_usd_per_hour") || null)}; nothing queued fits them` : "Free, and too small for all that is queued";
+  const longest = Math.max(0, ...known("longest_wait_ms"));
+  return p.stats(
+    p.stat("Free", f.number(sum("free")), `of ${f.counted(sum("devices"), "device")}`),
+    p.stat("Largest block", f.number(Math.max(...known("largest_block"))), "Free together on one node"),
+    p.stat("Scattered", f.number(scattered), scattered == null ? "The queue is unknown" : cost, { alarming: scattered > 0 }),
+    p.stat("Waiting", f.number(requests.length + omitted), longest ? `Multi-GPU requests for up to ${f.duration(longest)}` : "No multi-GPU request waits"),
+  );
+}
+
+function waiting({ waiting: requests, waiting_omitted: omitted, without_demand: blind, holds, at_ms: nowMs }) {
+  const item = (request) => {
+    const { cluster, holder, workload, count, nodes, resource, state, plan } = request;
+    const size = `${count} × ${resource}${nodes > 1 ? ` on each of ${nodes} nodes` : ""}${request.needs_nvlink ? " with NVLink" : ""}`;
+    const facts = [`${f.number(request.free)} free`, `largest block ${request.largest_block}`, STATES[state].why];
+    return h(
+      "li",
+      { key: `${cluster}/${holder.namespace}/${holder.name}` },
+      h(`span.badge.severity-${STATES[state].severity}`, null, state),
+      h(
+        "div",
+        null,
+        h("p", null, h("b", null, f.workloadName(workload)), ` has waited ${f.duration(nowMs - request.since_ms)} for ${size}.`),
+        h("p.facts", null, facts.map((fact) => h("span", null, fact))),
+        plan && advice(cluster, plan),
+      ),
+    );
+  };
+  return [
+    requests.length ? h("ul.items", null, requests.map(item)) : !blind.length && p.empty("Nothing waits for a GPU."),
+    p.more(omitted, "request"),
+    holds.map(({ node, workload }) => p.note(`${node} is left to drain for ${f.workloadName(workload)}.`)),
+    blind.length > 0 && p.note(`The queue of ${blind.join(", ")} is unknown. Run `, p.code("gpuwarden cluster-agent"), " there."),
+  ];
+}
+
+function advice(cluster, { summary, steps }) {
+  const step = ({ action, workload, holder, node, to_node: to, gpus, reapable }) =>
+    h(
+      "li",
+      null,
+      action === "move"
+        ? [`Move ${holder.name} of `, p.workloadAnchor(cluster, workload), " from ", p.nodeAnchor(cluster, node), to && [" to ", p.nodeAnchor(cluster, to)]]
+        : ["Reclaim ", p.workloadAnchor(cluster, workload), " on ", p.nodeAnchor(cluster, node)],
+      h("span.second", null, ` ${f.counted(gpus, "GPU")}${action === "reclaim" && !reapable ? "; it has not opted in, so ask its owner" : ""}`),
+    );
+  return h("div.plan", null, h("p", null, h("b", null, "Plan: "), summary), steps.length > 0 && h("ol.steps", null, steps.map(step)));
+}
+
+function gaps({ nodes, nodes_omitted: omitted }) {
+  const tile = ({ cluster, node, model, free, cordoned, scattered, slots }) => {
+    const count = cordoned ? "cordoned" : `${free} ${scattered ? "scattered" : "free"}`;
+    return h(
+      "a.tile",
+      { key: `${cluster}/${node}/${model}`, href: nodeLink(cluster, node), title: node },
+      h("span.tile-head", null, h("b", null, node), h(scattered ? "span.badge.severity-warning" : "span.second", null, count)),
+      h("span.cells", null, slots.map(({ state }) => mark(SLOTS[state].shape, 17))),
+    );
+  };
+  const shown = nodes.slice(0, NODES_MAX);
+  const ofModel = (model) => [
+    h("h3.tiles-title", null, f.shortModel(model)),
+    h("div.tiles", { key: model }, shown.filter((node) => node.model === model).map(tile)),
+  ];
+  return [
+    h("ul.legend", null, Object.values(SLOTS).map(({ shape, label }) => h("li", null, mark(shape), label))),
+    [...new Set(shown.map(({ model }) => model))].map(ofModel),
+    p.more(omitted + nodes.length - shown.length, "node"),
+  ];
+}
+
+function models({ models: measures }) {
+  const several = new Set(measures.map(({ cluster }) => cluster)).size > 1;
+  const keyOf = ({ size, nvlink }) => `${size}${nvlink ? " with NVLink" : ""}`;
+  const all = measures.flatMap(({ sizes }) => sizes).filter(({ size }) => size > 1).sort((a, b) => a.size - b.size);
+  const sizes = [...new Set(all.map(keyOf))];
+  const row = (measure) => {
+    const stranded = (key) => measure.sizes.find((size) => keyOf(size) === key)?.stranded_ratio;
+    return {
+      key: `${measure.cluster}/${measure.model}`,
+      cells: [
+        p.twoLines(f.shortModel(measure.model), several && measure.cluster),
+        `${f.number(measure.free)} of ${f.number(measure.devices)}`,
+        f.number(measure.largest_block),
+        f.number(measure.scattered),
+        ...sizes.map((key) => p.meter(stranded(key), f.ratio(stranded(key)), "amber")),
+      ],
+    };
+  };
+  const names = ["Model", ">Free", ">Largest block", ">Scattered", ...sizes.map((key) => `>Stranded for ${key}`)];
+  return p.table(names, measures.map(row));
+}

@@ -1,0 +1,112 @@
+"""`gpuwarden demo`: a simulated fleet, with results in seconds and then a live dashboard."""
+
+import asyncio
+import os
+import sys
+import tempfile
+import threading
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from gpuwarden_cli.options import SERVER_ADDRESS, Config, Listen
+from gpuwarden_cli.settings import Settings
+from gpuwarden_cli.settings_loader import load_settings
+from gpuwarden_cli.terminal import print_json, say
+from gpuwarden_schemas._internal.errors import UserError
+from gpuwarden_schemas._internal.text import counted
+
+_TRY_THESE = ("status", "explain churn-study", "cost --by team", "insights", "fragmentation")
+
+
+def command(
+    gpus: Annotated[int, Option(min=8, max=100_000, metavar="N", help="Fleet size.")] = 100,
+    seed: Annotated[int, Option(metavar="N", help="The same seed gives the same fleet.")] = 0,
+    as_json: Annotated[bool, Option("--json", help="Print the report as JSON, and exit.")] = False,
+    listen: Listen = SERVER_ADDRESS,
+    kafka: Annotated[
+        str | None,
+        Option(metavar="HOST:PORT", help="Only publish the fleet's telemetry to these brokers."),
+    ] = None,
+    config: Config = None,
+) -> None:
+    """Try gpuwarden on a simulated fleet. It needs no GPU, and touches nothing real."""
+    from gpuwarden_cli.daemon import run_daemon
+
+    if as_json and kafka is not None:
+        raise UserError("With --kafka the demo only publishes, and has no report. Drop one flag.")
+    settings = load_settings(config, kafka=kafka)
+    if kafka is not None:
+        run_daemon(settings, _publish(settings, gpus, seed, listen))
+        return
+    with tempfile.TemporaryDirectory(prefix="gpuwarden-demo-") as folder:
+        if as_json:
+            asyncio.run(_report(gpus, seed, Path(folder)))
+        else:
+            run_daemon(settings, _serve(settings, gpus, seed, Path(folder), listen))
+
+
+async def _report(gpus: int, seed: int, folder: Path) -> None:
+    from gpuwarden_cli.daemon import new_registry
+    from gpuwarden_cli.demo import Demo
+
+    print_json(await Demo(gpus, seed, folder, new_registry()).live_through_past())
+
+
+async def _serve(settings: Settings, gpus: int, seed: int, folder: Path, listen: str) -> None:
+    from gpuwarden_cli.daemon import new_registry, serving
+    from gpuwarden_cli.demo import Demo
+    from gpuwarden_cli.report.text import print_report
+    from gpuwarden_cli.tokens import server_token
+    from gpuwarden_sinks.server import run_parts
+
+    registry = new_registry()
+    demo = Demo(gpus, seed, folder, registry)
+    parts = demo.server_parts()
+    routes = [route for part in parts for route in part.routes()]
+    waiting: str | None = "Simulating the past hours."
+    # The token is the user's own, in the usual place, so that `ack` and `reclaim undo` find it.
+    async with serving(listen, registry, lambda: waiting, routes, server_token(settings)) as url:
+        say(f"Simulating {counted(gpus, 'GPU')}. Every workload and price is made up.", "cyan")
+        print_report(await demo.live_through_past())
+        _invite(url, elsewhere=listen != SERVER_ADDRESS or bool(settings.http.url))
+        waiting = None
+        async with asyncio.TaskGroup() as group:
+            group.create_task(run_parts(parts, registry))
+            group.create_task(demo.live())
+
+
+async def _publish(settings: Settings, gpus: int, seed: int, listen: str) -> None:
+    from gpuwarden_agent.publisher import LosslessPublisher, Publisher
+    from gpuwarden_agent.simulator.simulator import Simulator
+    from gpuwarden_cli.daemon import new_registry, serving
+    from gpuwarden_cli.demo import clock_ms, live_steps, past_steps
+
+    registry, now_ms = new_registry(), clock_ms()
+    simulator = Simulator(now_ms, gpus=gpus, seed=seed)
+    publisher = Publisher(settings.kafka, registry, buffer_bytes=(64 << 20) + 2048 * gpus)
+    async with serving(listen, registry, publisher.not_ready), asyncio.TaskGroup() as group:
+        say(f"Publishing {counted(gpus, 'simulated GPU')} as the cluster `simulated`.")
+        async with LosslessPublisher(settings.kafka) as past:
+            for step in past_steps(now_ms, gpus):
+                for message in simulator.step(*step):
+                    await past.publish(message)
+        group.create_task(publisher.run())
+        async for step in live_steps(now_ms):
+            for message in simulator.step(*step):
+                publisher.publish(message)
+
+
+def _invite(url: str, *, elsewhere: bool) -> None:
+    say()
+    say(f"The dashboard is live at {url}. Ctrl-C stops it.", "bold")
+    say("In another terminal, try:")
+    for words in _TRY_THESE:
+        say(f"  gpuwarden {words}{f' --server {url}' if elsewhere else ''}")
+    # Without a display, webbrowser would start a text browser over this terminal.
+    display = sys.platform == "darwin" or os.getenv("DISPLAY") or os.getenv("WAYLAND_DISPLAY")
+    if display and sys.stdout.isatty():
+        import webbrowser
+
+        threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
