@@ -20,6 +20,8 @@ from gpuwarden_schemas import GpuSample, Holder
 from gpuwarden_schemas._base import GPUS_PER_NODE_MAX, HOLDERS_PER_DEVICE_MAX
 
 UNUSED_BELOW_MIB: Final = 100
+LOST: Final = "lost"
+"""A key among merged readings that marks the GPU as lost."""
 
 _EXPORTER_NAME: Final = re.compile(r"dcgm[-_]?exporter|^nvidia-dcgm")
 _NODE_LABELS: Final = ("kubernetes_node", "node", "nodename", "node_name", "k8s_node_name")
@@ -28,16 +30,16 @@ _NODE_LABELS: Final = ("kubernetes_node", "node", "nodename", "node_name", "k8s_
 class Series(NamedTuple):
     """What a series' labels say. `scraper` is the exporter's own pod, where Prometheus names it."""
 
-    cluster: str
     node: str
     uuid: str
-    index: int | None
-    minor: int | None
-    model: str
-    instance: int | None
-    profile: str
-    holder: Holder | None
-    scraper: str
+    index: int | None = None
+    model: str = ""
+    instance: int | None = None
+    profile: str = ""
+    minor: int | None = None
+    cluster: str = ""
+    holder: Holder | None = None
+    scraper: str = ""
 
 
 class Point(NamedTuple):
@@ -130,7 +132,7 @@ class LineParser:
             return None
         name, brace, rest = line.partition("{")
         if not brace and " " in name.strip():
-            return None
+            return None  # With no labels, it is about no GPU.
         labels, brace, tail = rest.rpartition("}")
         words = tail.split()
         if not brace or not 1 <= len(words) <= 2:
@@ -160,11 +162,33 @@ class Scrape:
         self._scrapers: set[str] = set()
 
     def add(self, series: Series, field: Field | None, value: float) -> None:
+        """Take in one value as the exporter gave it."""
+        if (device := self._device(series)) and field:
+            owner = device if field.key in DEVICE_KEYS else self._gpus[series.uuid][None]
+            field.store(value, owner.readings, self._dropped)
+
+    def merge(self, series: Series, readings: Readings) -> None:
+        """Take in values that `Field.store` has passed. The scrape may keep `readings`."""
+        device = self._device(series)
+        if device and series.instance is None and not device.readings:
+            device.readings = readings
+        elif device:
+            board = self._gpus[series.uuid][None]
+            for key, value in readings.items():
+                kept = (device if key in DEVICE_KEYS else board).readings
+                kept[key] = max(value, kept.get(key, value))
+
+    def readings_of(self, series: Series) -> Readings | None:
+        """Return what a device has so far, or None if it has not appeared."""
+        device = self._gpus.get(series.uuid, {}).get(series.instance)
+        return device.readings if device else None
+
+    def _device(self, series: Series) -> _Device | None:
         devices = self._gpus.get(series.uuid)
         if devices is None:
             if len(self._gpus) == GPUS_PER_NODE_MAX:
                 self._dropped["gpus"] += 1
-                return
+                return None
             devices = self._gpus[series.uuid] = {None: _Device(series)}
         device = devices.get(series.instance)
         if device is None:
@@ -175,9 +199,7 @@ class Scrape:
                 device.holders[key] = holder
             if series.scraper:
                 self._scrapers.add(series.scraper)
-        if field:
-            owner = device if field.key in DEVICE_KEYS else devices[None]
-            field.store(value, owner.readings, self._dropped)
+        return device
 
     @property
     def names_holders(self) -> bool:
@@ -214,9 +236,12 @@ class Scrape:
             model=board.series.model,
             holders=None if instances else self._holders(board, mapped),
             instances=instances,
+            lost=LOST in board.readings,
         )
 
     def _named(self, device: _Device) -> tuple[Holder, ...]:
+        if not device.holders:
+            return ()
         holders = (holder for _, holder in sorted(device.holders.items()))
         return tuple(holder for holder in holders if holder.name not in self._scrapers)
 

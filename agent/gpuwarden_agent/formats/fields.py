@@ -1,5 +1,6 @@
 """The DCGM fields that gpuwarden reads, and which of their values can be believed."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 from typing import Final
@@ -78,6 +79,22 @@ class Field:
         if value >= readings.get(self.key, value):
             readings[self.key] = value
 
+    def store_each(self, values: list[float], rows: list[Readings], dropped: Dropped) -> None:
+        """Do as `store` for each row's value, but quicker for a long run of ordinary ones."""
+        scale, key = self.scale, self.key
+        least, most = min(values), max(values)
+        ordinary = (
+            scale.low <= least <= most <= min(scale.cap or scale.high, 2.1e9)
+            and (least > 0 or not scale.zero_is_missing)
+            and not math.isnan(sum(values))
+            and not any(key in row for row in rows)
+        )
+        for value, row in zip(values, rows, strict=True):
+            if ordinary:
+                row[key] = value
+            else:
+                self.store(value, row, dropped)
+
 
 def _field(id: int, key: str, scale: Scale, short_name: str, names: str) -> Field:
     return Field(id, key, scale, short_name, tuple(f"DCGM_FI_{name}" for name in names.split()))
@@ -92,7 +109,7 @@ FIELDS: Final = (
     _field(1006, "fp64_ratio", RATIO, "FP64A", "PROF_PIPE_FP64_ACTIVE PROF_FP64_UTIL_RATIO"),
     _field(1009, "pcie_tx_bytes_per_second", BYTE_RATE, "PCITX", "PROF_PCIE_TX_BYTES"),
     _field(1010, "pcie_rx_bytes_per_second", BYTE_RATE, "PCIRX", "PROF_PCIE_RX_BYTES"),
-    _field(203, "gpu_util_percent", PERCENT, "GPUTL", "DEV_GPU_UTIL DEV_GPU_UTIL_RATIO"),
+    _field(203, "gpu_util_percent", PERCENT, "GPUTL", "DEV_GPU_UTIL"),
     _field(206, "encoder_percent", PERCENT, "ECUTL", "DEV_ENC_UTIL"),
     _field(207, "decoder_percent", PERCENT, "DCUTL", "DEV_DEC_UTIL"),
     _field(250, "memory_total_mib", CAPACITY, "FBTTL", "DEV_FB_TOTAL"),
@@ -133,8 +150,39 @@ FIELDS: Final = (
     _field(396, "row_remap_pending", FLAG, "RRP", "DEV_ROW_REMAP_PENDING"),
 )  # fmt: skip
 
+_BYTES: Final = Scale("", 2**46)
+# dcgm-exporter 4.9 and later name their units, which are new. `in_usual_units` converts them.
+_RESCALED: Final = (
+    ("DEV_FB_USED_BYTES", _BYTES, "memory_used_mib", 2**-20),
+    ("DEV_FB_FREE_BYTES", _BYTES, "memory_free_mib", 2**-20),
+    ("DEV_FB_RESERVED_BYTES", _BYTES, "memory_reserved_mib", 2**-20),
+    ("DEV_FB_CAPACITY_BYTES", Scale("", 2**46, zero_is_missing=True), "memory_total_mib", 2**-20),
+    ("DEV_GPU_ENERGY_JOULES_TOTAL", ENERGY, "energy_millijoules", 1000),
+    ("DEV_ENC_UTIL_RATIO", RATIO, "encoder_percent", 100),
+    ("DEV_DEC_UTIL_RATIO", RATIO, "decoder_percent", 100),
+)
+# The same name is a whole percentage in DCGM 4.6, and a true ratio afterwards.
+_EITHER_UTIL: Final = "DEV_GPU_UTIL_RATIO"
+RESCALED_FIELDS: Final = (
+    *(_field(0, name, scale, "", name) for name, scale, _, _ in _RESCALED),
+    _field(0, _EITHER_UTIL, PERCENT, "", _EITHER_UTIL),
+)
+_RESCALED_KEYS: Final = frozenset(field.key for field in RESCALED_FIELDS)
+
+
+def in_usual_units(readings: Readings) -> Readings:
+    """Return one device's readings with those of `RESCALED_FIELDS` under their usual keys."""
+    if _RESCALED_KEYS.isdisjoint(readings):
+        return readings
+    usual = {key: readings[name] * by for name, _, key, by in _RESCALED if name in readings}
+    if (util := readings.get(_EITHER_UTIL)) is not None:
+        is_ratio = bool(usual) or (util < 1 and util != 0)
+        usual["gpu_util_percent"] = min(util, 1) * 100 if is_ratio else util
+    return usual | readings
+
+
 BY_ID: Final = {field.id: field for field in FIELDS}
 BY_KEY: Final = {field.key: field for field in FIELDS}
-BY_NAME: Final = {name: field for field in FIELDS for name in field.names}
+BY_NAME: Final = {name: field for field in (*FIELDS, *RESCALED_FIELDS) for name in field.names}
 BY_SHORT_NAME: Final = {field.short_name: field for field in FIELDS}
 PROFILING_IDS: Final = frozenset(field.id for field in FIELDS if field.id > 1000)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Final
 
-from gpuwarden_agent.formats.fields import FIELDS, Readings
+from gpuwarden_agent.formats.fields import FIELDS, RESCALED_FIELDS, Readings, in_usual_units
 from gpuwarden_schemas import Counters, GpuSample, Holder, Load, MigSample
 from gpuwarden_schemas._base import INSTANCES_PER_GPU_MAX, NAME_LENGTH_MAX
 
@@ -21,7 +21,10 @@ _COUNTER_TYPES: Final = {
     key: bool if key.startswith("row_remap_") else int for key in Counters.__struct_fields__
 }
 
-DEVICE_KEYS: Final = frozenset({*_LOAD_KEYS, "memory_free_mib", "memory_reserved_mib"})
+DEVICE_KEYS: Final = frozenset(
+    {*_LOAD_KEYS, "memory_free_mib", "memory_reserved_mib"}
+    | {field.key for field in RESCALED_FIELDS if "ENERGY" not in field.key}
+)
 """The readings that a MIG instance has for itself. All others are the board's."""
 
 
@@ -47,6 +50,7 @@ def gpu_sample(
     lost: bool = False,
 ) -> GpuSample:
     """Return a physical GPU's sample."""
+    readings = in_usual_units(readings)
     counters = _typed(readings, _COUNTER_TYPES)
     return GpuSample(
         uuid=bounded(uuid),
@@ -66,7 +70,8 @@ def mig_sample(
     id: int, readings: Readings, *, profile: str = "", holders: tuple[Holder, ...] | None = None
 ) -> MigSample:
     """Return a MIG instance's sample. The board's readings among `readings` are left out."""
-    return MigSample(id=id, profile=bounded(profile), holders=holders, **_load(readings))
+    load = _load(in_usual_units(readings))
+    return MigSample(id=id, profile=bounded(profile), holders=holders, **load)
 
 
 def _typed(readings: Readings, types: dict[str, Any]) -> dict[str, Any]:

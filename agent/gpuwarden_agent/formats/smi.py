@@ -42,7 +42,14 @@ _ALIASES: Final = {
     "clocks_throttle_reasons.active": "clocks_event_reasons.active",
 }
 _POWER_STAND_INS: Final = ("power.draw.average", "power.draw.instant")
+_BY_LETTERS: Final = {
+    re.sub(r"[\W_]", "", name): _ALIASES.get(name, name)
+    for name in (*COLUMNS, *IDENTITY_COLUMNS, *_POWER_STAND_INS, *_ALIASES)
+}
 _FAULTS: Final = ("[GPU is lost]", "[GPU requires reset]")
+_BLANKS: Final = frozenset(
+    ("", "N/A", "Not Supported", "ERR!", "#N/A", "n/a", "NA", "NaN", "nan", "NULL", "null", "-")
+)
 _FLAGS: Final = {"No": 0.0, "Yes": 1.0}
 _NUMBER: Final = re.compile(r"([-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)\s*(\S*)")
 _HEX: Final = re.compile(r"0x[0-9a-fA-F]{1,16}")
@@ -69,12 +76,12 @@ class SmiRow(NamedTuple):
 def column_name(heading: str) -> str:
     """Return the present name of a column that is headed, say, `utilization.gpu [%]`."""
     name = re.sub(r"\s*[\[(].*", "", heading.strip()).lower()
-    return _ALIASES.get(name, name)
+    return _BY_LETTERS.get(re.sub(r"[\W_]", "", name), name)
 
 
 def is_missing(cell: str) -> bool:
     """Tell whether a cell is one of the many spellings of no value, such as `[Not Supported]`."""
-    return cell.startswith("[") or cell in ("", "N/A", "Not Supported", "ERR!", "NaN", "nan")
+    return cell.startswith("[") or cell in _BLANKS
 
 
 class RowParser:

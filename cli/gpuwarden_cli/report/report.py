@@ -9,6 +9,7 @@ report.print(as_json)
 from typing import get_args
 
 from gpuwarden_cli.pipeline import Pipeline
+from gpuwarden_cli.report.backtest import with_readable_times
 from gpuwarden_cli.report.shape import (
     DeviceRow,
     FindingRow,
@@ -22,13 +23,14 @@ from gpuwarden_cli.report.waste import Ledger
 from gpuwarden_cli.terminal import print_json
 from gpuwarden_schemas import DeviceState, Finding, NodeState, NodeUsage, Usage, Verdict
 from gpuwarden_schemas._internal.text import rfc3339
+from gpuwarden_sinks.backtest.backtest import Backtest
 from gpuwarden_sinks.totals import totals
 
 
 class Report:
     """Listens to a pipeline. Whoever feeds that may add `notes`, `skipped` and `dropped_values`."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
+    def __init__(self, pipeline: Pipeline, backtest: Backtest | None = None) -> None:
         self.notes: list[str] = []
         self.skipped: list[SkippedRows] = []
         self.dropped_values: dict[str, int] = {}
@@ -37,11 +39,17 @@ class Report:
         self._findings: dict[str, FindingRow] = {}
         self._opened_ms: dict[str, int] = {}
         self._span: tuple[int, int] | None = None
+        self._backtest = backtest
+        if backtest:
+            pipeline.on_tick.append(backtest.tick)
         pipeline.on_usage.append(self._on_usage)
         pipeline.fleet.on_finding.append(self._on_finding)
 
     def print(self, as_json: bool) -> None:
-        (print_json if as_json else print_report)(self.build())
+        if as_json:
+            print_json(self.build())
+        else:
+            print_report(self.build(), self._backtest.result() if self._backtest else None)
 
     def build(self) -> ReportData:
         """Return the report. The pipeline must have finished."""
@@ -59,6 +67,7 @@ class Report:
             waste=waste,
             findings=sorted(self._findings.values(), key=lambda f: (self._opened_ms[f.id], f.id)),
             devices=[_device_row(node, device) for node, device in devices],
+            backtest=with_readable_times(self._backtest.result()) if self._backtest else None,
             skipped=self.skipped,
             dropped_values=self.dropped_values,
             notes=self.notes,

@@ -4,15 +4,18 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Final
 
+from gpuwarden_cli.report.backtest import print_backtest
 from gpuwarden_cli.report.shape import DeviceRow, FindingRow, ReportData, SkippedRows, WasteRow
+from gpuwarden_cli.report.words import ROWS_MAX, hours, minute, percent, say_more
 from gpuwarden_cli.terminal import SEVERITY_STYLES, Cell, print_table, say, styled
+from gpuwarden_schemas import Verdict
 from gpuwarden_schemas._internal.findings import SEVERITY_RANK
 from gpuwarden_schemas._internal.text import counted, dollars, duration
+from gpuwarden_sinks.backtest.result import BacktestResult
 
-ROWS_MAX: Final = 15
 _FINDINGS_MAX: Final = 8
 _DEVICES_MAX: Final = 16
-_VERDICT_WORDS: Final = {
+_VERDICT_WORDS: Final[dict[Verdict, str]] = {
     "busy": "busy",
     "idle": "idle",
     "stalled": "stalled",
@@ -22,11 +25,13 @@ _VERDICT_WORDS: Final = {
 }
 
 
-def print_report(report: ReportData) -> None:
+def print_report(report: ReportData, backtest: BacktestResult | None) -> None:
     _print_answer(report)
     _print_waste(report)
     _print_findings(report.findings)
     _print_devices(report)
+    if backtest and (report.findings or report.totals.gpu_hours_by_verdict["busy"]):
+        print_backtest(backtest)
     notes = [*report.notes, *input_notes(report.skipped, report.dropped_values)]
     if notes:
         say()
@@ -48,26 +53,6 @@ def input_notes(skipped: Sequence[SkippedRows], dropped_values: dict[str, int]) 
     return notes
 
 
-def minute(rfc3339: str) -> str:
-    return rfc3339[:16].replace("T", " ")
-
-
-def hours(gpu_hours: float) -> str:
-    digits = 0 if gpu_hours >= 100 or not gpu_hours else 1 if gpu_hours >= 1 else 2
-    return "<0.01" if 0 < gpu_hours < 0.005 else f"{gpu_hours:,.{digits}f}"
-
-
-def say_more(count: int) -> None:
-    if count > 0:
-        say(f"... and {count:,} more; --json lists all.", "dim")
-
-
-def _percent(ratio: float | None) -> str | None:
-    if ratio is None:
-        return None
-    return f"{ratio:.1%}" if 0 < ratio < 0.1 else f"{ratio:.0%}"
-
-
 def _print_answer(report: ReportData) -> None:
     totals = report.totals
     fleet = f"{counted(totals.gpus_seen, 'GPU')} on {counted(totals.nodes_seen, 'node')}"
@@ -81,7 +66,7 @@ def _print_answer(report: ReportData) -> None:
     say()
     by_verdict = totals.gpu_hours_by_verdict
     if totals.idle_gpu_hours:
-        share = _percent(totals.idle_gpu_hours / totals.held_gpu_hours)
+        share = percent(totals.idle_gpu_hours / totals.held_gpu_hours)
         cost = "" if totals.idle_cost_usd is None else f", costing {dollars(totals.idle_cost_usd)}"
         say(f"Held but idle: {hours(totals.idle_gpu_hours)} GPU-hours{cost}.", "bold")
         say(f"That is {share} of the {hours(totals.held_gpu_hours)} GPU-hours that were held.")
@@ -89,7 +74,7 @@ def _print_answer(report: ReportData) -> None:
         say("No GPU was held and idle.", "bold")
     else:
         say("No GPU was held and observed for long enough to tell idle from busy.", "bold")
-    spent = {words: by_verdict[key] for key, words in _VERDICT_WORDS.items()}  # type: ignore[index]
+    spent = {words: by_verdict[key] for key, words in _VERDICT_WORDS.items()}
     if parts := [f"{hours(value)} {words}" for words, value in spent.items() if value]:
         cost = "" if totals.cost_usd is None else f" ({dollars(totals.cost_usd)})"
         say(f"All GPU-hours{cost}: {', '.join(parts)}.")
@@ -123,8 +108,8 @@ def _print_waste_table(title: str, rows: list[WasteRow], priced: bool) -> None:
                 row.name or "(none)",
                 hours(row.idle_gpu_hours),
                 *[dollars(row.idle_cost_usd)] * priced,
-                _percent(row.idle_gpu_hours / row.held_gpu_hours),
-                _percent(row.activity_ratio),
+                percent(row.idle_gpu_hours / row.held_gpu_hours),
+                percent(row.activity_ratio),
                 counted(row.idle_devices_at_end, "GPU") if row.idle_devices_at_end else None,
             ]
             for row in rows[:ROWS_MAX]
@@ -197,7 +182,7 @@ def _device_cells(device: DeviceRow) -> list[Cell]:
         or None,
         ", ".join(holders[:2]) + (f" +{len(holders) - 2}" if holders[2:] else "") or None,
         styled(device.verdict, "yellow" if device.verdict in ("idle", "stalled") else ""),
-        _percent(device.activity_ratio),
+        percent(device.activity_ratio),
         device.workload_class,
         styled(device.health, "" if device.health == "OK" else "bold red"),
     ]

@@ -1,0 +1,1 @@
+"""Telemetry from the past: files, a Prometheus, or what Kafka has kept."""

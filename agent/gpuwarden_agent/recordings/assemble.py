@@ -1,0 +1,142 @@
+"""Rows in order of time, into one sample for each node and moment."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Final
+
+from msgspec.structs import replace
+
+from gpuwarden_agent.formats.exporter import Scrape, Series
+from gpuwarden_agent.formats.fields import Readings
+from gpuwarden_agent.recordings.context import UNNAMED_NODE, Context, Row
+from gpuwarden_schemas import GpuSample, NodeSample
+from gpuwarden_schemas._base import GPUS_PER_NODE_MAX
+
+EXPORTER: Final = "exporter"
+
+_SPREAD_MS: Final = 2000
+"""A tool takes its time from GPU to GPU, so the rows of one round may lie this far apart."""
+_LABELS_AWAY_MS: Final = 120_000
+_GAPS_KEPT: Final = 16
+_LOOKAHEAD_SAMPLES: Final = 50_000
+_INTERVAL_MS_USUAL: Final = 10_000
+_INTERVAL_MS_MAX: Final = 300_000
+"""A reading says little of the time around it, so rarer samples leave time unobserved."""
+
+_NodeKey = tuple[str, str]
+
+
+@dataclass(slots=True)
+class _Round:
+    node: _NodeKey
+    at_ms: int
+    scrape: Scrape
+
+
+@dataclass(slots=True)
+class _Node:
+    gaps_ms: deque[int]
+    at_ms: int | None = None
+    named_at_ms: int | None = None
+    listed: list[GpuSample] = field(default_factory=list)
+
+
+def assemble(rows: Iterable[Row], source: str, context: Context) -> Iterator[NodeSample]:
+    """Yield samples in order of time, each with the interval that its node shows around it."""
+    rounds = _rounds(rows, source == EXPORTER, context)
+    first, usual_ms = _look_ahead(rounds)
+    usual_ms = usual_ms or context.interval_ms or _INTERVAL_MS_USUAL
+    most_ms = max(_INTERVAL_MS_MAX, context.interval_ms or 0)
+    nodes: dict[_NodeKey, _Node] = {}
+    names_holders = False
+    for round_ in chain(first, rounds):
+        node = nodes.get(round_.node)
+        if node is None:
+            node = nodes[round_.node] = _Node(deque([usual_ms] * _GAPS_KEPT, _GAPS_KEPT))
+        if node.at_ms is not None:
+            node.gaps_ms.append(round_.at_ms - node.at_ms)
+        node.at_ms = round_.at_ms
+        gpus = round_.scrape.gpus()
+        if source != EXPORTER:
+            gpus = _with_absent(gpus, node)
+        elif round_.scrape.names_holders:
+            names_holders, node.named_at_ms = True, round_.at_ms
+        elif names_holders and not _lately_named(node, round_.at_ms):
+            gpus = [_with_no_holder(gpu) for gpu in gpus]
+        yield NodeSample(
+            cluster=round_.node[0] or context.cluster,
+            node=round_.node[1] or UNNAMED_NODE,
+            at_ms=round_.at_ms,
+            interval_ms=min(_usual(node.gaps_ms), most_ms),
+            source=source,
+            gpus=tuple(gpus),
+        )
+
+
+def _rounds(rows: Iterable[Row], by_metric: bool, context: Context) -> Iterator[_Round]:
+    waiting: deque[_Round] = deque()
+    latest: dict[_NodeKey, _Round] = {}
+    for at_ms, series, readings in rows:
+        while waiting and at_ms - waiting[0].at_ms > _SPREAD_MS:
+            yield waiting.popleft()
+        key = series.cluster, series.node
+        round_ = latest.get(key)
+        if round_ is None or (
+            at_ms != round_.at_ms and _is_over(round_, at_ms, series, readings, by_metric)
+        ):
+            round_ = latest[key] = _Round(key, at_ms, Scrape(context.dropped))
+            waiting.append(round_)
+        round_.scrape.merge(series, readings)
+    yield from waiting
+
+
+def _is_over(
+    round_: _Round, at_ms: int, series: Series, readings: Readings, by_metric: bool
+) -> bool:
+    if at_ms - round_.at_ms > _SPREAD_MS:
+        return True
+    held = round_.scrape.readings_of(series)
+    return held is not None and not (by_metric and held.keys().isdisjoint(readings))
+
+
+def _look_ahead(rounds: Iterator[_Round]) -> tuple[list[_Round], int | None]:
+    """Read far enough to know the interval, so that an outage at the start is not taken for it."""
+    first: list[_Round] = []
+    seen_at_ms: dict[_NodeKey, int] = {}
+    gaps_ms = []
+    for round_ in rounds:
+        first.append(round_)
+        if round_.node in seen_at_ms:
+            gaps_ms.append(round_.at_ms - seen_at_ms[round_.node])
+        seen_at_ms[round_.node] = round_.at_ms
+        if len(gaps_ms) >= 4 * _GAPS_KEPT or len(first) >= _LOOKAHEAD_SAMPLES:
+            break
+    return first, _usual(gaps_ms) if gaps_ms else None
+
+
+def _usual(gaps_ms: Iterable[int]) -> int:
+    # Above the median: where two jobs scrape one exporter, half of the gaps may be tiny.
+    ordered = sorted(gaps_ms)
+    return ordered[(len(ordered) - 1) * 3 // 4]
+
+
+def _lately_named(node: _Node, at_ms: int) -> bool:
+    """Tell a failed call to the kubelet, which passes, from the end of a node's last pod."""
+    return node.named_at_ms is not None and at_ms - node.named_at_ms <= _LABELS_AWAY_MS
+
+
+def _with_no_holder(gpu: GpuSample) -> GpuSample:
+    if gpu.instances:
+        return replace(gpu, instances=tuple(replace(mig, holders=()) for mig in gpu.instances))
+    return replace(gpu, holders=())
+
+
+def _with_absent(gpus: list[GpuSample], node: _Node) -> list[GpuSample]:
+    """List a GPU without readings for one round, so that a broken row ends no holding."""
+    present = {gpu.uuid for gpu in gpus}
+    absent = [gpu for gpu in node.listed if gpu.uuid not in present]
+    node.listed = gpus
+    blanks = [GpuSample(uuid=gpu.uuid, index=gpu.index, model=gpu.model) for gpu in absent]
+    return [*gpus, *blanks][:GPUS_PER_NODE_MAX]

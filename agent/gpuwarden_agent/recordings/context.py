@@ -1,0 +1,59 @@
+"""What all readers share: the user's hints, and the account of what was left out."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Final, NamedTuple
+
+from gpuwarden_agent.formats.exporter import Series
+from gpuwarden_agent.formats.fields import Dropped, Readings
+from gpuwarden_schemas import Telemetry
+
+UNNAMED_NODE: Final = "recorded-host"
+_LINES_KEPT: Final = 5
+_REASONS_KEPT: Final = 8
+
+Row = tuple[int, Series, Readings]
+"""Some of one device's readings at one time, in milliseconds."""
+
+
+class Delivery(NamedTuple):
+    """A message, and when a broker stored it if one did."""
+
+    message: Telemetry
+    broker_ms: int | None = None
+
+
+@dataclass
+class Skips:
+    """How many rows were skipped for one reason, and the first of their lines."""
+
+    count: int = 0
+    lines: list[int] = field(default_factory=list)
+
+
+@dataclass
+class Context:
+    """`progress` is called with what is being done and the share done, where that is known."""
+
+    cluster: str = "default"
+    columns: tuple[str, ...] = ()
+    interval_ms: int | None = None
+    gpus: int | None = None
+    progress: Callable[[str, float | None], None] = lambda doing, share: None
+    skipped: dict[str, dict[str, Skips]] = field(default_factory=dict)
+    dropped: Dropped = field(default_factory=Counter)
+    notes: list[str] = field(default_factory=list)
+
+    def skip(self, source: str, line: int | None, reason: str) -> None:
+        reasons = self.skipped.setdefault(source, {})
+        if reason not in reasons and len(reasons) >= _REASONS_KEPT:
+            reason = "for other reasons"
+        skips = reasons.setdefault(reason, Skips())
+        skips.count += 1
+        if line is not None and len(skips.lines) < _LINES_KEPT:
+            skips.lines.append(line)
+
+    def note(self, sentence: str) -> None:
+        if sentence not in self.notes and len(self.notes) < 100:
+            self.notes.append(sentence)

@@ -1,0 +1,209 @@
+"""Logs of `nvidia-smi --query-gpu=... --format=csv`."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+from typing import Final, NamedTuple
+
+from gpuwarden_agent.formats.exporter import LOST, Series
+from gpuwarden_agent.formats.samples import bounded
+from gpuwarden_agent.formats.smi import SmiRow, is_missing
+from gpuwarden_agent.recordings.csv_order import Order, order_by_times
+from gpuwarden_agent.recordings.csv_table import Table
+from gpuwarden_agent.recordings.shelf import Shelf
+from gpuwarden_agent.recordings.text import Text
+from gpuwarden_agent.recordings.times import Rounds, is_day_first, parse_stamp
+from gpuwarden_schemas._internal.text import counted
+
+_ROWS_STUDIED: Final = 1000
+_INTERVAL: Final = "--interval SECONDS, the time between two rows of one GPU"
+_ORDER: Final = "Add --gpus N, the number of GPUs in each round"
+
+
+class _Entry(NamedTuple):
+    """A row, or with no `row` the place of a broken one. `block` counts the headers above it."""
+
+    line: int
+    block: int
+    row: SmiRow | None = None
+    at_ms: int = 0
+    host: str = ""
+
+
+class SmiLog:
+    """One file. `nodes` is shared among files, so that a rotated log stays on its node."""
+
+    def __init__(self, text: Text, node: str, nodes: dict[str, str]) -> None:
+        self._text = text
+        self._context = text.context
+        self._node = node
+        self._nodes = nodes
+        self._uuids: dict[object, str] = {}
+        self._lines = [line for line in text.head_lines()[:_ROWS_STUDIED] if line]
+        self._table = self._first_table()
+        self._day_first: bool | None = None
+        self._dated = self._has_times()
+
+    def read(self, shelf: Shelf) -> None:
+        spool = (shelf.dated if self._dated else shelf.undated)["nvidia-smi"]
+        remedy = _INTERVAL
+        if not self._table.names_gpus and not self._context.gpus:
+            remedy += ", and --gpus N if there are several"
+        rounds = Rounds(self._text, remedy)
+        latest_ms: dict[Series, int] = {}
+        entries = self._entries()
+        for entry in entries if self._table.names_gpus else self._numbered(entries):
+            if (row := entry.row) is None:
+                continue
+            if (series := self._series(row, entry.host)) is None:
+                self._text.skip(entry.line, "it does not say which GPU it is about")
+                continue
+            at_ms = entry.at_ms if self._dated else rounds.time_of(series[:2], entry.line)
+            if latest_ms.get(series) == at_ms:
+                self._text.skip(entry.line, "it repeats the time of the GPU's row before")
+                continue
+            latest_ms[series] = at_ms
+            spool.add_row(at_ms, series, row.readings | {LOST: 1} if row.lost else row.readings)
+        if not latest_ms:
+            given = "--columns" if self._context.columns else "the header"
+            raise self._text.nothing_read(f"Check that {given} names every cell, in order")
+
+    def _first_table(self) -> Table:
+        headed = next(filter(None, map(Table.headed_by, self._lines)), None)
+        if self._context.columns:
+            named = Table.named(self._context.columns, self._lines[:100])
+            return headed if headed and headed.known >= named.known else named
+        if headed is None:
+            raise self._text.error(
+                1,
+                "no header names an nvidia-smi field such as utilization.gpu. Add --columns with "
+                "the list that followed --query-gpu=, such as timestamp,index,utilization.gpu",
+            )
+        return headed
+
+    def _has_times(self) -> bool:
+        table = self._table
+        if table.time is None:
+            return False
+        rows = [
+            cells for line in self._lines if len(cells := table.cells(line)) == len(table.names)
+        ]
+        stamps = [row[table.time] for row in rows if any(map(str.isdigit, row[table.time]))]
+        self._day_first = is_day_first(stamps)
+        failures = []
+        for stamp in stamps:
+            try:
+                parse_stamp(stamp, self._day_first)
+            except ValueError as error:
+                failures.append((stamp, error))
+        if len(failures) <= len(stamps) // 2:
+            return True
+        stamp, cause = failures[len(failures) > 1]
+        if self._context.interval_ms is None:
+            line = next(n for n, line in enumerate(self._text.head_lines(), 1) if stamp in line)
+            raise self._text.error(
+                line,
+                f"{cause}: {stamp[:40]}. Write times as 2026-03-01 08:00:00, or pass over them "
+                f"with {_INTERVAL}",
+            )
+        self._context.note(
+            f"The times in {self._text.name} are unreadable, so --interval dates it."
+        )
+        return False
+
+    def _entries(self) -> Iterator[_Entry]:
+        last_cells: deque[str] = deque(maxlen=32)
+        block = 0
+        for number, line in self._text.lines():
+            if not line.strip(',;|" \t'):
+                continue
+            cells = self._table.cells(line)
+            try:
+                if number == self._text.unterminated_line and _is_cut(cells[-1], last_cells):
+                    raise ValueError("it is cut off")
+                entry = self._entry(number, block, cells)
+            except ValueError as error:
+                looks_like_row = line.lstrip('"')[:1].isdigit() or line.startswith("GPU-")
+                if headed := Table.headed_by(line):
+                    block += 1
+                    self._table = headed if headed.known >= self._table.known else self._table
+                elif looks_like_row or (last_cells and not line.startswith("#")):
+                    self._text.skip(number, str(error))
+                    yield from [_Entry(number, block)] * looks_like_row
+                continue
+            last_cells.append(cells[-1])
+            yield entry
+
+    def _entry(self, number: int, block: int, cells: list[str]) -> _Entry:
+        table = self._table
+        row = table.parser.parse(cells, self._context.dropped)
+        at_ms = 0
+        if self._dated:
+            at_ms = parse_stamp("" if table.time is None else cells[table.time], self._day_first)
+        host = cells[table.names.index("hostname")] if "hostname" in table.names else ""
+        return _Entry(number, block, row, at_ms, "" if is_missing(host) else bounded(host))
+
+    def _numbered(self, entries: Iterator[_Entry]) -> Iterator[_Entry]:
+        """Give each row its place in its round as an index."""
+        first = list(islice(entries, _ROWS_STUDIED))
+        gpus, parted_by_ms = self._order([entry for entry in first if entry.row])
+        waiting: list[_Entry] = []
+        for entry in chain(first, entries):
+            if parted_by_ms is not None:
+                if entry.row is None:
+                    continue
+                if waiting and abs(entry.at_ms - waiting[-1].at_ms) > parted_by_ms:
+                    self._skip_round(waiting, gpus)
+            waiting.append(entry)
+            if len(waiting) == gpus:
+                for index, (line, block, row, at_ms, host) in enumerate(waiting):
+                    yield _Entry(line, block, row and row._replace(index=index), at_ms, host)
+                waiting.clear()
+        self._skip_round(waiting, gpus)
+
+    def _skip_round(self, entries: list[_Entry], gpus: int) -> None:
+        for entry in entries:
+            if entry.row:
+                self._text.skip(entry.line, f"its round lacks one of the {gpus} GPUs")
+        entries.clear()
+
+    def _order(self, entries: list[_Entry]) -> Order:
+        given = self._context.gpus
+        found = order_by_times([entry.at_ms for entry in entries]) if self._dated else None
+        if given:
+            return found if found and found.gpus == given else Order(given)
+        blocks = len({entry.block for entry in entries})
+        if not self._dated and (blocks < 3 or len(entries) < 2 * blocks):
+            found = Order(1)
+        if found is None:
+            raise self._text.error(
+                entries[0].line, f"no column says which GPU a row is about. {_ORDER}"
+            )
+        if found.gpus > 1 or not (self._dated or blocks == len(entries)):
+            self._context.note(
+                f"No column of {self._text.name} names the GPU. By the order of its rows it has "
+                f"{counted(found.gpus, 'GPU')}; --gpus N says otherwise."
+            )
+        return found
+
+    def _series(self, row: SmiRow, host: str) -> Series | None:
+        place = row.bus_id or ("" if row.index is None else str(row.index))
+        if row.uuid:
+            self._uuids[host, place] = row.uuid
+            return Series(host or self._node_of(row.uuid), row.uuid, row.index, row.model)
+        if not place:
+            return None
+        # A GPU that fell off the bus may no longer give its UUID.
+        uuid = self._uuids.get((host, place), f"gpu-{place}")
+        return Series(host or self._nodes.get(uuid, self._node), uuid, row.index, row.model)
+
+    def _node_of(self, uuid: str) -> str:
+        return self._nodes.setdefault(uuid, self._node)
+
+
+def _is_cut(cell: str, earlier: Sequence[str]) -> bool:
+    """Tell whether a last cell with no line end is only the start of one like those before."""
+    if not earlier or cell in earlier:
+        return False
+    lost_its_unit = not cell[-1:].isalpha() and all(other[-1:].isalpha() for other in earlier)
+    return (lost_its_unit and not is_missing(cell)) or any(o.startswith(cell) for o in earlier)

@@ -1,0 +1,100 @@
+"""Times as logs and people write them. A time with no zone is in UTC."""
+
+import re
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from typing import Final
+
+from gpuwarden_agent.recordings.text import Text
+from gpuwarden_schemas._internal.errors import UserError
+
+LATEST_MS: Final = 4_102_444_800_000  # The year 2100.
+_DAY_MS: Final = 86_400_000
+_UNIT_MS: Final = {"s": 1000, "m": 60_000, "h": 3_600_000, "d": _DAY_MS, "w": 7 * _DAY_MS}
+_STAMP: Final = re.compile(
+    r"(\d{1,4})([-/.])(\d\d?)\2(\d{1,4})[T_,\s]+(\d\d?)(:\d\d:\d\d(?:[.,]\d+)?)"
+    r"\s*([AP]M)?\s*(Z|UTC|[-+]\d\d:?\d\d|[-+]\d\d)?",
+    re.IGNORECASE | re.ASCII,
+)
+_EPOCH_COUNT: Final = re.compile(r"\d{9,19}([.,]\d+)?", re.ASCII)
+
+
+def epoch_ms(count: float, small_unit_ms: int = 1000) -> int:
+    """Return a Unix time in any unit, which its size tells from 1973 on, or raise ValueError."""
+    units = ((1e17, 1e-6), (1e14, 1e-3), (1e11, 1), (1e8, 1000))
+    at_ms = count * next((unit for least, unit in units if count >= least), small_unit_ms)
+    if not 0 <= at_ms < LATEST_MS:
+        raise ValueError("its time is impossible")
+    return round(at_ms)
+
+
+def is_day_first(stamps: Iterable[str]) -> bool | None:
+    """Tell how dates that end in the year begin, or return None where nothing shows it."""
+    for stamp in stamps:
+        if (parts := _STAMP.fullmatch(stamp)) and len(parts[1]) < 3:
+            if parts[2] == "." or int(parts[1]) > 12:
+                return True
+            if int(parts[3]) > 12:
+                return False
+    return None
+
+
+def parse_stamp(stamp: str, day_first: bool | None = None) -> int:
+    """Return a log's date and time in milliseconds, or raise ValueError."""
+    parts = _STAMP.fullmatch(stamp)
+    if not parts:
+        if _EPOCH_COUNT.fullmatch(stamp):
+            return epoch_ms(float(stamp.replace(",", ".")))
+        raise ValueError("its timestamp is not a date and a time with seconds")
+    first, _, second, third, hour, rest, half, zone = parts.groups()
+    if len(first) == 4:
+        year, month, day = first, second, third
+    elif day_first is None and int(first) != int(second):
+        raise ValueError("its date could start with the day or with the month")
+    else:
+        year = third if len(third) == 4 else f"20{third}"
+        month, day = (second, first) if day_first else (first, second)
+    if half:
+        hour = str(int(hour) % 12 + 12 * (half.upper() == "PM"))
+    offset = zone if zone and zone[0] in "+-" else "Z"
+    try:
+        moment = datetime.fromisoformat(f"{year}-{month:0>2}-{day:0>2}T{hour:0>2}{rest}{offset}")
+    except ValueError:
+        raise ValueError("its time is impossible") from None
+    return epoch_ms(moment.timestamp())
+
+
+def parse_moment(flag: str, text: str, now_ms: int) -> int:
+    """Return the time that a flag gives as a span before now, such as `7d`, or as a date."""
+    if re.fullmatch(r"(\d{1,9}(\.\d+)?[smhdw])+", text):
+        spans = re.findall(r"([\d.]+)(\w)", text)
+        return max(0, now_ms - round(sum(float(count) * _UNIT_MS[unit] for count, unit in spans)))
+    try:
+        moment = datetime.fromisoformat(text)
+        return epoch_ms(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp())
+    except ValueError:
+        raise UserError(
+            f"{flag} {text} is not a time. Write a span such as 7d, 12h or 90m, or a time in UTC "
+            "such as 2026-03-01 or 2026-03-01T08:00."
+        ) from None
+
+
+class Rounds:
+    """Dates a log that has no times: a round ends where a device comes again."""
+
+    def __init__(self, text: Text, remedy: str) -> None:
+        self._text = text
+        self._remedy = remedy
+        self._at_ms = 0
+        self._seen: set[object] = set()
+
+    def time_of(self, device: object, line: int) -> int:
+        if device in self._seen:
+            if (interval_ms := self._text.context.interval_ms) is None:
+                raise self._text.error(line, f"the rows have no times. Add {self._remedy}")
+            self._at_ms += interval_ms
+            if self._at_ms >= LATEST_MS:
+                raise self._text.error(line, "the log would last over a century. Check --interval")
+            self._seen.clear()
+        self._seen.add(device)
+        return self._at_ms
