@@ -132,7 +132,10 @@ class _Formatter(logging.Formatter):
 
 
 class _Repeats(logging.Filter):
-    """Lets a library say the same thing once a minute. Kafka clients retry ten times a second."""
+    """Lets a library say the same thing once a minute: Kafka clients retry ten times a second.
+
+    Our own records ask for the same with `extra={"once_a_minute": True}`.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -140,7 +143,7 @@ class _Repeats(logging.Filter):
         self._said: set[str] = set()
 
     def filter(self, record: logging.LogRecord) -> bool:
-        if record.name.startswith("gpuwarden"):
+        if record.name.startswith("gpuwarden") and not hasattr(record, "once_a_minute"):
             return True
         if (minute := int(record.created // 60)) != self._minute:
             self._minute, self._said = minute, set()

@@ -31,6 +31,7 @@ class Fleet:
         """Called with each finding that opened, changed or resolved."""
         self.on_node: list[Callable[[NodeState | None, NodeState | None], None]] = []
         """Called with a node's old and new state."""
+        self._resolved_ms: dict[str, int] = {}
         self._open_by_node: defaultdict[str, set[str]] = defaultdict(set)
 
     def apply(self, record: NodeState | Finding | Demand) -> None:
@@ -51,12 +52,19 @@ class Fleet:
                 listener(state, None)
 
     def forget_resolved(self) -> list[Finding]:
-        """Drop the findings that resolved long ago, and return them."""
+        """Drop the findings that have been known to be resolved for an hour, and return them."""
         horizon_ms = self.now_ms() - RESOLVED_KEPT_MS
-        old = [f for f in self.resolved.values() if (f.resolved_at_ms or 0) < horizon_ms]
+        old = [self.resolved[id_] for id_, at_ms in self._resolved_ms.items() if at_ms < horizon_ms]
         for finding in old:
-            del self.resolved[finding.id]
+            self.forget_finding(finding.id)
         return old
+
+    def forget_finding(self, id_: str) -> None:
+        """Follow a tombstone."""
+        if (held := self.open.get(id_)) is not None:
+            self._keep(replace(held, resolved_at_ms=held.updated_at_ms))
+        self.resolved.pop(id_, None)
+        self._resolved_ms.pop(id_, None)
 
     def declare(self, kind: FindingKind, findings: Iterable[Finding]) -> None:
         """Make these the open findings of a kind that the server decides, and resolve the rest."""
@@ -125,11 +133,13 @@ class Fleet:
         key = f"{finding.cluster}/{finding.node}"
         if finding.resolved_at_ms is None:
             self.resolved.pop(finding.id, None)
+            self._resolved_ms.pop(finding.id, None)
             self.open[finding.id] = finding
             self._open_by_node[key].add(finding.id)
         else:
             self.open.pop(finding.id, None)
             self.resolved[finding.id] = finding
+            self._resolved_ms[finding.id] = self.now_ms()
             self._open_by_node[key].discard(finding.id)
             if not self._open_by_node[key]:
                 del self._open_by_node[key]

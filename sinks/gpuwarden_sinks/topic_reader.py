@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,10 +36,10 @@ async def follow(
     start: Mapping[tuple[str, int], int],
     *,
     pause_seconds: float = 0.1,
-) -> AsyncIterator[Batch]:
+) -> AsyncGenerator[Batch, None]:
     """Yield a batch at least once a second while Kafka answers, and outlast its absence.
 
-    The pause between fetches gathers records, which makes each far cheaper to read. Close the
+    The broker gathers records for `pause_seconds`, which makes each far cheaper to read. Close the
     iterator with `contextlib.aclosing`.
     """
     by_name = {topic.name(kafka.prefix): topic for topic in topics}
@@ -47,14 +47,19 @@ async def follow(
     complaint = ""
     while True:
         consumer = AIOKafkaConsumer(
-            **kafka.client_options(), auto_offset_reset="earliest", request_timeout_ms=10_000
+            **kafka.client_options(),
+            auto_offset_reset="earliest",
+            request_timeout_ms=10_000,
+            fetch_min_bytes=1 << 19,
+            fetch_max_bytes=4 << 20,
+            fetch_max_wait_ms=round(pause_seconds * 1000),
         )
         try:
             await consumer.start()
             async for batch in _read(consumer, by_name, positions):
                 complaint = ""
                 yield batch
-                await asyncio.sleep(pause_seconds if batch.caught_up else 0)
+                await asyncio.sleep(0)
         except (KafkaError, LookupError, OSError) as error:
             if str(error) != complaint:
                 complaint = str(error)
@@ -82,7 +87,7 @@ async def _read(
         if clock() - asked_at > _CONTACT_SECONDS:
             caught_up = caught_up and not ends
             ends, asked_at = await consumer.end_offsets(partitions), clock()
-        fetched = await consumer.getmany(timeout_ms=500 if caught_up else 100, max_records=5000)
+        fetched = await consumer.getmany(timeout_ms=500 if caught_up else 100, max_records=500)
         records, undecodable = [], 0
         for partition, messages in fetched.items():
             topic = by_name[partition.topic]

@@ -130,7 +130,7 @@ class HistoryPart(Part):
 
     async def _follow(self, kafka: KafkaSettings, positions: topic_reader.Positions) -> None:
         reader = topic_reader.follow(kafka, (USAGE, FINDINGS), positions, pause_seconds=1)
-        async with aclosing(reader) as batches:  # type: ignore[type-var]
+        async with aclosing(reader) as batches:
             async for batch in batches:
                 for _, _, record in batch.records:
                     if record is not None:
@@ -175,12 +175,12 @@ class HistoryPart(Part):
         with scratch as folder:
             path = Path(folder) / f"{question.table}.{question.format}"
             try:
-                await self._history.read(
+                rows = await self._history.read(
                     lambda db: export(Scope.of(db, question, now_ms), question, path), slow=True
                 )
             except HistoryError as error:
                 return json_response({"error": str(error)}, status=503)
-            return await _send(request, path)
+            return await _send(request, path, rows)
 
 
 def _question(kind: type[Q], request: web.Request) -> Q:
@@ -193,9 +193,12 @@ def _question(kind: type[Q], request: web.Request) -> Q:
         ) from None
 
 
-async def _send(request: web.Request, path: Path) -> web.StreamResponse:
+async def _send(request: web.Request, path: Path, rows: int) -> web.StreamResponse:
     response = web.StreamResponse(
-        headers={"Content-Disposition": f'attachment; filename="{path.name}"'}
+        headers={
+            "Content-Disposition": f'attachment; filename="{path.name}"',
+            q.ROWS_HEADER: str(rows),
+        }
     )
     response.content_type = "text/csv" if path.suffix == ".csv" else "application/octet-stream"
     response.content_length = path.stat().st_size

@@ -62,9 +62,12 @@ def _of_device(
     since_ms = max(tenancy.verdict_since_ms - thresholds.window_ms, tenancy.since_ms)
     for hold in device.holds:
         holder = hold.holder
+        # A job's account may be learnt late, and must not make it a new subject.
+        namespace = holder.namespace if holder.kind == "pod" else holder.kind
+        pid = holder.uid if holder.kind == "process" else ""
         about = partial(
             Condition,
-            subject=f"{place} {holder.name} {holder.namespace * (holder.kind == 'pod')} {hold.since_ms}",
+            subject=f"{place} {namespace} {holder.name} {pid} {hold.since_ms}",
             gist=f"{device.price_nano} {len(device.holds)} {tenancy.reason} "
             f"{holder.uid} {hold.workload.key} {hold.team}",
             grace_ms=tuning.grace_ms,

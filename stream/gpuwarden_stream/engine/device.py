@@ -75,6 +75,8 @@ class Device(Stored):
                 return self.named
             if memory is None:
                 return self.named if self.earlier_samples or self.account.samples else UNKNOWN
+        if load.services_only:
+            return ()
         return UNKNOWN if memory is not None and memory >= tuning.rules.held_from_mib else ()
 
     def read(self, load: Load, at_ms: int, power_ratio: float | None, tuning: Tuning) -> bool:

@@ -168,14 +168,13 @@ class Engine:
         heard_ms = max(node.heard_ms, node.facts_heard_ms or 0)
         if not node.gpus and clock_ms - heard_ms >= ms(tuning.rules.forget_seconds):
             del self.memory.nodes[key]
-            self._record(
-                key, node, node.book.reconcile((), self._now(node), self._offset, patient=False)
-            )
+            ended = node.book.reconcile((), self._now(node), self._offset, patient=False)
+            self._record(key, node, ended)
         else:
             self._review(key, node, changed=changed)
 
     def _now(self, node: Node) -> int:
-        """Return the node's time: its latest sample's, and once it is silent, as ticks add to it."""
+        """Return the time of the latest sample, to which ticks add once the node is silent."""
         at_ms = node.first_heard_at_ms if node.at_ms is None else node.at_ms
         return at_ms + self.memory.clock_ms - node.heard_ms if node.silent else at_ms
 

@@ -61,6 +61,7 @@ class Account(Stored):
                 workload=hold.workload if hold else None,
                 team=hold.team if hold else "",
                 samples=self.samples,
+                sharers=count,
                 verdict_ms=_parts(verdict_ms, place, count),
                 cost_nano_usd=_parts(cost, place, count),
                 class_ms=_parts(self.class_ms, place, count),

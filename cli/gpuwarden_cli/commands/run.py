@@ -1,0 +1,63 @@
+"""`gpuwarden run`."""
+
+import asyncio
+import logging
+
+from gpuwarden_cli import options
+from gpuwarden_cli.settings import Settings
+from gpuwarden_cli.settings_loader import load_settings
+from gpuwarden_schemas._internal.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+def command(
+    config: options.Config = None,
+    listen: options.Listen = options.SERVER_ADDRESS,
+    nodes: options.Nodes = None,
+    ssh_user: options.SshUser = None,
+) -> None:
+    """Run agent, engine and server in one process, with no Kafka."""
+    from gpuwarden_cli.daemon import run_daemon
+
+    settings = load_settings(config).over_ssh(nodes, ssh_user)
+    run_daemon(settings, _work(settings, listen))
+
+
+async def _work(settings: Settings, listen: str) -> None:
+    from gpuwarden_agent.node.agent import NodeAgent
+    from gpuwarden_cli.embedded import EmbeddedEngine
+    from gpuwarden_cli.wiring import Server, wall_ms
+    from gpuwarden_sinks.fleet import Fleet
+
+    fleet = Fleet(wall_ms)
+    engine = EmbeddedEngine(settings, fleet)
+    server = Server(settings, fleet, engine.acknowledge)
+    engine.keep_usage, engine.flush_usage = server.history.add, server.history.flush
+    server.parts.append(engine)
+    agent = NodeAgent(
+        settings.cluster,
+        settings.agent,
+        settings.sources,
+        settings.prices,
+        engine.publish,
+        server.context.registry,
+    )
+    if reason := await agent.why_no_gpus():
+        # Where GPUs have been seen before, their absence is news to report and no reason to stop.
+        if not engine.knows_nodes:
+            await agent.close()
+            raise UserError(
+                f"Found no GPU. {reason} Run `gpuwarden doctor` for details, "
+                "or `gpuwarden demo` to see a simulated fleet."
+            )
+        fleet.caught_up = True
+
+    async with server.listening(listen, agent.not_ready) as url, asyncio.TaskGroup() as group:
+        log.info("The dashboard is at %s/", url)
+        group.create_task(server.run())
+        group.create_task(agent.run())
+        try:
+            await asyncio.Future()
+        finally:
+            await engine.save()

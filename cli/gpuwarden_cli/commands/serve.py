@@ -1,0 +1,35 @@
+"""`gpuwarden serve`."""
+
+from gpuwarden_cli import options
+from gpuwarden_cli.settings import Settings
+from gpuwarden_cli.settings_loader import load_settings
+
+
+def command(
+    config: options.Config = None,
+    kafka: options.Kafka = None,
+    listen: options.Listen = options.SERVER_ADDRESS,
+) -> None:
+    """Run the server: alerts, Events, metrics, history, reclaiming and the dashboard."""
+    from gpuwarden_cli.daemon import run_daemon
+
+    settings = load_settings(config, kafka=kafka)
+    run_daemon(settings, _work(settings, listen))
+
+
+async def _work(settings: Settings, listen: str) -> None:
+    from gpuwarden_cli.wiring import Server, wall_ms
+    from gpuwarden_sinks.fleet import Fleet
+    from gpuwarden_sinks.kafka_parts import KafkaReader, KafkaWriter
+
+    settings.kafka.client_options()  # A missing certificate or secret stops the start.
+    fleet = Fleet(wall_ms)
+    writer = KafkaWriter(settings.kafka, fleet)
+    server = Server(settings, fleet, writer.acknowledge, from_kafka=True)
+    server.parts += [writer, KafkaReader(settings.kafka, fleet, writer, server.context.registry)]
+
+    def not_ready() -> str | None:
+        return None if fleet.caught_up else f"Catching up with Kafka at {settings.kafka.bootstrap}"
+
+    async with server.listening(listen, not_ready):
+        await server.run()

@@ -1,0 +1,30 @@
+"""The engine's memory as bytes: the format of every checkpoint, in Kafka or on disk."""
+
+import cramjam
+import msgspec
+
+from gpuwarden_schemas._internal.errors import UserError
+from gpuwarden_stream.engine.engine import Memory
+
+FORMAT_VERSION = 1
+_MAGIC = b"gpuwarden"
+_HEAD = len(_MAGIC) + 1
+
+
+def dump(memory: Memory) -> bytes:
+    body = cramjam.zstd.compress(msgspec.msgpack.encode(memory), level=1)
+    return _MAGIC + bytes([FORMAT_VERSION]) + bytes(body)
+
+
+def restore(data: bytes, place: str, way_out: str) -> Memory:
+    """Return the memory in `data`. `place` and `way_out` word the refusal of damaged data."""
+    if data.startswith(_MAGIC) and len(data) > _HEAD and data[_HEAD - 1] > FORMAT_VERSION:
+        raise UserError(
+            f"The checkpoint in {place} has format {data[_HEAD - 1]}, and this gpuwarden reads up "
+            f"to {FORMAT_VERSION}. Run the newer release that wrote it."
+        )
+    try:
+        body = cramjam.zstd.decompress(memoryview(data)[_HEAD:])
+        return msgspec.msgpack.decode(memoryview(body), type=Memory)
+    except (cramjam.DecompressionError, msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise UserError(f"The checkpoint in {place} is damaged ({error}). {way_out}") from None

@@ -1,0 +1,1 @@
+"""The Faust worker: one engine for each partition of the telemetry topic."""

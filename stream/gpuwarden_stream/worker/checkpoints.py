@@ -1,0 +1,107 @@
+"""Checkpoints in Kafka: whole snapshots of one partition's engine, in chunks.
+
+Kafka cannot fence these writes, and a worker that was paused may wake and write the past. That is
+harmless here. A snapshot holds its own input offset, so any complete one is a right place to start
+from. And a writer trims the log only up to its own complete snapshot, so one always remains.
+A compacted Faust table offers neither: its keys could end up from different writers.
+"""
+
+import asyncio
+import logging
+import uuid
+from contextlib import aclosing
+
+import msgspec
+from aiokafka import TopicPartition
+from aiokafka.admin import RecordsToDelete
+
+from gpuwarden_schemas import TELEMETRY
+from gpuwarden_stream import snapshots
+from gpuwarden_stream.engine.engine import Memory
+from gpuwarden_stream.worker.broker import ANSWER_SECONDS, AWAY, Broker
+from gpuwarden_stream.worker.topics import START_AFRESH, checkpoint_topic, partitions_changed
+
+log = logging.getLogger(__name__)
+
+CHUNK_BYTES = 512 << 10
+
+
+class Chunk(msgspec.Struct):
+    """The key of a record."""
+
+    snapshot: str
+    next_offset: int
+    partitions: int
+    part: int
+    parts: int
+
+
+class Checkpoints:
+    def __init__(self, broker: Broker, partition: int, partitions: int) -> None:
+        self._broker = broker
+        self._topic = checkpoint_topic(broker.settings.prefix)
+        self._partition = partition
+        self._partitions = partitions
+
+    async def load(self) -> Memory | None:
+        """Return the furthest complete snapshot, if there is one."""
+        while True:
+            end = await self._end()
+            found = await self._furthest(end)
+            # Another worker may have trimmed, meanwhile, up to a snapshot that lies past `end`.
+            if found is not None or end == await self._end():
+                break
+        if found is None:
+            return None
+        chunk, data = found
+        if chunk.partitions != self._partitions:
+            telemetry = TELEMETRY.name(self._broker.settings.prefix)
+            raise partitions_changed(telemetry, chunk.partitions, self._partitions)
+        return snapshots.restore(data, self._topic, START_AFRESH)
+
+    async def save(self, data: bytes, next_offset: int) -> None:
+        """Return once the snapshot is stored."""
+        name, starts = uuid.uuid4().hex, range(0, len(data), CHUNK_BYTES)
+        sends = [
+            await self._broker.producer.send(
+                self._topic,
+                data[start : start + CHUNK_BYTES],
+                msgspec.json.encode(Chunk(name, next_offset, self._partitions, part, len(starts))),
+                self._partition,
+            )
+            for part, start in enumerate(starts)
+        ]
+        first = min(stored.offset for stored in await asyncio.gather(*sends))
+        trim = {TopicPartition(self._topic, self._partition): RecordsToDelete(first)}
+        try:
+            await asyncio.wait_for(self._broker.admin.delete_records(trim), ANSWER_SECONDS)
+        except AWAY as error:
+            log.warning(
+                "Cannot trim %s, which grows until that works: %r. It needs the Delete right.",
+                self._topic,
+                error,
+            )
+
+    async def _end(self) -> int:
+        return (await self._broker.ends(self._topic, [self._partition]))[self._partition]
+
+    async def _furthest(self, end: int) -> tuple[Chunk, bytes] | None:
+        partial: dict[str, dict[int, bytes]] = {}
+        best = None
+        if not end:
+            return None
+        async with aclosing(self._broker.read(self._topic, self._partition, 0, end)) as batches:
+            async for records in batches:
+                for record in records:
+                    try:
+                        chunk = msgspec.json.decode(record.key or b"", type=Chunk)
+                    except (msgspec.DecodeError, UnicodeDecodeError):
+                        log.warning("Skipped a foreign record in %s", self._topic)
+                        continue
+                    parts = partial.setdefault(chunk.snapshot, {})
+                    parts[chunk.part] = record.value
+                    if len(parts) == chunk.parts:
+                        del partial[chunk.snapshot]
+                        if best is None or chunk.next_offset >= best[0].next_offset:
+                            best = chunk, b"".join(parts[part] for part in sorted(parts))
+        return best

@@ -1,0 +1,20 @@
+"""The worker's own metrics."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge
+
+
+class WorkerMetrics:
+    def __init__(self, registry: CollectorRegistry) -> None:
+        def counter(name: str, text: str) -> Counter:
+            return Counter(f"gpuwarden_stream_{name}", text, registry=registry)
+
+        def gauge(name: str, text: str) -> Gauge:
+            return Gauge(f"gpuwarden_stream_{name}", text, registry=registry)
+
+        self.messages = counter("messages", "Telemetry messages read, those read again included.")
+        self.gpu_samples = counter("gpu_samples", "Readings of one GPU in those messages.")
+        self.rejected = counter("rejected_messages", "Messages sent to the rejected topic.")
+        self.expired = counter("expired_messages", "Messages that retention removed unread.")
+        self.checkpoints = counter("checkpoints", "Checkpoints stored.")
+        self.partitions = gauge("partitions", "Partitions that this worker owns.")
+        self.lag = gauge("lag_messages", "Messages that wait in those partitions.")

@@ -1,0 +1,97 @@
+"""Creates the topics, and checks that they still have the shape that the state needs."""
+
+from aiokafka.admin import AIOKafkaAdminClient, NewTopic
+from aiokafka.errors import NoError, TopicAlreadyExistsError, for_code
+
+from gpuwarden_schemas import DEMAND, FINDINGS, REJECTED, STATE, TELEMETRY, USAGE, KafkaSettings
+from gpuwarden_schemas._internal.errors import UserError
+from gpuwarden_stream.settings import StreamSettings
+
+START_AFRESH = (
+    "Set a new kafka.prefix for every gpuwarden process. History and the reclaim log are kept, "
+    "and windows fill again."
+)
+
+_HOUR_MS = 3_600_000
+# A server reads these from their start, so the part that is not yet compacted must stay short.
+_COMPACTED = {"cleanup.policy": "compact", "segment.ms": 300_000, "min.cleanable.dirty.ratio": 0.1}
+
+
+def checkpoint_topic(prefix: str) -> str:
+    return f"{prefix}.checkpoints.v1"
+
+
+def _configs(prefix: str, stream: StreamSettings) -> dict[str, dict[str, object]]:
+    kept = {"cleanup.policy": "delete", "segment.ms": _HOUR_MS}
+    return {
+        TELEMETRY.name(prefix): {
+            **kept,
+            "retention.ms": round(stream.retention_hours * _HOUR_MS),
+            # The broker's clock is the one that all nodes' clocks are held against.
+            "message.timestamp.type": "LogAppendTime",
+        },
+        checkpoint_topic(prefix): {**kept, "retention.ms": -1, "retention.bytes": -1},
+        DEMAND.name(prefix): {**_COMPACTED},
+        STATE.name(prefix): {**_COMPACTED},
+        FINDINGS.name(prefix): {**_COMPACTED},
+        USAGE.name(prefix): {**kept, "retention.ms": 7 * 24 * _HOUR_MS},
+        REJECTED.name(prefix): {**kept, "retention.ms": 72 * _HOUR_MS, "retention.bytes": 1 << 26},
+    }
+
+
+async def create_topics(
+    admin: AIOKafkaAdminClient, kafka: KafkaSettings, stream: StreamSettings
+) -> None:
+    """Create the topics that are missing. Those that exist are left as they are."""
+    existing = set(await admin.list_topics())
+    telemetry = TELEMETRY.name(kafka.prefix)
+    partitions = kafka.partitions
+    if telemetry in existing:
+        partitions = await _partitions(admin, telemetry) or partitions
+    brokers = len((await admin.describe_cluster())["brokers"])
+    single = (DEMAND.name(kafka.prefix), REJECTED.name(kafka.prefix))
+    wanted = [
+        NewTopic(
+            name,
+            1 if name in single else partitions,
+            kafka.replicas or min(brokers, 3),
+            topic_configs={key: str(value) for key, value in config.items()},
+        )
+        for name, config in _configs(kafka.prefix, stream).items()
+        if name not in existing
+    ]
+    if not wanted:
+        return
+    for name, code, *message in (await admin.create_topics(wanted)).topic_errors:
+        error = for_code(code)
+        if error.retriable:
+            raise error(name)
+        if error not in (NoError, TopicAlreadyExistsError):
+            raise UserError(
+                f"Kafka refused to create {name}: {next(iter(message), None) or error.message}. "
+                "Check kafka.replicas and the user's rights, or create the topics yourself."
+            )
+
+
+async def check_partitions(admin: AIOKafkaAdminClient, prefix: str) -> int:
+    """Return the number of partitions, or refuse if it has changed."""
+    telemetry, checkpoints = TELEMETRY.name(prefix), checkpoint_topic(prefix)
+    now, before = await _partitions(admin, telemetry), await _partitions(admin, checkpoints)
+    if not now or not before:
+        raise TimeoutError(f"{checkpoints if now else telemetry} is not there yet")
+    if now != before:
+        raise partitions_changed(telemetry, before, now)
+    return now
+
+
+def partitions_changed(topic: str, before: int, now: int) -> UserError:
+    return UserError(
+        f"{topic} has {now} partitions, but its state was kept for {before}, so nodes have moved "
+        f"away from their windows. {START_AFRESH}"
+    )
+
+
+async def _partitions(admin: AIOKafkaAdminClient, topic: str) -> int:
+    # Asking for a topic by name would create it, wrongly shaped, on a broker that allows that.
+    described = await admin.describe_topics()
+    return next((len(t["partitions"]) for t in described if t["topic"] == topic), 0)

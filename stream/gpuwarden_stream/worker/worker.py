@@ -1,0 +1,213 @@
+"""The stream worker: follows the group's assignment, ticks, checkpoints and watches itself."""
+
+import asyncio
+import gc
+import logging
+import time
+from contextlib import suppress
+
+from prometheus_client import CollectorRegistry
+
+from gpuwarden_schemas import TELEMETRY, KafkaSettings, Tick, encode
+from gpuwarden_schemas._internal.errors import UserError
+from gpuwarden_schemas._internal.text import counted
+from gpuwarden_stream.engine.settings import Rules
+from gpuwarden_stream.settings import StreamSettings
+from gpuwarden_stream.worker.app import Fetched, StreamApp
+from gpuwarden_stream.worker.broker import ANSWER_SECONDS, AWAY, Broker
+from gpuwarden_stream.worker.metrics import WorkerMetrics
+from gpuwarden_stream.worker.shard import Shard
+from gpuwarden_stream.worker.topics import check_partitions, create_topics
+
+log = logging.getLogger(__name__)
+
+STUCK_SECONDS = 180
+_WATCH_SECONDS = 5
+_HANDOVER_SECONDS = 8
+
+
+class Worker:
+    """Kafka's absence is waited out. Any other failure ends `run`, and a restart loses nothing."""
+
+    def __init__(
+        self,
+        kafka: KafkaSettings,
+        settings: StreamSettings,
+        rules: Rules,
+        registry: CollectorRegistry,
+    ) -> None:
+        self._kafka, self._settings, self._rules = kafka, settings, rules
+        self._topic = TELEMETRY.name(kafka.prefix)
+        self._metrics = WorkerMetrics(registry)
+        self._owned: set[int] | None = None
+        self._partitions: int | None = None
+        self._shards: dict[int, Shard] = {}
+        self._tickers: list[asyncio.Task[None]] = []
+        self._saving: dict[int, asyncio.Task[None]] = {}
+        self._save_due: dict[int, float] = {}
+        self._turn = asyncio.Lock()
+        self._away: str | None = "Connecting to Kafka"
+        self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def not_ready(self) -> str | None:
+        if self._away:
+            return self._away
+        if self._owned is None:
+            return "Waiting for partitions"
+        behind = [p for p in self._owned if p not in self._shards or self._shards[p].behind]
+        return f"Catching up on {counted(len(behind), 'partition')}" if behind else None
+
+    async def run(self) -> None:
+        self._broker = await self._connect()
+        self._app = StreamApp(self._kafka, self._settings, self)
+        gc.freeze()
+        tasks = [asyncio.create_task(job()) for job in (self._run_app, self._watch)]
+        try:
+            done, _ = await asyncio.wait([*tasks, self._failure], return_when="FIRST_COMPLETED")
+            done.pop().result()
+        finally:
+            if not self._failure.done():
+                await self.revoked()
+            for task in tasks + self._tickers:
+                task.cancel()
+            await asyncio.wait([asyncio.create_task(self._app.stop())], timeout=_HANDOVER_SECONDS)
+            await self._broker.close()
+
+    async def assigned(self, partitions: set[int]) -> None:
+        log.info("Assigned partitions %s", sorted(partitions))
+        self._forget()
+        self._owned = partitions
+        self._metrics.partitions.set(len(partitions))
+        self._tickers = [asyncio.create_task(self._tick(partition)) for partition in partitions]
+
+    async def revoked(self) -> None:
+        """Checkpoint if that is quick, so that the next owner has little to redo."""
+        with suppress(*AWAY):
+            async with asyncio.timeout(_HANDOVER_SECONDS), self._turn:
+                self._owned = None
+                if self._saving:
+                    await asyncio.wait(self._saving.values())
+                for partition, shard in list(self._shards.items()):
+                    if not shard.holding_back:
+                        await self._checkpoint(partition, shard)
+                if self._saving:
+                    await asyncio.wait(self._saving.values())
+        self._forget()
+
+    async def process(self, fetch: list[Fetched]) -> None:
+        for fetched in fetch:
+            async with self._turn:
+                if fetched.partition not in (self._owned or ()) or self._failure.done():
+                    continue
+                try:
+                    await self._process(fetched)
+                except AWAY as error:
+                    self._redo(fetched.partition, error)
+                except Exception as error:
+                    self._failure.set_exception(error)
+
+    async def _process(self, fetched: Fetched) -> None:
+        partition, shards = fetched.partition, self._shards
+        period = self._settings.checkpoint_seconds
+        if (shard := shards.get(partition)) is None:
+            if self._partitions is None:
+                async with asyncio.timeout(ANSWER_SECONDS):
+                    self._partitions = await check_partitions(
+                        self._broker.admin, self._kafka.prefix
+                    )
+            count = self._partitions
+            shard = await Shard.recover(partition, count, self._rules, self._broker, self._metrics)
+            shards[partition] = shard
+            # Partitions take turns, so that no pause is longer than one snapshot.
+            self._save_due[partition] = time.monotonic() + period * (partition + 1) / count
+        await shard.take(fetched.records, fetched.end_offset)
+        due = time.monotonic() >= self._save_due[partition] and partition not in self._saving
+        if due and not shard.holding_back:
+            self._save_due[partition] = time.monotonic() + period
+            await self._checkpoint(partition, shard)
+
+    async def _checkpoint(self, partition: int, shard: Shard) -> None:
+        async def finish(storing: "asyncio.Task[int]") -> None:
+            try:
+                await self._app.commit_offset(partition, await storing)
+            except AWAY as error:
+                self._redo(partition, error)
+            finally:
+                del self._saving[partition]
+
+        if storing := await shard.snapshot():
+            self._saving[partition] = asyncio.create_task(finish(storing))
+
+    def _redo(self, partition: int, error: Exception) -> None:
+        log.warning("Partition %d goes back to its checkpoint after %r", partition, error)
+        self._shards.pop(partition, None)
+
+    def _forget(self) -> None:
+        for ticker in self._tickers:
+            ticker.cancel()
+        self._owned, self._partitions, self._shards = None, None, {}
+        self._metrics.partitions.set(0)
+
+    async def _tick(self, partition: int) -> None:
+        """Write ticks one at a time, so that none pile up while Kafka is away."""
+        interval = self._settings.tick_seconds
+        while True:
+            tick = Tick(at_ms=time.time_ns() // 1_000_000, interval_ms=round(interval * 1000))
+            with suppress(*AWAY):
+                await self._broker.producer.send_and_wait(
+                    self._topic, encode(tick), None, partition
+                )
+            # A partition that is not loaded yet is loaded by its next message.
+            await asyncio.sleep(interval if partition in self._shards else min(interval, 1))
+
+    async def _connect(self) -> Broker:
+        while True:
+            broker = Broker(self._kafka)
+            try:
+                await broker.start()
+                await create_topics(broker.admin, self._kafka, self._settings)
+                await check_partitions(broker.admin, self._kafka.prefix)
+            except BaseException as error:
+                await broker.close()
+                if not isinstance(error, AWAY):
+                    raise
+                self._note_away(error)
+                await asyncio.sleep(0.5)
+            else:
+                self._away = None
+                return broker
+
+    async def _run_app(self) -> None:
+        await self._app.start()
+        await self._app.wait_until_stopped()
+        raise UserError(f"Faust stopped: {self._app.crash_reason!r}. Start the worker again.")
+
+    async def _watch(self) -> None:
+        """Exit if Kafka answers and yet nothing moves. Faust can drop out of its group unseen."""
+        before, still_for = None, 0
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            owned = self._owned
+            try:
+                ends = await self._broker.ends(self._topic, owned or [0])
+            except AWAY as error:
+                self._note_away(error)
+                still_for = 0
+                continue
+            if self._away:
+                log.info("Kafka answers again")
+            self._away = None
+            places = {p: shard.next_offset for p, shard in self._shards.items()}
+            lag = sum(max(end - places.get(p, 0), 0) for p, end in ends.items()) if owned else 0
+            self._metrics.lag.set(lag)
+            stuck = places == before and (owned is None or lag > 0)
+            before, still_for = places, still_for + _WATCH_SECONDS if stuck else 0
+            if still_for >= STUCK_SECONDS and not self._turn.locked():
+                raise UserError(
+                    f"The worker has read nothing for {STUCK_SECONDS} s though Kafka answers. "
+                    "Start it again; it resumes from its checkpoints."
+                )
+
+    def _note_away(self, error: BaseException) -> None:
+        self._away = f"Waiting for Kafka at {self._kafka.bootstrap}: {str(error) or 'no answer'}"
+        log.warning("%s", self._away, extra={"once_a_minute": True})
