@@ -76,6 +76,8 @@ def _importance(message: Message) -> tuple[bool, int, float]:
 
 
 def _heading(message: Message) -> str:
+    if (message.action, message.alert.topic) == ("resolve", "reclaim"):
+        return "No longer current"
     return _HEADINGS.get(message.action) or message.alert.severity.capitalize()
 
 

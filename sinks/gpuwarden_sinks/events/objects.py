@@ -82,7 +82,9 @@ def event(target: Target, uid: str, finding: Finding, instance: str) -> dict[str
     reason, note = REASONS[finding.kind], finding.summary
     if finding.resolved_at_ms is not None:
         stage, at_ms = "resolved", finding.resolved_at_ms
-        reason, note = f"{reason}Resolved", f"Resolved: {note}"
+        # A reclaim's finding is news, and news that has aged was not mended.
+        words = "No longer current" if finding.kind == "reclaim" else "Resolved"
+        reason, note = f"{reason}Resolved", f"{words}: {note}"
     else:
         stage, at_ms = finding.severity, finding.updated_at_ms
         note = f"{finding.severity.capitalize()}: {note}"
