@@ -52,7 +52,8 @@ class _Xids:
     pending: list[int] = field(default_factory=list)
     gauges: dict[str, int] = field(default_factory=dict)
     providers: set[str] = field(default_factory=set)
-    latest: int | None = None
+    recent: list[int] = field(default_factory=list)
+    from_gauge: int | None = None
 
     def apply(self, gpu: GpuSample, views: merge.Views) -> None:
         watched = any(gpu.uuid in reading.xids_watched for reading, _ in views)
@@ -60,19 +61,26 @@ class _Xids:
         self.pending += (code for _, view in views for code in view.xids)
         if watched:
             self.providers.add("nvml")
+            if self.from_gauge and self.from_gauge in self.pending:  # NVML was only late.
+                self.pending.remove(self.from_gauge)
+            self.from_gauge = None
         elif gauges:
-            source, code = next(iter(gauges.items()))
-            self.providers.add(source)
-            if len(self.providers) == 1:
-                gpu.xid_gauge = self.latest = code
-            elif code not in (0, self.gauges.get(source, code), self.latest, *self.pending):
-                self.pending.append(code)
+            self._follow_gauge(gpu, *next(iter(gauges.items())))
         # Before any XID, the exporter may have no series at all.
         absent = {r.source: 0 for r, view in views if merge.has_readings(view)}
         self.gauges = absent | self.gauges | gauges
-        if self.pending:
-            gpu.xids, self.latest = tuple(self.pending[-_XIDS_MAX:]), self.pending[-1]
-            self.pending = []
+        gpu.xids, self.pending = tuple(self.pending[-_XIDS_MAX:]), []
+        self.recent = [*self.recent, *gpu.xids][-_XIDS_MAX:]
+        if self.recent and set(gauges.values()) == {self.recent[-1]}:
+            del self.recent[:-1]  # The gauges have caught up, so an earlier code would be new.
+
+    def _follow_gauge(self, gpu: GpuSample, source: str, code: int) -> None:
+        self.providers.add(source)
+        if len(self.providers) == 1:
+            gpu.xid_gauge, self.recent = code, [code]
+        elif code not in (0, self.gauges.get(source, code), *self.recent, *self.pending):
+            self.pending.append(code)
+            self.from_gauge = code
 
 
 @dataclass
@@ -87,6 +95,7 @@ class _Gpu:
     minor: int | None = None
     layout: dict[int, tuple[str, str]] = field(default_factory=dict)
     layout_is_whole: bool = False
+    sees_instances: set[str] = field(default_factory=set)
     lost: bool = False
 
     def apply(self, gpu: GpuSample, views: merge.Views, used: set[str]) -> None:
@@ -111,7 +120,12 @@ class _Gpu:
 
     def _keep_layout(self, gpu: GpuSample, views: merge.Views) -> None:
         """A source that lists only some instances, or none, leaves the others without readings."""
-        whole = any(merge.knows_layout(reading, view) for reading, view in views)
+        self.sees_instances.update(reading.source for reading, view in views if view.instances)
+        whole = any(
+            merge.knows_layout(reading, view)
+            and (reading.source in self.sees_instances or view.gpu_util_percent is not None)
+            for reading, view in views
+        )
         ids = {instance.id for instance in gpu.instances}
         if not whole and (self.layout_is_whole or not ids) and ids <= self.layout.keys():
             absent = (MigSample(id=id) for id in self.layout.keys() - ids)
@@ -180,7 +194,7 @@ class Continuity:
         return bool(whole) and all(whole & self._gpus[uuid].seen_by for uuid in absent)
 
     def _remembered(self, uuid: str) -> _Gpu:
-        memory = self._gpus[uuid] = self._gpus.pop(uuid, None) or _Gpu()
+        memory = self._gpus[uuid] = self._gpus.pop(uuid) if uuid in self._gpus else _Gpu()
         if len(self._gpus) > 2 * GPUS_PER_NODE_MAX:
             del self._gpus[next(iter(self._gpus))]
         return memory

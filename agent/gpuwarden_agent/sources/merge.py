@@ -107,9 +107,11 @@ def knows_layout(reading: Reading, gpu: GpuSample) -> bool:
 def _layout(views: Views) -> tuple[MigSample, ...]:
     # dcgmi learns of a new layout last.
     ordered = sorted(views, key=lambda view: view[0].source == "dcgmi")
-    knowing = (gpu for reading, gpu in ordered if knows_layout(reading, gpu))
-    guessing = (gpu for _, gpu in views if gpu.instances)
-    return (next(knowing, None) or next(guessing, views[0][1])).instances
+    knowing = [gpu for reading, gpu in ordered if knows_layout(reading, gpu)]
+    # In a container without MIG privileges, NVML finds MIG on and no instances. DCGM sees them.
+    sure = [gpu for gpu in knowing if gpu.instances or gpu.gpu_util_percent is not None]
+    partial = [gpu for _, gpu in views if gpu.instances and (has_readings(gpu) or not knowing)]
+    return (sure or partial or knowing or [views[0][1]])[0].instances
 
 
 def _same_devices(gpu: GpuSample, view: GpuSample) -> list[tuple[Load, Load]]:

@@ -89,7 +89,7 @@ class NvmlSource:
         return reading
 
     async def close(self) -> None:
-        if self._quiet():
+        if self._opened_with and self._quiet():
             with suppress(TimeoutError):
                 await self._library.call(self._shut_down, self._patience_seconds)
         for worker in (self._library, self._topology, *self._workers):
@@ -186,7 +186,7 @@ class NvmlSource:
             for _ in range(_EVENTS_PER_READ_MAX if self._events is not None else 0):
                 event = pynvml.nvmlEventSetWait_v2(self._events, 0)
                 if uuid := uuids.get(_address(event.device)):
-                    codes = [*self._xids.get(uuid, ()), event.eventData & 0xFFFF]
+                    codes = [*self._xids.get(uuid, ()), min(event.eventData, 2**32)]
                     self._xids[uuid] = codes[-_EVENTS_PER_READ_MAX:]
         try:
             return _inventory() != self._opened_with

@@ -162,11 +162,8 @@ _SSH_OPTIONS: Final = (
     # What the user set up for interactive logins has no place in these sessions.
     "RequestTTY=no",
     "RemoteCommand=none",
-    "ClearAllForwardings=yes",
-    "ForwardAgent=no",
-    "ForwardX11=no",
-    "PermitLocalCommand=no",
-    "ControlPersist=no",
+    *("ClearAllForwardings=yes", "ForwardAgent=no", "ForwardX11=no"),
+    *("PermitLocalCommand=no", "ControlPersist=no"),
 )
 _HOST: Final = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:-]*")
 _USER: Final = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@-]*")
@@ -265,7 +262,7 @@ class SshShell(Shell):
             done = await child.finish()
             if done.status == _NOT_FOUND:
                 raise _not_found(program) from None
-            raise _unreachable(self.host, done.complaint) from None
+            raise _unreachable(self.host, done.stderr) from None
         except BaseException:
             child.kill()
             raise
@@ -292,7 +289,7 @@ class _RemoteChild(Child):
     async def finish(self) -> Completed:
         done = await super().finish()
         if done.status == _SSH_FAILED:
-            raise _unreachable(self._host, Completed(done.status, "", done.stderr).complaint)
+            raise _unreachable(self._host, done.stderr)
         return done
 
     def stop(self) -> None:
@@ -338,8 +335,10 @@ def _not_found(program: str) -> ProgramNotFound:
     return ProgramNotFound(f"{program} is not on PATH. Install it, or add its folder to PATH.")
 
 
-def _unreachable(host: str | None, cause: str) -> NodeUnreachable:
-    if "Host key verification failed" in cause:
+def _unreachable(host: str | None, said: str) -> NodeUnreachable:
+    # A login banner may come first.
+    cause = said.strip().rpartition("\n")[2][:300].rstrip(".") or "the connection ended"
+    if "Host key verification failed" in said:
         return NodeUnreachable(
             f"The host key of {host} is unknown or has changed. "
             "Check the key, then put it in known_hosts."

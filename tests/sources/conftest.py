@@ -1,0 +1,47 @@
+import pytest
+
+from gpuwarden_agent.sources.choose import open_source
+from gpuwarden_agent.sources.shell import SshShell
+from tests.support.gpus.node import Gpus
+from tests.support.sshd import Sshd
+
+
+@pytest.fixture
+def gpus(monkeypatch):
+    with Gpus(2) as node:
+        yield node.install(monkeypatch)
+
+
+@pytest.fixture
+def sshd(gpus):
+    with Sshd(path=gpus.bin) as server:
+        yield server
+
+
+@pytest.fixture
+async def connect(sshd):
+    shells = []
+
+    def make(host="node51"):
+        shells.append(SshShell(host, config_file=str(sshd.config)))
+        return shells[-1]
+
+    yield make
+    for shell in shells:
+        await shell.close()
+
+
+@pytest.fixture
+async def watch(gpus):
+    """Open the chooser on some sources. A long interval keeps a slow machine from mattering."""
+    sources = []
+
+    def make(*names, interval=None, shell=None):
+        # dmon prints twice an interval, so tests that use it need a short one.
+        interval = interval or (0.4 if not names or "dcgmi" in names else 60)
+        sources.append(open_source(gpus.settings(*names), interval, shell))
+        return sources[-1]
+
+    yield make
+    for source in sources:
+        await source.close()

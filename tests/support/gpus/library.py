@@ -1,0 +1,99 @@
+"""Builds the stand-in NVML, and writes the memory that it reads."""
+
+import ctypes
+import hashlib
+import math
+import mmap
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+from tests.support.gpus.readings import MILLIWATTS, READINGS
+from tests.support.programs import CACHE, program
+
+GPUS, SLOTS, LIST = 16, 8, 64
+_SOURCE = Path(__file__).with_name("nvml.c")
+_DEVICE_INTS = ("slot", "minor", "instance", "mig", "island", "error", "hangs")
+_NODE_INTS = ("count", "error", "gpm", "calls", "clients", "buffers")
+
+
+class Device(ctypes.Structure):
+    _fields_ = [
+        *((name, ctypes.c_double) for name in READINGS),
+        *((name, ctypes.c_int) for name in (*_DEVICE_INTS, "pid_count", "xid_count")),
+        *((name, ctypes.c_int * LIST) for name in ("pids", "xids")),
+        *((name, ctypes.c_char * 96) for name in ("uuid", "name")),
+    ]
+
+
+class Node(ctypes.Structure):
+    """`calls` counts calls about a device, `clients` open libraries, and `buffers` GPM samples."""
+
+    _fields_ = [
+        ("started", ctypes.c_double),
+        *((name, ctypes.c_int) for name in _NODE_INTS),
+        ("devices", Device * (GPUS * SLOTS)),
+    ]
+
+
+@cache
+def build() -> Path:
+    """Return the path of libnvidia-ml.so.1, compiled once for each version of its source."""
+    limits = f"enum {{ GPUS = {GPUS}, SLOTS = {SLOTS}, LIST = {LIST}, MILLIWATTS = {MILLIWATTS} }};"
+    header = "\n".join([limits, _declare(Device), _declare(Node)])
+    digest = hashlib.sha256(header.encode() + _SOURCE.read_bytes()).hexdigest()[:8]
+    library = CACHE / f"nvml-{digest}" / "libnvidia-ml.so.1"
+    if not library.exists():
+        library.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=library.parent) as folder:
+            (Path(folder) / "state.h").write_text(header)
+            built = Path(folder) / library.name
+            flags = ["-shared", "-fPIC", "-O1", f"-Wl,-soname,{library.name}", f"-I{folder}"]
+            subprocess.run([program("cc"), *flags, "-o", built, _SOURCE], check=True)
+            built.replace(library)
+    return library
+
+
+def map_node(path: Path) -> Node:
+    path.write_bytes(bytes(ctypes.sizeof(Node)))
+    with path.open("r+b") as file:
+        return Node.from_buffer(mmap.mmap(file.fileno(), 0))
+
+
+def write(node: Node, state: dict) -> None:
+    node.started, node.gpm, node.error = state["started"], state["gpm"], state["nvml_error"]
+    for index, gpu in enumerate(state["gpus"]):
+        devices = [gpu, *gpu["instances"]]
+        for slot in range(SLOTS):
+            device = node.devices[index * SLOTS + slot]
+            device.slot = slot
+            if slot < len(devices):
+                _write_device(device, devices[slot])
+            else:
+                device.uuid = b""
+    node.count = len(state["gpus"])
+
+
+def _write_device(device: Device, values: dict) -> None:
+    for key in READINGS:
+        value = values["readings"].get(key)
+        setattr(device, key, math.nan if value is None else value)
+    for key in _DEVICE_INTS[1:]:
+        setattr(device, key, values.get(key, 0))
+    for key in ("pids", "xids"):
+        for place, number in enumerate(values.get(key, ())):
+            getattr(device, key)[place % LIST] = number
+    device.pid_count, device.xid_count = len(values["pids"]), len(values.get("xids", ()))
+    device.name, device.uuid = values["name"].encode(), values["uuid"].encode()
+
+
+def _declare(structure: type[ctypes.Structure]) -> str:
+    names = {ctypes.c_double: "double", ctypes.c_int: "int", ctypes.c_char: "char"}
+    members = [
+        f"{names[kind]} {name};"
+        if kind in names
+        else f"{names.get(kind._type_, 'struct Device')} {name}[{kind._length_}];"
+        for name, kind in structure._fields_
+    ]
+    return f"struct {structure.__name__} {{ {' '.join(members)} }};"
