@@ -17,6 +17,7 @@ from gpuwarden_schemas._internal.errors import UserError
 T = TypeVar("T")
 
 _TIMEOUT_SECONDS = 60
+_DOWNLOAD_TIMEOUT_SECONDS = 3600
 
 
 class ServerAway(UserError):
@@ -34,17 +35,18 @@ class Client:
 
     def get(self, path: str, answer: type[T], **query: object) -> T:
         """Return the answer, decoded. Parameters that are None are left out."""
-        return self._decode(self.download(path, **query).read(), answer)
+        return self._decode(self._open(_with_query(path, query), None).read(), answer)
 
     def download(self, path: str, **query: object) -> http.client.HTTPResponse:
-        """Return the answer as a stream."""
-        given = {name: value for name, value in query.items() if value is not None}
-        return self._open(f"{path}?{urlencode(given, doseq=True)}", None)
+        """Return the answer as a stream. The server may take long to make it."""
+        return self._open(_with_query(path, query), None, _DOWNLOAD_TIMEOUT_SECONDS)
 
     def post(self, path: str, answer: type[T], body: object) -> T:
         return self._decode(self._open(path, msgspec.json.encode(body)).read(), answer)
 
-    def _open(self, path: str, body: bytes | None) -> http.client.HTTPResponse:
+    def _open(
+        self, path: str, body: bytes | None, timeout_seconds: float = _TIMEOUT_SECONDS
+    ) -> http.client.HTTPResponse:
         try:
             request = urllib.request.Request(
                 self.url + path, body, {"Content-Type": "application/json"}
@@ -55,7 +57,7 @@ class Client:
                 {} if is_loopback(urlsplit(self.url).hostname) else None
             )
             opener = urllib.request.build_opener(urllib.request.ProxyHandler(proxies))
-            response: http.client.HTTPResponse = opener.open(request, timeout=_TIMEOUT_SECONDS)
+            response: http.client.HTTPResponse = opener.open(request, timeout=timeout_seconds)
         except urllib.error.HTTPError as error:
             raise UserError(self._refusal(error)) from None
         except (OSError, ValueError, http.client.HTTPException) as error:
@@ -81,3 +83,8 @@ class Client:
                 f"Cannot read the answer of {self.url}: {error}. "
                 "Check that it is gpuwarden's server, and of this release."
             ) from None
+
+
+def _with_query(path: str, query: dict[str, object]) -> str:
+    given = {name: value for name, value in query.items() if value is not None}
+    return f"{path}?{urlencode(given, doseq=True)}"

@@ -10,7 +10,7 @@ from gpuwarden_schemas.state import Health, Verdict, WorkloadClass
 class HoldingUsage(Record, kw_only=True):
     """One holder's use of one device, or with no `holder` the time that the device was free.
 
-    Holders that share a device split `verdict_ms`, `class_ms`, `unpriced_ms` and `cost_nano_usd`
+    The `sharers` of a device split `verdict_ms`, `class_ms`, `unpriced_ms` and `cost_nano_usd`
     evenly, so those add up across records. GPU time is device time multiplied by `gpu_share`.
     `samples` and the readings are the whole device's; readings are means unless named `peak`.
     """
@@ -21,6 +21,7 @@ class HoldingUsage(Record, kw_only=True):
     verdict_ms: dict[Verdict, int]
     cost_nano_usd: dict[Verdict, int] = {}
     unpriced_ms: int = 0
+    sharers: int = 1
     class_ms: dict[WorkloadClass, int] = {}
     instance: int | None = None
     profile: str = ""

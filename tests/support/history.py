@@ -32,7 +32,7 @@ _GRID = """
 _USAGE = """
     INSERT INTO usage BY NAME
     SELECT * EXCLUDE (gpu, noise, job, habit, verdict, class, level), '' AS profile,
-        1 AS gpu_share, 30 AS samples, 300000 AS observed_ms, 0 AS unpriced_ms,
+        1 AS gpu_share, 30 AS samples, 1 AS sharers, 300000 AS observed_ms, 0 AS unpriced_ms,
         300000 AS classified_ms, 250000000 AS cost_nano_usd, {times},
         if(habit > 0, 'pod', NULL) AS holder_kind, if(habit > 0, 'Job', NULL) AS workload_kind,
         if(habit > 0, 'train-' || job, NULL) AS workload_name,

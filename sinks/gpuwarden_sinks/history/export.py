@@ -19,7 +19,8 @@ _INTERNAL: Final = ("revision", "record")
 _FORMULA: Final = r"^(\s*[=+\-@]|[\t\r])"
 
 
-def export(scope: Scope, question: ExportQuestion, target: Path) -> None:
+def export(scope: Scope, question: ExportQuestion, target: Path) -> int:
+    """Write the file, and return its number of rows."""
     described = scope.rows(f"DESCRIBE {question.table}")
     columns = [
         _column(row["column_name"], row["column_type"], csv=question.format == "csv")
@@ -29,11 +30,12 @@ def export(scope: Scope, question: ExportQuestion, target: Path) -> None:
     options = "FORMAT csv" if question.format == "csv" else "FORMAT parquet, COMPRESSION zstd"
     path = str(target.absolute()).replace("'", "''")
     where = _where(scope, question.table)
-    scope.db.execute(
+    [(rows,)] = scope.db.execute(
         f"""COPY (SELECT {", ".join(columns)} FROM {question.table} WHERE {where})
         TO '{path}' ({options}, USE_TMP_FILE false)""",
         dict(scope.equal),
-    )
+    ).fetchall()
+    return int(rows)
 
 
 def _where(scope: Scope, table: ExportTable) -> str:

@@ -10,7 +10,7 @@ MIGRATIONS: Final = (
         uuid TEXT, instance BIGINT, gpu_index BIGINT, model TEXT, profile TEXT, gpu_share DOUBLE,
         holder_kind TEXT, holder_name TEXT, holder_uid TEXT, holder_user TEXT, job_name TEXT,
         namespace TEXT, workload_kind TEXT, workload_name TEXT, team TEXT,
-        samples BIGINT, observed_ms BIGINT, unpriced_ms BIGINT,
+        samples BIGINT, sharers BIGINT, observed_ms BIGINT, unpriced_ms BIGINT,
         free_ms BIGINT, warming_ms BIGINT, unknown_ms BIGINT,
         idle_ms BIGINT, stalled_ms BIGINT, busy_ms BIGINT,
         cost_nano_usd BIGINT, free_nano_usd BIGINT, warming_nano_usd BIGINT,

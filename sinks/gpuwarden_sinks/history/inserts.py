@@ -60,7 +60,7 @@ _READINGS = {
 _HOLDING = {
     **_OWNER,
     **_fields("TEXT", "uuid profile"),
-    **_fields("BIGINT", "instance samples unpriced_ms process_count"),
+    **_fields("BIGINT", "instance samples sharers unpriced_ms process_count"),
     **_fields("DOUBLE", ["gpu_share", *_READINGS]),
     "verdict_ms": _fields("BIGINT", VERDICTS),
     "cost_nano_usd": _fields("BIGINT", VERDICTS),
@@ -76,7 +76,8 @@ _CLASS_COLUMNS = ", ".join(f"coalesce(h.class_ms.{c}, 0) AS class_{c}_ms" for c 
 _INSERT_USAGE = f"""
     INSERT INTO usage BY NAME
     SELECT * EXCLUDE (h), h.uuid, h.instance, coalesce(h.profile, '') AS profile, h.gpu_share,
-        h.samples, coalesce(h.unpriced_ms, 0) AS unpriced_ms, h.process_count, {_holder("h")},
+        h.samples, coalesce(h.sharers, 1) AS sharers,
+        coalesce(h.unpriced_ms, 0) AS unpriced_ms, h.process_count, {_holder("h")},
         {_VERDICT_COLUMNS}, {_CLASS_COLUMNS}, {_rounded("h", _READINGS)}
     FROM {_rows(_SPAN | _fields("BIGINT", _HOLDING_EXTRAS) | {"model": "TEXT", "h": _HOLDING})}
 """

@@ -8,6 +8,7 @@ from gpuwarden_schemas import FindingKind
 from gpuwarden_schemas._base import Text, TimeMs
 
 HOURS_MAX: Final = 3660 * 24
+ROWS_HEADER: Final = "Gpuwarden-Rows"
 
 Hours = Annotated[float, Meta(gt=0, le=HOURS_MAX)]
 Limit = Annotated[int, Meta(ge=1, le=10_000)]

@@ -73,8 +73,8 @@ def _failures(scope: Scope, failed: int, finished: int) -> Insight:
         "job_failures",
         "warning",
         f"{failed:,} of {counted(finished, 'finished GPU job')} failed "
-        f"({percent(failed / finished)}), most often of {listed(owners)}, "
-        f"and on {listed(nodes)}.",
+        f"({percent(failed / finished)}). Worst owners: {listed(owners)}. "
+        f"Worst nodes: {listed(nodes)}.",
         "Read those owners' logs. Where one node fails for many owners, check its hardware.",
         {"failed": failed, "finished": finished, "failed_ratio": round(failed / finished, 4)},
     )

@@ -6,6 +6,7 @@ from typing import get_args
 from gpuwarden_schemas._internal.findings import SEVERITY_RANK
 from gpuwarden_sinks.history.answers import Insight, Insights, Signal
 from gpuwarden_sinks.history.insights.hardware import hardware_signals
+from gpuwarden_sinks.history.insights.holdings import sum_holdings
 from gpuwarden_sinks.history.insights.jobs import job_signals
 from gpuwarden_sinks.history.insights.sizing import sizing_signals
 from gpuwarden_sinks.history.insights.work import work_signals
@@ -15,6 +16,7 @@ from gpuwarden_sinks.history.scope import Scope
 def insights(scope: Scope, limit: int) -> Insights:
     told: defaultdict[Signal, list[Insight]] = defaultdict(list)
     omitted: Counter[Signal] = Counter()
+    sum_holdings(scope, "holdings")
     for signals in (hardware_signals, job_signals, work_signals, sizing_signals):
         for found in signals(scope, limit):
             if found.insights:

@@ -1,21 +1,21 @@
 """Right-sizing: workloads that would do with fewer GPUs, or with a part of each."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Final
 
 from gpuwarden_schemas._internal.text import counted, dollars, duration
 from gpuwarden_sinks.history.answers import Insight
 from gpuwarden_sinks.history.insights.common import (
-    PLACE,
     SPREAD,
     SUBJECT,
-    WORKLOAD,
     Found,
     links,
     percent,
     subject,
     tell,
 )
+from gpuwarden_sinks.history.insights.holdings import sum_holdings
 from gpuwarden_sinks.history.insights.shapes import smallest_shape
 from gpuwarden_sinks.history.scope import HOUR_MS, LAG_MS, SPAN_MS, Row, Scope, usd
 
@@ -28,36 +28,33 @@ _OBSERVED_SHARE_MIN: Final = 0.8
 
 
 def sizing_signals(scope: Scope, limit: int) -> Iterator[Found]:
+    """Read the table `holdings`."""
     # The latest span is always still open, so the last six hours never hold six hours of history.
-    scope = scope.since(scope.from_ms - LAG_MS)
+    sum_holdings(replace(scope, from_ms=scope.from_ms - LAG_MS, to_ms=scope.from_ms), "lead_in")
     # A device is `current` if the workload held it to the last, so a pod that moved counts once.
     scope.rows(f"""
         CREATE OR REPLACE TEMP TABLE sizes AS
         SELECT *, last_ms > max(last_ms) OVER (PARTITION BY {SUBJECT}) - {SPAN_MS} AS current,
             peak < {WORK_FROM_RATIO} AND busy_ms = 0 AND measured_ms >= {UNUSED_FOR_MS} AS unused
         FROM (
-            SELECT {WORKLOAD}, node, {PLACE}, model, profile,
-                min(from_ms) AS first_ms, max(to_ms) AS last_ms, max(activity_peak_ratio) AS peak,
-                sum(if(activity_peak_ratio IS NULL, 0, observed_ms - unknown_ms)) AS measured_ms,
-                sum(busy_ms) AS busy_ms, max(gpu_share) AS gpu_share,
+            SELECT {SUBJECT}, node, model, profile, min(first_ms) AS first_ms,
+                max(last_ms) AS last_ms, max(peak) AS peak, sum(measured_ms) AS measured_ms,
+                sum(busy_ms) AS busy_ms, max(gpu_share) AS gpu_share, max(sharers) AS sharers,
                 max(memory_peak_mib) AS memory_peak_mib, max(memory_total_mib) AS memory_total_mib,
-                sum(cost_nano_usd) / nullif(sum(observed_ms - unpriced_ms), 0) * {HOUR_MS} AS price,
-                sum(observed_ms) / greatest(last_ms - first_ms, 1) AS held_share
-            FROM usage WHERE {scope.where} AND workload_kind IS NOT NULL
-            GROUP BY {WORKLOAD}, node, uuid, instance, model, profile
+                sum(nano_usd) / nullif(sum(priced_ms), 0) * {HOUR_MS} AS price
+            FROM (FROM holdings UNION ALL FROM lead_in) WHERE workload_kind IS NOT NULL
+            GROUP BY {SUBJECT}, node, uuid, instance, model, profile
         )""")
     scope.rows(f"""
         CREATE OR REPLACE TEMP TABLE spare AS
         SELECT {SUBJECT}, {SPREAD}, count(*) FILTER (unused) AS unused_devices,
             min(measured_ms) FILTER (unused) AS length_ms,
-            sum(price * if(held_share < {_OBSERVED_SHARE_MIN}, held_share, 1)) FILTER (unused)
-                AS nano_usd_per_hour
+            sum(price / sharers) FILTER (unused) AS nano_usd_per_hour
         FROM sizes WHERE current GROUP BY {SUBJECT}
         HAVING bool_or(unused) AND max(peak) >= {WORK_FROM_RATIO}""")
     order = f"nano_usd_per_hour DESC, devices DESC, {SUBJECT}"
     yield tell(scope, "FROM spare", order, limit, _fewer)
-    # Holders of a shared GPU split its time, so the test of measured time leaves them out. One
-    # that did nothing at all should release its GPUs, which the idle pattern says.
+    # A workload that did nothing at all should release its GPUs, which the idle pattern says.
     quiet = f"""
         SELECT {SUBJECT}, count(*) FILTER (current) AS devices,
             count(DISTINCT node) FILTER (current) AS nodes, min(node) FILTER (current) AS node,
@@ -70,7 +67,7 @@ def sizing_signals(scope: Scope, limit: int) -> Iterator[Found]:
             min(memory_total_mib) FILTER (current) AS memory_total_mib
         FROM sizes WHERE ({SUBJECT}) NOT IN (SELECT ({SUBJECT}) FROM spare) GROUP BY {SUBJECT}
         HAVING max(peak) BETWEEN {_ANY_WORK_RATIO} AND {QUIET_UP_TO_RATIO}
-            AND length_ms >= {QUIET_FOR_MS}
+            AND length_ms >= {QUIET_FOR_MS} AND max(sharers) = 1
             AND sum(measured_ms) >= {_OBSERVED_SHARE_MIN} * length_ms * devices"""
     yield tell(scope, quiet, order, limit, _smaller)
 

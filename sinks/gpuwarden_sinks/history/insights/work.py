@@ -9,17 +9,15 @@ from typing import Final
 from gpuwarden_schemas._internal.text import dollars
 from gpuwarden_sinks.history.answers import Insight
 from gpuwarden_sinks.history.insights.common import (
-    PLACE,
     SPREAD,
     SUBJECT,
-    WORKLOAD,
     Found,
     links,
     percent,
     subject,
     tell,
 )
-from gpuwarden_sinks.history.scope import HOUR_MS, Row, Scope, mean, usd
+from gpuwarden_sinks.history.scope import HOUR_MS, Row, Scope, usd
 
 SAMPLES_MIN: Final = 3
 GAP_FROM_UTIL_PERCENT: Final = 30
@@ -38,23 +36,7 @@ _GAP_ADVICE: Final = {
 
 
 def work_signals(scope: Scope, limit: int) -> Iterator[Found]:
-    # Without profiling counters there are no classes, and the verdict tells what was idle.
-    scope.rows(f"""
-        CREATE OR REPLACE TEMP TABLE holdings AS
-        SELECT *, count(*) OVER (PARTITION BY {SUBJECT}) AS held_devices FROM (
-            SELECT {WORKLOAD}, node, {PLACE}, sum(samples) AS samples,
-                sum(observed_ms) AS weight, sum(classified_ms) AS classified,
-                sum(samples) FILTER (gpu_util_percent + real_util_percent IS NOT NULL) AS compared,
-                round({mean("gpu_util_percent + 0 * real_util_percent")}, 6) AS gpu_util,
-                round({mean("gpu_util_percent - real_util_percent")}, 6) AS gap,
-                sum(class_memory_bound_ms) AS memory_bound,
-                sum(class_busy_low_sm_ms) AS busy_low_sm, sum(class_idle_ms) AS class_idle,
-                sum(class_tensor_heavy_ms) AS tensor_heavy, sum(class_fp64_ms) AS fp64,
-                sum(if(classified_ms > 0, class_idle_ms, idle_ms)) AS idle,
-                sum(if(classified_ms > 0, classified_ms, observed_ms)) AS judged,
-                sum(idle_ms * gpu_share) AS idle_gpu_ms, sum(idle_nano_usd) AS idle_nano_usd
-            FROM usage WHERE {scope.where} GROUP BY {WORKLOAD}, node, uuid, instance
-        )""")
+    """Read the table `holdings`."""
     gap = _grouped(
         f"""compared >= {SAMPLES_MIN} AND gpu_util > {GAP_FROM_UTIL_PERCENT}
             AND gap > {GAP_NOTICE_POINTS}""",
@@ -77,7 +59,8 @@ def _grouped(condition: str, sums: str) -> str:
     return f"""
         SELECT {SUBJECT}, {SPREAD}, max(held_devices) AS held_devices, sum(weight) AS total_ms,
             {sums}
-        FROM holdings WHERE {condition} GROUP BY {SUBJECT}"""
+        FROM (SELECT *, count(*) OVER (PARTITION BY {SUBJECT}) AS held_devices FROM holdings)
+        WHERE {condition} GROUP BY {SUBJECT}"""
 
 
 def _pattern(part: str, whole: str, least: float, condition: str = "true") -> str:

@@ -1,0 +1,129 @@
+"""`gpuwarden cost`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from gpuwarden_cli.history_client import HistoryClient, hours_of, until_ms
+from gpuwarden_cli.history_text import JSON_ROWS, Until, length, moment, say_empty
+from gpuwarden_cli.options import Config, Json, Server
+from gpuwarden_cli.report.text import hours
+from gpuwarden_cli.settings_loader import load_settings
+from gpuwarden_cli.terminal import Cell, print_json, print_table, say, styled
+from gpuwarden_schemas._internal.text import counted, dollars, duration
+from gpuwarden_sinks.history.answers import CostReport, CostRow, Costs, Period
+from gpuwarden_sinks.history.questions import CostBy, CostQuestion
+
+_ROWS = 25
+
+
+def command(
+    by: Annotated[CostBy, Option("--by", help="What to sum by.")] = "namespace",
+    days: Annotated[float, Option("--days", metavar="N", help="Length of each period.")] = 7,
+    until: Until = None,
+    as_json: Json = False,
+    server: Server = None,
+    config: Config = None,
+) -> None:
+    """Show spend, waste and verified savings, beside the period before."""
+    question = CostQuestion(
+        by=by,
+        hours=hours_of(days, "--days"),
+        until_ms=until_ms(until),
+        limit=JSON_ROWS if as_json else _ROWS,
+    )
+    report = HistoryClient(load_settings(config), server).ask(question, CostReport)
+    if as_json:
+        print_json(report)
+    elif report.total is None and report.previous_total is None:
+        say_empty(report.period, "--days")
+    else:
+        _print_report(report)
+
+
+def _print_report(report: CostReport) -> None:
+    compared = report.previous_total is not None
+    _print_period(f"{length(report.period)} to", report.period, report.total)
+    if compared:
+        _print_period("The period before, to", report.previous_period, report.previous_total)
+    else:
+        say(f"There is no history of the {length(report.period)} before to compare with.", "dim")
+    totals = [costs for costs in (report.total, report.previous_total) if costs]
+    names = ["Spend", "Waste", "GPU-h", "Idle h"]
+    names += ["Unpriced h"] * any(costs.unpriced_gpu_hours for costs in totals)
+    names += ["Saved"] * any(costs.released_gpu_hours is not None for costs in totals)
+    earlier = [name for name in names if compared and name in ("Spend", "Waste", "Saved")]
+    columns = [(name, old) for name in names for old in (False, True)[: 1 + (name in earlier)]]
+
+    def cells(name: Cell, current: Costs | None, previous: Costs | None) -> list[Cell]:
+        values = (_cell(column, previous if old else current) for column, old in columns)
+        shown = zip(values, columns, strict=True)
+        return [name, *(styled(text, "dim") if text and old else text for text, (_, old) in shown)]
+
+    clusters = len({row.cluster for row in report.rows if row.cluster}) > 1
+    rows = [cells(_name(row, clusters), row.current, row.previous) for row in report.rows]
+    print_table(
+        f"By {report.by}, most waste first",
+        [report.by.capitalize(), *(">before" if old else f">{name}" for name, old in columns)],
+        [*rows, cells(styled("Total", "bold"), report.total, report.previous_total)],
+    )
+    say()
+    if report.omitted:
+        say(
+            f"The total includes {counted(report.omitted, f'more {report.by}')}: see --json, or `export`."
+        )
+    say("Waste is the cost of GPUs that were held but idle.", "dim")
+    if "Unpriced h" in names:
+        say("Unpriced hours are in no dollar figure. A price file would cover them.", "dim")
+
+
+def _print_period(label: str, period: Period, total: Costs | None) -> None:
+    say(f"{label} {moment(period.to_ms)} UTC: {_summary(total)}.", "bold")
+    if period.partial and period.covered_ms:
+        say(f"  History covers only {duration(period.covered_ms)} of it.", "yellow")
+
+
+def _summary(total: Costs | None) -> str:
+    if total is None:
+        return "no history"
+    idle = f"{hours(total.idle_gpu_hours)} GPU-hours idle"
+    if not total.gpu_hours:
+        text = "no history"
+    elif total.cost_usd is None:
+        text = f"{idle} of {hours(total.gpu_hours)}, all unpriced"
+    elif total.idle_cost_usd is None:
+        text = f"{dollars(total.cost_usd)} spent, and {idle} with no price"
+    else:
+        text = f"{dollars(total.cost_usd)} spent, {dollars(total.idle_cost_usd)} wasted"
+    if total.released_gpu_hours is not None:
+        text += f"; reclaims released {hours(total.released_gpu_hours)} GPU-hours"
+        if total.saved_usd is not None:
+            text += f" and saved {dollars(total.saved_usd)}"
+    return text
+
+
+def _name(row: CostRow, with_cluster: bool) -> Cell:
+    if row.free or not row.name:
+        return styled("(free GPUs)" if row.free else "(none)", "dim")
+    return f"{row.name} in {row.cluster}" if with_cluster else row.name
+
+
+def _cell(column: str, costs: Costs | None) -> str | None:
+    if costs is None:
+        return None
+    if column == "Saved":
+        return None if costs.released_gpu_hours is None else _cents(costs.saved_usd)
+    if not costs.gpu_hours:
+        return None
+    return {
+        "Spend": _cents(costs.cost_usd),
+        "Waste": _cents(costs.idle_cost_usd),
+        "Idle h": hours(costs.idle_gpu_hours),
+        "GPU-h": hours(costs.gpu_hours),
+        "Unpriced h": hours(costs.unpriced_gpu_hours),
+    }[column]
+
+
+def _cents(usd: float | None) -> str:
+    """Keep the points of a column in line, which `dollars` does not."""
+    return dollars(None) if usd is None else f"${usd:,.2f}"

@@ -1,0 +1,66 @@
+"""`gpuwarden export`."""
+
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from gpuwarden_cli.history_client import HistoryClient, hours_of, until_ms
+from gpuwarden_cli.history_text import Until
+from gpuwarden_cli.options import Config, Json, Server
+from gpuwarden_cli.settings_loader import load_settings
+from gpuwarden_cli.terminal import print_json, say
+from gpuwarden_schemas._internal.errors import UserError
+from gpuwarden_schemas._internal.text import counted
+from gpuwarden_sinks.history.questions import HOURS_MAX, ExportFormat, ExportQuestion, ExportTable
+
+_FORMATS: dict[str, ExportFormat] = {".csv": "csv", ".parquet": "parquet"}
+
+
+def command(
+    file: Annotated[
+        Path, Argument(metavar="FILE", help="NAME.csv, NAME.parquet, or - for CSV on stdout.")
+    ],
+    table: Annotated[ExportTable, Option("--table", help="What to export.")] = "usage",
+    days: Annotated[
+        float | None, Option("--days", metavar="N", help="How far back. Default: all.")
+    ] = None,
+    until: Until = None,
+    as_json: Json = False,
+    server: Server = None,
+    config: Config = None,
+) -> None:
+    """Write history to a CSV or Parquet file."""
+    piped = str(file) == "-"
+    if not piped and file.suffix.lower() not in _FORMATS:
+        raise UserError(f"Cannot tell the format of {file}. End its name in .csv or .parquet.")
+    question = ExportQuestion(
+        table=table,
+        format=_FORMATS.get(file.suffix.lower(), "csv"),
+        hours=HOURS_MAX if days is None else hours_of(days, "--days"),
+        until_ms=until_ms(until),
+    )
+    history = HistoryClient(load_settings(config), server)
+    try:
+        # A failure must leave no half of a file, and must keep the one that was there.
+        with tempfile.TemporaryDirectory(dir=None if piped else file.parent) as folder:
+            draft = Path(folder) / "export"
+            rows = history.export(question, draft)
+            if piped:
+                with draft.open("rb") as text:
+                    return shutil.copyfileobj(text, sys.stdout.buffer)
+            draft.replace(file)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise UserError(f"Cannot write {file}: {error.strerror}. Choose another place.") from None
+    if as_json:
+        return print_json({"file": os.fsencode(file).decode(errors="replace"), "rows": rows})
+    say(f"Wrote {counted(rows, 'row')} of {table} to {file}.")
+    if not rows:
+        say("History has none in that time. `gpuwarden run` and `serve` fill it.", "dim")
+    return None
