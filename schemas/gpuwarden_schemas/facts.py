@@ -103,6 +103,7 @@ class PendingRequest(Record, kw_only=True):
     node_terms: tuple[tuple[Requirement, ...], ...] = ()
     tolerations: tuple[Toleration, ...] = ()
     needs_nvlink: bool = False
+    priority: int = 0
 
 
 class Demand(Record, kw_only=True):

@@ -15,8 +15,6 @@ from gpuwarden_schemas._internal import pods, selectors
 from gpuwarden_schemas._internal.pods import Json
 from gpuwarden_schemas.facts import JobResult
 
-NEEDS_NVLINK = "gpuwarden.io/needs-nvlink"
-
 _KEEP_MARKS = {
     "karpenter.sh/do-not-disrupt": "true",
     "karpenter.sh/do-not-evict": "true",
@@ -41,6 +39,7 @@ class GpuUse(Struct, frozen=True, kw_only=True, gc=False):
     node_terms: selectors.NodeTerms
     tolerations: tuple[Toleration, ...]
     needs_nvlink: bool
+    priority: int
     replaced: bool
     gated: bool
     waiting_since_ms: int | None
@@ -117,7 +116,6 @@ class PodReader:
             old = None
         since_ms = _waiting_since_ms(body, old)
         replaced = controller_kind in _REPLACING_KINDS
-        marks = (metadata.get("labels") or {}) | (metadata.get("annotations") or {})
         return GpuUse(
             holder=Holder(
                 kind="pod",
@@ -129,7 +127,8 @@ class PodReader:
             requests=requests,
             node_terms=selectors.node_terms(spec) if since_ms or replaced else (),
             tolerations=selectors.tolerations(spec) if since_ms else (),
-            needs_nvlink=marks.get(NEEDS_NVLINK, "").lower() == "true",
+            needs_nvlink=pods.is_marked(metadata, pods.NEEDS_NVLINK),
+            priority=spec.get("priority", 0),
             replaced=replaced,
             gated=bool(spec.get("schedulingGates")),
             waiting_since_ms=since_ms,

@@ -139,6 +139,7 @@ class Reports:
                 node_terms=gpu.node_terms,
                 tolerations=gpu.tolerations,
                 needs_nvlink=gpu.needs_nvlink,
+                priority=gpu.priority,
             )
             for resource, count in sorted(gpu.requests.items())
         ]

@@ -19,6 +19,7 @@ Json = Mapping[str, Any]
 
 GPU_RESOURCE: Final = "nvidia.com/gpu"
 MIG_PREFIX: Final = "nvidia.com/mig-"
+NEEDS_NVLINK: Final = "gpuwarden.io/needs-nvlink"
 OPT_IN_KEYS: Final = ("gpuwarden.io/reapable", "gpu-cost.io/reapable")
 
 _CHAIN_LENGTH_MAX: Final = 16
@@ -63,6 +64,12 @@ def has_claims(pod: Json) -> bool:
 def has_ended(pod: Json) -> bool:
     """Whether a pod has finished, and so holds no device."""
     return (pod.get("status") or {}).get("phase") in ("Succeeded", "Failed")
+
+
+def is_marked(metadata: Json, key: str) -> bool:
+    """Whether an annotation, or else a label, says `true`."""
+    marks = {**(metadata.get("labels") or {}), **(metadata.get("annotations") or {})}
+    return str(marks.get(key)).strip().lower() == "true"
 
 
 def opted_in(metadatas: Iterable[Json]) -> bool:

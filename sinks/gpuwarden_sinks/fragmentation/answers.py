@@ -7,7 +7,7 @@ from msgspec import Struct
 from gpuwarden_schemas import Holder, Workload
 
 SlotState = Literal["free", "taken", "idle", "sick", "closed"]
-"""`idle` is taken and unused, `sick` is CRIT, and `closed` is unheld on a node that takes no work."""
+"""`idle` is taken and unused, `sick` is CRIT, `closed` is unheld but takes no work."""
 
 
 class Slot(Struct, frozen=True, gc=False):

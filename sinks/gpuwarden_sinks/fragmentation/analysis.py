@@ -1,0 +1,147 @@
+"""One look at the whole fleet: measures, plans, the map and the stranded requests."""
+
+import heapq
+from collections import Counter
+from typing import NamedTuple
+
+from gpuwarden_sinks.fragmentation.answers import Fragmentation, NodeMap, Slot, Waiting
+from gpuwarden_sinks.fragmentation.measures import SIZES_MAX, Size, measure, scattered_shelves
+from gpuwarden_sinks.fragmentation.plans import Planner
+from gpuwarden_sinks.fragmentation.settings import FragmentationSettings
+from gpuwarden_sinks.fragmentation.shelves import Shelf, model_of
+from gpuwarden_sinks.fragmentation.supply import Ask, Snapshot, Supply
+
+WAITING_SHOWN = 200
+NODES_SHOWN = 500
+# A size stays measured between jobs, when it matters most whether the next one would fit.
+_SIZE_KEPT_MS = 86_400_000
+
+
+class Queued(NamedTuple):
+    """`model` is empty when the request may use several."""
+
+    waiting: Waiting
+    model: str
+
+
+class Analysis(NamedTuple):
+    """`queue` has every request that was judged, and the answer only the first."""
+
+    answer: Fragmentation
+    queue: list[Queued]
+    supplies: list[Supply]
+
+
+class Analyst:
+    """Remembers only the request sizes of the last day."""
+
+    def __init__(self, settings: FragmentationSettings) -> None:
+        self._settings = settings
+        self._seen_at_ms: dict[str, dict[str, dict[Size, int]]] = {}
+
+    def analyse(self, snapshot: Snapshot) -> Analysis:
+        supplies = snapshot.supplies()
+        earlier, self._seen_at_ms = self._seen_at_ms, {}
+        models, queue = [], []
+        scattered: set[Shelf] = set()
+        for supply in supplies:
+            scattered |= scattered_shelves(supply)
+            before = earlier.get(supply.cluster, {})
+            measures, seen = measure(supply, scattered, snapshot.at_ms, before)
+            self._seen_at_ms[supply.cluster] = {
+                model: _recent(sizes, before.get(model, {}), snapshot.at_ms)
+                for model, sizes in seen.items()
+            }
+            models += measures
+            queue += self._queue(supply)
+        shown = heapq.nsmallest(
+            WAITING_SHOWN, (q.waiting for q in queue), key=lambda w: (w.plan is None, w.since_ms)
+        )
+        unjudged = sum(supply.omitted for supply in supplies)
+        nodes, nodes_omitted = _map(supplies, scattered)
+        answer = Fragmentation(
+            at_ms=snapshot.at_ms,
+            models=models,
+            waiting=sorted(shown, key=lambda waiting: waiting.since_ms),
+            waiting_omitted=len(queue) - len(shown) + unjudged,
+            nodes=nodes,
+            nodes_omitted=nodes_omitted,
+            without_demand=[s.cluster for s in supplies if s.demand is None and s.shelves],
+            holds=[],
+        )
+        return Analysis(answer, queue, supplies)
+
+    def _queue(self, supply: Supply) -> list[Queued]:
+        plans = Planner(supply, self._settings.move_gpus_max).plans()
+        queue = []
+        for place, ask in enumerate(supply.asks):
+            waiting = _waiting(supply.cluster, ask)
+            waiting.plan = plans.get(place)
+            queue.append(Queued(waiting, ask.fit.models[0] if len(ask.fit.models) == 1 else ""))
+        return queue
+
+
+def _recent(now: list[Size], before: dict[Size, int], at_ms: int) -> dict[Size, int]:
+    seen = before | dict.fromkeys(now, at_ms)
+    newest = sorted(seen, key=lambda size: -seen[size])[:SIZES_MAX]
+    return {size: seen[size] for size in newest if at_ms - seen[size] < _SIZE_KEPT_MS}
+
+
+def _waiting(cluster: str, ask: Ask) -> Waiting:
+    request = ask.request
+    return Waiting(
+        cluster=cluster,
+        holder=request.holder,
+        workload=request.workload,
+        since_ms=request.since_ms,
+        resource=request.resource,
+        count=request.count,
+        nodes=ask.shape.nodes,
+        needs_nvlink=ask.shape.nvlink,
+        state=ask.fit.state,
+        free=ask.fit.free,
+        largest_block=ask.fit.largest_block,
+        plan=None,
+    )
+
+
+def _map(supplies: list[Supply], scattered: set[Shelf]) -> tuple[list[NodeMap], int]:
+    """Models take turns, so that a large one does not crowd out the others."""
+    rows = [
+        (not 0 < block.free < block.devices, -block.free, model, shelf)
+        for supply in supplies
+        for shelf in supply.shelves
+        for model, block in shelf.blocks.items()
+    ]
+    rows.sort(key=lambda row: row[:2])
+    seen: Counter[tuple[str, str]] = Counter()
+    turns = []
+    for place, (_, _, model, shelf) in enumerate(rows):
+        seen[shelf.state.cluster, model] += 1
+        turns.append((seen[shelf.state.cluster, model], place))
+    shown = (rows[place] for place in sorted(p for _, p in heapq.nsmallest(NODES_SHOWN, turns)))
+    maps = [_node_map(shelf, model, shelf in scattered) for _, _, model, shelf in shown]
+    return maps, len(rows) - len(maps)
+
+
+def _node_map(shelf: Shelf, model: str, scattered: bool) -> NodeMap:
+    slots = [
+        Slot(
+            state=state,
+            index=device.index,
+            instance=device.instance,
+            island=device.nvlink_island,
+            workload=device.holdings[0].workload if device.holdings else None,
+        )
+        for device, state in zip(shelf.devices, shelf.slots, strict=True)
+        if model_of(device) == model
+    ]
+    return NodeMap(
+        cluster=shelf.state.cluster,
+        node=shelf.node,
+        model=model,
+        free=shelf.blocks[model].free,
+        cordoned=shelf.closed,
+        scattered=scattered,
+        slots=slots,
+    )

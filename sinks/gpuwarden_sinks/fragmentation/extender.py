@@ -1,0 +1,132 @@
+"""The kube-scheduler's extender protocol."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+from aiohttp import web
+from msgspec import Raw, Struct
+from prometheus_client import CollectorRegistry, Histogram
+
+from gpuwarden_schemas._base import NAME_LENGTH_MAX
+from gpuwarden_schemas._internal import pods
+from gpuwarden_schemas._internal.errors import UserError
+from gpuwarden_sinks.fragmentation.expected import Applicant
+from gpuwarden_sinks.fragmentation.placement import Placer
+from gpuwarden_sinks.web import json_response
+
+PREFIX = "/extender/v1"
+SPREAD = "gpuwarden.io/spread"
+
+# The API server cuts a longer `generateName` before it adds five characters.
+_GENERATED_PREFIX_MAX = 58
+
+
+class _Metadata(Struct, gc=False):
+    name: str
+
+
+class _Node(Struct, gc=False):
+    metadata: _Metadata
+
+
+class _NodeList(Struct):
+    """Whole nodes are large, and go back as they came."""
+
+    items: list[Raw] | None = None
+
+
+class _Arguments(Struct, rename="pascal"):
+    pod: dict[str, Any]
+    nodes: _NodeList | None = None
+    node_names: list[str] | None = None
+
+
+_ARGUMENTS = msgspec.json.Decoder(_Arguments)
+_NODE = msgspec.json.Decoder(_Node)
+
+
+class _Question:
+    """`nodes` is None when the scheduler was told `nodeCacheCapable`, and sent only names."""
+
+    def __init__(self, body: bytes) -> None:
+        try:
+            arguments = _ARGUMENTS.decode(body)
+            self.pod = _applicant(arguments.pod)
+            self.names = arguments.node_names or []
+            self.nodes: list[Raw] | None = None
+            if arguments.node_names is None and arguments.nodes:
+                self.nodes = arguments.nodes.items or []
+                self.names = [_NODE.decode(node).metadata.name for node in self.nodes]
+        except (ValueError, TypeError, AttributeError, RecursionError) as error:
+            raise UserError(
+                f"This is not a scheduler's ExtenderArgs: {error}. Send Pod, and Nodes or NodeNames."
+            ) from None
+
+
+class Extender:
+    def __init__(self, placer: Placer, registry: CollectorRegistry) -> None:
+        self._placer = placer
+        self._seconds = Histogram(
+            "gpuwarden_extender_duration_seconds",
+            "Time that the extender took to answer the scheduler.",
+            ["verb"],
+            buckets=(0.005, 0.02, 0.05, 0.25, 1),
+            registry=registry,
+        )
+
+    def routes(self) -> Sequence[web.AbstractRouteDef]:
+        return (
+            web.post(f"{PREFIX}/filter", self._filter),
+            web.post(f"{PREFIX}/prioritize", self._prioritize),
+        )
+
+    async def _filter(self, request: web.Request) -> web.Response:
+        with self._seconds.labels("filter").time():
+            asked = _Question(await request.read())
+            refused = self._placer.refusals(asked.pod, asked.names) if asked.pod else {}
+            # Unresolvable, or the scheduler would evict pods from a node that stays refused.
+            answer: dict[str, object] = {"FailedAndUnresolvableNodes": refused}
+            if asked.nodes is None:
+                answer["NodeNames"] = [name for name in asked.names if name not in refused]
+            else:
+                pairs = zip(asked.names, asked.nodes, strict=True)
+                answer["Nodes"] = {"items": [node for name, node in pairs if name not in refused]}
+            return json_response(answer)
+
+    async def _prioritize(self, request: web.Request) -> web.Response:
+        with self._seconds.labels("prioritize").time():
+            asked = _Question(await request.read())
+            names = asked.names
+            scores = self._placer.scores(asked.pod, names) if asked.pod else [0] * len(names)
+            pairs = zip(names, scores, strict=True)
+            return json_response([{"Host": name, "Score": score} for name, score in pairs])
+
+
+def _applicant(pod: pods.Json) -> Applicant | None:
+    requests = pods.gpu_requests(pod)
+    if not requests:
+        return None
+    metadata = pod.get("metadata") or {}
+    uid, namespace, name, prefix = (
+        str(metadata.get(key, ""))[:NAME_LENGTH_MAX]
+        for key in ("uid", "namespace", "name", "generateName")
+    )
+    resource = max(requests, key=requests.__getitem__)
+    spread = pods.is_marked(metadata, SPREAD)
+    return Applicant(
+        uid=uid or f"{namespace}/{name}",
+        namespace=namespace,
+        name=name,
+        resource=resource[:NAME_LENGTH_MAX],
+        count=requests[resource],
+        priority=int(pod["spec"].get("priority") or 0),
+        nvlink=requests[resource] > 1 and pods.is_marked(metadata, pods.NEEDS_NVLINK),
+        spread_prefix=_replica_prefix(name, prefix) if spread else "",
+    )
+
+
+def _replica_prefix(name: str, generate_name: str) -> str:
+    if generate_name and not name.startswith(generate_name):
+        return generate_name[:_GENERATED_PREFIX_MAX]
+    return name.rpartition("-")[0] + "-"
