@@ -32,9 +32,10 @@ def visible(devices: Sequence[DeviceState], environ: Mapping[str, str]) -> list[
         return list(devices)
     if name != _CUDA:
         return _granted(devices, environ, name)
-    outer = next((other for other in VARIABLES[1:] if other in environ), None)
-    granted = _granted(devices, environ, outer) if outer else []
-    return _cuda(devices, granted or list(devices), _words(environ[_CUDA]))
+    # Images set NVIDIA_VISIBLE_DEVICES=all, which hides nothing that Slurm's cgroup does.
+    grants = (_granted(devices, environ, outer) for outer in VARIABLES[1:] if outer in environ)
+    granted = min(filter(None, grants), key=len, default=list(devices))
+    return _cuda(devices, granted, _words(environ[_CUDA]))
 
 
 def _granted(

@@ -8,6 +8,7 @@ import threading
 from pathlib import Path
 from typing import Annotated
 
+from msgspec.structs import replace
 from typer import Option
 
 from gpuwarden_cli.options import SERVER_ADDRESS, Config, Listen
@@ -44,7 +45,9 @@ def command(
         if as_json:
             asyncio.run(_report(gpus, seed, Path(folder)))
         else:
-            run_daemon(settings, _serve(settings, gpus, seed, Path(folder), listen))
+            # Log lines about made-up reclaims would bury the report, and alarm its reader.
+            quiet = replace(settings, log_level="warning")
+            run_daemon(quiet, _serve(settings, gpus, seed, Path(folder), listen))
 
 
 async def _report(gpus: int, seed: int, folder: Path) -> None:
