@@ -13,6 +13,7 @@ from gpuwarden_agent.formats.fields import Readings
 from gpuwarden_agent.recordings.context import UNNAMED_NODE, Context, Row
 from gpuwarden_schemas import GpuSample, NodeSample
 from gpuwarden_schemas._base import GPUS_PER_NODE_MAX
+from gpuwarden_schemas._internal.text import duration
 
 EXPORTER: Final = "exporter"
 
@@ -49,6 +50,8 @@ def assemble(rows: Iterable[Row], source: str, context: Context) -> Iterator[Nod
     first, usual_ms = _look_ahead(rounds)
     usual_ms = usual_ms or context.interval_ms or _INTERVAL_MS_USUAL
     most_ms = max(_INTERVAL_MS_MAX, context.interval_ms or 0)
+    if usual_ms > _INTERVAL_MS_MAX * 1.1:
+        context.note(f"Samples are {duration(usual_ms)} apart, which may be too far to judge by.")
     nodes: dict[_NodeKey, _Node] = {}
     names_holders = False
     for round_ in chain(first, rounds):

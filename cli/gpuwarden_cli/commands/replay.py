@@ -80,7 +80,7 @@ def command(
     from gpuwarden_cli.report import replaying
 
     _check_range("--price", price, 0, 1e6)
-    _check_range("--interval", interval, 1 if prometheus else 0.001, 86_400)
+    _check_range("--interval", interval, *((1, 300) if prometheus else (0.001, 86_400)))
     _check_range("--gpus", gpus, 1, 128)
     if kafka is not None and from_kafka is not None:
         raise UserError("--kafka publishes and --from-kafka reads. Give one of them.")

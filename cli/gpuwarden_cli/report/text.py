@@ -13,8 +13,11 @@ from gpuwarden_schemas._internal.findings import SEVERITY_RANK
 from gpuwarden_schemas._internal.text import counted, dollars, duration
 from gpuwarden_sinks.backtest.result import BacktestResult
 
-_FINDINGS_MAX: Final = 8
-_DEVICES_MAX: Final = 16
+_FINDINGS_MAX: Final = 6
+_DEVICES_MAX: Final = 18
+_LOWER_BOUND: Final = (
+    "Idle time counts only once a holder has been quiet for a whole window, so it errs low."
+)
 _VERDICT_WORDS: Final[dict[Verdict, str]] = {
     "busy": "busy",
     "idle": "idle",
@@ -31,8 +34,9 @@ def print_report(report: ReportData, backtest: BacktestResult | None) -> None:
     _print_findings(report.findings)
     _print_devices(report)
     if backtest and (report.findings or report.totals.gpu_hours_by_verdict["busy"]):
-        print_backtest(backtest)
-    notes = [*report.notes, *input_notes(report.skipped, report.dropped_values)]
+        print_backtest(backtest, report.waste.owners_guessed)
+    notes = [_LOWER_BOUND] * bool(report.totals.idle_gpu_hours)
+    notes += [*report.notes, *input_notes(report.skipped, report.dropped_values)]
     if notes:
         say()
         say("Notes", "bold")
@@ -136,7 +140,7 @@ def _print_findings(findings: list[FindingRow]) -> None:
 def _most_telling(findings: list[FindingRow]) -> list[FindingRow]:
     """Return the worst and latest, with each kind's first before any kind's second."""
     ranked = sorted(
-        findings,
+        (f for f in findings if f.kind not in ("idle", "memory_held")),  # The tables sum those.
         key=lambda f: (SEVERITY_RANK[f.severity], f.resolved_at is None, f.opened_at),
         reverse=True,
     )
@@ -159,7 +163,7 @@ def _print_devices(report: ReportData) -> None:
     if totals.idle and totals.idle_cost_usd_per_hour is not None:
         title += f", wasting {dollars(totals.idle_cost_usd_per_hour)} an hour"
     if len(devices) > _DEVICES_MAX:
-        devices = [d for d in devices if d.health != "OK" or d.verdict in ("idle", "stalled")]
+        devices = [d for d in devices if d.health != "OK" or d.verdict == "stalled"]
         devices.sort(key=lambda device: device.health == "OK")
     if not devices:
         say()
@@ -168,6 +172,9 @@ def _print_devices(report: ReportData) -> None:
     columns = ("Node", "GPU", "Model", "Holder", "Verdict", ">Activity", "Class", "Health")
     rows = [_device_cells(device) for device in devices[:_DEVICES_MAX]]
     used = [place for place in range(len(columns)) if any(row[place] for row in rows)]
+    if totals.nodes_seen == 1:
+        used.remove(0)
+        title = title.replace("At the end", f"At the end, on {devices[0].node}")
     print_table(title, [columns[p] for p in used], ([row[p] for p in used] for row in rows))
     say_more(totals.devices - len(rows))
 
