@@ -28,7 +28,8 @@ Celsius = Annotated[float, Meta(ge=-100, le=300)]
 class Load(Record, kw_only=True):
     """What a device is doing, and for whom.
 
-    `holders` is empty when there is none, and absent when the mapping is unavailable.
+    `holders` is empty when there is none, and absent when the mapping is unavailable. With
+    `services_only`, the memory in use is a display server's or a daemon's, and implies no holder.
     """
 
     engine_ratio: Ratio | None = None
@@ -45,6 +46,7 @@ class Load(Record, kw_only=True):
     memory_total_mib: Amount | None = None
     process_count: Count | None = None
     holders: Annotated[tuple[Holder, ...], Meta(max_length=HOLDERS_PER_DEVICE_MAX)] | None = None
+    services_only: bool = False
 
 
 class MigSample(Load, kw_only=True):
