@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from gpuwarden_cli.report.text import minute
+from gpuwarden_cli.report.words import minute
 from gpuwarden_cli.terminal import say
 from gpuwarden_schemas._internal.text import counted, duration, rfc3339
 from gpuwarden_sinks.history.answers import Period
@@ -57,7 +57,3 @@ def say_empty(period: Period, flag: str, node: str | None = None) -> None:
         f"{moment(period.newest_ms)}."
         + (f" Try {flag} {needed}." if period.oldest_ms < period.to_ms else "")
     )
-
-
-def percent(ratio: float | None) -> str | None:
-    return None if ratio is None else f"{ratio:.0%}"

@@ -78,7 +78,7 @@ _JOBS = """
     INSERT INTO jobs BY NAME
     SELECT max(to_ms) - 1 AS ended_at_ms, cluster, node, holder_kind, holder_name, holder_uid,
         holder_user, job_name, namespace, workload_kind, workload_name, team,
-        if(hash(workload_name) % 4 = 0, 'failed', 'succeeded') AS result
+        if(hash(workload_name) % 3 = 0, 'failed', 'succeeded') AS result
     FROM usage WHERE holder_name IS NOT NULL GROUP BY ALL
 """
 

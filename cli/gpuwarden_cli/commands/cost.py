@@ -7,7 +7,7 @@ from typer import Option
 from gpuwarden_cli.history_client import HistoryClient, hours_of, until_ms
 from gpuwarden_cli.history_text import JSON_ROWS, Until, length, moment, say_empty
 from gpuwarden_cli.options import Config, Json, Server
-from gpuwarden_cli.report.text import hours
+from gpuwarden_cli.report.words import hours
 from gpuwarden_cli.settings_loader import load_settings
 from gpuwarden_cli.terminal import Cell, print_json, print_table, say, styled
 from gpuwarden_schemas._internal.text import counted, dollars, duration
@@ -69,9 +69,8 @@ def _print_report(report: CostReport) -> None:
     )
     say()
     if report.omitted:
-        say(
-            f"The total includes {counted(report.omitted, f'more {report.by}')}: see --json, or `export`."
-        )
+        more = counted(report.omitted, f"more {report.by}")
+        say(f"The total includes {more}: see --json, or `gpuwarden export`.")
     say("Waste is the cost of GPUs that were held but idle.", "dim")
     if "Unpriced h" in names:
         say("Unpriced hours are in no dollar figure. A price file would cover them.", "dim")

@@ -5,8 +5,9 @@ from typing import Annotated
 from typer import Option
 
 from gpuwarden_cli.history_client import HistoryClient, hours_of
-from gpuwarden_cli.history_text import JSON_ROWS, Hours, Node, heading, percent, say_empty
+from gpuwarden_cli.history_text import JSON_ROWS, Hours, Node, heading, say_empty
 from gpuwarden_cli.options import Config, Json, Server
+from gpuwarden_cli.report.words import percent
 from gpuwarden_cli.settings_loader import load_settings
 from gpuwarden_cli.terminal import SEVERITY_STYLES, Cell, print_json, print_table, say, styled
 from gpuwarden_sinks.history.answers import DeviceDiag, Diag, GpuDiag, Utilization

@@ -40,7 +40,7 @@ def open_to_write(
             for version in range(_format(db, path, migrations), len(migrations)):
                 with transaction(db):
                     db.execute("CREATE TABLE IF NOT EXISTS notes (name TEXT, value TEXT)")
-                    db.execute(migrations[version])
+                    db.execute(migrations[version]).fetchall()
                     put_note(db, "format", version + 1)
         except BaseException:
             db.close()

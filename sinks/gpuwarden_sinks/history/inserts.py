@@ -114,13 +114,13 @@ _STORED_SPANS = f"""
 """
 
 _OUTCOME = _OWNER | _fields("TEXT", "cluster node result") | {"ended_at_ms": "BIGINT"}
+_JOB_KEY = "ended_at_ms, cluster, node, namespace, holder_name, holder_uid"
 _INSERT_JOBS = f"""
     INSERT INTO jobs BY NAME
-    SELECT * FROM (
-        SELECT DISTINCT ON (ended_at_ms, cluster, node, namespace, holder_name, holder_uid)
-            j.ended_at_ms, j.cluster, j.node, j.result, {_holder("j")}
+    SELECT DISTINCT ON ({_JOB_KEY}) * FROM (
+        SELECT j.ended_at_ms, j.cluster, j.node, j.result, {_holder("j")}
         FROM {_rows({"j": _OUTCOME})}
-    ) ANTI JOIN jobs USING (ended_at_ms, cluster, node, namespace, holder_name, holder_uid)
+    ) ANTI JOIN jobs USING ({_JOB_KEY})
 """
 
 _FINDING = {

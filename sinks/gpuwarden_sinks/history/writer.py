@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 Positions = dict[tuple[str, int], int]
 Record = NodeUsage | JobOutcome | Finding
 
-_TIME_MS_MAX: Final = 2**53
+_NUMBER_MAX: Final = 2**53
 _EXPIRES_BY: Final = {
     "spans": "from_ms",
     "usage": "from_ms",
@@ -43,10 +43,9 @@ class Batch:
         return bool(self.rows) or self.positions is not None
 
     def add(self, record: Record) -> None:
-        if isinstance(record, NodeUsage):
-            if not 0 <= record.from_ms <= record.to_ms < _TIME_MS_MAX:
-                log.warning("Skipped usage of %s: its times are impossible", record.key)
-                return
+        if not _is_possible(record):
+            log.warning("Skipped a record of %s: its numbers are impossible", record.key)
+        elif isinstance(record, NodeUsage):
             self.spans.setdefault((record.cluster, record.node, record.from_ms), record)
             self.rows += len(record.holdings) or 1
         elif isinstance(record, JobOutcome):
@@ -121,6 +120,18 @@ class Writer:
                 put_note(self.db, "deleted_until_ms", deleted_until_ms)
         if deleted_until_ms is not None:
             self._deleted_until_ms = deleted_until_ms
+
+
+def _is_possible(record: Record) -> bool:
+    """A record that could never be written would hold up every one behind it."""
+    if isinstance(record, NodeUsage):
+        return 0 <= record.from_ms <= record.to_ms < _NUMBER_MAX and all(
+            0 <= holding.gpu_share <= 1 for holding in record.holdings
+        )
+    if isinstance(record, Finding):
+        numbers = (record.opened_at_ms, record.resolved_at_ms or 0, inserts.revision(record)[0])
+        return all(abs(number) < _NUMBER_MAX for number in numbers)
+    return True
 
 
 def _ended(rows: Iterable[tuple[str]], ends_ms: dict[str, int]) -> Iterable[Finding]:
