@@ -54,7 +54,7 @@ class KafkaWriter(Part):
                 self._unsent |= {finding.id: None for finding in self._fleet.forget_resolved()}
             self._news.clear()
             if batch := dict(self._unsent):
-                records = [(id_, finding and encode(finding)) for id_, finding in batch.items()]
+                records = [(id_, encode(f) if f else None) for id_, f in batch.items()]
                 await self._send(FINDINGS.name(self._kafka.prefix), records)
                 for id_, finding in batch.items():
                     if self._unsent[id_] is finding:

@@ -24,7 +24,7 @@ from faust.types import TP
 from gpuwarden_schemas import TELEMETRY, KafkaSettings
 from gpuwarden_stream.settings import StreamSettings
 
-log = logging.getLogger(__name__)
+_FAUST_LOG = logging.getLogger("faust")
 
 GATHER_MS = 150
 """How long the broker gathers records. It is the worker's part of the time to a page."""
@@ -60,6 +60,7 @@ class _ConsumerOnly(BootStrategy):
 
 class _ConsumerThread(driver.AIOKafkaConsumerThread):
     app: "StreamApp"
+    logger = _FAUST_LOG
 
     def _create_worker_consumer(self, transport: driver.Transport) -> AIOKafkaConsumer:
         session_ms = round(self.app.stream_settings.session_seconds * 1000)
@@ -82,6 +83,8 @@ class _ConsumerThread(driver.AIOKafkaConsumerThread):
 
 
 class _Consumer(driver.Consumer):
+    logger = _FAUST_LOG
+
     def _new_consumer_thread(self) -> _ConsumerThread:
         return _ConsumerThread(self, loop=self.loop, beacon=self.beacon)
 
@@ -97,6 +100,8 @@ class _Transport(driver.Transport):
 
 
 class StreamApp(faust.App):
+    logger = _FAUST_LOG
+
     def __init__(self, kafka: KafkaSettings, settings: StreamSettings, handler: Handler) -> None:
         self.kafka, self.stream_settings = kafka, settings
         app = self
