@@ -158,7 +158,7 @@ def _ending(body: Json) -> Ending | None:
     status = body["status"]
     exits = _exits(body, "state")
     conditions = status.get("conditions") or ()
-    times = [exit_.get("finishedAt") for exit_ in exits if exit_.get("finishedAt")]
+    times = [exit_["finishedAt"] for exit_ in exits if exit_.get("finishedAt")]
     times = times or [c["lastTransitionTime"] for c in conditions if c.get("lastTransitionTime")]
     at_ms = max(_ms(text) for text in (*times, body["metadata"]["creationTimestamp"]))
     stopped = "deletionTimestamp" in body["metadata"] or any(

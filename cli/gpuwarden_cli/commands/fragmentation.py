@@ -83,12 +83,13 @@ def _what_if(blocks: Counter[int], size: int | None, json: bool) -> None:
     if size is None:
         raise UserError("--free needs --size, the GPUs that a request needs. Add it like --size 8.")
     found = gaps(blocks, size)
+    fitting = found.requests_fitting
     if json:
-        print_json(found._asdict() | {"fits": found.fits > 0, "requests_fitting": found.fits})
+        print_json(found._asdict() | {"fits": fitting > 0})
         return
     say(f"{counted(found.free_total, 'GPU')} free, and at most {found.largest_block} on one node.")
     say(
-        f"{counted(found.fits, 'request') if found.fits else 'No request'} for "
+        f"{counted(fitting, 'request') if fitting else 'No request'} for "
         f"{counted(size, 'GPU')} can start. Stranded: {found.stranded_share:.0%} of what is free."
     )
 
@@ -96,7 +97,11 @@ def _what_if(blocks: Counter[int], size: int | None, json: bool) -> None:
 def _only_size(model: ModelMeasure, size: int) -> list[SizeMeasure]:
     found = gaps(model.nodes_by_free, size)
     unseen = SizeMeasure(
-        size=size, nvlink=False, stranded_ratio=found.stranded_share, fits=found.fits, waiting=0
+        size=size,
+        nvlink=False,
+        stranded_ratio=found.stranded_share,
+        requests_fitting=found.requests_fitting,
+        waiting=0,
     )
     return [seen for seen in model.sizes if seen.size == size] or [unseen]
 

@@ -193,7 +193,7 @@ class OwnerReader:
         from lightkube.core.generic_client import BasicRequest
 
         # lightkube has no call for discovery, so this borrows its connection.
-        connection = self._client._client
+        connection: Any = self._client._client
         path = f"{'apis' if '/' in api_version else 'api'}/{api_version}"
         answer = await connection.send(connection.build_adapter_request(BasicRequest("GET", path)))
         if answer.status_code == 404:

@@ -33,12 +33,12 @@ class NodeMap(Struct, kw_only=True):
 
 
 class SizeMeasure(Struct, kw_only=True):
-    """For requests of `size` on one node, or with `nvlink` on one island. `fits` could start."""
+    """For requests of `size` on one node, or with `nvlink` on one island."""
 
     size: int
     nvlink: bool
     stranded_ratio: float
-    fits: int
+    requests_fitting: int
     waiting: int
 
 

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 
 class Gaps(NamedTuple):
-    """`fits` is how many such requests could start at once."""
+    """`requests_fitting` is how many could start at once."""
 
     free_total: int
     largest_block: int
     stranded_share: float
-    fits: int
+    requests_fitting: int
 
 
 def gaps(blocks: Mapping[int, int], size: int) -> Gaps:

@@ -13,7 +13,7 @@ _EXPECTED_MAX = 4096
 
 
 class Applicant(Struct, frozen=True, kw_only=True, gc=False):
-    """A pod that asks for GPUs. To be spread, it gives the prefix that its replicas' names share."""
+    """A pod that asks for GPUs. One to be spread has the prefix of its replicas' names."""
 
     uid: str
     namespace: str

@@ -60,7 +60,7 @@ class _Question:
                 self.names = [_NODE.decode(node).metadata.name for node in self.nodes]
         except (ValueError, TypeError, AttributeError, RecursionError) as error:
             raise UserError(
-                f"This is not a scheduler's ExtenderArgs: {error}. Send Pod, and Nodes or NodeNames."
+                f"This is not a scheduler's request: {error}. Send Pod, and Nodes or NodeNames."
             ) from None
 
 

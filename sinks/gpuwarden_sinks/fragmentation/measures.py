@@ -113,6 +113,6 @@ def _size(tally: _Tally, size: Size) -> SizeMeasure:
         size=count,
         nvlink=nvlink,
         stranded_ratio=found.stranded_share,
-        fits=found.fits,
+        requests_fitting=found.requests_fitting,
         waiting=tally.waiting[size],
     )

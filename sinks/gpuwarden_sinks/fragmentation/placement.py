@@ -121,8 +121,8 @@ class Placer:
         if pod.spread_prefix:
             holders = [claim.holder for claim in shelf.claims]
             holders = holders or [occupant.holder for occupant in shelf.occupants]
-            names = [(h.namespace, h.name) for h in (*holders, *self._expected.on(shelf.node))]
-            crowd = sum(pod.is_sibling(*name) for name in names)
+            crowd += sum(pod.is_sibling(h.namespace, h.name) for h in holders)
+            crowd += sum(pod.is_sibling(p.namespace, p.name) for p in self._expected.on(shelf.node))
         if shelf.shared:
             crowd += self._activity(shelf)
         # The scheduler has found room here, so a count that says otherwise is behind.

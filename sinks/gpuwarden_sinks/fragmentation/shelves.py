@@ -121,10 +121,10 @@ class Shelf:
             for holding in device.holdings:
                 places[holding.holder].append(place)
                 holdings[holding.holder] = holding
-        claims = {(claim.holder.namespace, claim.holder.name): claim for claim in self.claims}
+        claims = {_identity(claim.holder): claim for claim in self.claims}
         found = []
         for holder, holding in holdings.items():
-            claim = claims.pop((holder.namespace, holder.name), None)
+            claim = claims.pop(_identity(holder), None)
             found.append(self._occupant(holder, holding.workload, places[holder], claim))
         return found + [self._occupant(c.holder, c.workload, [], c) for c in claims.values()]
 
@@ -187,6 +187,11 @@ def shelves_of(state: NodeState) -> list[Shelf]:
         _shelf(state, _resource(profile, allocatable, alone=len(by_profile) == 1), devices)
         for profile, devices in by_profile.items()
     ]
+
+
+def _identity(holder: Holder) -> tuple[str, str]:
+    """A node may know neither a pod's UID nor a job's account."""
+    return holder.namespace if holder.kind == "pod" else "", holder.name
 
 
 def _resource(profile: str | None, allocatable: dict[str, int], *, alone: bool) -> str:
