@@ -6,6 +6,8 @@ from gpuwarden_cli.terminal import SEVERITY_STYLES, print_table, say, styled
 from gpuwarden_schemas import Health
 from gpuwarden_sinks.api.answers import Findings, ServerState
 
+SIMULATED = "Simulated fleet: every GPU, workload and price is made up."
+
 _HEALTH_STYLES = {"OK": "", "WARN": "cyan", "HOT": "yellow", "CRIT": "bold red"}
 
 
@@ -20,7 +22,7 @@ def health_cell(health: Health) -> Text:
 
 def print_caveats(server: ServerState) -> None:
     if server.simulated:
-        say("Simulated fleet: every GPU, workload and price is made up.", "cyan")
+        say(SIMULATED, "cyan")
     if not server.caught_up:
         say("The server is catching up, so this may be the past.", "yellow")
 

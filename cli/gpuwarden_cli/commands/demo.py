@@ -14,7 +14,7 @@ from typer import Option
 from gpuwarden_cli.options import SERVER_ADDRESS, Config, Listen
 from gpuwarden_cli.settings import Settings
 from gpuwarden_cli.settings_loader import load_settings
-from gpuwarden_cli.terminal import print_json, say
+from gpuwarden_cli.terminal import say
 from gpuwarden_schemas._internal.errors import UserError
 from gpuwarden_schemas._internal.text import counted
 
@@ -51,33 +51,26 @@ def command(
 
 
 async def _report(gpus: int, seed: int, folder: Path) -> None:
-    from gpuwarden_cli.daemon import new_registry
     from gpuwarden_cli.demo import Demo
 
-    print_json(await Demo(gpus, seed, folder, new_registry()).live_through_past())
+    await Demo(gpus, seed, folder).report_past(as_json=True)
 
 
 async def _serve(settings: Settings, gpus: int, seed: int, folder: Path, listen: str) -> None:
-    from gpuwarden_cli.daemon import new_registry, serving
     from gpuwarden_cli.demo import Demo
-    from gpuwarden_cli.report.text import print_report
     from gpuwarden_cli.tokens import server_token
-    from gpuwarden_sinks.server import run_parts
 
-    registry = new_registry()
-    demo = Demo(gpus, seed, folder, registry)
-    parts = demo.server_parts()
-    routes = [route for part in parts for route in part.routes()]
-    waiting: str | None = "Simulating the past hours."
     # The token is the user's own, in the usual place, so that `ack` and `reclaim undo` find it.
-    async with serving(listen, registry, lambda: waiting, routes, server_token(settings)) as url:
+    demo = Demo(gpus, seed, folder, server_token(settings))
+    waiting: str | None = "Simulating the past hours."
+    async with demo.server.listening(listen, lambda: waiting) as url, asyncio.TaskGroup() as group:
         say(f"Simulating {counted(gpus, 'GPU')}. Every workload and price is made up.", "cyan")
-        print_report(await demo.live_through_past())
+        await demo.report_past(as_json=False)
+        await demo.server.history.flush()
+        group.create_task(demo.server.run())
+        group.create_task(demo.live())
         _invite(url, elsewhere=listen != SERVER_ADDRESS or bool(settings.http.url))
         waiting = None
-        async with asyncio.TaskGroup() as group:
-            group.create_task(run_parts(parts, registry))
-            group.create_task(demo.live())
 
 
 async def _publish(settings: Settings, gpus: int, seed: int, listen: str) -> None:
