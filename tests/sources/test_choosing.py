@@ -282,6 +282,26 @@ async def test_a_hung_exporter_holds_up_no_sample(a100s, watch):
     await until(source, using("nvml+dcgm-exporter"))
 
 
+async def test_the_first_read_waits_for_a_slow_start(gpus, watch):
+    gpus.switch("nvml", works=False)
+
+    reading = await watch("nvml", "nvidia-smi", interval=0.1).read()
+
+    assert [gpu.uuid for gpu in reading.gpus] == gpus.uuids
+
+
+async def test_dropped_values_are_counted_in_the_log_without_flooding_it(gpus, watch, caplog):
+    gpus.set(0, gpu_util_percent=200_000)
+    source = watch(EXPORTER)
+
+    for _ in range(12):
+        await source.read()
+
+    assert [line for line in caplog.messages if "dropped" in line] == [
+        f"Unusable gpu_util_percent dropped so far: {count}." for count in (1, 10)
+    ]
+
+
 async def test_with_nothing_working_each_source_says_why(gpus, watch):
     for name in SOURCE_NAMES:
         gpus.switch(name, works=False)

@@ -48,7 +48,8 @@ class Source(Protocol):
     async def read(self) -> Reading:
         """Return a new reading, or raise SourceUnavailable.
 
-        Every source has a time limit. The one from `open_source` keeps within the interval.
+        Every source has a time limit. After its first read, the one from `open_source` keeps
+        within the sampling interval.
         """
 
     async def close(self) -> None:

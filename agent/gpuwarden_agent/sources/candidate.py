@@ -51,7 +51,7 @@ class Candidate:
 
     def take(self) -> Reading | None:
         """Return the latest reading, once, unless it is too old to pass for the present."""
-        if time.monotonic() - self._read_at > 1.5 * self._interval_seconds:
+        if time.monotonic() - self._read_at > max(1.5 * self._interval_seconds, 1):
             self._put(None)
         reading, self.reading = self.reading, None
         return reading

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import Counter
 from dataclasses import dataclass
 from typing import Final
 
@@ -96,6 +97,7 @@ class _Chooser:
         self._interval_seconds = interval
         self._shell = shell or LocalShell()
         self._owns_shell = shell is None
+        self._place = f" on {self._shell.host}" if self._shell.host else ""
         self._candidates = {
             name: Candidate(_open(name, settings, interval, self._shell), interval)
             for name in _allowed(settings, self._shell)
@@ -103,10 +105,25 @@ class _Chooser:
         self._continuity = Continuity()
         self._working: set[str] = set()
         self._dcgmi_useless_rounds = 0
+        self._first = True
+        self._dropped: Counter[str] = Counter()
 
     async def read(self) -> Reading:
-        started = asyncio.get_running_loop().time()
         everyone = list(self._candidates.values())
+        await self._ask(everyone)
+        # A slow start or login must not pass for a node without GPUs.
+        while self._first and _undecided(everyone):
+            await self._ask(everyone)
+        self._first = False
+        return self._join(everyone)
+
+    async def close(self) -> None:
+        await asyncio.gather(*(candidate.close() for candidate in self._candidates.values()))
+        if self._owns_shell:
+            await self._shell.close()
+
+    async def _ask(self, everyone: list[Candidate]) -> None:
+        started = asyncio.get_running_loop().time()
         direct = [each for each in everyone if each.name not in _PROGRAMS]
         programs = [each for each in everyone if each.name in _PROGRAMS]
         running = [each for each in programs if each.works]
@@ -122,12 +139,6 @@ class _Chooser:
         await _wait(_expected(everyone), deadline)
         if not any(each.reading for each in everyone):
             await _wait(everyone, deadline)
-        return self._join(everyone)
-
-    async def close(self) -> None:
-        await asyncio.gather(*(candidate.close() for candidate in self._candidates.values()))
-        if self._owns_shell:
-            await self._shell.close()
 
     def _begin(self, candidate: Candidate) -> None:
         """One that failed is tried ever more rarely, unless nothing else works."""
@@ -161,7 +172,18 @@ class _Chooser:
         self._log_changes(everyone, falls_back=bool(readings))
         if not readings:
             raise SourceUnavailable(_explain(everyone))
-        return self._continuity.join(readings, {pair for each in everyone for pair in each.frozen})
+        frozen = {pair for each in everyone for pair in each.frozen}
+        joined = self._continuity.join(readings, frozen)
+        self._count_dropped(joined)
+        return joined
+
+    def _count_dropped(self, reading: Reading) -> None:
+        """Log the first of each kind, and then each time that its count gains a digit."""
+        for kind, count in reading.dropped.items():
+            before = self._dropped[kind]
+            total = self._dropped[kind] = before + count
+            if not before or len(str(total)) > len(str(before)):
+                log.warning("Unusable %s dropped so far%s: %d.", kind, self._place, total)
 
     def _judge_dcgmi(self, readings: list[Reading]) -> None:
         own = next((reading for reading in readings if reading.source == "dcgmi"), None)
@@ -172,7 +194,7 @@ class _Chooser:
             self._dcgmi_useless_rounds += 1
 
     def _log_changes(self, everyone: list[Candidate], falls_back: bool) -> None:
-        place = f" on {self._shell.host}" if self._shell.host else ""
+        place = self._place
         for candidate in everyone:
             if candidate.works and candidate.name not in self._working:
                 self._working.add(candidate.name)
@@ -183,6 +205,11 @@ class _Chooser:
                     log.warning(
                         "Going on without %s%s. %s", candidate.name, place, candidate.reason
                     )
+
+
+def _undecided(candidates: list[Candidate]) -> bool:
+    untried = any(each.works is None for each in candidates)
+    return untried and not any(each.reading for each in candidates)
 
 
 def _expected(candidates: list[Candidate]) -> list[Candidate]:

@@ -4,10 +4,11 @@ from collections.abc import Collection, Sequence
 from typing import Final
 
 from gpuwarden_agent.formats.exporter import UNUSED_BELOW_MIB
+from gpuwarden_agent.formats.samples import DEVICE_KEYS
 from gpuwarden_agent.sources.base import Reading
 from gpuwarden_schemas import GpuSample, Load, MigSample
 
-_LOAD: Final = tuple(key for key in Load.__struct_fields__ if key != "holders")
+_LOAD: Final = (*(key for key in Load.__struct_fields__ if key in DEVICE_KEYS), "process_count")
 _BOARD: Final = (
     "power_watts",
     "power_limit_watts",

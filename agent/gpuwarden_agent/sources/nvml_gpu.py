@@ -81,11 +81,9 @@ class NvmlGpu:
             if not self._identified:
                 self._identify()
             look = self._look(events, had_xid)
-        except _Lost:
-            self._lost, look = True, Look(None, error="the GPU is lost")
-        except pynvml.NVMLError as error:
-            self._lost |= error.value in _LOST
-            look = Look(None, error=str(error))
+        except (_Lost, pynvml.NVMLError) as error:
+            self._lost |= isinstance(error, _Lost) or error.value in _LOST
+            look = Look(None, error="the driver has lost it" if self._lost else str(error))
         if look.answered:
             self._lost = False
             return look
@@ -135,7 +133,7 @@ class NvmlGpu:
             look.sample = self._sample(readings | self._slow, [])
             look.sample.process_count = self._list_processes([self.handle], None, look.processes)
         if not look.answered:
-            look.error = "it gives no reading"
+            look.error = "every call fails"
         return look
 
     def _read_slow(self, events: Any) -> None:
