@@ -40,6 +40,10 @@ class KafkaTrouble(UserError):
     """Kafka cannot take records now."""
 
 
+class TopicRefused(KafkaTrouble):
+    """The brokers answer, but not for this topic."""
+
+
 @dataclass(slots=True)
 class Outgoing:
     """An encoded message. With `stamped`, each attempt adds the time as `sent_at_ms`."""
@@ -214,12 +218,12 @@ def _unreachable(address: _Address, error: Exception) -> KafkaTrouble:
     return KafkaTrouble(f"Cannot reach Kafka at {address[0]}:{address[1]}: {cause}. {remedy}")
 
 
-def _refusal(topic: str, code: int) -> KafkaTrouble:
+def _refusal(topic: str, code: int) -> TopicRefused:
     error = errors.for_code(code)
     if error is errors.UnknownTopicOrPartitionError:
-        return KafkaTrouble(
+        return TopicRefused(
             f"The topic {topic} does not exist. Start `gpuwarden stream`, which creates it."
         )
     if error is errors.TopicAuthorizationFailedError:
-        return KafkaTrouble(f"Kafka denies access to {topic}. Grant this user Describe and Write.")
-    return KafkaTrouble(f"Kafka answers {error.message} for {topic}. Check the brokers' health.")
+        return TopicRefused(f"Kafka denies access to {topic}. Grant this user Describe and Write.")
+    return TopicRefused(f"Kafka answers {error.message} for {topic}. Check the brokers' health.")

@@ -56,6 +56,8 @@ class Publisher:
         self._bytes_max = buffer_bytes
         self._waiting: deque[Outgoing] = deque()
         self._waiting_bytes = 0
+        # Each Demand replaces the last, so it needs no queue, and must not push samples out of one.
+        self._demands: dict[bytes, Outgoing] = {}
         self._arrived = asyncio.Event()
         self._connected = False
         self._kafka = Trouble(log, over="Kafka takes messages again")
@@ -73,7 +75,7 @@ class Publisher:
         self._overflowed, self._refused = dropped.labels("buffer_full"), dropped.labels("refused")
         Gauge(
             "gpuwarden_buffered_messages", "Messages that wait for Kafka.", registry=registry
-        ).set_function(lambda: len(self._waiting))
+        ).set_function(self._unsent)
 
     def publish(self, message: Message) -> None:
         """Queue a message. One that breaks a limit is logged and counted instead."""
@@ -85,9 +87,12 @@ class Publisher:
         except UserError as error:
             self._refuse(str(error))
             return
-        self._waiting.append(record)
-        self._waiting_bytes += len(record.value)
-        self._drop_oldest()
+        if isinstance(message, Demand):
+            self._demands[record.key] = record
+        else:
+            self._waiting.append(record)
+            self._waiting_bytes += len(record.value)
+            self._drop_oldest()
         self._arrived.set()
 
     def not_ready(self) -> str | None:
@@ -97,21 +102,33 @@ class Publisher:
         try:
             await self._deliver_for_ever()
         except asyncio.CancelledError:
-            with suppress(KafkaTrouble, TimeoutError):
-                async with asyncio.timeout(_FAREWELL_SECONDS):
-                    await self._drain()
-            if self._waiting:
-                log.warning("Stopping with %s unsent", counted(len(self._waiting), "message"))
+            await self._send_the_rest()
             raise
         finally:
             self._link.close()
+
+    def _unsent(self) -> int:
+        return len(self._waiting) + len(self._demands)
+
+    async def _send_the_rest(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_FAREWELL_SECONDS):
+                while self._unsent():
+                    try:
+                        await self._drain()
+                    except KafkaTrouble:
+                        if self._kafka.reason:
+                            break  # It was away already, and is not worth waiting for.
+                        await asyncio.sleep(_RETRY_SECONDS_MIN)
+        if unsent := self._unsent():
+            log.warning("Stopping with %s unsent", counted(unsent, "message"))
 
     async def _deliver_for_ever(self) -> None:
         delay = _RETRY_SECONDS_MIN
         while True:
             self._arrived.clear()
             try:
-                if not self._waiting:
+                if not self._unsent():
                     await self._link.leaders(TELEMETRY.name(self._prefix))
                 await self._drain()
             except KafkaTrouble as trouble:
@@ -126,12 +143,12 @@ class Publisher:
             await self._arrived.wait()
 
     async def _drain(self) -> None:
-        while self._waiting:
-            records = self._take_round()
+        while self._unsent():
+            records, demands = self._take_round(), list(self._demands.values())
             try:
-                await self._link.send(records)
+                await self._link.send([*records, *demands])
             finally:
-                self._settle(records)
+                self._settle(records, demands)
 
     def _take_round(self) -> list[Outgoing]:
         records, size = [], 0
@@ -141,13 +158,15 @@ class Publisher:
         self._waiting_bytes -= size
         return records
 
-    def _settle(self, records: list[Outgoing]) -> None:
-        for record in reversed(records):
+    def _settle(self, records: list[Outgoing], demands: list[Outgoing]) -> None:
+        for record in (*records, *demands):
             if record.delivered:
                 self._sent.inc()
             elif record.too_large:
                 self._refuse(_too_large(record))
-            else:
+        self._demands = {key: each for key, each in self._demands.items() if not each.settled}
+        for record in reversed(records):
+            if not record.settled:
                 self._waiting.appendleft(record)
                 self._waiting_bytes += len(record.value)
         self._drop_oldest()

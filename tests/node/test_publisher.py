@@ -1,6 +1,5 @@
 import asyncio
 import time
-from contextlib import asynccontextmanager, suppress
 
 import pytest
 from aiokafka import AIOKafkaProducer
@@ -10,7 +9,7 @@ from prometheus_client import CollectorRegistry
 from gpuwarden_agent.publisher import LosslessPublisher, Publisher
 from gpuwarden_schemas import DEMAND, TELEMETRY, Demand, GpuSample, KafkaSettings, NodeSample
 from gpuwarden_schemas._internal.errors import UserError
-from tests.node.helpers import create_topics, until
+from tests.node.helpers import create_topics, running, stored, until
 from tests.support.kafka import Kafka, read_topic_async
 from tests.support.processes import free_port
 
@@ -25,27 +24,6 @@ def sample(at_ms, node="n1", gpus=1, **fields):
         gpus=tuple(GpuSample(uuid=f"GPU-{n}") for n in range(gpus)),
         **fields,
     )
-
-
-async def stored(settings):
-    records = await read_topic_async(settings.bootstrap, TELEMETRY.name(settings.prefix))
-    return [TELEMETRY.decode(record.value) for record in records]
-
-
-@asynccontextmanager
-async def running(publisher):
-    task = asyncio.create_task(publisher.run())
-    try:
-        yield publisher
-    finally:
-        task.cancel()
-        with suppress(asyncio.CancelledError):
-            await task
-
-
-@pytest.fixture
-def settings(kafka, topic_prefix):
-    return KafkaSettings(bootstrap=kafka.bootstrap, prefix=topic_prefix)
 
 
 async def test_a_node_goes_to_the_partition_that_any_default_producer_picks(settings):
@@ -77,6 +55,7 @@ async def test_stopping_sends_what_is_left_each_to_its_topic(settings):
     async with running(Publisher(settings, CollectorRegistry())) as publisher:
         await until(lambda: publisher.not_ready() is None)
         publisher.publish(sample(1))
+        publisher.publish(Demand(cluster="c", at_ms=1))  # The next one makes it pointless.
         publisher.publish(Demand(cluster="c", at_ms=2))
     assert [message.at_ms for message in await stored(settings)] == [1]
     (record,) = await read_topic_async(settings.bootstrap, DEMAND.name(settings.prefix))
@@ -88,7 +67,7 @@ async def test_a_full_buffer_drops_the_oldest_and_counts_them(settings):
     async with running(Publisher(settings, registry, buffer_bytes=2000)) as publisher:
         for n in range(100):
             publisher.publish(sample(n))
-        await until(lambda: "Start `gpuwarden stream`" in publisher.not_ready())
+        await until(lambda: "Start `gpuwarden stream`" in str(publisher.not_ready()))
         await create_topics(settings)
         await until(lambda: publisher.not_ready() is None)
     times = [message.at_ms for message in await stored(settings)]
@@ -136,9 +115,9 @@ async def test_samples_outlast_an_absent_broker_a_missing_topic_and_a_crash(capl
     try:
         async with running(Publisher(settings, registry)) as publisher:
             publisher.publish(sample(1))
-            await until(lambda: "Cannot reach Kafka" in publisher.not_ready())
+            await until(lambda: "Cannot reach Kafka" in str(publisher.not_ready()))
             await asyncio.to_thread(cluster.start)
-            await until(lambda: "does not exist" in publisher.not_ready())
+            await until(lambda: "does not exist" in str(publisher.not_ready()))
             admin = AIOKafkaAdminClient(bootstrap_servers=cluster.bootstrap)
             await admin.start()
             # Had the broker made the topic unasked, this would fail.

@@ -20,9 +20,7 @@ from gpuwarden_agent.trouble import Trouble
 
 log = logging.getLogger(__name__)
 
-POLL_SECONDS = 30
 _REVIEW_POLLS = 10
-_WAIT_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -50,13 +48,16 @@ class Allocations:
 class AllocationTracker:
     """`current` is None where Slurm is absent, and while `known` is false."""
 
-    def __init__(self, node: str, shell: Shell, poll_seconds: float = POLL_SECONDS) -> None:
+    def __init__(
+        self, node: str, shell: Shell, poll_seconds: float = 30, wait_seconds: float = 2
+    ) -> None:
         self.current: Allocations | None = None
         self.known = False
         self.trouble = Trouble(log, over=f"{node}: Slurm names the holders again")
         self._node = node
         self._slurm = Slurm(shell)
         self._poll_seconds = poll_seconds
+        self._wait_seconds = wait_seconds
         self._configured = False
         self._running: frozenset[str] = frozenset()
         self._poll_at = self._review_at = 0.0
@@ -72,7 +73,7 @@ class AllocationTracker:
         if changed or time.monotonic() >= self._poll_at:
             self._running = running
             self._task = asyncio.create_task(self._refresh(running))
-            await asyncio.wait([self._task], timeout=_WAIT_SECONDS)
+            await asyncio.wait([self._task], timeout=self._wait_seconds)
 
     async def close(self) -> None:
         if self._task:

@@ -14,10 +14,12 @@ from gpuwarden_agent.holders.processes import Process, ProcessTable
 from gpuwarden_agent.sources.base import Reading
 from gpuwarden_agent.sources.shell import Shell, ShellError
 from gpuwarden_agent.trouble import Trouble
-from gpuwarden_schemas import GpuSample, Holder
+from gpuwarden_schemas import GpuSample, Holder, Load, MigSample
 from gpuwarden_schemas._base import HOLDERS_PER_DEVICE_MAX
 
 log = logging.getLogger(__name__)
+
+_NOTICEABLE_MIB = 32
 
 _Holders = tuple[Holder, ...] | None
 
@@ -66,12 +68,25 @@ class HolderFinder:
             device: self._last.get(device) if holders is None else holders
             for device, holders in now.items()
         }
-        return tuple(_labelled(gpu, now) for gpu in reading.gpus)
+        gpus = tuple(_labelled(gpu, now) for gpu in reading.gpus)
+        for gpu in gpus:
+            for load in gpu.instances or (gpu,):
+                if load.holders == () and (load.memory_used_mib or 0) >= _NOTICEABLE_MIB:
+                    load.services_only = await self._services_only(gpu.uuid, load, reading)
+        return gpus
 
     async def close(self) -> None:
         if self._pods:
             self._pods.close()
         await self._jobs.tracker.close()
+
+    async def _services_only(self, uuid: str, load: Load, reading: Reading) -> bool:
+        if load.process_count is None or reading.processes is None:
+            return False
+        device = Device(uuid, load.id if isinstance(load, MigSample) else None)
+        if pids := [p.pid for p in reading.processes if (p.uuid, p.instance) == device]:
+            return all(map(self._processes.is_service, pids))
+        return load.process_count == 0 and await self._processes.has_display_server()
 
     async def _schedulers(
         self, reading: Reading, processes: Mapping[Device, list[Process]]
@@ -105,7 +120,7 @@ class HolderFinder:
         listed = devices(reading)
         found: dict[Device, list[Process]] = {}
         for each in reading.processes:
-            if (process := described.get(each.pid)) and not process.is_service:
+            if (process := described.get(each.pid)) and not self._processes.is_service(each.pid):
                 device = Device(each.uuid, each.instance)
                 found.setdefault(device if device in listed else Device(each.uuid), []).append(
                     process
@@ -137,8 +152,7 @@ def _process_claims(
     if alone:
         for device, load in loads(reading):
             # A GPU that did not answer lists no process, and one in MIG mode may not say where.
-            silent = load.process_count is None and load.memory_used_mib is None
-            if silent or Device(device.uuid) in processes:
+            if load.process_count is None or Device(device.uuid) in processes:
                 claims.doubtful.add(device)
     return claims
 

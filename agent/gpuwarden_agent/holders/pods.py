@@ -37,8 +37,7 @@ class PodHolders:
 
     def _expected(self) -> bool:
         try:
-            # The folder stays while a restarting kubelet has no socket.
-            Path(self._kubelet.socket).parent.stat()
+            Path(self._kubelet.socket).stat()
         except PermissionError:
             return True
         except OSError:

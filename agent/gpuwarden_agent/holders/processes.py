@@ -2,22 +2,25 @@
 
 import pwd
 import re
+import time
 from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
 from gpuwarden_agent.formats.samples import bounded
-from gpuwarden_agent.sources.shell import Shell
+from gpuwarden_agent.sources.shell import Shell, ShellError
 from gpuwarden_schemas import Holder
 
 _TIMEOUT_SECONDS = 3
 _COMMAND_BYTES = 15  # The kernel keeps no more of a name.
+_DISPLAY_CHECK_SECONDS = 600
+_DISPLAY_SERVERS = ("X", "Xorg", "Xorg.bin", "Xwayland", "gnome-shell", "kwin_wayland", "sway")
 # These keep a GPU open for as long as the machine is up, and are nobody's waste.
 _SERVICES = frozenset(
     name[:_COMMAND_BYTES]
     for name in (
-        *("X", "Xorg", "Xorg.bin", "Xwayland", "gnome-shell", "gnome-remote-desktop-daemon"),
-        *("kwin_x11", "kwin_wayland", "plasmashell", "sddm-greeter", "cinnamon", "xfwm4", "sway"),
+        *_DISPLAY_SERVERS,
+        *("gnome-remote-desktop-daemon", "kwin_x11", "plasmashell", "cinnamon", "xfwm4"),
         *("nvidia-cuda-mps-server", "nvidia-cuda-mps-control", "nvidia-persistenced"),
         *("nvidia-powerd", "nvidia-gridd", "nvidia-imex", "nvidia-smi", "nv-fabricmanager"),
         *("nv-hostengine", "dcgm-exporter"),
@@ -45,10 +48,6 @@ class Process(NamedTuple):
     job: str
     in_pod: bool
 
-    @property
-    def is_service(self) -> bool:
-        return self.holder.name in _SERVICES
-
 
 def job_in(cgroups: str) -> str:
     """Return the Slurm job that the text of /proc/PID/cgroup names."""
@@ -63,6 +62,8 @@ class ProcessTable:
         self._shell = shell
         self._proc = proc
         self._known: dict[int, Process] = {}
+        self._has_display = False
+        self._display_check_at = 0.0
 
     async def describe(self, pids: Collection[int]) -> dict[int, Process]:
         """Leave out those that have ended or are hidden. Over SSH, this may raise ShellError."""
@@ -70,6 +71,23 @@ class ProcessTable:
         if new := [pid for pid in pids if pid not in self._known]:
             self._known |= await self._remote(new) if self._shell.host else self._local(new)
         return self._known
+
+    def is_service(self, pid: int) -> bool:
+        return pid in self._known and self._known[pid].holder.name in _SERVICES
+
+    async def has_display_server(self) -> bool:
+        """Sources list compute processes only, so a display server shows just as used memory."""
+        if time.monotonic() >= self._display_check_at:
+            script = 'cat "$1"/[0-9]*/comm'
+            try:
+                done = await self._shell.run(
+                    ["sh", "-c", script, "sh", str(self._proc)], _TIMEOUT_SECONDS
+                )
+            except ShellError:
+                return self._has_display
+            self._has_display = not set(done.stdout.split("\n")).isdisjoint(_DISPLAY_SERVERS)
+            self._display_check_at = time.monotonic() + _DISPLAY_CHECK_SECONDS
+        return self._has_display
 
     def _local(self, pids: list[int]) -> dict[int, Process]:
         found = {}

@@ -1,0 +1,1 @@
+"""The checks of `gpuwarden doctor`. None of them sends or changes anything."""

@@ -1,0 +1,73 @@
+"""Whether Kafka answers, has our topics, and agrees on the time."""
+
+import asyncio
+import time
+from contextlib import closing
+
+from aiokafka import AIOKafkaConsumer, TopicPartition
+from aiokafka.errors import KafkaError
+
+from gpuwarden_agent.kafka_link import KafkaLink, KafkaTrouble, TopicRefused
+from gpuwarden_cli.doctor.check import Check, clock_check
+from gpuwarden_cli.settings import Settings
+from gpuwarden_schemas import DEMAND, FINDINGS, REJECTED, STATE, TELEMETRY, USAGE, KafkaSettings
+from gpuwarden_schemas._internal.text import counted
+
+_LOG_APPEND_TIME = 1
+_PATIENCE_SECONDS = 3
+
+
+async def check_kafka(settings: Settings) -> list[Check]:
+    kafka = settings.kafka
+    partitions: dict[str, int] = {}
+    checks = []
+    with closing(KafkaLink(kafka)) as link:
+        for topic in (TELEMETRY, DEMAND, STATE, FINDINGS, USAGE, REJECTED):
+            name = topic.name(kafka.prefix)
+            try:
+                leaders = await link.leaders(name)
+            except TopicRefused as refusal:
+                checks.append(Check("kafka", topic.role, "warning", str(refusal)))
+                continue
+            except KafkaTrouble as trouble:
+                if kafka == KafkaSettings():
+                    detail = "None is set or running here. Only `gpuwarden run` works without."
+                    return [Check("kafka", "brokers", "note", detail)]
+                return [Check("kafka", "brokers", "problem", str(trouble))]
+            if leaderless := sum(leader < 0 for leader in leaders):
+                detail = f"{name} has {counted(leaderless, 'partition')} with no leader."
+                checks.append(Check("kafka", topic.role, "problem", f"{detail} Start its brokers."))
+            else:
+                partitions[topic.role] = len(leaders)
+                detail = f"{name} has {counted(len(leaders), 'partition')}."
+                checks.append(Check("kafka", topic.role, "ok", detail))
+    checks.insert(0, Check("kafka", "brokers", "ok", f"{kafka.bootstrap} answers."))
+    if TELEMETRY.role in partitions:
+        checks.append(await _clock(settings, partitions[TELEMETRY.role]))
+    return checks
+
+
+async def _clock(settings: Settings, partitions: int) -> Check:
+    """A broker tells its time only by stamping a message, so wait for the next tick or sample."""
+    topic = TELEMETRY.name(settings.kafka.prefix)
+    consumer = AIOKafkaConsumer(**settings.kafka.client_options())
+    try:
+        async with asyncio.timeout(settings.stream.tick_seconds + _PATIENCE_SECONDS):
+            await consumer.start()
+            consumer.assign([TopicPartition(topic, number) for number in range(partitions)])
+            record = await consumer.getone()
+        ahead_seconds = time.time() - record.timestamp / 1000
+    except TimeoutError:
+        detail = "Not compared, because no message arrived. Is `gpuwarden stream` running?"
+        return Check("clock", "Kafka", "warning", detail)
+    except (KafkaError, OSError):
+        return Check("clock", "Kafka", "note", f"Not compared: this user cannot read {topic}.")
+    finally:
+        await consumer.stop()
+    if record.timestamp_type != _LOG_APPEND_TIME:
+        detail = (
+            "Brokers do not stamp samples, so a node's wrong clock cannot be corrected. "
+            f"Set message.timestamp.type=LogAppendTime on {topic}."
+        )
+        return Check("clock", "Kafka", "warning", detail)
+    return clock_check("Kafka", ahead_seconds)

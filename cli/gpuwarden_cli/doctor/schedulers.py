@@ -1,0 +1,113 @@
+"""What these settings may do in Kubernetes, or can see of Slurm."""
+
+import asyncio
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+from gpuwarden_agent.slurm.client import Slurm
+from gpuwarden_agent.sources.shell import LocalShell, ShellError
+from gpuwarden_cli.doctor.check import Check
+from gpuwarden_cli.settings import Settings
+from gpuwarden_schemas._internal.pods import json_resource
+from gpuwarden_schemas._internal.text import counted
+
+if TYPE_CHECKING:
+    from lightkube import AsyncClient
+
+_TIMEOUT_SECONDS = 20
+
+
+class _Use(NamedTuple):
+    """Each right is a verb and a resource, as `kubectl auth can-i` takes them."""
+
+    name: str
+    rights: tuple[str, ...]
+    without: str
+
+
+def _watching(*resources: str) -> tuple[str, ...]:
+    return tuple(f"{verb} {resource}" for resource in resources for verb in ("list", "watch"))
+
+
+def _uses(settings: Settings) -> Iterator[_Use]:
+    owners = ("deployments.apps", "replicasets.apps", "statefulsets.apps", "jobs.batch")
+    yield _Use("cluster agent", _watching("pods", "nodes"), "the cluster agent cannot run")
+    yield _Use("owners", tuple(f"get {kind}" for kind in owners), "workloads are misnamed")
+    yield _Use(
+        "context",
+        _watching("namespaces", "poddisruptionbudgets.policy", "resourceslices.resource.k8s.io"),
+        "the cluster agent knows less of teams, drains and DRA",
+    )
+    if settings.events.enabled:
+        rights = ("create events.events.k8s.io", "get pods", "get nodes")
+        annotating = ("patch pods",) if settings.events.annotate_pods else ()
+        yield _Use("events", (*rights, *annotating), "the server cannot mark what it finds")
+    if settings.reclaim.mode == "enforce":
+        rights = ("list pods", "create pods/eviction", "list poddisruptionbudgets.policy")
+        patching = tuple(f"patch {kind}" for kind in owners)
+        yield _Use("reclaiming", (*rights, *patching), "the server cannot reclaim")
+
+
+async def check_kubernetes(settings: Settings) -> list[Check]:
+    if not settings.kubernetes.configured:
+        detail = "Not used. Outside a pod, set kubernetes.kubeconfig."
+        return [Check("kubernetes", "API", "note", detail)]
+    checks = []
+    try:
+        async with asyncio.timeout(_TIMEOUT_SECONDS), settings.kubernetes.client() as client:
+            for use in _uses(settings):
+                if denied := [right for right in use.rights if not await _may(client, right)]:
+                    detail = (
+                        f"This identity may not {', '.join(denied)}, so under it {use.without}. "
+                        "If it runs that part, grant these in its ClusterRole."
+                    )
+                    checks.append(Check("kubernetes", use.name, "warning", detail))
+                else:
+                    checks.append(Check("kubernetes", use.name, "ok", "All rights are granted."))
+    # lightkube passes on the errors of whichever HTTP library it was installed with.
+    except Exception as error:
+        cause = str(error).rstrip(".") or "no answer"
+        detail = f"Cannot ask the API: {cause}. Check kubernetes.kubeconfig and the network."
+        checks.append(Check("kubernetes", "API", "problem", detail))
+    return checks
+
+
+async def _may(client: "AsyncClient", right: str) -> bool:
+    verb, _, target = right.partition(" ")
+    target, _, subresource = target.partition("/")
+    resource, _, group = target.partition(".")
+    review = json_resource(
+        "authorization.k8s.io/v1",
+        "SelfSubjectAccessReview",
+        "selfsubjectaccessreviews",
+        namespaced=False,
+    )
+    asked = {"verb": verb, "group": group, "resource": resource, "subresource": subresource}
+    answer = await client.create(review(spec={"resourceAttributes": asked}))
+    return bool(answer["status"].get("allowed"))
+
+
+async def check_slurm(_: Settings) -> list[Check]:
+    shell = LocalShell()
+    slurm = Slurm(shell)
+    checks = []
+    try:
+        if not await slurm.is_configured():
+            detail = "Not used. It needs scontrol on PATH, and slurm.conf or $SLURM_CONF."
+            return [Check("slurm", "controller", "note", detail)]
+        count = sum(bool(node.gpu_count) for node in await slurm.nodes())
+        detail = f"It lists {counted(count, 'node')} with a GRES named gpu."
+        checks.append(Check("slurm", "controller", "ok" if count else "warning", detail))
+        await slurm.ended_jobs(within_seconds=60)
+        checks.append(Check("slurm", "accounting", "ok", "sacct answers."))
+    except ShellError as error:
+        if checks:
+            detail = (
+                f"{error} Without it, jobs that end while the cluster agent is away are missed."
+            )
+            checks.append(Check("slurm", "accounting", "warning", detail))
+        else:
+            checks.append(Check("slurm", "controller", "problem", str(error)))
+    finally:
+        await shell.close()
+    return checks

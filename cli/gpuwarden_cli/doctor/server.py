@@ -1,0 +1,78 @@
+"""What the server and the cluster agent need from files, secrets and other services."""
+
+import os
+import shutil
+from collections.abc import Iterator
+
+from gpuwarden_agent.prices.karpenter import KarpenterPrices
+from gpuwarden_cli.doctor.check import Check, Status
+from gpuwarden_cli.settings import Settings
+from gpuwarden_schemas import Secret
+from gpuwarden_schemas._internal.errors import UserError
+from gpuwarden_schemas._internal.settings import Section
+from gpuwarden_schemas._internal.text import counted
+from gpuwarden_sinks.alerts.settings import is_http_url
+
+_FREE_GIB_MIN = 1
+_ROUTING_KEY_LENGTH = 32
+
+
+async def check_state(settings: Settings) -> list[Check]:
+    path = settings.state_path.absolute()
+    existing = next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
+    if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
+        status: Status = "problem" if settings.state_dir else "warning"
+        detail = f"Cannot write in {path}, which `serve` and `run` need. Set state_dir."
+        return [Check("server", "state folder", status, detail)]
+    free_gib = shutil.disk_usage(existing).free / 2**30
+    detail = f"{path} is writable, with {free_gib:,.1f} GiB free."
+    if free_gib < _FREE_GIB_MIN:
+        return [Check("server", "state folder", "warning", f"{detail} Make room for history.")]
+    return [Check("server", "state folder", "ok", detail)]
+
+
+async def check_alerts(settings: Settings) -> list[Check]:
+    if names := settings.alerts.receivers:
+        return [Check("server", "alerts", "ok", f"Set, and not contacted: {', '.join(names)}.")]
+    detail = "Nobody is paged. Add a receiver, such as [alerts.pagerduty.oncall]."
+    return [Check("server", "alerts", "note", detail)]
+
+
+async def check_secrets(settings: Settings) -> list[Check]:
+    return [_secret_check(name, secret) for name, secret in _secrets(settings, "")]
+
+
+def _secret_check(name: str, secret: Secret) -> Check:
+    try:
+        value = secret.reveal()
+    except UserError as error:
+        return Check("secrets", name, "problem", str(error))
+    if name.endswith(".routing_key") and len(value) != _ROUTING_KEY_LENGTH:
+        detail = "It does not have 32 characters. Use the service's Events API v2 integration key."
+        return Check("secrets", name, "problem", detail)
+    if name.startswith("alerts.webhook.") and not is_http_url(value):
+        return Check("secrets", name, "problem", "It is not a URL. Put the webhook's URL there.")
+    return Check("secrets", name, "ok", "Readable.")
+
+
+def _secrets(value: object, name: str) -> Iterator[tuple[str, Secret]]:
+    if isinstance(value, Secret):
+        yield name.removeprefix("."), value
+    elif isinstance(value, Section):
+        for field in value.__struct_fields__:
+            yield from _secrets(getattr(value, field), f"{name}.{field}")
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from _secrets(item, f"{name}.{key}")
+
+
+async def check_karpenter(settings: Settings) -> list[Check]:
+    if not (settings.prices.karpenter_url or settings.prices.prometheus_url):
+        return []
+    karpenter = KarpenterPrices(settings.prices)
+    await karpenter.refresh()
+    if karpenter.complaint:
+        setting = "karpenter_url" if settings.prices.karpenter_url else "prometheus_url"
+        detail = f"Cannot read them: {karpenter.complaint}. Check prices.{setting}."
+        return [Check("prices", "Karpenter", "problem", detail)]
+    return [Check("prices", "Karpenter", "ok", f"{counted(len(karpenter.prices), 'price')}.")]
