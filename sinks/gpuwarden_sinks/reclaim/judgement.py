@@ -115,7 +115,9 @@ class Judge:
             yield Veto("no_gpus", "It holds no GPU.")
             return
         if any(each.holding.holder.kind != "pod" for each in held):
-            yield Veto("not_kubernetes", "Slurm jobs and processes are reported, never stopped.")
+            yield Veto(
+                "not_kubernetes", "Only pods are ever stopped, never Slurm jobs or processes."
+            )
             return
         yield from self._identity_vetoes(held)
         if pod := self.index.pending_pod(id_):

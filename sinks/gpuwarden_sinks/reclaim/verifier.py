@@ -11,6 +11,7 @@ from gpuwarden_schemas._internal.text import duration
 from gpuwarden_sinks.reclaim import wording
 from gpuwarden_sinks.reclaim.answers import Entry
 from gpuwarden_sinks.reclaim.book import Gpu, Record
+from gpuwarden_sinks.reclaim.cluster import ClusterError
 from gpuwarden_sinks.reclaim.desk import Desk
 from gpuwarden_sinks.reclaim.judgement import has_worked, is_fresh
 from gpuwarden_sinks.reclaim.savings import HOUR_MS, Accrual
@@ -35,6 +36,8 @@ class Verifier:
                     await self._notice_comeback(self._desk.book.records[id_])
             except UserError as error:
                 log.warning("%s", error)
+                if isinstance(error, ClusterError) and error.status is None:
+                    break
         async with self._desk.lock:
             self._accrue()
 

@@ -1,7 +1,7 @@
 """The few calls that reclaiming makes, on plain JSON, with errors that a person can act on."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import cache
@@ -46,11 +46,11 @@ class Api:
         with _errors(f"read {workload.kind} {workload.namespace}/{workload.name}"):
             return await self._owners.read(workload)
 
-    async def list(self, kind: Any, namespace: str) -> list[Json]:
+    async def list(self, kind: Any, namespace: str) -> AsyncIterator[Json]:
         with _errors(f"list the {kind.__name__}s in {namespace}"):
-            # Small chunks let the server's other parts run in between.
-            found = self._client.list(kind, namespace=namespace, chunk_size=200)
-            return [each async for each in found]
+            # Small chunks bound memory, and let the server's other parts run in between.
+            async for each in self._client.list(kind, namespace=namespace, chunk_size=200):
+                yield each
 
     async def patch(self, kind: Any, seen: Json, change: Json, *, dry_run: bool = False) -> Json:
         """Merge a change into an object, only if it is still as it was seen."""
@@ -83,7 +83,9 @@ class Api:
         with _errors(f"evict Pod {namespace}/{name}"):
             await self._client.create(eviction, name=name, namespace=namespace)
 
-    async def record_event(self, workload: Workload, reason: str, note: str, at_ms: int) -> None:
+    async def record_event(
+        self, workload: Workload, reason: str, note: str, at_ms: int, *, dry_run: bool = False
+    ) -> None:
         event = {
             "metadata": {
                 "name": f"gpuwarden-reclaim.{secrets.token_hex(8)}",
@@ -105,7 +107,7 @@ class Api:
             },
         }
         with _errors(f"write an Event in {workload.namespace}"):
-            await self._client.create(_EVENTS(event))
+            await self._client.create(_EVENTS(event), dry_run=dry_run)
 
 
 def micro_time(at_ms: int) -> str:

@@ -24,6 +24,7 @@ from gpuwarden_sinks.reclaim.owners import Owners, is_bare_pod
 from gpuwarden_sinks.reclaim.settings import OwnerKind, ReclaimSettings
 
 _PODS_WARNED_MAX = 16
+_ANNOUNCED = "ReclaimAnnounced"
 _SUSPEND = ("spec", "suspend")
 
 
@@ -58,12 +59,15 @@ class KubernetesCluster:
 
     async def warn(self, survey: Survey, text: str) -> None:
         await self._rehearse(survey)
+        await self._api.record_event(
+            survey.workload, _ANNOUNCED, text, self._now_ms(), dry_run=True
+        )
         await self._patch(survey.workload, survey.owner, marks.change({WARNING: text}))
-        await self.tell(survey.workload, "ReclaimAnnounced", text)
+        await self.tell(survey.workload, _ANNOUNCED, text)
         with suppress(ClusterError):
             for pod in survey.gpu_pods[:_PODS_WARNED_MAX]:
                 if pod.uid != survey.workload.uid:
-                    await self.tell(pod, "ReclaimAnnounced", text)
+                    await self.tell(pod, _ANNOUNCED, text)
 
     async def withdraw(self, workload: Workload, text: str) -> None:
         owner = await self._read(workload)
@@ -189,7 +193,7 @@ class KubernetesCluster:
     ) -> None:
         # The record goes last, so that an interrupted undo can be run again.
         for job in await self._jobs(workload, undo):
-            if job["spec"].get("suspend") and _we_manage(job, _SUSPEND):
+            if job["spec"].get("suspend") and marks.we_manage(job, _SUSPEND):
                 await self._api.patch(JOBS, job, marks.change({}, _SUSPEND, False))
         field = (undo.path, undo.before) if _is_still_ours(owner, undo) else ()
         await self._patch(workload, owner, marks.change({**also, UNDO: None}, *field))
@@ -232,13 +236,7 @@ class KubernetesCluster:
 
 
 def _is_still_ours(owner: Json, undo: Undo) -> bool:
-    return marks.value_at(owner, undo.path) == undo.after and _we_manage(owner, undo.path)
-
-
-def _we_manage(body: Json, path: marks.Path) -> bool:
-    """A value that someone changed, and changed back, has a new manager."""
-    managers = [entry.get("manager") for entry in marks.managers_of(body, path)]
-    return not managers or FIELD_MANAGER in managers
+    return marks.value_at(owner, undo.path) == undo.after and marks.we_manage(owner, undo.path)
 
 
 def _shown(value: marks.Scalar) -> str:

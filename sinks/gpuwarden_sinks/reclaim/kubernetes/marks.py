@@ -110,8 +110,21 @@ def whole_seconds(at_ms: int) -> str:
 
 def managers_of(body: Json, path: Path) -> list[Json]:
     """Return the entries of managedFields that own a field."""
-    keys = [f"f:{key}" for key in path]
-    return [entry for entry in _entries(body) if value_at(entry, ["fieldsV1", *keys]) is not None]
+    return [entry for entry in _entries(body) if _fields_below(entry, path) is not None]
+
+
+def we_manage(body: Json, path: Path) -> bool:
+    """Whether gpuwarden wrote a field last. A value changed and changed back is not its own."""
+    if not _entries(body):
+        return True
+    # A custom resource may be tracked only down to one of the field's parents.
+    owning = managers_of(body, path) or [
+        entry
+        for entry in _entries(body)
+        for depth in range(1, len(path))
+        if _fields_below(entry, path[:depth]) == {}
+    ]
+    return any(entry.get("manager") == FIELD_MANAGER for entry in owning)
 
 
 def was_undone(body: Json) -> bool:
@@ -143,6 +156,10 @@ def comeback_of(body: Json, path: Path, stopped_at_ms: int, now_ms: int | None =
 
 def _entries(body: Json) -> list[Json]:
     return body["metadata"].get("managedFields") or []
+
+
+def _fields_below(entry: Json, path: Path) -> Any:
+    return value_at(entry, ["fieldsV1", *(f"f:{key}" for key in path)])
 
 
 def _annotation(key: str) -> Path:

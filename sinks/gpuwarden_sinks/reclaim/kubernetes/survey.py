@@ -22,9 +22,8 @@ from gpuwarden_sinks.reclaim.cluster import Survey
 from gpuwarden_sinks.reclaim.judgement import Judgement, not_opted_in, pending, reverted, unsampled
 from gpuwarden_sinks.reclaim.kubernetes import marks
 from gpuwarden_sinks.reclaim.kubernetes.api import BUDGETS, PODS, Api
+from gpuwarden_sinks.reclaim.owners import is_bare_pod
 from gpuwarden_sinks.reclaim.settings import OwnerKind
-
-_SELECTING_KINDS = ("Deployment", "StatefulSet", "ReplicaSet")
 
 
 class _Member(NamedTuple):
@@ -45,9 +44,8 @@ async def survey(
     """Check a workload whose owner has just been read. A bare pod has no `kind`."""
     workload = judgement.workload
     # Budgets first: a pod that fails meanwhile then shows in the later list.
-    budgets = await api.list(BUDGETS, workload.namespace)
-    pods = [pod for pod in await api.list(PODS, workload.namespace) if not has_ended(pod)]
-    members = await _members(api, workload, owner, pods)
+    budgets = [budget async for budget in api.list(BUDGETS, workload.namespace)]
+    members, healthy = await _list_pods(api, workload, owner, leaving)
     seen = Counter(held.holding.holder.uid for held in judgement.held)
     with_gpus = [member for member in members if _has_gpus(member.pod) or seen[_uid(member.pod)]]
     vetoes = [
@@ -55,7 +53,7 @@ async def survey(
         *_snooze_vetoes([owner, *(member.pod for member in members)], now_ms),
         *_pod_vetoes(with_gpus, seen),
         *_volume_vetoes(members),
-        *_budget_vetoes(budgets, [member.pod for member in members], pods, leaving),
+        *_budget_vetoes(budgets, [member.pod for member in members], healthy),
     ]
     return Survey(
         workload=workload,
@@ -68,11 +66,10 @@ async def survey(
     )
 
 
-def selects(selector: Json | None, pod: Json) -> bool:
+def selects(selector: Json | None, labels: Json) -> bool:
     """Apply a label selector. An empty one selects every pod, and an absent one none."""
     if selector is None:
         return False
-    labels = pod["metadata"].get("labels") or {}
     for test in selector.get("matchExpressions") or ():
         value = labels.get(test["key"])
         by_value = test["operator"] in ("In", "NotIn")
@@ -82,7 +79,10 @@ def selects(selector: Json | None, pod: Json) -> bool:
     return (selector.get("matchLabels") or {}).items() <= labels.items()
 
 
-async def _members(api: Api, workload: Workload, owner: Json, pods: list[Json]) -> list[_Member]:
+async def _list_pods(
+    api: Api, workload: Workload, owner: Json, leaving: Collection[str]
+) -> tuple[list[_Member], list[Json]]:
+    """Return the workload's pods, and the labels of every healthy pod in its namespace."""
     known: dict[str, Json | None] = {workload.uid: owner}
 
     async def read(link: Workload) -> Json | None:
@@ -90,13 +90,26 @@ async def _members(api: Api, workload: Workload, owner: Json, pods: list[Json]) 
             known[link.uid] = await api.read_owner(link)
         return known[link.uid]
 
-    # Both shortcuts only spare reading the owners of everyone else's pods.
-    if workload.kind == "Pod" and workload.api_version == "v1":
-        pods = [pod for pod in pods if _uid(pod) == workload.uid]
-    elif workload.kind in _SELECTING_KINDS and workload.api_version == "apps/v1":
-        pods = [pod for pod in pods if selects(owner["spec"]["selector"], pod)]
-    members = [_Member(pod, await owner_chain(pod["metadata"], read)) for pod in pods]
-    return [m for m in members if top_workload(m.pod["metadata"], m.chain).uid == workload.uid]
+    members, healthy = [], []
+    async for pod in api.list(PODS, workload.namespace):
+        if has_ended(pod):
+            continue
+        if _is_ready(pod) and _uid(pod) not in leaving:
+            healthy.append(_labels(pod))
+        if _may_belong(pod, workload, owner):
+            chain = await owner_chain(pod["metadata"], read)
+            if top_workload(pod["metadata"], chain).uid == workload.uid:
+                members.append(_Member(pod, chain))
+    return members, healthy
+
+
+def _may_belong(pod: Json, workload: Workload, owner: Json) -> bool:
+    """Only a shortcut, which spares reading the owners of everyone else's pods."""
+    if is_bare_pod(workload):
+        return _uid(pod) == workload.uid
+    if workload.api_version in ("apps/v1", "batch/v1") and "selector" in owner["spec"]:
+        return selects(owner["spec"]["selector"], _labels(pod))
+    return True
 
 
 def _owner_vetoes(
@@ -153,18 +166,14 @@ def _volume_vetoes(members: list[_Member]) -> Iterator[Veto]:
                 yield Veto("deletes_volumes", f"Stopping {named} would delete its volumes.")
 
 
-def _budget_vetoes(
-    budgets: list[Json], ours: list[Json], pods: list[Json], leaving: Collection[str]
-) -> Iterator[Veto]:
+def _budget_vetoes(budgets: list[Json], ours: list[Json], healthy: list[Json]) -> Iterator[Veto]:
     """A budget's status lags, so two stops in a row could both spend it. Count the pods too."""
     for budget in budgets:
         selector, status = budget["spec"].get("selector"), budget.get("status") or {}
-        if not (lost := sum(selects(selector, pod) for pod in ours)):
+        if not (lost := sum(selects(selector, _labels(pod)) for pod in ours)):
             continue
-        healthy = sum(
-            selects(selector, pod) and _is_ready(pod) and _uid(pod) not in leaving for pod in pods
-        )
-        spare = min(status.get("disruptionsAllowed", 0), healthy - status.get("desiredHealthy", 0))
+        covered = sum(selects(selector, labels) for labels in healthy)
+        spare = min(status.get("disruptionsAllowed", 0), covered - status.get("desiredHealthy", 0))
         current = status.get("observedGeneration") == budget["metadata"].get("generation")
         if lost > (allowed := max(0, spare) if current else 0):
             yield Veto(
@@ -191,6 +200,10 @@ def _is_ready(pod: Json) -> bool:
     conditions = pod["status"].get("conditions") or ()
     ready = any((each["type"], each["status"]) == ("Ready", "True") for each in conditions)
     return ready and not pod["metadata"].get("deletionTimestamp")
+
+
+def _labels(pod: Json) -> Json:
+    return pod["metadata"].get("labels") or {}
 
 
 def _uid(body: Json) -> str:

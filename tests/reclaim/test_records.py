@@ -1,0 +1,94 @@
+"""The breaker's arithmetic, savings by span, and the bounds on what is kept."""
+
+import msgspec
+import pytest
+from prometheus_client import CollectorRegistry
+
+from gpuwarden_schemas import Workload
+from gpuwarden_sinks.reclaim.answers import Entry
+from gpuwarden_sinks.reclaim.book import KEPT_MAX, Book
+from gpuwarden_sinks.reclaim.breaker import Breaker, breaker_limit
+from gpuwarden_sinks.reclaim.kubernetes.marks import comeback_of
+from gpuwarden_sinks.reclaim.metrics import ReclaimMetrics
+from gpuwarden_sinks.reclaim.savings import (
+    HOUR_MS,
+    KEPT_MS,
+    Accrual,
+    Savings,
+    add_accrual,
+    forget_old_savings,
+    read_savings,
+)
+from gpuwarden_sinks.reclaim.settings import OwnerKind, ReclaimSettings
+from gpuwarden_sinks.store import Store
+
+SETTINGS = ReclaimSettings()
+
+
+@pytest.mark.parametrize(("workloads", "limit"), [(0, 1), (3, 1), (9, 2), (10, 3), (900, 5)])
+def test_the_breaker_allows_five_or_thirty_percent_but_at_least_one(workloads, limit):
+    assert breaker_limit(workloads, SETTINGS) == limit
+
+
+def test_only_stops_within_the_hour_trip_it():
+    breaker = Breaker().counting("a", 2, 1, SETTINGS).counting("b", 2, 1 + HOUR_MS, SETTINGS)
+    assert breaker.tripped_at_ms is None
+    assert breaker.counting("c", 2, 2 + HOUR_MS, SETTINGS).room(2, 99 * HOUR_MS, SETTINGS) == 0
+
+
+def test_two_copies_agree_whatever_the_clocks_say():
+    tripped = Breaker().counting("a", 1, 5_000, SETTINGS)
+    reset = tripped.reset(now_ms=1_000)
+    again = reset.counting("b", 1, 2_000, SETTINGS)
+    assert Breaker().merged(tripped) == tripped
+    assert tripped.merged(reset) == reset.merged(tripped) == reset
+    assert reset.merged(again).tripped_at_ms is not None
+
+
+def test_savings_are_cut_to_the_span_and_unpriced_is_not_zero():
+    store = Store()
+    for name, amounts in (
+        ("a", {"saved_nano_usd": 2 * 10**9}),
+        ("b", {"unpriced_gpu_ms": HOUR_MS}),
+    ):
+        workload = Workload(kind="Job", name=name, namespace="ml")
+        names = {"cluster": "c", "workload": workload, "team": "", "model": "T4"}
+        span = {"from_ms": HOUR_MS, "to_ms": 2 * HOUR_MS, "released_gpu_ms": HOUR_MS}
+        add_accrual(store, Accrual(**names, **span, **amounts))
+
+    assert read_savings(store, HOUR_MS * 3 // 2, 9 * HOUR_MS, ["workload"]) == {
+        ("ml/Job/a",): Savings(released_gpu_hours=0.5, saved_usd=1, unpriced_gpu_hours=0),
+        ("ml/Job/b",): Savings(released_gpu_hours=0.5, saved_usd=None, unpriced_gpu_hours=0.5),
+    }
+    assert read_savings(store, 0, HOUR_MS) == read_savings(store, 0, KEPT_MS, cluster="d") == {}
+    forget_old_savings(store, KEPT_MS + 2 * HOUR_MS)
+    assert read_savings(store, 0, KEPT_MS) == {}
+
+
+def test_a_flood_of_refusals_is_bounded_and_pushes_out_no_action():
+    store, actions = Store(), ReclaimMetrics(CollectorRegistry()).actions
+    book = Book(store, actions)
+    book.write(entries=[Entry(at_ms=0, action="reclaimed", reason="")])
+    for at_ms in (1, 2):
+        book.write(entries=[Entry(at_ms=at_ms, action="refused", reason="")] * (KEPT_MAX + 1))
+    assert [entry.at_ms for entry in Book(store, actions).log(9999)] == [2] * KEPT_MAX + [0]
+
+
+@pytest.mark.parametrize(
+    ("manager", "hours_later", "phase"),
+    [("kubectl", 0.1, "reverted"), ("kubectl", 9, "resumed"), ("keda", 9, "reverted")],
+)
+def test_a_person_back_at_work_is_no_revert(manager, hours_later, phase):
+    entry = {"manager": manager, "fieldsV1": {"f:spec": {"f:replicas": {}}}}
+    owner = {"metadata": {"managedFields": [entry]}}
+    assert comeback_of(owner, ("spec", "replicas"), 0, hours_later * HOUR_MS) == (phase, manager)
+
+
+@pytest.mark.parametrize(
+    "how",
+    [{}, {"field": "spec.a", "annotation": "b"}, {"annotation": "b"}, {"field": "metadata.name"}],
+)
+def test_an_owner_kind_must_say_exactly_how_it_stops(how):
+    kind = {"api_version": "a.io/v1", "kind": "A", "plural": "as", "value": True}
+    with pytest.raises(msgspec.ValidationError):
+        msgspec.convert(kind | how, OwnerKind)
