@@ -54,9 +54,11 @@ async def test_a_command_that_takes_too_long_is_ended(shell, tmp_path):
     await shell.run(["true"], 60)
     command = ["sh", "-c", f"echo $$ >> {tmp_path}/pids; exec sleep 600"]
 
+    limits = (0.3 * 2**attempt for attempt in range(10))
+
     async def time_out():
         with pytest.raises(CommandTimedOut):
-            await shell.run(command, 0.5)
+            await shell.run(command, next(limits))
         return (tmp_path / "pids").read_text().split()
 
     pids = await eventually_async(time_out)

@@ -33,7 +33,8 @@ class Sshd(Process):
             f"ListenAddress 127.0.0.1:{self.port}\nHostKey {folder}/host\nPidFile none\n"
             f"AuthorizedKeysFile {folder}/user.pub\nStrictModes no\nUsePAM no\nPermitUserRC no\n"
             "PasswordAuthentication no\nKbdInteractiveAuthentication no\nMaxStartups 100\n"
-            # Profiles on real nodes print things too.
+            # The developer's own profile stays out of it, but profiles do print things.
+            f"SetEnv HOME={folder}\n"
             f"ForceCommand printf Welcome; PATH={remote_path} exec $SSH_ORIGINAL_COMMAND\n"
         )
         self.config.write_text(
