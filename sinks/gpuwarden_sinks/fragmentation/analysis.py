@@ -42,11 +42,15 @@ class Analyst:
     def analyse(self, snapshot: Snapshot) -> Analysis:
         supplies = snapshot.supplies()
         earlier, self._seen_at_ms = self._seen_at_ms, {}
+        horizon_ms = snapshot.at_ms - _SIZE_KEPT_MS
         models, queue = [], []
         scattered: set[Shelf] = set()
         for supply in supplies:
             scattered |= scattered_shelves(supply)
-            before = earlier.get(supply.cluster, {})
+            before = {
+                model: {size: ms for size, ms in sizes.items() if ms > horizon_ms}
+                for model, sizes in earlier.get(supply.cluster, {}).items()
+            }
             measures, seen = measure(supply, scattered, snapshot.at_ms, before)
             self._seen_at_ms[supply.cluster] = {
                 model: _recent(sizes, before.get(model, {}), snapshot.at_ms)
@@ -54,15 +58,13 @@ class Analyst:
             }
             models += measures
             queue += self._queue(supply)
-        shown = heapq.nsmallest(
-            WAITING_SHOWN, (q.waiting for q in queue), key=lambda w: (w.plan is None, w.since_ms)
-        )
+        shown = _shown([queued.waiting for queued in queue])
         unjudged = sum(supply.omitted for supply in supplies)
         nodes, nodes_omitted = _map(supplies, scattered)
         answer = Fragmentation(
             at_ms=snapshot.at_ms,
             models=models,
-            waiting=sorted(shown, key=lambda waiting: waiting.since_ms),
+            waiting=shown,
             waiting_omitted=len(queue) - len(shown) + unjudged,
             nodes=nodes,
             nodes_omitted=nodes_omitted,
@@ -84,7 +86,14 @@ class Analyst:
 def _recent(now: list[Size], before: dict[Size, int], at_ms: int) -> dict[Size, int]:
     seen = before | dict.fromkeys(now, at_ms)
     newest = sorted(seen, key=lambda size: -seen[size])[:SIZES_MAX]
-    return {size: seen[size] for size in newest if at_ms - seen[size] < _SIZE_KEPT_MS}
+    return {size: seen[size] for size in newest}
+
+
+def _shown(queue: list[Waiting]) -> list[Waiting]:
+    """Return those with a plan and the oldest of the others, oldest first."""
+    queue = sorted(queue, key=lambda waiting: waiting.since_ms)
+    places = sorted(range(len(queue)), key=lambda place: queue[place].plan is None)
+    return [queue[place] for place in sorted(places[:WAITING_SHOWN])]
 
 
 def _waiting(cluster: str, ask: Ask) -> Waiting:

@@ -66,9 +66,9 @@ class Placer:
             if reason := self._refusal(pod, shelf, holds.get(shelf.node), spare):
                 refused[shelf.node] = reason
         # The scheduler asks for no scores when one node is left.
-        if known and len(nodes) - len(refused) == 1:
-            last = next(node for node in nodes if node not in refused)
-            self._expected.add(pod, last, self._fleet.now_ms())
+        left = [node for node in nodes if node not in refused]
+        if known and len(left) == 1:
+            self._expected.add(pod, left[0], self._fleet.now_ms())
         return refused
 
     def scores(self, pod: Applicant, nodes: Sequence[str]) -> list[int]:

@@ -1,0 +1,46 @@
+import asyncio
+from contextlib import AsyncExitStack, suppress
+
+import aiohttp
+import pytest
+from prometheus_client import CollectorRegistry
+
+from gpuwarden_cli.daemon import serving
+from gpuwarden_sinks.fragmentation.parts import build
+from gpuwarden_sinks.server import Context
+from gpuwarden_sinks.store import Store
+
+
+class Served:
+    def __init__(self, url, session):
+        self.url = url
+        self._session = session
+
+    async def call(self, path, body=None):
+        """Return the status and the answer. With a body, it is a POST."""
+        content = {"data" if isinstance(body, bytes) else "json": body}
+        method = "GET" if body is None else "POST"
+        async with self._session.request(method, self.url + path, **content) as answer:
+            is_json = answer.content_type == "application/json"
+            return answer.status, await (answer.json() if is_json else answer.text())
+
+
+@pytest.fixture
+async def serve(tmp_path):
+    """`await serve(fleet, settings)` runs the fragmentation part behind real HTTP."""
+
+    async def stop(task):
+        task.cancel()
+        with suppress(asyncio.CancelledError):
+            await task
+
+    async def start(fleet, settings):
+        context = Context("default", fleet, Store(), CollectorRegistry(), tmp_path, "", None)
+        [part] = build(context, settings)
+        listening = serving("127.0.0.1:0", context.registry, lambda: None, part.routes())
+        url = await stack.enter_async_context(listening)
+        stack.push_async_callback(stop, asyncio.create_task(part.run()))
+        return Served(url, await stack.enter_async_context(aiohttp.ClientSession()))
+
+    async with AsyncExitStack() as stack:
+        yield start
