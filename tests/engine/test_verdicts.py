@@ -110,7 +110,7 @@ def test_the_window_mean_agrees_with_prometheus():
         (series,) = prometheus.query_range(
             "avg_over_time(engine[899s])", min(means), max(means), 60
         )
-    expected = dict(series[1])
+    expected = series.values
     assert len(means) == 30
     assert means == pytest.approx(expected, abs=0.0001)
 
