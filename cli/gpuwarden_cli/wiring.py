@@ -16,6 +16,7 @@ from gpuwarden_sinks.api import parts as api
 from gpuwarden_sinks.dashboard import parts as dashboard
 from gpuwarden_sinks.events import parts as events
 from gpuwarden_sinks.fleet import Fleet
+from gpuwarden_sinks.fragmentation import parts as fragmentation
 from gpuwarden_sinks.history import parts as history
 from gpuwarden_sinks.metrics import parts as metrics
 from gpuwarden_sinks.reclaim import parts as reclaim
@@ -65,6 +66,7 @@ class Server:
             *events.build(context, settings.events, settings.kubernetes),
             *metrics.build(context, settings.metrics),
             *reclaim.build(context, settings.reclaim, settings.kubernetes, None, simulated),
+            *fragmentation.build(context, settings.fragmentation),
             *api.build(context, settings.rules),
             *dashboard.build(),
         ]
