@@ -1,5 +1,7 @@
 """Asks Slurm through its own commands, on this node or another."""
 
+import subprocess
+
 from gpuwarden_agent.slurm import records
 from gpuwarden_agent.slurm.records import Job, Node
 from gpuwarden_agent.sources.shell import Shell, ShellError
@@ -22,6 +24,10 @@ _LIST_CGROUPS = """
 cd /sys/fs/cgroup || exit 0
 printf '%s\\n' system.slice/*slurmstepd.scope/job_* freezer/slurm*/uid_*/job_*
 """
+
+
+def is_configured_here() -> bool:
+    return subprocess.run(["/bin/sh", "-c", _IS_CONFIGURED], check=False).returncode == 0
 
 
 class Slurm:

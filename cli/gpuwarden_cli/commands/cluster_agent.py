@@ -1,7 +1,6 @@
 """`gpuwarden cluster-agent`."""
 
 import asyncio
-import shutil
 from typing import TYPE_CHECKING, Protocol
 
 from gpuwarden_cli.options import CLUSTER_AGENT_ADDRESS, Config, Kafka, Listen
@@ -34,13 +33,15 @@ def command(
 def scheduler_watcher(
     settings: Settings, publish: "Publish", registry: "CollectorRegistry"
 ) -> Watcher | None:
-    """Return a watcher of Kubernetes if that is configured, else of Slurm if it is installed."""
+    """Return a watcher of Kubernetes if that is configured, else of Slurm if that is."""
     from prometheus_client import Gauge
+
+    from gpuwarden_agent.slurm.client import is_configured_here
 
     watcher: Watcher
     if settings.kubernetes.configured:
         watcher = _kubernetes_watcher(settings, publish, registry)
-    elif shutil.which("scontrol"):
+    elif is_configured_here():
         from gpuwarden_agent.slurm.watcher import SlurmWatcher
 
         watcher = SlurmWatcher(settings.cluster, settings.cluster_agent, settings.prices, publish)
@@ -88,7 +89,7 @@ async def _work(settings: Settings, listen: str) -> None:
     if watcher is None:
         raise UserError(
             "Found neither Kubernetes nor Slurm. Run in a pod, set kubernetes.kubeconfig, or put "
-            "scontrol on PATH. Bare hosts need no cluster agent."
+            "scontrol on PATH and set SLURM_CONF. Bare hosts need no cluster agent."
         )
     async with (
         serving(listen, registry, lambda: watcher.not_ready() or publisher.not_ready()),
