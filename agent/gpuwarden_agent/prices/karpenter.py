@@ -48,7 +48,7 @@ class KarpenterPrices:
             "prices.karpenter_url" if settings.karpenter_url else "prices.prometheus_url"
         )
         self._wanted = bool(settings.karpenter_url or settings.prometheus_url)
-        self._complaint = ""
+        self.complaint = ""
         self.prices: dict[Offering, float] = {}
         self.tried = not self._wanted
         self.failing = False
@@ -63,15 +63,15 @@ class KarpenterPrices:
         try:
             readings = await self._read()
             complaint = "" if readings else "the answer has no price estimates"
-        except (aiohttp.ClientError, OSError, ValueError, UserError) as error:
+        except (aiohttp.ClientError, OSError, msgspec.DecodeError, ValueError, UserError) as error:
             readings, complaint = [], _cause(error)
-        if complaint and complaint != self._complaint:
+        if complaint and complaint != self.complaint:
             log.warning(
                 "Cannot read Karpenter's prices: %s. The last ones stay in force. Check %s.",
                 *(complaint, self._setting),
             )
         self._take(readings)
-        self._complaint, self.failing, self.tried = complaint, bool(complaint), True
+        self.complaint, self.failing, self.tried = complaint, bool(complaint), True
 
     def _take(self, readings: Iterable[_Reading]) -> None:
         # Merged, because a Karpenter that has just started lists only some offerings.
