@@ -1,6 +1,7 @@
 """The `gpuwarden` command."""
 
 import importlib
+import io
 import os
 import sys
 from typing import Annotated
@@ -49,6 +50,8 @@ def build_app(wanted: str | None = None) -> typer.Typer:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name may not fit the locale.
     try:
         build_app(sys.argv[1] if len(sys.argv) > 1 else None)(prog_name="gpuwarden")
     except UserError as error:

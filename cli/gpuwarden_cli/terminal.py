@@ -1,5 +1,6 @@
 """Output for people and for scripts. Users' text never counts as markup or control codes."""
 
+import json
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -49,7 +50,9 @@ def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[Cell
 
 
 def print_json(value: object) -> None:
-    print(msgspec.json.format(msgspec.json.encode(value)).decode())
+    text = msgspec.json.format(msgspec.json.encode(value)).decode()
+    # JSON's own escapes survive an output that is not UTF-8.
+    print(text if text.isascii() else json.dumps(json.loads(text), indent=2))
 
 
 def _text(cell: Cell) -> Text:
