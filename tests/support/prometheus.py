@@ -54,6 +54,7 @@ class Prometheus(Process):
         backfill: str | None = None,
         interval: str = "1s",
         config: Mapping[str, object] | None = None,
+        flags: Sequence[str] = (),
     ) -> None:
         executable = program("prometheus")
         self._folder = Path(tempfile.mkdtemp(prefix="gpuwarden-prometheus-"))
@@ -70,6 +71,7 @@ class Prometheus(Process):
         if backfill is not None:
             self._backfill(backfill)
         flags = [
+            *flags,
             f"--config.file={self._folder / 'prometheus.yml'}",
             f"--web.listen-address={self.address}",
             f"--web.external-url={self.url}",

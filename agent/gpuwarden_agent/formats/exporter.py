@@ -8,7 +8,7 @@ from typing import Final, NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from gpuwarden_agent.formats.fields import BY_NAME, Dropped, Field, Readings
+from gpuwarden_agent.formats.fields import BY_NAME, Dropped, Field, Readings, in_usual_units
 from gpuwarden_agent.formats.samples import (
     DEVICE_KEYS,
     bounded,
@@ -32,7 +32,7 @@ class Series(NamedTuple):
 
     node: str
     uuid: str
-    index: int | None = None
+    index: int | None = None  # type: ignore[assignment]  # It hides tuple.index.
     model: str = ""
     instance: int | None = None
     profile: str = ""
@@ -57,7 +57,7 @@ def field_named(name: str) -> Field | None:
     return BY_NAME.get(name) or BY_NAME.get(name.removesuffix("_total"))
 
 
-def identify(labels: Mapping[str, str]) -> Series | None:
+def identify(labels: Mapping[str, str | None]) -> Series | None:
     """Return whom a series is about, or None where it is about no GPU, such as an NVSwitch."""
     label = {name: bounded(value) for name, value in labels.items() if value}.get
     index = whole_number(label("gpu", ""))
@@ -249,7 +249,7 @@ class Scrape:
         if mapped:
             return self._named(device)[:HOLDERS_PER_DEVICE_MAX]
         # A failed call to the kubelet drops all labels silently. Only empty memory shows "none".
-        used = device.readings.get("memory_used_mib")
+        used = in_usual_units(device.readings).get("memory_used_mib")
         return () if used is not None and used < UNUSED_BELOW_MIB else None
 
 

@@ -59,7 +59,7 @@ class SmiRow(NamedTuple):
     """One GPU's row. What the row does not say is empty or None."""
 
     uuid: str
-    index: int | None
+    index: int | None  # type: ignore[assignment]  # It hides tuple.index.
     model: str
     bus_id: str
     mig_enabled: bool

@@ -33,6 +33,7 @@ _NodeKey = tuple[str, str]
 class _Round:
     node: _NodeKey
     at_ms: int
+    last_ms: int
     scrape: Scrape
 
 
@@ -87,10 +88,11 @@ def _rounds(rows: Iterable[Row], by_metric: bool, context: Context) -> Iterator[
         key = series.cluster, series.node
         round_ = latest.get(key)
         if round_ is None or (
-            at_ms != round_.at_ms and _is_over(round_, at_ms, series, readings, by_metric)
+            at_ms != round_.last_ms and _is_over(round_, at_ms, series, readings, by_metric)
         ):
-            round_ = latest[key] = _Round(key, at_ms, Scrape(context.dropped))
+            round_ = latest[key] = _Round(key, at_ms, at_ms, Scrape(context.dropped))
             waiting.append(round_)
+        round_.last_ms = at_ms
         round_.scrape.merge(series, readings)
     yield from waiting
 

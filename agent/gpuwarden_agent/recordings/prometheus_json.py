@@ -25,7 +25,7 @@ _REMEDY: Final = "Query DCGM metrics with no function or sum around them, or use
 class Result(msgspec.Struct, gc=False):
     """One series of an answer."""
 
-    metric: dict[str, str]
+    metric: dict[str, str | None]
     value: tuple[float, str | float] | None = None
     values: list[tuple[float, str | float]] = []
 
@@ -40,7 +40,7 @@ def rows_of(results: Iterable[Result], dropped: Dropped) -> Iterator[Row]:
         if points and (series := identify(result.metric)):
             times, values = zip(*points, strict=True)
             columns = tables[series, times]
-            if field := field_named(result.metric.get("__name__", "")):
+            if field := field_named(result.metric.get("__name__") or ""):
                 columns.append((field, list(map(float, values))))
     for (series, times), columns in tables.items():
         if not all(0 <= at < LATEST_MS / 1000 for at in times):

@@ -66,7 +66,7 @@ class SmiLog:
             spool.add_row(at_ms, series, row.readings | {LOST: 1} if row.lost else row.readings)
         if not latest_ms:
             given = "--columns" if self._context.columns else "the header"
-            raise self._text.nothing_read(f"Check that {given} names every cell, in order")
+            raise self._text.nothing_read(f"Check that there are rows, and that {given} fits them")
 
     def _first_table(self) -> Table:
         headed = next(filter(None, map(Table.headed_by, self._lines)), None)

@@ -17,6 +17,8 @@ _STAMP: Final = re.compile(
     re.IGNORECASE | re.ASCII,
 )
 _EPOCH_COUNT: Final = re.compile(r"\d{9,19}([.,]\d+)?", re.ASCII)
+_SPREADSHEET_DAYS: Final = re.compile(r"[45]\d{4}([.,]\d+)?", re.ASCII)
+_SPREADSHEET_DAYS_AT_EPOCH: Final = 25_569
 
 
 def epoch_ms(count: float, small_unit_ms: int = 1000) -> int:
@@ -45,6 +47,9 @@ def parse_stamp(stamp: str, day_first: bool | None = None) -> int:
     if not parts:
         if _EPOCH_COUNT.fullmatch(stamp):
             return epoch_ms(float(stamp.replace(",", ".")))
+        if _SPREADSHEET_DAYS.fullmatch(stamp):
+            seconds = (float(stamp.replace(",", ".")) - _SPREADSHEET_DAYS_AT_EPOCH) * 86_400
+            return epoch_ms(seconds)
         raise ValueError("its timestamp is not a date and a time with seconds")
     first, _, second, third, hour, rest, half, zone = parts.groups()
     if len(first) == 4:
