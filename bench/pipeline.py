@@ -1,0 +1,120 @@
+"""A broker, a worker and a server under a simulated fleet."""
+
+import asyncio
+import tempfile
+import time
+from contextlib import ExitStack
+
+from aiokafka.admin import AIOKafkaAdminClient
+
+from bench.feed import Feed, now_ms
+from bench.meters import cpu_seconds, metric, note, percentile
+from gpuwarden_agent.simulator.nodes import CLUSTER
+from gpuwarden_schemas import KafkaSettings
+from gpuwarden_stream.settings import StreamSettings
+from gpuwarden_stream.worker.topics import create_topics
+from tests.support.kafka import Kafka
+from tests.support.pagerduty import PagerDuty
+from tests.support.processes import Daemon, eventually_async
+
+WINDOW_MS = 900_000
+SAMPLES = "gpuwarden_stream_gpu_samples_total"
+
+_SERVER_JVM = ("-Xms1g", "-Xmx1g", "-XX:+UseG1GC", "-XX:MaxGCPauseMillis=20")
+# The tests' broker cleans and checks its logs every second. These are Kafka's own defaults.
+_DEFAULTS = {
+    "log.retention.check.interval.ms": 300_000,
+    "log.cleaner.backoff.ms": 15_000,
+    "broker.heartbeat.interval.ms": 2000,
+    "broker.session.timeout.ms": 9000,
+}
+_SECONDS_BETWEEN_ALARMS = 1.37
+
+
+class Stack(ExitStack):
+    """Leaving the `with` block stops all that it started."""
+
+    async def start(self, gpus, backlog_ms):
+        self.broker = self.enter_context(Kafka(jvm_options=_SERVER_JVM, properties=_DEFAULTS))
+        self.pagerduty = self.enter_context(PagerDuty())
+        self.state_dir = self.enter_context(tempfile.TemporaryDirectory(prefix="gpuwarden-bench-"))
+        self.kafka = KafkaSettings(bootstrap=self.broker.bootstrap)
+        admin = AIOKafkaAdminClient(**self.kafka.client_options())
+        await admin.start()
+        await create_topics(admin, self.kafka, StreamSettings())
+        await admin.close()
+        await asyncio.sleep(3)
+        self.feed = Feed(self.kafka, gpus, now_ms() - backlog_ms)
+        self.callback(self.feed.close)
+
+    def start_worker(self):
+        worker = Daemon("stream", "--kafka", self.broker.bootstrap).start()
+        self.callback(worker.kill)
+        worker.wait_until(lambda: worker.get("/healthz"))
+        return worker
+
+    def start_server(self):
+        env = {
+            "GPUWARDEN_STATE_DIR": self.state_dir,
+            "GPUWARDEN_CLUSTER": CLUSTER,
+            "GPUWARDEN_ALERTS__PAGERDUTY__BENCH__URL": self.pagerduty.url,
+            "GPUWARDEN_ALERTS__PAGERDUTY__BENCH__ROUTING_KEY": self.pagerduty.routing_key,
+            "GPUWARDEN_FRAGMENTATION__EXTENDER__ENABLED": "true",
+        }
+        return self.enter_context(Daemon("serve", "--kafka", self.broker.bootstrap, env=env))
+
+    async def drained(self, worker):
+        await eventually_async(lambda: metric(worker, SAMPLES) >= self.feed.gpu_samples, 900, 0.5)
+
+    async def backlog_cost(self, worker, full_from_samples):
+        """Return CPU-µs a GPU-sample, from when the windows are full until all is read."""
+        await eventually_async(lambda: metric(worker, SAMPLES) >= full_from_samples, 900, 0.2)
+        samples, cpu = metric(worker, SAMPLES), cpu_seconds(worker)
+        await self.drained(worker)
+        return (cpu_seconds(worker) - cpu) * 1e6 / (metric(worker, SAMPLES) - samples)
+
+    async def live_costs(self, seconds, processes):
+        """Return each process's CPU-µs a GPU-sample, and the times from a CRIT sample to its page."""
+        note(f"Live for {seconds} s")
+        raised = {}
+        before = {name: cpu_seconds(process) for name, process in processes.items()}
+        samples, started = self.feed.gpu_samples, time.monotonic()
+        chores = [self._raise_alarms(raised), self._scrape(processes["server"])]
+        tasks = [asyncio.create_task(chore) for chore in chores]
+        await self.feed.live(seconds)
+        for task in tasks:
+            task.cancel()
+        samples = self.feed.gpu_samples - samples
+        costs = {
+            name: round((cpu_seconds(process) - before[name]) * 1e6 / samples, 2)
+            for name, process in processes.items()
+        }
+        # Over 1, the feed could not keep its pace, and the load was lighter than it should be.
+        stretch = round((time.monotonic() - started) / seconds, 3)
+        delays = await eventually_async(lambda: self._page_delays(raised), 120)
+        pages = {f"p{p}_ms": round(percentile(delays, p)) for p in (50, 99)} | {
+            "count": len(delays)
+        }
+        return {"cpu_us_per_gpu_sample": costs, "pages": pages, "stretch": stretch}
+
+    async def _raise_alarms(self, raised):
+        while True:
+            await asyncio.sleep(_SECONDS_BETWEEN_ALARMS)
+            node = f"alarm-{len(raised):04}"
+            raised[node] = time.monotonic()
+            await asyncio.shield(self.feed.raise_alarm(node))
+
+    async def _scrape(self, server):
+        while True:
+            await asyncio.to_thread(server.get, "/metrics")
+            await asyncio.sleep(30)
+
+    def _page_delays(self, raised):
+        paged = {}
+        for request in self.pagerduty.requests:
+            summary = request.event.get("payload", {}).get("summary", "")
+            if "alarm-" in summary and request.status == 202:
+                start = summary.index("alarm-")
+                paged.setdefault(summary[start : start + len("alarm-0000")], request.at)
+        assert raised.keys() <= paged.keys(), "not every alarm has paged"
+        return [(paged[node] - at) * 1000 for node, at in raised.items()]

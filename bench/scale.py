@@ -1,0 +1,83 @@
+"""The two runs of the pipeline: beside Prometheus at 10,000 GPUs, and alone at 100,000."""
+
+import asyncio
+
+from bench import answers
+from bench.baseline import prometheuses
+from bench.feed import now_ms
+from bench.meters import metric, note, rss_bytes
+from bench.pipeline import SAMPLES, WINDOW_MS, Stack
+from tests.support.processes import eventually_async
+
+_SETTLE_SECONDS = 30
+
+
+async def beside_prometheus(gpus, seconds):
+    with Stack() as stack:
+        await stack.start(gpus, backlog_ms=2 * WINDOW_MS)
+        feed = stack.feed
+        note(f"Publishing half an hour of {gpus:,} GPUs")
+        full_ms = feed.at_ms + WINDOW_MS
+        await feed.backlog(lambda: full_ms)
+        full_from_samples = feed.gpu_samples
+        await feed.backlog(now_ms)
+        note("Draining it")
+        worker = stack.start_worker()
+        backlog_us = await stack.backlog_cost(worker, full_from_samples)
+        note(f"{backlog_us:.1f} µs a GPU-sample. Filling Prometheus's windows")
+        with prometheuses(gpus) as baselines:
+            await feed.backlog(now_ms)
+            await stack.drained(worker)
+            server = stack.start_server()
+            await feed.live(_SETTLE_SECONDS)
+            processes = {"worker": worker, "server": server, "broker": stack.broker, **baselines}
+            result = await stack.live_costs(seconds, processes)
+            for prometheus in baselines.values():
+                assert prometheus.value("min(min_over_time(up[2m]))") == 1, "a scrape failed"
+            result["idle_ratio"] = {
+                "gpuwarden": round(metric(server, "gpuwarden_idle_ratio"), 3),
+                "prometheus": round(baselines["prometheus"].value("gpu:idle:ratio"), 3),
+            }
+            result["rss_mb"] = {name: round(rss_bytes(p) / 1e6) for name, p in processes.items()}
+        result["cpu_us_per_gpu_sample"]["worker_backlog"] = round(backlog_us, 2)
+        note("Asking the extender")
+        await feed.backlog(now_ms)
+        result["extender_ms"] = await asyncio.to_thread(answers.extender, server, feed.node_names)
+        result["two_workers"] = await _share_load(stack, worker)
+    return result
+
+
+async def alone(gpus, seconds):
+    with Stack() as stack:
+        await stack.start(gpus, backlog_ms=WINDOW_MS)
+        feed = stack.feed
+        note(f"Filling the windows of {gpus:,} GPUs, with a sample a minute")
+        worker = stack.start_worker().wait_ready()
+        empty_bytes = rss_bytes(worker)
+        await feed.backlog(now_ms, interval_ms=60_000)
+        await stack.drained(worker)
+        server = stack.start_server()
+        await feed.backlog(now_ms)
+        await stack.drained(worker)
+        await feed.live(_SETTLE_SECONDS)
+        processes = {"worker": worker, "server": server, "broker": stack.broker}
+        result = await stack.live_costs(seconds, processes)
+        result["rss_mb"] = {name: round(rss_bytes(p) / 1e6) for name, p in processes.items()}
+        result["rss_mb"]["empty_worker"] = round(empty_bytes / 1e6)
+    return result
+
+
+async def _share_load(stack, first):
+    note("Adding a second worker")
+    workers = [first, stack.start_worker()]
+
+    def settled():
+        owned = [metric(worker, "gpuwarden_stream_partitions") for worker in workers]
+        return all(owned) and all(worker.get("/readyz").status == 200 for worker in workers)
+
+    await eventually_async(settled, 120)
+    before = [metric(worker, SAMPLES) for worker in workers]
+    await stack.feed.live(20)
+    await asyncio.sleep(1)
+    read = [metric(worker, SAMPLES) - start for worker, start in zip(workers, before, strict=True)]
+    return {"shares": [round(count / sum(read), 3) for count in read]}
