@@ -79,6 +79,7 @@ class DeviceState(Record, kw_only=True):
     readings are the latest. `gpu_share` is the part of the physical GPU that the device is, and
     `price_usd_per_hour` the price of that part. While `holders_stale`, the mapping is unavailable
     and the last known holders stand. `last_active_at_ms` is the latest sample that showed any work.
+    With `activity_missing`, the latest sample had no reading of activity for this device.
     """
 
     uuid: str
@@ -95,6 +96,7 @@ class DeviceState(Record, kw_only=True):
     model: str = ""
     holdings: tuple[Holding, ...] = ()
     holders_stale: bool = False
+    activity_missing: bool = False
     policy: AppliedPolicy | None = None
     means: Means | None = None
     activity_ratio: float | None = None

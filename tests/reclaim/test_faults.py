@@ -1,5 +1,6 @@
 """The breaker, two servers, crashes and a full disk."""
 
+import asyncio
 import signal
 import sys
 from pathlib import Path
@@ -10,7 +11,7 @@ from gpuwarden_sinks.store import Store, StoreError
 from tests.reclaim.conftest import LEASE
 from tests.reclaim.test_owner_kinds import a_cron_job
 from tests.reclaim.world import is_stop
-from tests.support.processes import Process
+from tests.support.processes import Process, eventually_async
 
 
 @pytest.fixture(autouse=True)
@@ -88,6 +89,18 @@ async def test_of_two_servers_only_one_acts(world, sizes):
     assert second.log() == []
     assert "holds the Lease" in second.status().paused
     assert (first.metric("enforcing"), second.metric("enforcing")) == (1, 0)
+
+
+async def test_a_server_that_is_shut_down_hands_over_at_once(world):
+    first, second = world.serve(), world.serve()
+    running = asyncio.create_task(first.reclaimer.run())
+    await eventually_async(lambda: first.status().paused is None)
+
+    running.cancel()
+    await asyncio.wait([running])
+    await second.reclaimer.step()
+
+    assert second.status().paused is None
 
 
 async def test_a_server_that_wakes_after_another_took_over_does_not_act(objects, world):

@@ -52,9 +52,14 @@ def test_it_takes_a_window_and_then_a_warning():
 )
 def test_one_gpu_vetoes_for_all(second, code):
     node = timeline(member(A), member(B), member(OTHER, "other")).run(31, [gpu(0.0, A), second])
-    (veto,) = node.judge(HOG).vetoes
+    veto = node.judge(HOG).vetoes[0]
     assert veto.code == code
     assert veto.reason[0].isupper() and veto.reason.endswith(".")
+
+
+def test_a_gpu_that_has_just_stopped_answering_is_not_known_to_be_idle():
+    node = timeline(member(A)).run(31, [gpu(0.0, A)]).run(1.5, [gpu(None, A)])
+    assert (node.verdicts(), codes(node)) == (["idle"], ["stale"])
 
 
 def test_a_pod_with_more_gpus_than_the_samples_show():

@@ -186,6 +186,8 @@ class Judge:
         if device.verdict != "idle":
             yield Veto("not_idle", f"{_gpu(held)} {_NOT_IDLE[device.verdict]}.")
             return
+        if device.activity_missing:
+            yield Veto("stale", f"{_gpu(held)} gave no reading in the latest sample.")
         finding = self._idle_finding(held)
         if device.reason == "spinning" or (finding and finding.spinning):
             yield Veto(

@@ -78,7 +78,7 @@ class Reclaimer(Part):
         except asyncio.CancelledError:
             if self._enforcing:
                 with suppress(UserError, TimeoutError):
-                    await asyncio.wait_for(self._desk.cluster.resign(), 1)
+                    await asyncio.wait_for(self._desk.cluster.resign(), 5)
             raise
 
     async def step(self) -> None:

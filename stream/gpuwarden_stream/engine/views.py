@@ -45,6 +45,7 @@ def _device_state(gpu: Gpu, device: Device) -> DeviceState:
         verdict_since_ms=tenancy.verdict_since_ms,
         last_active_at_ms=tenancy.last_active_ms,
         holders_stale=device.holders_stale,
+        activity_missing=device.activity is None,
         activity_ratio=device.activity,
         gpu_util_percent=device.gpu_util_percent,
         real_util_estimated=device.real_util_estimated,
