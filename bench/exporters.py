@@ -1,4 +1,4 @@
-"""dcgm-exporter pages for the simulated fleet. `python -m bench.exporters GPUS PORT` serves them."""
+"""dcgm-exporter pages for the simulated fleet: `python -m bench.exporters GPUS PORT`."""
 
 import sys
 import time

@@ -74,7 +74,7 @@ class Stack(ExitStack):
         return (cpu_seconds(worker) - cpu) * 1e6 / (metric(worker, SAMPLES) - samples)
 
     async def live_costs(self, seconds, processes):
-        """Return each process's CPU-µs a GPU-sample, and the times from a CRIT sample to its page."""
+        """Return each process's CPU-µs a GPU-sample, and how long CRIT samples took to page."""
         note(f"Live for {seconds} s")
         raised = {}
         before = {name: cpu_seconds(process) for name, process in processes.items()}

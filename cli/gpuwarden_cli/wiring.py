@@ -60,13 +60,15 @@ class Server:
         )
         kafka = settings.kafka if from_kafka else None
         (self.history,) = history.build(context, settings.history, kafka)
+        (gaps,) = fragmentation.build(context, settings.fragmentation)
+        unblocking = gaps.unblocking_workloads
         self.parts: list[Part] = [
             self.history,
             *alerts.build(context, settings.alerts),
             *events.build(context, settings.events, settings.kubernetes),
             *metrics.build(context, settings.metrics),
-            *reclaim.build(context, settings.reclaim, settings.kubernetes, None, simulated),
-            *fragmentation.build(context, settings.fragmentation),
+            *reclaim.build(context, settings.reclaim, settings.kubernetes, unblocking, simulated),
+            gaps,
             *api.build(context, settings.rules),
             *dashboard.build(),
         ]
