@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from gpuwarden_agent.cluster import mirror
+from tests.support.kubernetes import Kubernetes
 from tests.support.manifests import gpu_pod
 
 
@@ -91,3 +92,22 @@ async def test_a_watch_that_died_without_a_word_is_replaced(
     relay.freeze()
     kubernetes.client.create(gpu_pod("unheard", namespace, node=node))
     await agent.facts(node, lambda facts: len(facts.holders) == 1)
+
+
+async def test_an_expired_watch_is_followed_by_a_new_list(start_agent, monkeypatch, caplog):
+    monkeypatch.setattr(mirror, "_WATCH_SECONDS", 1)
+    with Kubernetes(api_server_flags=["--etcd-compaction-interval=1s"]) as cluster:
+        namespace = cluster.create_namespace()
+        node = cluster.add_node("a")
+        agent = start_agent(cluster.kubeconfig)
+        await agent.facts(node)
+
+        def expired():
+            cluster.request("POST", f"/api/v1/namespaces/{namespace}/configmaps", noise)
+            return agent.watcher.not_ready() == "Listing pods again."
+
+        noise = {"metadata": {"generateName": "noise-"}}
+        await agent.until(expired)
+        cluster.client.create(gpu_pod("later", namespace, node=node))
+        await agent.facts(node, lambda facts: len(facts.holders) == 1)
+        assert "Cannot watch" not in caplog.text

@@ -12,7 +12,8 @@ from gpuwarden_sinks.store import Store
 
 
 class Served:
-    def __init__(self, url, session):
+    def __init__(self, part, url, session):
+        self.part = part
         self.url = url
         self._session = session
 
@@ -40,7 +41,7 @@ async def serve(tmp_path):
         listening = serving("127.0.0.1:0", context.registry, lambda: None, part.routes())
         url = await stack.enter_async_context(listening)
         stack.push_async_callback(stop, asyncio.create_task(part.run()))
-        return Served(url, await stack.enter_async_context(aiohttp.ClientSession()))
+        return Served(part, url, await stack.enter_async_context(aiohttp.ClientSession()))
 
     async with AsyncExitStack() as stack:
         yield start

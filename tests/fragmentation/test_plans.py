@@ -189,3 +189,10 @@ def test_a_home_is_given_up_for_a_pod_that_has_no_other():
     assert advice(scene.wait("train", 4)) == [
         "To open a: move pod ml/m-a to wide; move pod ml/z-a to tight."
     ]
+
+
+async def test_a_server_has_the_unblocking_workloads_ready(serve):
+    scene = Scene().nodes("i...", "jj..").wait("train", 4)
+    server = await serve(scene.fleet, scene.settings)
+    await server.call("/api/v1/fragmentation")
+    assert server.part.unblocking_workloads(scene.fleet) == {("default", "ml/Deployment/i")}

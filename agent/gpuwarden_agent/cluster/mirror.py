@@ -155,11 +155,16 @@ class Mirror(Generic[T]):
             remedy = f"Grant the cluster agent list and watch on {plural}"
         else:
             remedy = "Check the API server and the credentials"
-        cause = f"Kubernetes answered {code}" if code else str(error) or type(error).__name__
+        cause = f"Kubernetes answered {code}" if code else _cause(error)
         self.problem = f"Cannot watch {plural}: {cause}. {remedy}."
         if self.problem != self._logged:
             self._logged = self.problem
             log.warning("%s", self.problem)
+
+
+def _cause(error: Exception) -> str:
+    # A header that cannot be sent is quoted in the error, token and all.
+    return str(error).partition("Bearer")[0].strip(" .") or type(error).__name__
 
 
 def _key(body: Json) -> Key:

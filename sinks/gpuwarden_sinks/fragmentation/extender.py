@@ -58,7 +58,13 @@ class _Question:
             if arguments.node_names is None and arguments.nodes:
                 self.nodes = arguments.nodes.items or []
                 self.names = [_NODE.decode(node).metadata.name for node in self.nodes]
-        except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        except (
+            msgspec.DecodeError,
+            ValueError,
+            TypeError,
+            AttributeError,
+            RecursionError,
+        ) as error:
             raise UserError(
                 f"This is not a scheduler's request: {error}. Send Pod, and Nodes or NodeNames."
             ) from None

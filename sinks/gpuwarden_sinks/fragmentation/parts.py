@@ -13,6 +13,7 @@ from gpuwarden_sinks.fragmentation.extender import Extender
 from gpuwarden_sinks.fragmentation.gauges import Gauges
 from gpuwarden_sinks.fragmentation.holds import choose_holds
 from gpuwarden_sinks.fragmentation.placement import Placer
+from gpuwarden_sinks.fragmentation.plans import unblocking_in
 from gpuwarden_sinks.fragmentation.settings import FragmentationSettings
 from gpuwarden_sinks.fragmentation.stranded import StrandedFindings
 from gpuwarden_sinks.fragmentation.supply import Snapshot
@@ -26,7 +27,7 @@ _CATCH_UP_POLL_SECONDS = 0.1
 _NODES_PER_TURN = 200
 
 
-def build(context: Context, settings: FragmentationSettings) -> list[Part]:
+def build(context: Context, settings: FragmentationSettings) -> list["FragmentationPart"]:
     return [FragmentationPart(context, settings)]
 
 
@@ -51,6 +52,7 @@ class FragmentationPart(Part):
         self._analyst = Analyst(settings)
         self._findings = StrandedFindings(fleet, settings)
         self._latest: Fragmentation | None = None
+        self._unblocking: set[tuple[str, str]] = set()
         self._due_at = 0.0
         self._turn = asyncio.Lock()
         self._placer: Placer | None = None
@@ -62,6 +64,10 @@ class FragmentationPart(Part):
 
     def routes(self) -> Sequence[web.AbstractRouteDef]:
         return self._routes
+
+    def unblocking_workloads(self, _: Fleet) -> set[tuple[str, str]]:
+        """Return what `plans.unblocking_workloads` did at the latest analysis, without the wait."""
+        return self._unblocking
 
     async def run(self) -> None:
         while True:
@@ -99,6 +105,7 @@ class FragmentationPart(Part):
     def _analyse(self, snapshot: Snapshot, holds: list[Hold]) -> tuple[Analysis, float]:
         began = time.thread_time()
         analysis = self._analyst.analyse(snapshot)
+        self._unblocking = unblocking_in(analysis.supplies)
         extender = self._settings.extender
         for supply in analysis.supplies:
             if extender.enabled and supply.cluster == self._cluster:

@@ -35,14 +35,19 @@ class _Target(NamedTuple):
 def unblocking_workloads(fleet: Fleet) -> set[tuple[str, str]]:
     """Return the opted-in idle workloads whose reclaiming would let a waiting request start.
 
-    Each is a cluster and a `Workload.key`.
+    Each is a cluster and a `Workload.key`. This walks the whole fleet while anything waits, so a
+    server asks `FragmentationPart.unblocking_workloads`, which has the answer ready.
     """
     snapshot = Snapshot(fleet)
     if not any(demand.requests for demand in snapshot.demand.values()):
         return set()
+    return unblocking_in(snapshot.supplies())
+
+
+def unblocking_in(supplies: list[Supply]) -> set[tuple[str, str]]:
     return {
         (supply.cluster, step.workload.key)
-        for supply in snapshot.supplies()
+        for supply in supplies
         for plan in Planner(supply, move_gpus_max=0, only_opted_in=True).plans().values()
         for step in plan.steps
     }
