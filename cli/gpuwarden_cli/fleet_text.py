@@ -4,7 +4,8 @@ from rich.text import Text
 
 from gpuwarden_cli.terminal import SEVERITY_STYLES, print_table, say, styled
 from gpuwarden_schemas import Health
-from gpuwarden_sinks.api.answers import Findings, ServerState
+from gpuwarden_schemas._internal.text import dollars
+from gpuwarden_sinks.api.answers import FindingGroup, Findings, ServerState
 
 SIMULATED = "Simulated fleet: every GPU, workload and price is made up."
 
@@ -34,13 +35,20 @@ def print_findings(findings: Findings) -> None:
         (
             styled(group.finding.severity, SEVERITY_STYLES[group.finding.severity]),
             ", ".join(group.kinds),
-            f"{group.count:,}",
-            group.finding.summary,
+            group.finding.summary + _others(group),
         )
         for group in findings.groups
     )
-    print_table("Open findings", ("Severity", "Kind", ">Count", "Summary"), rows)
+    print_table("Open findings", ("Severity", "Kind", "Summary"), rows)
     say_more(findings.omitted)
+
+
+def _others(group: FindingGroup) -> str:
+    if group.devices < 2:
+        return ""
+    cost = group.cost_usd_per_hour
+    in_all = "" if cost is None else f", {dollars(cost)} an hour in all"
+    return f" It is one of {group.devices:,} devices{in_all}."
 
 
 def say_more(omitted: int) -> None:

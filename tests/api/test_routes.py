@@ -26,9 +26,10 @@ def test_a_list_that_is_cut_says_how_much_it_left_out(filled):
 def test_findings_of_one_workload_are_one_line_after_the_critical_ones(filled):
     groups = filled.get("findings")["groups"]
     assert [group["finding"]["severity"] for group in groups[:2]] == ["critical", "critical"]
-    assert (groups[2]["kinds"], groups[2]["count"]) == (["idle", "memory_held"], 4)
+    assert groups[2]["kinds"] == ["idle", "memory_held"]
+    assert (groups[2]["devices"], groups[2]["cost_usd_per_hour"]) == (2, 4.0)
     assert groups[2]["page"] == "/#/workload?cluster=default&namespace=ml&kind=Deployment&name=hog"
-    assert [g["count"] for g in filled.get("findings", kind="memory_held")["groups"]] == [2]
+    assert [g["devices"] for g in filled.get("findings", kind="memory_held")["groups"]] == [2]
 
 
 def test_a_silent_node_leaves_the_counts_and_stays_on_the_map(filled):

@@ -1,8 +1,7 @@
-"""The API and the dashboard over a Timeline, served from a thread so that a browser can call it.
+"""A whole server over a Timeline, listening from a thread so that a browser can call it.
 
-timeline = Timeline()
-with Site(timeline, tmp_path) as site:
-    site.change(lambda: timeline.run(minutes=30, gpus=[gpu(0.0, pod("hog"))]))
+with Site(Timeline(), tmp_path) as site:
+    site.change(lambda: site.timeline.run(minutes=30, gpus=[gpu(0.0, pod("hog"))]))
     assert site.get("status")["totals"]["idle"] == 1
 """
 
@@ -11,19 +10,8 @@ import threading
 from contextlib import AsyncExitStack
 from urllib.parse import urlencode
 
-from prometheus_client import CollectorRegistry
-
-from gpuwarden_cli.daemon import serving
-from gpuwarden_schemas import Secret
-from gpuwarden_sinks.api import parts as api
-from gpuwarden_sinks.dashboard import parts as dashboard
-from gpuwarden_sinks.history import parts as history
-from gpuwarden_sinks.history.settings import HistorySettings
-from gpuwarden_sinks.reclaim.reclaimer import Reclaimer
-from gpuwarden_sinks.reclaim.settings import ReclaimSettings
-from gpuwarden_sinks.server import Context
-from gpuwarden_sinks.store import Store
-from gpuwarden_stream.engine.settings import Rules
+from gpuwarden_cli.settings import Settings
+from gpuwarden_cli.wiring import Server
 from tests.support import loopback
 from tests.support.processes import free_port, run_cli
 
@@ -31,9 +19,9 @@ TOKEN = "a-token-for-tests"
 
 
 class Site:
-    def __init__(self, timeline, folder):
+    def __init__(self, timeline, folder, **settings):
         self.timeline = timeline
-        self._folder = folder
+        self._settings = Settings(state_dir=str(folder), **settings)
         self._address = f"127.0.0.1:{free_port()}"
         self.url = f"http://{self._address}"
         (folder / "token").write_text(TOKEN)
@@ -51,22 +39,23 @@ class Site:
         return loopback.request("POST", f"{self.url}/api/v1/{route}", body, headers=headers)
 
     def cli(self, *args, **env):
-        env = {"GPUWARDEN_STATE_DIR": str(self._folder), **env}
+        env = {"GPUWARDEN_STATE_DIR": self._settings.state_dir, **env}
         return run_cli(*args, "--server", self.url, env=env)
 
     def change(self, action):
-        """Run `action` between two requests, and store the history that it makes."""
+        """Run `action` between two requests."""
 
         async def act():
             action()
-            await self._history.flush()
 
         self._call(act())
 
+    def store_history(self):
+        self._call(self.server.history.flush())
+
     def start_listening(self):
-        secret = Secret(file=str(self._folder / "token"))
-        server = serving(self._address, CollectorRegistry(), lambda: None, self._routes, secret)
-        self._call(self._listening.enter_async_context(server))
+        listening = self.server.listening(self._address, lambda: None)
+        self._call(self._listening.enter_async_context(listening))
 
     def stop_listening(self):
         self._call(self._listening.aclose())
@@ -76,7 +65,7 @@ class Site:
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
         self._listening = AsyncExitStack()
-        self._call(self._build())
+        self.change(self._build)
         self.start_listening()
         return self
 
@@ -86,28 +75,12 @@ class Site:
         self._thread.join()
         self._loop.close()
 
-    async def _build(self):
+    def _build(self):
         async def acknowledge(command):
             self.timeline.feed(command)
 
-        context = Context(
-            cluster="default",
-            fleet=self.timeline.fleet,
-            store=Store(),
-            registry=CollectorRegistry(),
-            state_dir=self._folder,
-            public_url="",
-            acknowledge=acknowledge,
-        )
-        [self._history] = history.build(context, HistorySettings())
-        self.timeline.pipeline.on_usage.append(self._history.add)
-        parts = [
-            self._history,
-            Reclaimer(context, ReclaimSettings(), None),
-            *api.build(context, Rules()),
-            *dashboard.build(),
-        ]
-        self._routes = [route for part in parts for route in part.routes()]
+        self.server = Server(self._settings, self.timeline.fleet, acknowledge)
+        self.timeline.pipeline.on_usage.append(self.server.history.add)
 
     def _call(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(120)

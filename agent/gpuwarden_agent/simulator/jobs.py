@@ -32,7 +32,8 @@ class Job:
     """A workload that does `profile`, and from each minute in `changes` something else.
 
     With `run_minutes` it ends and starts again for ever, and its runs end as `results` say in
-    turn. A Job gets a new name each time. Set `stopped` to take its pods away.
+    turn. A Job gets a new name each time. Set `stopped` to take its pods away; a job that
+    `waits_for` it then runs.
     """
 
     kind: str
@@ -45,6 +46,7 @@ class Job:
     results: tuple[JobResult, ...] = ("succeeded",)
     reapable: bool = False
     stopped: bool = False
+    waits_for: "Job | None" = None
     _phase: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -52,7 +54,7 @@ class Job:
 
     def run_at(self, minute: float) -> int | None:
         """Return the number of the run that holds GPUs at that time, if any does."""
-        if self.stopped:
+        if self.stopped or (self.waits_for and not self.waits_for.stopped):
             return None
         if self.run_minutes is None:
             return 0

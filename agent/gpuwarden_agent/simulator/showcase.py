@@ -111,7 +111,9 @@ def _serving_nodes() -> list[Node]:
     preview = job("staging/Deployment/preview-api", p.MIXED, {-300: p.PARKED})
     load_test = job("staging/StatefulSet/load-test", p.TENSOR, {-34: p.PARKED})
     preview.reapable = load_test.reapable = True
-    whole += [Pod(preview, [6]), Pod(preview, [7], 1)]
+    backlog = job("vision/Job/label-backlog", p.TENSOR)
+    backlog.waits_for = preview
+    whole += [Pod(preview, [6]), Pod(preview, [7], 1), Pod(backlog, [6, 7])]
     captions = job("serving/Deployment/captions", p.MIXED)
     blocker = "Pod staging/debug-shell has no controller"
     return [

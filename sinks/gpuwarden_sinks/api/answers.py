@@ -50,11 +50,15 @@ class SickGpu(Struct):
 
 
 class FindingGroup(Struct):
-    """The `count` findings that would be one alert, and the most telling of them."""
+    """The findings that would be one alert, and the most telling of them.
+
+    They concern `devices` devices, and the cost counts each holder's share of one only once.
+    """
 
     finding: Finding
     kinds: list[FindingKind]
-    count: int
+    devices: int
+    cost_usd_per_hour: float | None
     page: str
 
 

@@ -18,20 +18,35 @@ async def grouped(findings: Iterable[Finding], limit: int) -> Findings:
         # Each silent node keeps its own line, which leads to its page.
         subject = finding.id if finding.kind == "node_silent" else subject_of(finding)
         members[subject].append(finding)
-    ranked = sorted(members.values(), key=_urgency, reverse=True)
-    return Findings([_group(found) for found in ranked[:limit]], max(0, len(ranked) - limit))
+    groups = [_group(found) async for found in in_slices(members.values())]
+    groups.sort(key=_urgency, reverse=True)
+    return Findings(groups[:limit], max(0, len(groups) - limit))
 
 
-def _urgency(findings: list[Finding]) -> tuple[int, int, float, int]:
-    return (
-        max(finding.resolved_at_ms or 0 for finding in findings),
-        max(SEVERITY_RANK[finding.severity] for finding in findings),
-        sum(f.cost_usd_per_hour or 0 for f in findings if f.kind != "memory_held"),
-        max(finding.opened_at_ms for finding in findings),
-    )
+def _urgency(group: FindingGroup) -> tuple[int, int, float, int]:
+    lead = group.finding
+    severity = SEVERITY_RANK[lead.severity]
+    return lead.resolved_at_ms or 0, severity, group.cost_usd_per_hour or 0, lead.opened_at_ms
 
 
 def _group(findings: list[Finding]) -> FindingGroup:
-    lead = max(findings, key=lambda f: (SEVERITY_RANK[f.severity], f.kind == "idle", f.id))
-    kinds = sorted({finding.kind for finding in findings})
-    return FindingGroup(lead, kinds, len(findings), finding_page(lead))
+    lead = min(findings, key=_precedence)
+    shares = {(f.node, f.uuid, f.instance, f.holder): f.cost_usd_per_hour for f in findings}
+    costs = [cost for cost in shares.values() if cost is not None]
+    return FindingGroup(
+        finding=lead,
+        kinds=sorted({finding.kind for finding in findings}),
+        devices=len({(f.node, f.uuid, f.instance) for f in findings if f.uuid}),
+        cost_usd_per_hour=round(sum(costs), 6) if costs else None,
+        page=finding_page(lead),
+    )
+
+
+def _precedence(finding: Finding) -> tuple[int, int, bool, str, int]:
+    return (
+        -(finding.resolved_at_ms or 0),
+        -SEVERITY_RANK[finding.severity],
+        finding.kind == "memory_held",
+        finding.node or "",
+        finding.index or 0,
+    )

@@ -43,10 +43,9 @@ async function refresh() {
   // A change of span or filter stays in place. Anything else is a new page, read from the top.
   const subject = JSON.stringify([page, parameters.node, parameters.name, parameters.namespace]);
   try {
-    const state = await get("server");
-    const content = await (PAGES.get(page) ?? noSuchPage)(parameters, state);
+    server = await get("server");
+    const content = await (PAGES.get(page) ?? noSuchPage)(parameters, server);
     if (mine !== turn) return;
-    server = state;
     show(subject, content);
     showBanners(false);
   } catch (error) {
@@ -70,7 +69,7 @@ function show(subject, content) {
   }
   shown = { subject, atMs: subject ? Date.now() : shown.atMs };
   document.title = `${main.querySelector("h1").textContent} · gpuwarden`;
-  const footer = subject && `Updated ${new Date().toLocaleTimeString()}. Times are in your time zone.`;
+  const footer = subject && `Updated ${new Date().toLocaleTimeString([], { hourCycle: "h23" })}. Times are in your time zone.`;
   update(document.getElementById("updated"), footer);
 }
 

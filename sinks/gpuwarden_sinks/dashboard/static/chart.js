@@ -4,7 +4,7 @@ import { Figure, h, svg, update } from "./dom.js";
 import { MISSING, clock, day, moment } from "./format.js";
 import { hideTip, showTip } from "./tip.js";
 
-const HEIGHT = 190;
+const HEIGHT = 170;
 const EDGE = { top: 10, right: 10, bottom: 24 };
 const SPAN_MS_MIN = 3_600_000;
 const CHARACTER_WIDTH = 7;

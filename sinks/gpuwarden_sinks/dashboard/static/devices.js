@@ -12,7 +12,7 @@ const keyOf = ({ node, uuid, instance }) => `${node}/${uuid}/${instance ?? ""}`;
 const place = ({ node, device }) => keyOf({ node, ...device });
 
 export function selectionStats({ totals }, history) {
-  const span = history.error || !history.period.covered_ms ? null : f.duration(history.period.covered_ms);
+  const span = history.error || !history.period.covered_ms ? null : f.covered(history.period);
   const idleCost = totals.idle_cost_usd_per_hour;
   return p.stats(
     p.stat("Wasted now", f.dollars(totals.devices ? idleCost : 0), `of ${f.hourly(totals.devices ? totals.cost_usd_per_hour : 0)}`, {
@@ -85,10 +85,10 @@ const nodeCell = ({ cluster, node, source }) =>
 function deviceCells(each, withNode) {
   const { cluster, device: d, silent } = each;
   const link = h("a", { href: changed({ device: place(each) }), title: `Chart ${d.uuid}` }, f.deviceName(d));
-  const holder = ({ holder: { name, user }, workload, team }) =>
+  const holder = ({ holder: { name, user }, workload }) =>
     withNode
       ? h("div", null, name)
-      : h("div", null, p.workloadAnchor(cluster, workload), " ", h("span.second", null, team || user));
+      : h("div", null, p.workloadAnchor(cluster, workload), " ", h("span.second", null, user || (name !== workload.name && name)));
   const share = (value) => (value == null ? null : value / 100);
   const memory = d.memory_used_mib == null ? f.MISSING : `${f.gib(d.memory_used_mib)} / ${f.gib(d.memory_total_mib)} GiB`;
   return [

@@ -47,7 +47,7 @@ const spoken = (node) => `${node.node}: ${describe(node).map(([what, n]) => `${n
 const tipFor = (node, x, y) => showTip(x, y, node.node, [[shortModel(node.model), ""], ...describe(node)]);
 
 function tile(node) {
-  const cell = (verdict, n) => mark(node.silent ? "silent" : verdict, 17, node.health[n] !== "OK");
+  const cell = (verdict, n) => mark(node.silent ? "silent" : verdict, 15, node.health[n] !== "OK");
   return h(
     "a.tile",
     {

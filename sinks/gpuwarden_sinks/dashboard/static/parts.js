@@ -1,7 +1,7 @@
 // The small pieces that pages are made of.
 
 import { h } from "./dom.js";
-import { MISSING, counted, duration, moment, number, words, workloadName } from "./format.js";
+import { MISSING, counted, duration, hourly, moment, number, words, workloadName } from "./format.js";
 import { changed, nodeLink, served, workloadLink } from "./links.js";
 import { mark } from "./marks.js";
 
@@ -117,7 +117,7 @@ export const ago = (atMs, nowMs) =>
 
 export function findingList({ groups, omitted }, nowMs, whenEmpty) {
   if (!groups.length) return empty(whenEmpty);
-  const item = ({ finding, kinds, count, page }) => {
+  const item = ({ finding, kinds, devices, cost_usd_per_hour: cost, page }) => {
     const resolved = finding.resolved_at_ms != null;
     return h(
       "li",
@@ -131,7 +131,7 @@ export function findingList({ groups, omitted }, nowMs, whenEmpty) {
           "p.facts",
           null,
           h("span", null, kinds.map(words).join(", ")),
-          count > 1 && h("span", null, `${number(count)} findings`),
+          devices > 1 && h("b", null, `${number(devices)} devices${cost == null ? "" : `, ${hourly(cost)} in all`}`),
           h("span", null, "opened ", ago(finding.opened_at_ms, nowMs)),
           resolved && h("span", null, "resolved ", ago(finding.resolved_at_ms, nowMs)),
         ),

@@ -6,7 +6,7 @@ const GROUPINGS = { team: "Team", namespace: "Namespace", workload: "Workload", 
 
 export async function cost({ by = "namespace", hours = 24 }) {
   const report = await getSlow("cost", { by, hours });
-  const span = report.period?.covered_ms > 0 && `From ${f.duration(report.period.covered_ms)} of history`;
+  const span = report.period?.covered_ms > 0 && `From ${f.covered(report.period)} of history`;
   return [
     p.heading("Cost", [span], p.switcher("Group by", "by", by, Object.entries(GROUPINGS)), p.spanSwitcher(hours)),
     p.unlessRefused(report, () =>
@@ -17,7 +17,7 @@ export async function cost({ by = "namespace", hours = 24 }) {
 
 function headline({ total, previous_total: before, previous_period: earlier }) {
   const compared = (name) =>
-    before ? `${f.dollars(before[name])} in the ${f.duration(earlier.covered_ms)} before` : "No earlier history";
+    before ? `${f.dollars(before[name])} in the ${f.covered(earlier)} before` : "No earlier history";
   const unpriced = total.unpriced_gpu_hours ? `, ${f.number(total.unpriced_gpu_hours, 1)} unpriced` : "";
   const reclaimed = total.released_gpu_hours != null;
   return p.stats(

@@ -92,7 +92,7 @@ function gaps({ nodes, nodes_omitted: omitted }) {
       "a.tile",
       { key: `${cluster}/${node}/${model}`, href: nodeLink(cluster, node), title: node },
       h("span.tile-head", null, h("b", null, node), h(scattered ? "span.badge.severity-warning" : "span.second", null, count)),
-      h("span.cells", null, slots.map(({ state }) => mark(SLOTS[state].shape, 17))),
+      h("span.cells", null, slots.map(({ state }) => mark(SLOTS[state].shape, 15))),
     );
   };
   const shown = nodes.slice(0, NODES_MAX);

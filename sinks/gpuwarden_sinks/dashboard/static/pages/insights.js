@@ -1,8 +1,10 @@
 import { getSlow } from "../api.js";
 import { h } from "../dom.js";
 import * as f from "../format.js";
+import { changed } from "../links.js";
 import * as p from "../parts.js";
 
+const LIMIT_MAX = 500;
 const SIGNALS = {
   hardware: "Hardware",
   job_failures: "Job failures",
@@ -13,12 +15,14 @@ const SIGNALS = {
   productive: "Productive",
 };
 
-export async function insights({ hours = 6 }) {
-  const answer = await getSlow("insights", { hours, limit: 8 });
-  const span = answer.period?.covered_ms > 0 && `From ${f.duration(answer.period.covered_ms)} of history`;
+export async function insights({ hours = 6, limit = 5 }) {
+  const answer = await getSlow("insights", { hours, limit });
+  const span = answer.period?.covered_ms > 0 && `From ${f.covered(answer.period)} of history`;
   const section = ([signal, title]) => {
     const found = answer.insights.filter((insight) => insight.signal === signal);
-    return found.length > 0 && p.card(title, {}, insightList({ insights: found }), p.more(answer.omitted[signal], "insight"));
+    const omitted = answer.omitted[signal];
+    const longer = h("a", { href: changed({ limit: Math.min(10 * limit, LIMIT_MAX) }) }, `${f.number(omitted)} more`);
+    return found.length > 0 && p.card(title, { aside: omitted > 0 && longer }, insightList({ insights: found }));
   };
   const sections = () => (answer.insights.length ? Object.entries(SIGNALS).map(section) : insightList(answer));
   return [p.heading("Insights", [span], p.spanSwitcher(hours)), p.unlessRefused(answer, sections)];
@@ -28,8 +32,8 @@ export function insightList({ insights: found }) {
   if (!found.length) return p.empty("Nothing stands out in this span.");
   const item = ({ severity, summary, advice, cluster, node, workload }) => {
     const links = [workload && p.workloadAnchor(cluster, workload), node && p.nodeAnchor(cluster, node)];
-    const facts = [advice, ...links].filter(Boolean).map((fact) => h("span", null, fact));
-    return h("li", { key: summary }, p.severityBadge(severity), h("div", null, h("p", null, summary), h("p.facts", null, facts)));
+    const second = h("p.second", null, advice, links.filter(Boolean).map((link) => [" · ", link]));
+    return h("li", null, p.severityBadge(severity), h("div", null, h("p", null, summary), second));
   };
   return h("ul.items", null, found.map(item));
 }

@@ -21,7 +21,7 @@ export async function overview({ hours = 24 }) {
     status.silent_nodes && f.counted(status.silent_nodes, "silent node"),
   ];
   const allFindings = h("a", { href: pageLink("findings") }, "All findings");
-  const findings = { ...status.findings, groups: status.findings.groups.slice(0, 6), omitted: 0 };
+  const findings = { ...status.findings, groups: status.findings.groups.slice(0, 5), omitted: 0 };
   return [
     p.heading("Overview", facts, p.spanSwitcher(hours)),
     headline(status),
@@ -74,7 +74,7 @@ function wasteCard(history) {
     : { name: "Idle GPUs", values: history.idle_gpus };
   return p.card(
     "Waste over time",
-    { aside: period.covered_ms > 0 && `${sum} in ${f.duration(period.covered_ms)}` },
+    { aside: period.covered_ms > 0 && `${sum} in ${f.covered(period)}` },
     chart(history, {
       label: "Waste over time",
       series: [{ ...measure, tone: "amber", area: true }],

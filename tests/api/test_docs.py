@@ -1,0 +1,16 @@
+import re
+from pathlib import Path
+
+from gpuwarden_sinks.fragmentation.settings import ExtenderSettings, FragmentationSettings
+from tests.support.dashboard import Site
+from tests.support.messages import Timeline
+
+PAGE = Path(__file__).parents[2] / "docs" / "api.md"
+
+
+def test_the_page_lists_exactly_the_routes_that_a_server_has(tmp_path):
+    with_extender = FragmentationSettings(extender=ExtenderSettings(enabled=True))
+    with Site(Timeline(), tmp_path, fragmentation=with_extender) as site:
+        routes = [route for part in site.server.parts for route in part.routes()]
+    served = {(route.method, route.path) for route in routes if "/v1/" in route.path}
+    assert set(re.findall(r"^\| `(GET|POST) (/\S*/v1/\S+)`", PAGE.read_text(), re.M)) == served
