@@ -1,12 +1,11 @@
-import shutil
+import subprocess
 
-import pytest
 from aiokafka import AIOKafkaConsumer
 
 from gpuwarden_schemas import DEMAND, TELEMETRY, KafkaSettings, NodeFacts
 from tests.node.helpers import create_topics
 from tests.support.manifests import gpu_pod
-from tests.support.processes import eventually_async, free_port, run_cli
+from tests.support.processes import GPUWARDEN, eventually_async, free_port
 
 
 async def test_facts_and_demand_reach_kafka(
@@ -40,8 +39,9 @@ async def test_facts_and_demand_reach_kafka(
     assert "WARNING" not in agent.log
 
 
-@pytest.mark.skipif(bool(shutil.which("scontrol")), reason="needs a host without Slurm")
-def test_with_no_scheduler_it_says_what_to_do():
-    done = run_cli("cluster-agent", "--kafka", f"127.0.0.1:{free_port()}")
+def test_with_no_scheduler_it_says_what_to_do(tmp_path):
+    arguments = [GPUWARDEN, "cluster-agent", "--kafka", f"127.0.0.1:{free_port()}"]
+    env = {"PATH": str(tmp_path)}
+    done = subprocess.run(arguments, env=env, capture_output=True, text=True, timeout=120)
     assert done.returncode == 1
     assert "Found neither Kubernetes nor Slurm" in done.stderr

@@ -11,7 +11,7 @@ from prometheus_client import CollectorRegistry
 
 from gpuwarden_cli.pipeline import Pipeline
 from gpuwarden_schemas import HolderFacts
-from gpuwarden_schemas._internal import pods
+from gpuwarden_schemas._internal import live_objects, pods
 from gpuwarden_schemas._internal.kubernetes import KubernetesSettings
 from gpuwarden_sinks.reclaim.kubernetes.cluster import KubernetesCluster
 from gpuwarden_sinks.reclaim.parts import build
@@ -26,8 +26,8 @@ OPT_IN = {"gpuwarden.io/reapable": "true"}
 GPU_USD_PER_HOUR = 0.526
 RULES = Rules(window_seconds=60, idle_warn_after_seconds=30)
 
-_PODS = pods.json_resource("v1", "Pod", "pods")
-_NODES = pods.json_resource("v1", "Node", "nodes", namespaced=False)
+_PODS = live_objects.json_resource("v1", "Pod", "pods")
+_NODES = live_objects.json_resource("v1", "Node", "nodes", namespaced=False)
 
 
 class Server:
@@ -80,7 +80,7 @@ class World:
         self.removed = set()
         self._admin = KubernetesSettings(str(admin_kubeconfig)).client()
         self._clients = [self._admin]
-        self._reader = pods.OwnerReader(self._admin)
+        self._reader = live_objects.OwnerReader(self._admin)
         self._slots = {}
         self._facts = {}
 

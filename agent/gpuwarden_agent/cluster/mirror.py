@@ -10,7 +10,8 @@ from typing import Any, Generic, TypeVar, cast
 
 from lightkube import ApiError, AsyncClient
 
-from gpuwarden_schemas._internal.pods import Json, json_resource
+from gpuwarden_schemas._internal.live_objects import json_resource
+from gpuwarden_schemas._internal.pods import Json
 
 log = logging.getLogger(__name__)
 

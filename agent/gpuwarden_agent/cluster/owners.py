@@ -8,7 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from gpuwarden_schemas import Workload
-from gpuwarden_schemas._internal.pods import Json, OwnerReader
+from gpuwarden_schemas._internal.live_objects import OwnerReader
+from gpuwarden_schemas._internal.pods import Json
 
 log = logging.getLogger(__name__)
 

@@ -23,7 +23,7 @@ from gpuwarden_agent.prices.file import PriceFile
 from gpuwarden_agent.prices.karpenter import KarpenterPrices
 from gpuwarden_agent.prices.settings import PriceSettings
 from gpuwarden_schemas import Demand, JobOutcome, NodeFacts, encode
-from gpuwarden_schemas._internal.pods import OwnerReader
+from gpuwarden_schemas._internal.live_objects import OwnerReader
 
 Publish = Callable[[NodeFacts | JobOutcome | Demand], None]
 

@@ -8,7 +8,7 @@ from gpuwarden_agent.slurm.client import Slurm
 from gpuwarden_agent.sources.shell import LocalShell, ShellError
 from gpuwarden_cli.doctor.check import Check
 from gpuwarden_cli.settings import Settings
-from gpuwarden_schemas._internal.pods import json_resource
+from gpuwarden_schemas._internal.live_objects import json_resource
 from gpuwarden_schemas._internal.text import counted
 
 if TYPE_CHECKING:

@@ -13,7 +13,8 @@ from lightkube.resources.core_v1 import Pod
 from lightkube.types import PatchType
 
 from gpuwarden_schemas import Workload
-from gpuwarden_schemas._internal.pods import Json, OwnerReader, json_resource
+from gpuwarden_schemas._internal.live_objects import OwnerReader, json_resource
+from gpuwarden_schemas._internal.pods import Json
 from gpuwarden_sinks.reclaim.cluster import Changed, ClusterError
 
 FIELD_MANAGER = "gpuwarden"
