@@ -12,7 +12,7 @@ from gpuwarden_schemas import Holder
 from gpuwarden_schemas._internal.errors import UserError
 from tests.node.helpers import create_topics, names, running, stored, until
 from tests.support.gpus.node import Gpus
-from tests.support.processes import Process, free_port
+from tests.support.processes import Process, free_port, run_cli
 from tests.support.sshd import Sshd
 
 
@@ -104,3 +104,9 @@ async def test_over_ssh_a_dead_node_holds_up_no_other_and_holders_are_remote(gpu
 def test_a_wrong_list_of_nodes_is_explained(settings, message):
     with pytest.raises(UserError, match=message):
         shells(AgentSettings(**settings))
+
+
+def test_the_command_refuses_in_one_line():
+    done = run_cli("agent", "--kafka", f"127.0.0.1:{free_port()}", "--nodes", "node[51-")
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert done.stderr.startswith("gpuwarden: 'node[51-' is not a list of nodes")
