@@ -3,13 +3,14 @@
 import http.client
 import shutil
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable
+from contextlib import closing, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
+from msgspec.structs import asdict
 
 from gpuwarden_cli.client import Client, ServerAway
 from gpuwarden_cli.settings import Settings
@@ -27,59 +28,73 @@ class HistoryClient:
 
     def __init__(self, settings: Settings, server: str | None) -> None:
         self._settings = settings
-        self._client = Client(settings, server)
-        self._server_only = server is not None
+        self._server = server
 
     def ask(self, question: Question, answer: type[T]) -> T:
-        _check(question)
-        try:
-            return self._client.get(question.path, answer, **msgspec.structs.asdict(question))
-        except ServerAway as away:
-            from gpuwarden_sinks import store
-            from gpuwarden_sinks.history.queries import prepare
+        def from_server(client: Client) -> T:
+            return client.get(question.path, answer, **asdict(question))
 
-            path = self._settings.state_path / store.FILE_NAME
-            with self._file(away) as db, closing(store.Store(path if path.exists() else None)) as s:
-                return msgspec.convert(prepare(question, s, _now_ms())(db), answer)
+        def from_file(db: "Connection") -> T:
+            from gpuwarden_sinks.history.queries import prepare
+            from gpuwarden_sinks.store import FILE_NAME, Store
+
+            path = self._settings.state_path / FILE_NAME
+            with closing(Store(path if path.exists() else None)) as store:
+                return msgspec.convert(prepare(question, store, _now_ms())(db), answer)
+
+        return self._reach(question, from_server, from_file)
 
     def export(self, question: ExportQuestion, target: Path) -> int:
         """Write the file, and return its number of rows."""
-        _check(question)
-        query = msgspec.structs.asdict(question)
-        try:
-            response = self._client.download(question.path, **query)
-        except ServerAway as away:
+
+        def from_file(db: "Connection") -> int:
             from gpuwarden_sinks.history.export import export
             from gpuwarden_sinks.history.scope import Scope
 
-            with self._file(away) as db:
-                return export(Scope.of(db, question, _now_ms()), question, target)
-        with response, target.open("wb") as file:
-            try:
-                shutil.copyfileobj(response, file)
-                whole = not response.length
-            except (ConnectionError, http.client.HTTPException):
-                whole = False
-        if not whole:
-            raise UserError(f"{self._client.url} broke off the export. Try again.")
-        return int(response.headers.get(ROWS_HEADER, 0))
+            return export(Scope.of(db, question, _now_ms()), question, target)
 
-    @contextmanager
-    def _file(self, away: ServerAway) -> Iterator["Connection"]:
-        from gpuwarden_sinks.history import database
+        return self._reach(question, lambda client: _download(client, question, target), from_file)
 
-        path = self._settings.state_path / database.FILE_NAME
-        if self._server_only or (self._client.chosen and not path.exists()):
-            raise away from None
+    def _reach(
+        self,
+        question: Question,
+        from_server: Callable[[Client], T],
+        from_file: Callable[["Connection"], T],
+    ) -> T:
+        _check(question)
+        client = Client(self._settings, self._server)
+        try:
+            return from_server(client)
+        except ServerAway:
+            from gpuwarden_sinks.history import database
+
+            path = self._settings.state_path / database.FILE_NAME
+            if self._server is not None or (client.chosen and not path.exists()):
+                raise
         try:
             db = database.open_to_read(path, self._settings.history)
         except database.HistoryLocked:
+            with suppress(FileNotFoundError, ServerAway):
+                if url := self._settings.lock_path.read_text().strip():
+                    return from_server(Client(self._settings, url))
             raise UserError(
-                f"A server has {path} open, but none answers at {self._client.url}. "
+                f"A server has {path} open, but none answers at {client.url}. "
                 "Name it with --server, or set http.url."
             ) from None
         with closing(db), database.explained(path):
-            yield db
+            return from_file(db)
+
+
+def _download(client: Client, question: ExportQuestion, target: Path) -> int:
+    with (
+        client.download(question.path, **asdict(question)) as response,
+        target.open("wb") as file,
+        suppress(ConnectionError, http.client.HTTPException),
+    ):
+        shutil.copyfileobj(response, file)
+        if not response.length:
+            return int(response.headers.get(ROWS_HEADER, 0))
+    raise UserError(f"{client.url} broke off the export. Try again.")
 
 
 def hours_of(value: float, flag: str) -> float:

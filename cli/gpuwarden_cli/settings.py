@@ -71,6 +71,11 @@ class Settings(Section, frozen=True):
         return replace(self, agent=agent)
 
     @property
+    def lock_path(self) -> Path:
+        """The server that uses `state_dir` holds this file, and writes its URL there."""
+        return self.state_path / "lock"
+
+    @property
     def state_path(self) -> Path:
         if self.state_dir:
             return Path(self.state_dir).expanduser()

@@ -2,9 +2,10 @@
 
 import fcntl
 import logging
+import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from gpuwarden_cli.daemon import new_registry, serving
 from gpuwarden_cli.settings import Settings
@@ -83,6 +84,10 @@ class Server:
         """Serve every part's routes, and yield the URL."""
         routes = [route for part in self.parts for route in part.routes()]
         async with serving(listen, self.context.registry, not_ready, routes, self._token) as url:
+            # With a full disk the server must still start, and commands can be given --server.
+            with suppress(OSError):
+                self._lock.truncate(0)
+                os.write(self._lock.fileno(), url.replace("//0.0.0.0", "//127.0.0.1").encode())
             yield url
 
     async def run(self) -> None:
@@ -90,7 +95,7 @@ class Server:
 
     def _claim_state_dir(self, settings: Settings) -> None:
         try:
-            self._lock = (settings.state_path / "lock").open("a")
+            self._lock = settings.lock_path.open("a")
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise UserError(

@@ -167,3 +167,11 @@ async def test_a_file_held_by_a_server_elsewhere_says_how_to_reach_it(server):
     result = await asyncio.to_thread(run_cli, "cost", env=env)
     assert result.returncode == 1
     assert result.stderr.count("\n") == 1 and "Name it with --server" in result.stderr
+
+
+async def test_a_server_on_another_port_is_found_through_its_state_dir(tmp_path, daemon):
+    async with Server(tmp_path) as server:
+        await server.add(span(0, holding()))
+    served = daemon("serve", "--kafka", f"127.0.0.1:{free_port()}", ready=False)
+    served.wait_until(lambda: served.get("/api/v1/cost").status == 200)
+    assert "$0.10 spent" in await cli("cost", *DAY)

@@ -6,7 +6,7 @@ from gpuwarden_schemas import Counters, Workload
 from gpuwarden_sinks.reclaim.savings import Accrual, add_accrual
 from tests.history.helpers import HOUR_MS, NASTY, Server, finding, holding, span
 from tests.support.history import generate
-from tests.support.messages import START_MS, Timeline, facts, gpu, pod
+from tests.support.messages import START_MS, Timeline, facts, gpu, pod, sample
 
 ROUTES = ("history/fleet", "history/findings", "cost", "diag", "insights")
 
@@ -38,6 +38,16 @@ async def test_free_gpus_do_not_dilute_the_idle_ratio_and_a_gap_is_null(server):
     assert series["idle_ratio"][:4] == [0.5, None, 0.5, None]
     assert series["allocated_gpus"][0] == 2
     assert series["cost_usd_per_hour"][:2] == [3.6, None]
+
+
+async def test_samples_a_quarter_hour_apart_give_the_true_hourly_cost(server):
+    node = Timeline().feed(facts(price_usd_per_hour=2.0))
+    times = range(START_MS, START_MS + HOUR_MS + 1, 900_000)
+    node.feed(*(sample(at_ms, [gpu(0.9, pod("a"))], interval_ms=900_000) for at_ms in times)).rows()
+    await server.add(*node.usage)
+    series = await server.get("history/fleet")
+    assert set(series["cost_usd_per_hour"]) == {2.0, None}
+    assert series["period"]["covered_ms"] == HOUR_MS
 
 
 async def test_series_follow_a_node_and_a_workload_whatever_they_are_called(server):

@@ -127,7 +127,8 @@ def _connect(path: Path, settings: HistorySettings, *, read_only: bool) -> Conne
         except duckdb.IOException as error:
             if "set lock" not in str(error):
                 raise
-            if time.monotonic() > deadline:
+            # A command is soon done with the file, and a server never is.
+            if read_only or time.monotonic() > deadline:
                 raise HistoryLocked(
                     f"Another process has {path} open. History waits for a command to end; "
                     "a second server needs a state_dir of its own."

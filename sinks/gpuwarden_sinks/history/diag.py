@@ -84,7 +84,9 @@ def _gpus(scope: Scope, limit: int) -> list[GpuDiag]:
         FROM gpus SEMI JOIN (FROM ranked ORDER BY {order} LIMIT {limit:d})
             USING (cluster, node, uuid)
         WHERE {scope.where} GROUP BY cluster, node, uuid ORDER BY {order}""")
-    return [GpuDiag(**row | {"xids": xid_codes(row["xids"])}) for row in rows]
+    for row in rows:
+        row["xids"] = xid_codes(row["xids"])
+    return [GpuDiag(**row) for row in rows]
 
 
 def xid_codes(text: str | None) -> list[int]:

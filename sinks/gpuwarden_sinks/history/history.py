@@ -45,6 +45,10 @@ class History:
         self._failing = False
 
     @property
+    def has_waiting(self) -> bool:
+        return any(self._batches)
+
+    @property
     def waiting_rows(self) -> int:
         return sum(batch.rows for batch in self._batches)
 
@@ -55,6 +59,8 @@ class History:
             if self._failing and self.waiting_rows > WAITING_ROWS_MAX:
                 # The first batch may be in the writer's hands.
                 lost = self._batches.pop(1)
+                for later in self._batches[1:]:
+                    later.positions = None  # A reader of Kafka then fetches the loss again.
                 log.error("Dropped %d rows that %s could not take", lost.rows, self.path)
         self._batches[-1].add(record)
 
@@ -65,10 +71,11 @@ class History:
     async def flush(self) -> None:
         """Return once all that was added is on disk. After a HistoryError, it all still waits."""
         async with self._flushing:
-            if self._batches[-1]:
-                self._batches.append(Batch())
-            last = self._batches[-1]
-            while self._batches[0] is not last and len(self._batches) > 1:
+            for _ in range(len(self._batches)):
+                if len(self._batches) == 1:
+                    if not self._batches[0]:
+                        return
+                    self._batches.append(Batch())
                 await self._commit(self._batches[0])
                 del self._batches[0]
 

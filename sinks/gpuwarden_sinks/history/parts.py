@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import shutil
 import tempfile
 from collections.abc import Sequence
 from contextlib import aclosing
@@ -29,10 +30,12 @@ from gpuwarden_sinks.web import json_response
 
 log = logging.getLogger(__name__)
 
-COMMIT_EVERY_SECONDS: Final = 10
+COMMIT_PAUSE_SECONDS_MAX: Final = 30
 SWEEP_EVERY_SECONDS: Final = 120
 PRUNE_EVERY_SECONDS: Final = 3600
 _POLL_SECONDS: Final = 0.5
+_PAUSE_SECONDS_PER_NODE: Final = 0.025
+_SCRATCH_PREFIX: Final = "history-export-"
 _CHUNK_BYTES: Final = 1 << 20
 _QUESTIONS: Final = (
     q.FleetQuestion,
@@ -70,6 +73,8 @@ class HistoryPart(Part):
         self._missing_since_ms: dict[str, int] = {}
         context.fleet.on_finding.append(self.add)
         context.registry.register(LedgerCollector(lambda: self._history.ledger))
+        for left_by_a_crash in context.state_dir.glob(f"{_SCRATCH_PREFIX}*"):
+            shutil.rmtree(left_by_a_crash, ignore_errors=True)
 
     def add(self, record: Record) -> None:
         """Take in usage, a job's outcome or a finding. It never blocks."""
@@ -144,13 +149,13 @@ class HistoryPart(Part):
                     await self.flush()
 
     async def _commit(self) -> None:
-        """Commit soon after a quiet spell, and in bulk while records keep coming."""
+        """Commit soon after a quiet spell. A large fleet is never quiet, and commits in bulk."""
         while True:
             await asyncio.sleep(_POLL_SECONDS)
-            rows = self._history.waiting_rows
-            await self.flush()
-            if rows:
-                await asyncio.sleep(COMMIT_EVERY_SECONDS)
+            if self._history.has_waiting:
+                await self.flush()
+                pause_seconds = len(self._context.fleet.nodes) * _PAUSE_SECONDS_PER_NODE
+                await asyncio.sleep(min(pause_seconds, COMMIT_PAUSE_SECONDS_MAX))
 
     async def _tidy(self) -> None:
         while True:
@@ -171,7 +176,9 @@ class HistoryPart(Part):
         question = _question(q.ExportQuestion, request)
         now_ms = self._context.fleet.now_ms()
         with explained(self._context.state_dir):
-            scratch = tempfile.TemporaryDirectory(prefix="export-", dir=self._context.state_dir)
+            scratch = tempfile.TemporaryDirectory(
+                prefix=_SCRATCH_PREFIX, dir=self._context.state_dir
+            )
         with scratch as folder:
             path = Path(folder) / f"{question.table}.{question.format}"
             try:

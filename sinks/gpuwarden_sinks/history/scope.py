@@ -78,14 +78,15 @@ class Scope:
         place = {name: text for name, text in self.equal.items() if name in ("cluster", "node")}
         nodes = replace(self, equal=place)
         covered_ms = nodes.row(f"""
-            SELECT coalesce(sum(least(length_ms, {SPAN_MS})), 0) AS ms FROM (
-                SELECT least(max(to_ms), {self.to_ms:d}) - min(from_ms) AS length_ms
+            SELECT coalesce(sum(length_ms), 0) AS ms FROM (
+                SELECT least({length_of_step(SPAN_MS)}, {self.to_ms:d} - min(from_ms)) AS length_ms
                 FROM spans WHERE {nodes.where} GROUP BY from_ms // {SPAN_MS}
             )""")["ms"]
         ends = nodes.row(
             f"SELECT min(from_ms) AS oldest, max(to_ms) AS newest FROM spans WHERE {nodes.matches}"
         )
         length_ms = self.to_ms - self.from_ms
+        covered_ms = min(covered_ms, length_ms)
         partial = length_ms - covered_ms > min(LAG_MS, length_ms / 2)
         return Period(self.from_ms, self.to_ms, covered_ms, partial, ends["oldest"], ends["newest"])
 
@@ -93,6 +94,11 @@ class Scope:
 def bounds(question: Question, now_ms: int) -> tuple[int, int]:
     to_ms = now_ms if question.until_ms is None else question.until_ms
     return to_ms - max(1, round(question.hours * HOUR_MS)), to_ms
+
+
+def length_of_step(step_ms: int) -> str:
+    """Return SQL for the time that a step's spans cover. Rare samples make spans longer than it."""
+    return f"greatest(max(to_ms - from_ms), least({step_ms}, max(to_ms) - min(from_ms)))"
 
 
 def mean(reading: str) -> str:

@@ -23,6 +23,7 @@ from gpuwarden_sinks.history.scope import (
     Row,
     Scope,
     idle_usd,
+    length_of_step,
     mean,
     ratio,
     rounded,
@@ -66,7 +67,7 @@ def fleet_series(scope: Scope) -> FleetSeries:
     steps = _Steps(scope)
     rows = scope.rows(f"""
         SELECT {steps.column}, {SPEND}, max(to_ms) AS last_ms,
-            greatest(1, least({steps.ms}, max(to_ms) - min(from_ms))) AS length_ms,
+            greatest(1, {length_of_step(steps.ms)}) AS length_ms,
             sum(idle_ms) AS idle_ms, sum(observed_ms - free_ms) AS held_ms,
             sum((observed_ms - free_ms) * gpu_share) AS held_gpu_ms
         FROM usage WHERE {scope.where} GROUP BY at_ms ORDER BY at_ms""")
