@@ -2,9 +2,10 @@
 
 import asyncio
 import time
+from contextlib import suppress
 from itertools import cycle
 
-from gpuwarden_agent.kafka_link import KafkaLink, Outgoing
+from gpuwarden_agent.kafka_link import KafkaLink, KafkaTrouble, Outgoing
 from gpuwarden_agent.simulator.simulator import Simulator
 from gpuwarden_schemas import DEMAND, TELEMETRY, Demand, GpuSample, NodeSample, encode
 
@@ -15,6 +16,15 @@ _BURSTS_PER_STEP = 500
 
 def now_ms():
     return time.time_ns() // 1_000_000
+
+
+async def _deliver(link, record):
+    """Retry as an agent does. A new topic's partitions take a moment to get their leaders."""
+    for _ in range(100):
+        with suppress(KafkaTrouble):
+            return await link.send([record])
+        await asyncio.sleep(0.3)
+    return await link.send([record])
 
 
 class Feed:
@@ -36,7 +46,7 @@ class Feed:
 
         async def send(link, records):
             for record in records:
-                await link.send([record])
+                await _deliver(link, record)
 
         while self.at_ms + interval_ms <= until_ms():
             shares = [[] for _ in self._links]

@@ -43,7 +43,6 @@ class Stack(ExitStack):
         await admin.start()
         await create_topics(admin, self.kafka, StreamSettings())
         await admin.close()
-        await asyncio.sleep(3)
         self.feed = Feed(self.kafka, gpus, now_ms() - backlog_ms)
         self.callback(self.feed.close)
 

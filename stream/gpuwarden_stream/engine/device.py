@@ -5,7 +5,7 @@ from gpuwarden_stream.engine import slices
 from gpuwarden_stream.engine.classes import classify
 from gpuwarden_stream.engine.holdings import UNKNOWN, Hold, Owners
 from gpuwarden_stream.engine.ledger import Account
-from gpuwarden_stream.engine.stored import Stored, shared
+from gpuwarden_stream.engine.stored import Stored, shared, written_often
 from gpuwarden_stream.engine.tuning import Thresholds, Tuning
 from gpuwarden_stream.engine.verdicts import judge
 
@@ -14,6 +14,7 @@ WORK_FROM_RATIO = 0.01
 AWAY_MAX = 256
 
 
+@written_often
 class Tenancy(Stored):
     """What has been seen since the newest holder arrived."""
 
@@ -34,6 +35,7 @@ class Away(Stored):
     tenancy: Tenancy | None
 
 
+@written_often
 class Device(Stored):
     """A reading covers the time since the one before, and that time is booked as things stood."""
 

@@ -11,7 +11,7 @@ from gpuwarden_stream.engine.device import Device
 from gpuwarden_stream.engine.health import Vitals, answers
 from gpuwarden_stream.engine.holdings import XIDS_KEPT, Owners
 from gpuwarden_stream.engine.ledger import NANO
-from gpuwarden_stream.engine.stored import Stored, shared
+from gpuwarden_stream.engine.stored import Stored, shared, written_often
 from gpuwarden_stream.engine.tuning import Tuning
 
 _MIG_SLICES = 7
@@ -35,6 +35,7 @@ class Round(Protocol):
     def keep(self, usage: list[HoldingUsage]) -> None: ...
 
 
+@written_often
 class BoardAccount(Stored):
     """The board's part of the current usage span."""
 
@@ -48,6 +49,7 @@ class BoardAccount(Stored):
     worst: Health = "OK"
 
 
+@written_often
 class Gpu(Stored):
     uuid: str
     at_ms: int

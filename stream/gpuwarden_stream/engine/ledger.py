@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, TypeVar
 from gpuwarden_schemas import HoldingUsage, Verdict, WorkloadClass
 from gpuwarden_stream.engine import slices
 from gpuwarden_stream.engine.holdings import Hold
-from gpuwarden_stream.engine.stored import Stored
+from gpuwarden_stream.engine.stored import Stored, written_often
 
 if TYPE_CHECKING:
     from gpuwarden_stream.engine.device import Device
@@ -17,6 +17,7 @@ _HOUR_MS = 3_600_000
 K = TypeVar("K")
 
 
+@written_often
 class Account(Stored):
     """Observed time waits in `unbooked_ms` until the verdict or the price is about to change."""
 

@@ -13,7 +13,7 @@ from gpuwarden_stream.engine.gpu import Gpu
 from gpuwarden_stream.engine.health import GONE
 from gpuwarden_stream.engine.holdings import Owners
 from gpuwarden_stream.engine.sender import GAP_INTERVALS, Sender
-from gpuwarden_stream.engine.stored import Stored, shared
+from gpuwarden_stream.engine.stored import Stored, shared, written_often
 from gpuwarden_stream.engine.tuning import Tuning, ms
 
 USAGE_SPAN_MS = 300_000
@@ -22,6 +22,7 @@ _ROWS_PER_RECORD_MAX = 400
 _FACTS = msgspec.msgpack.Decoder(NodeFacts)
 
 
+@written_often
 class Node(Stored):
     """`heard_ms` and `facts_heard_ms` are on the tick clock. All other times are the samples'."""
 

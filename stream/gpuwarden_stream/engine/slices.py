@@ -5,23 +5,27 @@ window is a run of slices in a `bytes`, which a checkpoint copies as it is.
 """
 
 import struct
+from math import floor
 from operator import mul
 from typing import Final
 
 from gpuwarden_schemas import Load
-from gpuwarden_stream.engine.stored import Stored
+from gpuwarden_stream.engine.stored import Stored, written_often
 
 # A slice: its midpoint, its span, the part of it with an activity reading, mean memory in KiB,
 # then ten ratios in ten-thousandths. Integers keep a steady 5% from reading as 4.9999%.
 _SLICE: Final = struct.Struct("<qIII10H")
+_MIDPOINT: Final = struct.Struct("<q")
 _WORDS, _HALVES = _SLICE.size // 4, _SLICE.size // 2
 _SPAN, _OBSERVED, _MEMORY = 2, 3, 4
 ACTIVITY, GPU_UTIL, SM, TENSOR, DRAM, FP64, ENCODER, DECODER, POWER, REAL_UTIL = range(10, 20)
 _SCALE: Final = 10_000
+_EVEN_WITHIN: Final = 1.001
 _MISSING: Final = 0xFFFF
 _MEMORY_MISSING: Final = 0xFFFF_FFFF
 
 
+@written_often
 class Sums(Stored):
     """Each reading times the milliseconds that it covers, and the milliseconds without it."""
 
@@ -59,7 +63,7 @@ class Sums(Stored):
     ) -> None:
         # Written out because it runs for every sample: a loop over fields takes four times as long.
         self.span_ms += span_ms
-        weight = float(span_ms)
+        weight = span_ms * 1.0
         if activity is None:
             self.activity_lacks_ms += span_ms
         elif activity:
@@ -132,13 +136,13 @@ class Sums(Stored):
 
 
 def _fixed(total: float, known_ms: int) -> int:
-    return int(total * _SCALE / known_ms + 0.5) if known_ms else _MISSING
+    return floor(total * _SCALE / known_ms + 0.5) if known_ms else _MISSING
 
 
 def since(slices: bytes, start_ms: int) -> bytes:
     """Return the slices that lie mostly after `start_ms`."""
     first = 0
-    while first < len(slices) and _SLICE.unpack_from(slices, first)[0] <= start_ms:
+    while first < len(slices) and _MIDPOINT.unpack_from(slices, first)[0] <= start_ms:
         first += _SLICE.size
     return slices[first:]
 
@@ -146,19 +150,24 @@ def since(slices: bytes, start_ms: int) -> bytes:
 class Averages:
     """The means of a run of slices, each worked out only when asked for."""
 
-    __slots__ = ("_halves", "_observed", "_spans", "_words", "observed_ms")
+    __slots__ = ("_even", "_halves", "_observed", "_spans", "_words", "observed_ms")
 
     def __init__(self, slices: bytes) -> None:
         view = memoryview(slices)
         self._words, self._halves = view.cast("I"), view.cast("H")
-        self._spans = self._words[_SPAN::_WORDS].tolist()
+        self._spans = spans = self._words[_SPAN::_WORDS].tolist()
         self._observed = self._words[_OBSERVED::_WORDS].tolist()
         self.observed_ms = sum(self._observed)
+        # A steady agent's slices differ by jitter alone, and a plain mean is four times as quick.
+        self._even = bool(spans) and max(spans) * len(spans) <= self.observed_ms * _EVEN_WITHIN
 
     def ratio(self, signal: int) -> float | None:
         """Return a signal's mean from 0 to 1, or None if it was never read."""
+        values = self._halves[signal::_HALVES].tolist()
+        if self._even and _MISSING not in values:
+            return sum(values) / (len(values) * _SCALE)
         weights = self._observed if signal == ACTIVITY else self._spans
-        return _mean(self._halves[signal::_HALVES].tolist(), weights, _MISSING, _SCALE)
+        return _mean(values, weights, _MISSING, _SCALE)
 
     def memory_mib(self) -> float | None:
         return _mean(self._words[_MEMORY::_WORDS].tolist(), self._spans, _MEMORY_MISSING, 1024)
@@ -166,11 +175,13 @@ class Averages:
     def shown(self, signal: int, scale: int = 1) -> float | None:
         """Return a mean as it is published: rounded, and with `scale` 100 in percent."""
         ratio = self.ratio(signal)
-        return None if ratio is None else int(ratio * _SCALE + 0.5) * scale / _SCALE
+        return None if ratio is None else floor(ratio * _SCALE + 0.5) * scale / _SCALE
 
 
 def _mean(values: list[int], weights: list[int], missing: int, scale: int) -> float | None:
     if missing in values:
+        if min(values) == missing:
+            return None
         weights = [0 if v == missing else weight for v, weight in zip(values, weights, strict=True)]
     total = sum(weights)
     return sum(map(mul, values, weights)) / (total * scale) if total else None
