@@ -22,6 +22,12 @@ def test_a_silent_node_leaves_the_counts_and_pages_only_if_it_should_be_up(known
     assert node.wait(2).step(IDLE).open() == []
 
 
+def test_silence_pages_only_once_the_scheduler_has_vouched_for_the_node_since():
+    node = Timeline().feed(facts()).run(1, IDLE).wait(5)
+    assert node.open() == [("node_silent", "notice")]
+    assert node.feed(facts()).wait(0.2).open() == [("node_silent", "warning")]
+
+
 def test_a_node_that_never_reported_is_a_notice():
     node = Timeline().feed(facts()).wait(0.2).wait(10)
     assert node.open() == [("node_silent", "notice")]

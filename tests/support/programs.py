@@ -61,7 +61,7 @@ ORIGINS = {
     "kcat": Origin("kcat"),
     "jq": Origin("jq"),
 }
-# Large, so installed up front only once a file under tests/ or bench/ names them in quotes.
+# Large, and needed only by a long test, so installed on first use.
 _SLURM = {
     "slurmctld": Origin("slurmctld"),
     "slurmd": Origin("slurmd"),
@@ -196,18 +196,11 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:8]
 
 
-def _programs_in_use() -> list[str]:
-    this = Path(__file__).resolve()
-    files = [path for top in ("tests", "bench") for path in (this.parents[2] / top).rglob("*.py")]
-    source = "".join(path.read_text() for path in files if path != this)
-    return [name for name in ORIGINS if name not in _SLURM or f'"{name}"' in source]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description="Install the programs that the tests run.")
     parser.add_argument("--debian-only", action="store_true", help="needs no Python package")
     debian_only = parser.parse_args().debian_only
-    names = _programs_in_use()
+    names = [name for name in ORIGINS if name not in _SLURM]
     if _can_use_apt():
         try:
             _apt_install(names)

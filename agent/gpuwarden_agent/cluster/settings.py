@@ -17,4 +17,4 @@ class ClusterAgentSettings(Section, frozen=True):
     ] = 1
     repeat_seconds: Annotated[
         float, about("Longest time between two reports of a node.", ge=0.1, le=300)
-    ] = 180
+    ] = 150

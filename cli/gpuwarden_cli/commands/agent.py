@@ -1,10 +1,10 @@
 """`gpuwarden agent`."""
 
-import json
-import os
-import sys
+import asyncio
 
 from gpuwarden_cli.options import AGENT_ADDRESS, Config, Kafka, Listen, Nodes, SshUser
+from gpuwarden_cli.settings import Settings
+from gpuwarden_cli.settings_loader import load_settings
 
 
 def command(
@@ -15,7 +15,31 @@ def command(
     ssh_user: SshUser = None,
 ) -> None:
     """Sample this node's GPUs, or other nodes' over SSH, and publish to Kafka."""
-    options = json.dumps([config and str(config), kafka, listen, nodes, ssh_user])
-    # The command-line libraries take a fifth of the agent's memory and cannot be unloaded, so the
-    # same process starts over without them.
-    os.execv(sys.executable, [sys.executable, "-P", "-m", "gpuwarden_cli.agent", options])
+    from gpuwarden_cli.daemon import run_daemon
+
+    settings = load_settings(config, kafka=kafka).over_ssh(nodes, ssh_user)
+    run_daemon(settings, _work(settings, listen))
+
+
+async def _work(settings: Settings, listen: str) -> None:
+    from gpuwarden_agent.node.agent import NodeAgent, shells
+    from gpuwarden_agent.publisher import Publisher
+    from gpuwarden_cli.daemon import new_registry, serving
+
+    registry = new_registry()
+    buffer_bytes = int(settings.agent.buffer_mib * 2**20) * len(shells(settings.agent))
+    publisher = Publisher(settings.kafka, registry, buffer_bytes)
+    agent = NodeAgent(
+        settings.cluster,
+        settings.agent,
+        settings.sources,
+        settings.prices,
+        publisher.publish,
+        registry,
+    )
+    async with (
+        serving(listen, registry, lambda: agent.not_ready() or publisher.not_ready()),
+        asyncio.TaskGroup() as group,
+    ):
+        group.create_task(agent.run())
+        group.create_task(publisher.run())

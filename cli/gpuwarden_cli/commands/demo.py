@@ -74,8 +74,9 @@ async def _serve(settings: Settings, gpus: int, seed: int, folder: Path, listen:
 
 
 async def _publish(settings: Settings, gpus: int, seed: int, listen: str) -> None:
-    from gpuwarden_agent.publisher import LosslessPublisher, Publisher
+    from gpuwarden_agent.publisher import Publisher
     from gpuwarden_agent.simulator.simulator import Simulator
+    from gpuwarden_cli.backfill import backfilling
     from gpuwarden_cli.daemon import new_registry, serving
     from gpuwarden_cli.demo import clock_ms, live_steps, past_steps
 
@@ -84,7 +85,7 @@ async def _publish(settings: Settings, gpus: int, seed: int, listen: str) -> Non
     publisher = Publisher(settings.kafka, registry, buffer_bytes=(64 << 20) + 2048 * gpus)
     async with serving(listen, registry, publisher.not_ready), asyncio.TaskGroup() as group:
         say(f"Publishing {counted(gpus, 'simulated GPU')} as the cluster `simulated`.")
-        async with LosslessPublisher(settings.kafka) as past:
+        async with backfilling(settings) as past:
             for step in past_steps(now_ms, gpus):
                 for message in simulator.step(*step):
                     await past.publish(message)

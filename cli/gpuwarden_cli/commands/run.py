@@ -6,6 +6,7 @@ import logging
 from gpuwarden_cli import options
 from gpuwarden_cli.settings import Settings
 from gpuwarden_cli.settings_loader import load_settings
+from gpuwarden_schemas import Demand, Telemetry, Tick
 from gpuwarden_schemas._internal.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -27,6 +28,7 @@ def command(
 async def _work(settings: Settings, listen: str) -> None:
     from gpuwarden_agent.node.agent import NodeAgent
     from gpuwarden_cli.embedded import EmbeddedEngine
+    from gpuwarden_cli.schedulers import scheduler_watcher
     from gpuwarden_cli.wiring import Server, wall_ms
     from gpuwarden_sinks.fleet import Fleet
 
@@ -53,10 +55,20 @@ async def _work(settings: Settings, listen: str) -> None:
             )
         fleet.caught_up = True
 
+    sampled = {sampler.node for sampler in agent.samplers}
+
+    def publish_facts(message: Telemetry | Demand) -> None:
+        # The scheduler knows nodes that this process does not read. They are not silent.
+        if isinstance(message, Demand | Tick) or message.node in sampled:
+            engine.publish(message)
+
+    watcher = scheduler_watcher(settings, publish_facts, server.context.registry)
     async with server.listening(listen, agent.not_ready) as url, asyncio.TaskGroup() as group:
         log.info("The dashboard is at %s/", url)
         group.create_task(server.run())
         group.create_task(agent.run())
+        if watcher is not None:
+            group.create_task(watcher.run())
         try:
             await asyncio.Future()
         finally:

@@ -79,9 +79,9 @@ def publish(
 
 
 async def _send(deliveries: Iterable[Delivery], settings: Settings) -> int:
-    from gpuwarden_agent.publisher import LosslessPublisher
+    from gpuwarden_cli.backfill import backfilling
 
-    async with LosslessPublisher(settings.kafka) as publisher:
+    async with backfilling(settings) as publisher:
         for message, _ in deliveries:
             if isinstance(message, NodeSample):
                 # A past sending time would be taken for a wrong clock.

@@ -102,12 +102,14 @@ def _silence(node: Node, clock_ms: int, say: Describer) -> Iterator[Condition]:
     facts = node.facts()
     if facts is not None and facts.removed:
         return
-    # A node that never reported may still be installing its driver, which is no reason to page.
+    # A node that never reported may still be installing its driver. And facts from before the
+    # last sample prove nothing: the node may have been deleted while nobody was watching.
+    vouched_ms = node.facts_heard_ms or 0
     should_be_up = (
         facts is not None
         and not facts.cordoned
         and node.at_ms is not None
-        and clock_ms - (node.facts_heard_ms or 0) <= FACTS_TRUSTED_MS
+        and vouched_ms >= max(node.heard_ms, clock_ms - FACTS_TRUSTED_MS)
     )
     yield Condition(
         "node_silent",
