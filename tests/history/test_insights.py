@@ -52,6 +52,7 @@ async def test_the_gap_has_strict_thresholds_and_advice_by_class(server):
         "bound": (75, 40, "memory_bound"),
         "small-kernels": (76, 40, "busy_low_sm"),
         "spin": (100, 1, "idle"),
+        "ocean": (70, 42, "fp64"),
     }
     rows = [
         holding(n, index=i, gpu_util_percent=u, real_util_percent=r, class_ms={c: SPAN_MS})
@@ -59,6 +60,7 @@ async def test_the_gap_has_strict_thresholds_and_advice_by_class(server):
     ]
     await server.add(span(0, *rows, holding("spin", index=7, gpu_util_percent=100)))
     found = {i["workload"]["name"]: i for i in await server.insights("utilization_gap")}
+    assert "may be no waste" in found.pop("ocean")["advice"]
     severities = {name: insight["severity"] for name, insight in found.items()}
     assert severities == {"bound": "notice", "small-kernels": "warning", "spin": "warning"}
     assert "larger batches" in found["bound"]["advice"]

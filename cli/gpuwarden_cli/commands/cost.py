@@ -91,13 +91,13 @@ def _summary(total: Costs | None) -> str:
     elif total.cost_usd is None:
         text = f"{idle} of {hours(total.gpu_hours)}, all unpriced"
     elif total.idle_cost_usd is None:
-        text = f"{dollars(total.cost_usd)} spent, and {idle} with no price"
+        text = f"{_cents(total.cost_usd)} spent, and {idle} with no price"
     else:
-        text = f"{dollars(total.cost_usd)} spent, {dollars(total.idle_cost_usd)} wasted"
+        text = f"{_cents(total.cost_usd)} spent, {_cents(total.idle_cost_usd)} wasted"
     if total.released_gpu_hours is not None:
         text += f"; reclaims released {hours(total.released_gpu_hours)} GPU-hours"
         if total.saved_usd is not None:
-            text += f" and saved {dollars(total.saved_usd)}"
+            text += f" and saved {_cents(total.saved_usd)}"
     return text
 
 

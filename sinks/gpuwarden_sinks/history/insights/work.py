@@ -31,6 +31,7 @@ _GAP_ADVICE: Final = {
     "memory_bound": "It waits on memory: try larger batches, prefetching, or NVLink between GPUs.",
     "busy_low_sm": "Its kernels leave most SMs unused: fuse them, and synchronise less often.",
     "class_idle": "A process holds the GPU without computing: look for a polling loop, or stop it.",
+    "fp64": "This is FP64 work, which Real Util does not count, so the gap may be no waste.",
     "other": "Kernels run but use little of the GPU: profile a step, and try larger batches.",
 }
 
@@ -43,7 +44,7 @@ def work_signals(scope: Scope, limit: int) -> Iterator[Found]:
         """round(weighted_avg(gpu_util, weight + 1), 6) AS gpu_util,
             round(weighted_avg(gap, weight + 1), 6) AS gap, sum(classified) AS classified,
             sum(memory_bound) AS memory_bound, sum(busy_low_sm) AS busy_low_sm,
-            sum(class_idle) AS class_idle""",
+            sum(class_idle) AS class_idle, sum(fp64) AS fp64""",
     )
     largest = f"total_ms DESC, {SUBJECT}"
     yield tell(scope, gap, f"gap > {GAP_WARNING_POINTS} DESC, {largest}", limit, _gap)
@@ -73,7 +74,7 @@ def _pattern(part: str, whole: str, least: float, condition: str = "true") -> st
 
 def _gap(row: Row) -> Insight:
     gpu_util, gap = row["gpu_util"], row["gap"]
-    cause = max(("memory_bound", "busy_low_sm", "class_idle"), key=lambda name: row[name])
+    cause = max(("memory_bound", "busy_low_sm", "class_idle", "fp64"), key=lambda name: row[name])
     return Insight(
         "utilization_gap",
         "warning" if gap > GAP_WARNING_POINTS else "notice",
