@@ -1,0 +1,11 @@
+{{- $who := list . "cluster-agent" -}}
+{{ include "gpuwarden.account" $who }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {{- include "gpuwarden.globalMetadata" $who | nindent 2 }}
+rules:
+{{- $watched := "pods nodes namespaces poddisruptionbudgets.policy nodepools.karpenter.sh resourceslices.resource.k8s.io" }}
+{{- include "gpuwarden.rules" (list $watched "list, watch") }}
+{{- include "gpuwarden.rules" (list (include "gpuwarden.stoppable" .) "get") }}
+{{- include "gpuwarden.rules" (list (include "gpuwarden.readable" .) "get") }}

@@ -1,0 +1,85 @@
+{{- $who := list . "server" }}
+{{- $settings := .Values.settings }}
+{{- $informs := dig "events" "enabled" true $settings }}
+{{- $annotates := and $informs (dig "events" "annotate_pods" true $settings) }}
+{{- $reclaims := eq (dig "reclaim" "mode" "inform" $settings) "enforce" -}}
+{{ include "gpuwarden.account" $who }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {{- include "gpuwarden.globalMetadata" $who | nindent 2 }}
+rules:
+{{- if or $informs $reclaims }}
+{{- include "gpuwarden.rules" (list "events.events.k8s.io" "create") }}
+{{- end }}
+{{- if $informs }}
+{{- include "gpuwarden.rules" (list "pods nodes" "get") }}
+{{- end }}
+{{- if or $annotates $reclaims }}
+{{- include "gpuwarden.rules" (list "pods" "patch") }}
+{{- end }}
+{{- if $reclaims }}
+{{- include "gpuwarden.rules" (list "pods" "get, list") }}
+{{- include "gpuwarden.rules" (list "pods/eviction" "create") }}
+{{- include "gpuwarden.rules" (list "poddisruptionbudgets.policy" "list") }}
+{{- include "gpuwarden.rules" (list (include "gpuwarden.stoppable" .) "get, patch") }}
+{{- include "gpuwarden.rules" (list (include "gpuwarden.readable" .) "get") }}
+{{- $leaseNamespace := dig "reclaim" "lease_namespace" "kube-system" $settings | quote }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {{- include "gpuwarden.globalMetadata" $who | nindent 2 }}
+  namespace: {{ $leaseNamespace }}
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [gpuwarden-reclaim]
+    verbs: [get, create, update]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {{- include "gpuwarden.globalMetadata" $who | nindent 2 }}
+  namespace: {{ $leaseNamespace }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: {{ include "gpuwarden.globalName" $who }}
+subjects: {{- include "gpuwarden.subjects" $who | nindent 2 }}
+{{- end }}
+{{- if or $annotates $reclaims }}
+---
+# RBAC cannot narrow `patch` to annotations, and a pod's image and labels can be patched too.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {{- include "gpuwarden.globalMetadata" $who | nindent 2 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods]}
+  matchConditions:
+    - name: only-the-server
+      expression: >-
+        request.userInfo.username ==
+        'system:serviceaccount:{{ .Release.Namespace }}:{{ include "gpuwarden.name" . }}-server'
+  variables:
+    - {name: after, expression: "object.metadata.?annotations.orValue({})"}
+    - {name: before, expression: "oldObject.metadata.?annotations.orValue({})"}
+  validations:
+    - message: gpuwarden may change nothing of a pod but its gpuwarden.io/ annotations.
+      reason: Forbidden
+      expression: >-
+        object.spec == oldObject.spec &&
+        object.metadata.?labels == oldObject.metadata.?labels &&
+        object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences &&
+        object.metadata.?finalizers == oldObject.metadata.?finalizers &&
+        [variables.before, variables.after].all(side, side.all(key,
+          key.startsWith('gpuwarden.io/') || variables.before[?key] == variables.after[?key]))
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {{- include "gpuwarden.globalMetadata" $who | nindent 2 }}
+spec:
+  policyName: {{ include "gpuwarden.globalName" $who }}
+  validationActions: [Deny]
+{{- end }}
