@@ -23,7 +23,8 @@ def hardware_signals(scope: Scope, limit: int) -> Iterator[Found]:
             max(temperature_peak_celsius) AS peak, min(temperature_limit_celsius) AS limit_celsius,
             sum(new_pcie_replays) AS replays, max(pcie_replays_per_second) AS rate
         FROM gpus WHERE {scope.where} AND node IN (
-            SELECT DISTINCT node FROM gpus WHERE {scope.where} AND (health != 'OK' OR row_remap_failed
+            SELECT DISTINCT node FROM gpus WHERE {scope.where} AND (
+                health != 'OK' OR row_remap_failed
                 OR ecc_uncorrected_volatile > 0 OR ecc_uncorrected_lifetime > 0
                 OR temperature_peak_celsius >= temperature_limit_celsius OR new_pcie_replays > 0)
         ) GROUP BY cluster, node, uuid""")
