@@ -1,8 +1,9 @@
 import pytest
 from msgspec.structs import replace
 
+from gpuwarden_agent.simulator.simulator import Simulator
 from gpuwarden_sinks.api.survey import MAP_NODES_MAX
-from tests.support.messages import gpu, pod
+from tests.support.messages import START_MS, gpu, pod
 
 
 def test_status_puts_the_costliest_waste_first_and_splits_a_shared_gpu(filled):
@@ -14,6 +15,14 @@ def test_status_puts_the_costliest_waste_first_and_splits_a_shared_gpu(filled):
     assert offenders == [("hog", 2, 4.0), ("left", 1, 1.0), ("right", 1, 1.0)]
     assert status["totals"]["idle_cost_usd_per_hour"] == 6.0
     assert status["health"] == {"OK": 5, "WARN": 0, "HOT": 0, "CRIT": 2}
+
+
+def test_a_server_with_only_simulated_nodes_says_so(site):
+    assert not site.get("server")["simulated"]
+    site.change(lambda: site.timeline.feed(*Simulator(START_MS, gpus=8).step(START_MS, 10_000)))
+    assert site.get("server")["simulated"]
+    site.change(lambda: site.timeline.run(1, [gpu(0.0)]))
+    assert not site.get("server")["simulated"]
 
 
 def test_a_list_that_is_cut_says_how_much_it_left_out(filled):

@@ -20,10 +20,11 @@ from gpuwarden_schemas import (
     MigSample,
     NodeFacts,
     NodeSample,
-    Telemetry,
 )
 
 CLUSTER = "simulated"
+
+NodeMessage = NodeSample | NodeFacts | JobOutcome
 
 _FACTS_EVERY_MS = 300_000
 _JITTER_LEVELS = 12
@@ -68,7 +69,7 @@ class Node:
 
     def step(
         self, at_ms: int, interval_ms: int, minute: float, random: Random
-    ) -> Iterator[Telemetry]:
+    ) -> Iterator[NodeMessage]:
         name = self.name
         if self.life_minutes is not None:
             name += f"-{int(minute // self.life_minutes) % 0x10000:04x}"

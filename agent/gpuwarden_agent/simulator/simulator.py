@@ -11,8 +11,8 @@ from itertools import chain
 from random import Random
 
 from gpuwarden_agent.simulator import crowd, showcase
-from gpuwarden_agent.simulator.nodes import CLUSTER, Node
-from gpuwarden_schemas import Demand, Telemetry, Workload
+from gpuwarden_agent.simulator.nodes import CLUSTER, Node, NodeMessage
+from gpuwarden_schemas import Demand, Workload
 
 
 class Simulator:
@@ -33,7 +33,7 @@ class Simulator:
             self.nodes.append(node if node.gpus <= gpus else _cut(node, gpus))
             gpus -= node.gpus
 
-    def step(self, at_ms: int, interval_ms: int) -> Iterator[Telemetry | Demand]:
+    def step(self, at_ms: int, interval_ms: int) -> Iterator[NodeMessage | Demand]:
         """Yield each node's sample, any facts and outcomes that are due, and the demand.
 
         Call it with rising times, `interval_ms` after the last. It yields no ticks.

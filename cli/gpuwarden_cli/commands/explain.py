@@ -102,7 +102,12 @@ def _here(client: Client, variable: str | None) -> Selection:
     kept = visible([each.device for each in found.devices], os.environ)
     found.devices = [each for each in found.devices if each.device in kept]
     uuids = {None, *(device.uuid for device in kept)} if kept else set()
-    found.findings.groups = [g for g in found.findings.groups if g.finding.uuid in uuids]
+    owners = {holding.workload for device in kept for holding in device.holdings}
+    found.findings.groups = [
+        group
+        for group in found.findings.groups
+        if group.finding.uuid in uuids or (group.devices > 1 and group.finding.workload in owners)
+    ]
     return found
 
 

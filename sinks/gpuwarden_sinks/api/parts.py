@@ -27,6 +27,7 @@ from gpuwarden_sinks.server import Context, Part
 from gpuwarden_sinks.totals import totals
 from gpuwarden_sinks.web import json_response, number
 
+_DEMO_CLUSTER: Final = "simulated"
 _DEVICES_MAX: Final = 256
 _VERDICTS_WORST_FIRST: Final = ("stalled", "idle", "unknown", "warming", "busy", "free")
 
@@ -66,7 +67,7 @@ class _Api(Part):
         return json_response((await self._surveyor.latest()).status(server, limit))
 
     async def _map(self, _: web.Request) -> web.Response:
-        return json_response((await self._surveyor.latest()).fleet_map())
+        return json_response((await self._surveyor.latest()).fleet_map)
 
     async def _node(self, request: web.Request) -> web.Response:
         cluster = request.query.get("cluster") or self._context.cluster
@@ -139,7 +140,11 @@ class _Api(Part):
         return json_response(await acknowledge(self._context, asked))
 
     def _server_state(self) -> ServerState:
-        return ServerState(self._fleet.now_ms(), self._fleet.caught_up, self._context.simulated)
+        # A real server may be fed by `demo --kafka` alone, and must then say so too.
+        nodes = self._fleet.nodes.values()
+        fed_by_demo = bool(nodes) and all(node.cluster == _DEMO_CLUSTER for node in nodes)
+        simulated = self._context.simulated or fed_by_demo
+        return ServerState(self._fleet.now_ms(), self._fleet.caught_up, simulated)
 
     async def _selection(self, located: list[Located], findings: Iterable[Finding]) -> Selection:
         shown = await _first(located)

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import Counter
+from functools import cached_property
 from typing import Final, get_args
 
 from gpuwarden_schemas import DeviceState, Health, Holding, NodeState, Severity, Verdict
@@ -99,8 +100,9 @@ class Survey:
     def findings(self, limit: int) -> Findings:
         return Findings(self._groups[:limit], max(0, self._group_count - limit))
 
+    @cached_property
     def fleet_map(self) -> FleetMap:
-        """Return every node, or of a large fleet those that most need a look."""
+        """Every node, or of a large fleet those that most need a look."""
         tiles = self._tiles
         if len(tiles) > MAP_NODES_MAX:
             tiles = sorted(tiles, key=_need, reverse=True)[:MAP_NODES_MAX]

@@ -118,8 +118,8 @@ function evidence(each, withNode) {
     cells: [
       check.towards === "any" ? "any verdict" : check.towards,
       check.name,
-      f.ratio(check.value),
-      `${check.comparison === "<" ? "under" : "at least"} ${f.ratio(check.threshold)}`,
+      f.exactRatio(check.value),
+      `${check.comparison === "<" ? "under" : "at least"} ${f.exactRatio(check.threshold)}`,
       check.met == null ? "unknown" : check.met ? "yes" : "no",
     ],
   });

@@ -21,11 +21,14 @@ export const hourly = (usd) => (usd == null ? "unpriced" : `${dollars(usd)}/h`);
 
 export const percent = (value) => (value == null ? MISSING : `${number(value)}%`);
 
-/** Small ratios keep their decimals, so that 4.96% does not read as the 5% threshold. */
 export function ratio(value) {
   if (value == null) return MISSING;
-  return `${Number((value * 100).toFixed(value < 0.1 ? 2 : 0))}%`;
+  return `${Number((value * 100).toFixed(value < 0.1 ? 1 : 0))}%`;
 }
+
+/** Three digits, so that a mean of 4.96% does not read as its 5% threshold. */
+export const exactRatio = (value) =>
+  value == null ? MISSING : `${Number(Number((value * 100).toFixed(2)).toPrecision(3))}%`;
 
 export const gib = (mib) => (mib == null ? MISSING : number(mib / 1024, mib < 10_240 ? 1 : 0));
 
@@ -54,6 +57,9 @@ export const moment = (atMs) => `${day(atMs)}, ${clock(atMs)}`;
 export const words = (name) => name.replaceAll("_", " ");
 
 export const shortModel = (model) => model.replace(/^(NVIDIA|Tesla) /, "");
+
+/** Return a node's name without its domain, for where room is short. */
+export const hostName = (node) => node.replace(/^([^.]+)\.[a-z][a-z0-9.-]*$/i, "$1");
 
 export function workloadName({ kind, namespace, name }) {
   if (kind === "Unknown") return "an unknown holder";

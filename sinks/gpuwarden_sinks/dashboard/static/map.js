@@ -1,13 +1,14 @@
 // The fleet map: named tiles for a small fleet, and one drawing for a large one.
 
 import { Figure, h, svg, update } from "./dom.js";
-import { counted, number, shortModel } from "./format.js";
+import { counted, hostName, number, shortModel } from "./format.js";
 import { nodeLink } from "./links.js";
 import { SHAPES, mark, markPath } from "./marks.js";
 import { healthBadge } from "./parts.js";
 import { hideTip, showTip } from "./tip.js";
 
 const NAMED_NODES_MAX = 48;
+const ROOMY_NODES_MAX = 4;
 const HEALTH = ["OK", "WARN", "HOT", "CRIT"];
 const [COLUMNS, ROWS] = [4, 2];
 const WORST_FIRST = ["stalled", "idle", "unknown", "warming", "busy", "free"];
@@ -16,9 +17,7 @@ export function fleetMap({ nodes, omitted }, verdicts) {
   const entry = (shape, text, count) =>
     h("li", null, mark(shape), text, count != null && h("b", null, number(count)));
   return [
-    nodes.length > NAMED_NODES_MAX
-      ? h("dense-map", { data: nodes })
-      : h("div.tiles", null, nodes.map(tile)),
+    nodes.length > NAMED_NODES_MAX ? h("dense-map", { data: nodes }) : tiles(nodes),
     h(
       "ul.legend",
       null,
@@ -46,8 +45,14 @@ const spoken = (node) => `${node.node}: ${describe(node).map(([what, n]) => `${n
 
 const tipFor = (node, x, y) => showTip(x, y, node.node, [[shortModel(node.model), ""], ...describe(node)]);
 
-function tile(node) {
-  const cell = (verdict, n) => mark(node.silent ? "silent" : verdict, 15, node.health[n] !== "OK");
+function tiles(nodes) {
+  const roomy = nodes.length <= ROOMY_NODES_MAX;
+  return h(roomy ? "div.tiles.roomy" : "div.tiles", null, nodes.map((node) => tile(node, roomy)));
+}
+
+function tile(node, roomy) {
+  const cell = (verdict, n) => mark(node.silent ? "silent" : verdict, roomy ? 32 : 15, node.health[n] !== "OK");
+  const badge = node.silent ? h("span.badge", null, "silent") : healthBadge(worstHealth(node));
   return h(
     "a.tile",
     {
@@ -57,8 +62,9 @@ function tile(node) {
       onpointermove: (event) => tipFor(node, event.clientX, event.clientY),
       onpointerleave: hideTip,
     },
-    h("span.tile-head", null, h("b", null, node.node), node.silent ? h("span.badge", null, "silent") : healthBadge(worstHealth(node))),
+    h("span.tile-head", null, h("b", null, hostName(node.node)), badge),
     h("span.cells", null, node.verdicts.map(cell)),
+    roomy && h("span.second", null, shortModel(node.model)),
   );
 }
 

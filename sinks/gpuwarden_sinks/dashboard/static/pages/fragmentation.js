@@ -80,7 +80,7 @@ function advice(cluster, { summary, steps }) {
       action === "move"
         ? [`Move ${holder.name} of `, p.workloadAnchor(cluster, workload), " from ", p.nodeAnchor(cluster, node), to && [" to ", p.nodeAnchor(cluster, to)]]
         : ["Reclaim ", p.workloadAnchor(cluster, workload), " on ", p.nodeAnchor(cluster, node)],
-      h("span.second", null, ` ${f.counted(gpus, "GPU")}${action === "reclaim" && !reapable ? "; it has not opted in, so ask its owner" : ""}`),
+      h("span.second", null, ` · ${f.counted(gpus, "GPU")}${action === "reclaim" && !reapable ? "; it has not opted in, so ask its owner" : ""}`),
     );
   return h("div.plan", null, h("p", null, h("b", null, "Plan: "), summary), steps.length > 0 && h("ol.steps", null, steps.map(step)));
 }
@@ -91,18 +91,21 @@ function gaps({ nodes, nodes_omitted: omitted }) {
     return h(
       "a.tile",
       { key: `${cluster}/${node}/${model}`, href: nodeLink(cluster, node), title: node },
-      h("span.tile-head", null, h("b", null, node), h(scattered ? "span.badge.severity-warning" : "span.second", null, count)),
+      h("span.tile-head", null, h("b", null, f.hostName(node)), h(scattered ? "span.badge.severity-warning" : "span.second", null, count)),
       h("span.cells", null, slots.map(({ state }) => mark(SLOTS[state].shape, 15))),
     );
   };
   const shown = nodes.slice(0, NODES_MAX);
-  const ofModel = (model) => [
-    h("h3.tiles-title", null, f.shortModel(model)),
-    h("div.tiles", { key: model }, shown.filter((node) => node.model === model).map(tile)),
-  ];
+  const ofModel = (model) =>
+    h(
+      "div",
+      { key: model },
+      h("h3.tiles-title", null, f.shortModel(model)),
+      h("div.tiles", null, shown.filter((node) => node.model === model).map(tile)),
+    );
   return [
     h("ul.legend", null, Object.values(SLOTS).map(({ shape, label }) => h("li", null, mark(shape), label))),
-    [...new Set(shown.map(({ model }) => model))].map(ofModel),
+    h("div.shelves", null, [...new Set(shown.map(({ model }) => model))].map(ofModel)),
     p.more(omitted + nodes.length - shown.length, "node"),
   ];
 }
