@@ -2,12 +2,16 @@
 
 import hmac
 import ipaddress
+import logging
 from typing import TYPE_CHECKING
 
 from gpuwarden_schemas import Secret
+from gpuwarden_schemas._internal.errors import UserError
 
 if TYPE_CHECKING:
     from aiohttp import web
+
+log = logging.getLogger(__name__)
 
 
 def is_loopback(host: str | None) -> bool:
@@ -31,4 +35,8 @@ def may_call(request: "web.Request", token: Secret, *, bound_to_loopback: bool) 
     if local and request.method in ("GET", "HEAD"):
         return True
     given = request.headers.get("Authorization", "").encode(errors="replace")
-    return hmac.compare_digest(given, f"Bearer {token.reveal()}".encode())
+    try:
+        return hmac.compare_digest(given, f"Bearer {token.reveal()}".encode())
+    except UserError as error:
+        log.error("No token is accepted. %s", error, extra={"once_a_minute": True})
+        return False

@@ -5,6 +5,7 @@ import math
 import os
 import re
 import tomllib
+import unicodedata
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,9 @@ from msgspec import inspect
 from gpuwarden_cli.settings import Settings
 from gpuwarden_schemas import Secret
 from gpuwarden_schemas._internal.errors import UserError
+from gpuwarden_schemas._internal.toml import read_toml
 
 ENV_PREFIX = "GPUWARDEN_"
-_FILE_BYTES_MAX = 4 << 20
 _SCHEMA = inspect.type_info(Settings)
 
 
@@ -27,39 +28,53 @@ def load_settings(
     """Return the settings: `--kafka` over the environment, over the file, over the defaults."""
     if path is None and env.get("GPUWARDEN_CONFIG"):
         path = Path(env["GPUWARDEN_CONFIG"])
-    values = _read(path) if path else {}
+    values = read_toml(path, "settings file", "--config") if path else {}
     _check(values, _SCHEMA, "", str(path))
-    origins: dict[str, str] = {}
+    origins = {"": str(path)} if path else {}
     for variable in sorted(env):
         if keys := _keys_of(variable):
-            _set(values, keys, _from_environment(variable, env[variable], keys))
-            origins[".".join(keys)] = f"${variable}"
+            place = _set(values, keys, _from_environment(variable, env[variable], keys))
+            origins[place] = f"${variable}"
     if kafka is not None:
-        _set(values, ["kafka", "bootstrap"], kafka)
-        origins["kafka.bootstrap"] = "--kafka"
+        origins[_set(values, ["kafka", "bootstrap"], kafka)] = "--kafka"
     try:
         return msgspec.convert(values, Settings)
     except msgspec.ValidationError as error:
-        cause, _, place = str(error).partition(" - at `$.")
-        place = place.rstrip("`")
-        origin = origins.get(place) or path or "settings"
-        raise UserError(f"{origin}: {place or 'a value'} is wrong: {_plain(cause)}.") from None
+        raise UserError(_refusal(error, values, origins)) from None
 
 
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            data = file.read(_FILE_BYTES_MAX + 1)
-        if len(data) > _FILE_BYTES_MAX:
-            raise UserError(f"{path} is over 4 MiB. Check that --config names the settings file.")
-        utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
-        return tomllib.loads(data.decode("utf-16" if utf16 else "utf-8-sig"))
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}. Check --config.") from None
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not text. Save it as UTF-8.") from None
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid TOML: {error}. Mend that line.") from None
+def _refusal(error: Exception, values: dict[str, Any], origins: dict[str, str]) -> str:
+    """Name the setting, and whichever of the file and the variables gave it."""
+    cause, place = _cause_and_place(error)
+    if "[...]" in place:
+        place = _with_entry_named(place, values)
+    above = [key for key in origins if key and re.match(rf"{re.escape(key)}($|[.[])", place)]
+    below = [key for key in origins if not key or key.startswith(f"{place}.")]
+    origin = " with ".join(origins[key] for key in above[-1:] or below) or "settings"
+    return f"{origin}: {place or 'a value'} is wrong: {_plain(cause)}."
+
+
+def _cause_and_place(error: Exception) -> tuple[str, str]:
+    cause, _, place = str(error).partition(" - at `$.")
+    return cause, place.rstrip("`")
+
+
+def _with_entry_named(place: str, values: dict[str, Any]) -> str:
+    """msgspec leaves out which entry of a table is wrong, so try each alone."""
+    keys = place.partition("[...]")[0].split(".")
+    entries: Any = values
+    for key in keys:
+        name, _, position = key.partition("[")
+        entries = entries[name][int(position[:-1])] if position else entries[name]
+    for name, entry in list(entries.items()):
+        entries.clear()
+        entries[name] = entry
+        try:
+            msgspec.convert(values, Settings)
+        except msgspec.ValidationError as error:
+            if _cause_and_place(error)[1] == place:
+                return place.replace("[...]", f".{name}", 1)
+    return place
 
 
 def _keys_of(variable: str) -> list[str] | None:
@@ -67,8 +82,15 @@ def _keys_of(variable: str) -> list[str] | None:
     if not variable.startswith(ENV_PREFIX):
         return None
     keys = variable.removeprefix(ENV_PREFIX).lower().split("__")
-    # Kubernetes sets GPUWARDEN_PORT and the like for a Service of our name. They are not ours.
-    return keys if len(keys) > 1 or keys[0] in Settings.__struct_fields__ else None
+    if len(keys) > 1 or keys[0] in Settings.__struct_fields__:
+        return keys
+    # Kubernetes sets GPUWARDEN_PORT and the like for a Service of our name, and a secret may be
+    # kept under any name. Only a setting that lacks its double underscore is surely a mistake.
+    for path, kind in _paths(_SCHEMA, ""):
+        if path.replace(".", "_") == keys[0] and not _fields(kind):
+            meant = ENV_PREFIX + path.upper().replace(".", "__")
+            raise UserError(f"${variable} is no setting. Did you mean {meant}?")
+    return None
 
 
 def _from_environment(variable: str, text: str, keys: list[str]) -> object:
@@ -88,12 +110,20 @@ def _from_environment(variable: str, text: str, keys: list[str]) -> object:
     return value
 
 
-def _set(values: dict[str, Any], keys: list[str], value: object) -> None:
-    for key in keys[:-1]:
-        if not isinstance(values.get(key), dict):
+def _set(values: dict[str, Any], keys: list[str], value: object) -> str:
+    """Override one setting, and return its place."""
+    place, kind = "", _SCHEMA
+    for depth, key in enumerate(keys, 1):
+        # A variable has neither case nor dashes, and must still find [alerts.webhook.ML-ops].
+        key = next((known for known in values if known.lower().replace("-", "_") == key), key)
+        place, kind = _join(place, key), _field(kind, key, place, "")
+        if depth == len(keys):
+            values[key] = value
+        # A secret is in one place only, so a new one replaces the old.
+        elif not isinstance(values.get(key), dict) or any(map(_is_secret, _choices(kind))):
             values[key] = {}
         values = values[key]
-    values[keys[-1]] = value
+    return place
 
 
 def _check(value: object, kind: inspect.Type, place: str, origin: str) -> None:
@@ -127,14 +157,15 @@ def _field(kind: inspect.Type, key: str, place: str, origin: str) -> inspect.Typ
     fields = _fields(kind)
     if key in fields:
         return fields[key]
-    close = difflib.get_close_matches(key, fields, n=1, cutoff=0.5)
-    elsewhere = [path for path in _paths(_SCHEMA, "") if path.rpartition(".")[2] == key]
-    if elsewhere and not difflib.get_close_matches(key, fields, n=1, cutoff=0.8):
+    word, paths = _folded(key), [path for path, _ in _paths(_SCHEMA, "")]
+    close = difflib.get_close_matches(word, fields, n=1, cutoff=0.5)
+    elsewhere = [path for path in paths if path.rpartition(".")[2] == word]
+    if elsewhere and not difflib.get_close_matches(word, fields, n=1, cutoff=0.8):
         nearest = elsewhere[0]
     elif close:
         nearest = _join(place, close[0])
     else:
-        nearest = _nearest(_join(place, key), _paths(_SCHEMA, ""))
+        nearest = _nearest(_join(place, key), paths)
     raise UserError(f"{origin}: there is no setting {_join(place, key)}. Did you mean {nearest}?")
 
 
@@ -143,9 +174,9 @@ def _fields(kind: inspect.Type) -> dict[str, inspect.Type]:
     return {field.encode_name: field.type for table in tables for field in table.fields}
 
 
-def _paths(kind: inspect.Type, place: str) -> Iterable[str]:
+def _paths(kind: inspect.Type, place: str) -> Iterable[tuple[str, inspect.Type]]:
     for key, field in _fields(kind).items():
-        yield _join(place, key)
+        yield _join(place, key), field
         yield from _paths(field, _join(place, key))
 
 
@@ -162,7 +193,12 @@ def _is_secret(kind: inspect.Type) -> bool:
 
 
 def _nearest(word: str, words: Iterable[str]) -> str:
-    return difflib.get_close_matches(word, list(words), n=1, cutoff=0)[0]
+    spellings = {_folded(known): known for known in words}
+    return spellings[difflib.get_close_matches(_folded(word), spellings, n=1, cutoff=0)[0]]
+
+
+def _folded(word: str) -> str:
+    return unicodedata.normalize("NFKC", word).casefold()
 
 
 def _join(place: str, key: str) -> str:
@@ -175,7 +211,7 @@ def _plain(cause: str) -> str:
         "int": "a whole number",
         "str": "text",
         "bool": "true or false",
-        "array": "a list",
+        "array": "a list in brackets",
         "object": "a table",
     }
 
@@ -184,4 +220,5 @@ def _plain(cause: str) -> str:
             words.get(name, name) for name in match[1].split(" | ") if name != "null"
         )
 
+    cause = cause.replace("Object missing required field", "It needs")
     return re.sub(r"`([^`]*)`", spell, cause[:1].lower() + cause[1:])

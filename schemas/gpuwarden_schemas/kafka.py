@@ -39,9 +39,9 @@ class KafkaSettings(Section, frozen=True):
         if self.tls or self.ca_file or self.cert_file or self.key_file:
             protocol = "SSL"
             options["ssl_context"] = self._ssl_context()
-        if self.username:
-            if self.password is None:
-                raise UserError("kafka.username is set without kafka.password. Set both.")
+        if self.username or self.password:
+            if not (self.username and self.password):
+                raise UserError("Only one of kafka.username and kafka.password is set. Set both.")
             protocol = f"SASL_{protocol}"
             options["sasl_mechanism"] = self.sasl_mechanism
             options["sasl_plain_username"] = self.username

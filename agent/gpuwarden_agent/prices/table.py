@@ -1,7 +1,6 @@
 """The content of a price file, and which of its entries applies."""
 
 import re
-import tomllib
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -11,9 +10,9 @@ import msgspec
 from gpuwarden_schemas._base import GPUS_PER_NODE_MAX
 from gpuwarden_schemas._internal.errors import UserError
 from gpuwarden_schemas._internal.settings import Section
+from gpuwarden_schemas._internal.toml import read_toml
 
 USD_PER_HOUR_MAX = 1e6
-_FILE_BYTES_MAX = 4 << 20
 _REMEDY = (
     "Write [[node]] tables with name or instance_type, and [[gpu]] tables with model, "
     "each with usd_per_hour"
@@ -89,25 +88,9 @@ class PriceTable(Section, frozen=True):
 def read_table(path: Path) -> PriceTable:
     """Read a price file, or raise UserError."""
     try:
-        with path.open("rb") as file:
-            data = file.read(_FILE_BYTES_MAX + 1)
-        if len(data) > _FILE_BYTES_MAX:
-            raise UserError(f"The price file {path} is over 4 MiB. Check prices.file.")
-        utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
-        values = tomllib.loads(data.decode("utf-16" if utf16 else "utf-8-sig"))
-        return msgspec.convert(values, PriceTable)
-    except OSError as error:
-        raise UserError(
-            f"Cannot read the price file {path}: {error.strerror}. Check prices.file."
-        ) from None
-    except UnicodeDecodeError:
-        raise UserError(f"The price file {path} is not text. Save it as UTF-8.") from None
+        return msgspec.convert(read_toml(path, "price file", "prices.file"), PriceTable)
     except msgspec.ValidationError as error:
         raise UserError(f"The price file {path} is wrong{_located(error)}. {_REMEDY}.") from None
-    except (ValueError, RecursionError) as error:
-        raise UserError(
-            f"The price file {path} is not valid TOML: {error}. Mend that line."
-        ) from None
 
 
 def _located(error: msgspec.ValidationError) -> str:

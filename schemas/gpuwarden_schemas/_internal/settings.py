@@ -32,7 +32,8 @@ class Secret(Section, frozen=True):
         """Read the value now, so that a rotated file takes effect."""
         place = self.file or f"${self.env}"
         try:
-            value = Path(self.file).read_text() if self.file else os.environ.get(self.env, "")
+            path = Path(self.file).expanduser()
+            value = path.read_text("utf-8-sig") if self.file else os.environ.get(self.env, "")
         except (OSError, UnicodeDecodeError) as error:
             cause = error.strerror if isinstance(error, OSError) else "it is not text"
             raise UserError(f"Cannot read the secret in {place}: {cause}. Mend the file.") from None
