@@ -17,11 +17,12 @@ from tests.support.kafka import ContainerKafka, Kafka, docker_answers
 from tests.support.pagerduty import PagerDuty
 from tests.support.processes import Daemon
 
-# These two are slow to import, so their fixtures do it.
+# These are slow to import, so their fixtures do it.
 if TYPE_CHECKING:
     from playwright.sync_api import Page
 
     from tests.support.kubernetes import Kubernetes
+    from tests.support.stack import Stack
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -126,3 +127,11 @@ def recordings() -> Path:
     if not folder.is_dir():
         pytest.skip("needs recordings: ../shared/recordings is absent")
     return folder
+
+
+@pytest.fixture
+def stack(kafka: Kafka | ContainerKafka, tmp_path: Path) -> Iterator["Stack"]:
+    from tests.support.stack import Stack
+
+    with Stack(kafka.bootstrap, tmp_path) as started:
+        yield started

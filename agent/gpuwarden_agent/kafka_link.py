@@ -9,7 +9,6 @@ cut short may be repeated, which readers ignore.
 
 import asyncio
 import random
-import ssl
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -18,22 +17,25 @@ from functools import lru_cache
 from typing import Any
 
 from aiokafka import errors
-from aiokafka.conn import collect_hosts, create_conn
 from aiokafka.partitioner import DefaultPartitioner
 from aiokafka.protocol.metadata import MetadataRequest
 from aiokafka.protocol.produce import ProduceRequest
 from aiokafka.record.default_records import DefaultRecordBatchBuilder
 
 from gpuwarden_schemas import KafkaSettings
+from gpuwarden_schemas._internal.brokers import (
+    NETWORK_ERRORS,
+    TIMEOUT_MS,
+    Address,
+    addresses,
+    connect,
+    unreachable,
+)
 from gpuwarden_schemas._internal.errors import UserError
 
-_TIMEOUT_MS = 10_000
 _METADATA_AGE_SECONDS_MAX = 300
 _ALL_REPLICAS = -1
 _TOO_LARGE = (errors.MessageSizeTooLargeError.errno, errors.RecordListTooLargeError.errno)
-_NETWORK_ERRORS = (errors.KafkaError, OSError, EOFError, ValueError)
-
-_Address = tuple[str, int]
 
 
 class KafkaTrouble(UserError):
@@ -65,10 +67,10 @@ class KafkaLink:
 
     def __init__(self, settings: KafkaSettings) -> None:
         self._settings = settings
-        self._bootstrap = _addresses(settings.bootstrap)
+        self._bootstrap = addresses(settings.bootstrap)
         settings.client_options()  # A missing certificate or password is not worth waiting for.
-        self._connections: dict[_Address, Any] = {}
-        self._brokers: dict[int, _Address] = {}
+        self._connections: dict[Address, Any] = {}
+        self._brokers: dict[int, Address] = {}
         self._leaders: dict[str, list[int]] = {}
         self._leaders_expire = 0.0
 
@@ -115,7 +117,7 @@ class KafkaLink:
             raise _refusal(topic, errors.LeaderNotAvailableError.errno)
         connection = await self._connection(self._brokers[broker])
         batches = [(partition, _batch(records)) for partition, records in share.items()]
-        request = ProduceRequest(None, _ALL_REPLICAS, _TIMEOUT_MS // 2, [(topic, batches)])
+        request = ProduceRequest(None, _ALL_REPLICAS, TIMEOUT_MS // 2, [(topic, batches)])
         response = await self._ask(connection, request)
         failed = {}
         for partition, code, *_ in response.topics[0][1]:
@@ -145,40 +147,24 @@ class KafkaLink:
                 troubles.append(trouble)
         raise min(troubles, key=str)  # The same one each time, so that it is logged once.
 
-    async def _connection(self, address: _Address) -> Any:
+    async def _connection(self, address: Address) -> Any:
         connection = self._connections.pop(address, None)
         if connection is None or not connection.connected():
             try:
-                # Read again for each connection, so that a rotated secret takes effect.
-                options = self._settings.client_options()
-                del options["bootstrap_servers"]
-                connection = await create_conn(
-                    *address, client_id="gpuwarden", request_timeout_ms=_TIMEOUT_MS, **options
-                )
+                connection = await connect(self._settings, address)
             except UserError as error:
                 raise KafkaTrouble(str(error)) from None
-            except _NETWORK_ERRORS as error:
-                raise _unreachable(address, error) from None
+            except NETWORK_ERRORS as error:
+                raise KafkaTrouble(unreachable(address, error)) from None
         self._connections[address] = connection
         return connection
 
     async def _ask(self, connection: Any, request: Any) -> Any:
         try:
             return await connection.send(request)
-        except _NETWORK_ERRORS as error:
+        except NETWORK_ERRORS as error:
             connection.close()
-            raise _unreachable((connection.host, connection.port), error) from None
-
-
-def _addresses(bootstrap: str) -> list[_Address]:
-    try:
-        addresses = [(host, port) for host, port, _ in collect_hosts(bootstrap)]
-    except (ValueError, AssertionError):
-        addresses = []
-    usable = all(host and 0 < port < 65536 for host, port in addresses)
-    if not addresses or not usable or "/" in bootstrap:
-        raise UserError(f"{bootstrap!r} does not name Kafka brokers. Write HOST:PORT,HOST:PORT.")
-    return addresses
+            raise KafkaTrouble(unreachable((connection.host, connection.port), error)) from None
 
 
 @lru_cache(maxsize=1 << 17)
@@ -196,26 +182,6 @@ def _batch(records: list[Outgoing]) -> bytes:
         value = record.value[:-1] + stamp if record.stamped else record.value
         builder.append(offset, now_ms, record.key, value, [])
     return bytes(builder.build())
-
-
-def _unreachable(address: _Address, error: Exception) -> KafkaTrouble:
-    remedy = "Check that it runs, and --kafka or kafka.bootstrap."
-    if isinstance(error, ssl.SSLError):
-        cause = f"TLS failed ({getattr(error, 'verify_message', '') or error.reason})"
-        remedy = "Check kafka.tls, kafka.ca_file and the client certificate."
-    elif any(word in type(error).__name__ for word in ("Authentication", "Sasl")):
-        cause = "it refused the login"
-        remedy = "Check kafka.username, kafka.password and kafka.sasl_mechanism."
-    elif isinstance(error, TimeoutError):
-        cause = f"no answer in {_TIMEOUT_MS // 1000} s"
-    elif isinstance(error, ConnectionRefusedError):
-        cause = "connection refused"
-    elif isinstance(error, OSError) and error.strerror:
-        cause = error.strerror
-    else:
-        cause = "it closed the connection"
-        remedy = "Check that it runs, and whether it expects kafka.tls or kafka.username."
-    return KafkaTrouble(f"Cannot reach Kafka at {address[0]}:{address[1]}: {cause}. {remedy}")
 
 
 def _refusal(topic: str, code: int) -> TopicRefused:

@@ -128,7 +128,9 @@ class _Formatter(logging.Formatter):
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         at = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(record.created))
-        return f"{at} {record.levelname} {record.name} {printable(record.message)}"
+        # The Kafka client calls an election an error. What does not mend itself, we report.
+        level = "WARNING" if record.name.startswith("aiokafka") else record.levelname
+        return f"{at} {level} {record.name} {printable(record.message)}"
 
 
 class _Repeats(logging.Filter):

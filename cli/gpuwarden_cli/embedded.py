@@ -5,6 +5,8 @@ import logging
 import os
 import time
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from gpuwarden_cli.pipeline import show
@@ -35,6 +37,9 @@ class EmbeddedEngine(Part):
         self._engine = Engine(settings.rules, self._load())
         self._engine.republish()
         self._findings_unsaved = False
+        self._save_now = asyncio.Event()
+        # One thread, so that the last save cannot overtake one that was cancelled in mid-write.
+        self._writing = ThreadPoolExecutor(1, "checkpoint")
 
     @property
     def knows_nodes(self) -> bool:
@@ -50,6 +55,9 @@ class EmbeddedEngine(Part):
         for record in outputs.usage:
             self.keep_usage(record)
         self._findings_unsaved |= bool(outputs.findings)
+        # There is no input to replay after a crash, and an XID is told only once.
+        if any(finding.peak_severity == "critical" for finding in outputs.findings):
+            self._save_now.set()
         self._fleet.caught_up |= isinstance(message, NodeSample)
 
     async def acknowledge(self, command: Acknowledgement) -> None:
@@ -60,22 +68,31 @@ class EmbeddedEngine(Part):
         while True:
             self.publish(Tick(at_ms=self._fleet.now_ms(), interval_ms=round(interval * 1000)))
             self._fleet.forget_resolved()
-            # There is no input to replay after a crash, so a latched fault is saved soon.
             overdue = time.monotonic() - saved_at >= self._settings.checkpoint_seconds
             if overdue or self._findings_unsaved:
                 saved_at = time.monotonic()
                 await self.save()
-            await asyncio.sleep(interval)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._save_now.wait(), interval)
 
     async def save(self) -> None:
         """Store the usage so far, and then the checkpoint that covers it."""
         data = snapshots.dump(self._engine.memory)
         self._findings_unsaved = False
-        try:
+        self._save_now.clear()
+        # History reports its own faults, and they must not cost a latched fault too.
+        with suppress(UserError):
             await self.flush_usage()
-            await asyncio.to_thread(_replace, self._path, data)
-        except (OSError, UserError) as error:
-            log.error("Cannot save %s: %s", self._path, error, extra={"once_a_minute": True})
+        try:
+            await asyncio.wrap_future(self._writing.submit(_replace, self._path, data))
+        except OSError as error:
+            self._findings_unsaved = True
+            log.error(
+                "Cannot save %s: %s. Check the free space and rights of state_dir.",
+                self._path,
+                error.strerror,
+                extra={"once_a_minute": True},
+            )
 
     def _load(self) -> Memory | None:
         try:

@@ -11,10 +11,11 @@ from gpuwarden_schemas import Demand, DeviceState, Finding, FindingKind, NodeSta
 from gpuwarden_schemas._internal.findings import SEVERITY_RANK
 
 RESOLVED_KEPT_MS = 3_600_000
+_UNCONFIRMED = -1
 
 
 class Fleet:
-    """What is true now. Only `apply`, `forget_*` and `declare` change it.
+    """What is true now. Only `apply`, `forget_*`, `doubt_all` and `declare` change it.
 
     Nothing may be delivered or acted on unless `caught_up`: until then the view is the past.
     `now_ms` is the wall clock in a server, and the messages' time in a replay.
@@ -47,9 +48,23 @@ class Fleet:
         """Follow a tombstone. One for a node that still reports comes from a paused worker."""
         state = self.nodes.get(key)
         if state is not None and state.silent:
-            del self.nodes[key]
-            for listener in self.on_node:
-                listener(state, None)
+            self._drop_node(key)
+
+    def doubt_all(self) -> None:
+        """Let any record of the engine replace what is here, because offsets have started again."""
+        for key, state in self.nodes.items():
+            self.nodes[key] = replace(state, offset=_UNCONFIRMED)
+        for findings in (self.open, self.resolved):
+            for id_, finding in findings.items():
+                if finding.offset is not None:
+                    findings[id_] = replace(finding, offset=_UNCONFIRMED)
+
+    def forget_doubted(self) -> None:
+        """Drop what no record has confirmed since `doubt_all`."""
+        for finding in [f for f in self.open.values() if f.offset == _UNCONFIRMED]:
+            self.forget_finding(finding.id)
+        for key in [key for key, state in self.nodes.items() if state.offset == _UNCONFIRMED]:
+            self._drop_node(key)
 
     def forget_resolved(self) -> list[Finding]:
         """Drop the findings that have been known to be resolved for an hour, and return them."""
@@ -90,6 +105,11 @@ class Fleet:
     def open_on(self, node_key: str) -> list[Finding]:
         """Return a node's open findings."""
         return [self.open[id_] for id_ in sorted(self._open_by_node.get(node_key, ()))]
+
+    def _drop_node(self, key: str) -> None:
+        state = self.nodes.pop(key)
+        for listener in self.on_node:
+            listener(state, None)
 
     def _apply_state(self, state: NodeState) -> None:
         key = state.key

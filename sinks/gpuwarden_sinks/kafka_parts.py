@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Iterable
 from contextlib import aclosing, suppress
+from typing import Any
 
 from aiokafka import AIOKafkaProducer
 from aiokafka.errors import KafkaError
@@ -17,8 +18,10 @@ from gpuwarden_schemas import (
     Acknowledgement,
     Finding,
     KafkaSettings,
+    Topic,
     encode,
 )
+from gpuwarden_schemas._internal.brokers import addresses
 from gpuwarden_schemas._internal.errors import UserError
 from gpuwarden_schemas._internal.text import counted
 from gpuwarden_sinks import topic_reader
@@ -39,6 +42,8 @@ class KafkaWriter(Part):
     def __init__(self, kafka: KafkaSettings, fleet: Fleet) -> None:
         self.hearing_kafka = False
         """Set while findings come from the topic, so that they are not sent back to it."""
+        addresses(kafka.bootstrap)
+        kafka.client_options()  # A missing certificate or secret stops the start.
         self._kafka = kafka
         self._fleet = fleet
         self._unsent: dict[str, Finding | None] = {}
@@ -97,11 +102,18 @@ class KafkaReader(Part):
         self._fleet = fleet
         self._writer = writer
         self._positions: topic_reader.Positions = {}
+        self._doubting = False
+        self._trouble: str | None = None
         self._skipped = Counter(
             "gpuwarden_server_skipped_records",
-            "Records that the server could not decode, as from a newer worker.",
+            "Records that the server could not use, as from a newer worker.",
             registry=registry,
         )
+
+    def not_ready(self) -> str | None:
+        if self._fleet.caught_up:
+            return None
+        return self._trouble or f"Catching up with Kafka at {self._kafka.bootstrap}"
 
     async def run(self) -> None:
         fleet = self._fleet
@@ -122,18 +134,30 @@ class KafkaReader(Part):
             fleet.caught_up = False
 
     def _apply(self, batch: topic_reader.Batch) -> None:
-        self._positions = batch.positions
+        self._positions, self._trouble = batch.positions, batch.trouble
         self._skipped.inc(batch.undecodable)
+        if batch.rewound:
+            self._fleet.doubt_all()
+            self._doubting = True
         self._writer.hearing_kafka = True
-        try:
-            for topic, key, record in batch.records:
-                if record is not None:
-                    self._fleet.apply(record)
-                elif topic is STATE:
-                    self._fleet.forget_node(key)
-                elif topic is FINDINGS:
-                    self._fleet.forget_finding(key)
-                else:
-                    self._fleet.demand.pop(key, None)
-        finally:
-            self._writer.hearing_kafka = False
+        for topic, key, record in batch.records:
+            try:
+                self._apply_record(topic, key, record)
+            except Exception:
+                # The records behind it are not read again, and one of them may be a page.
+                log.exception("Skipped the record of %s", key, extra={"once_a_minute": True})
+                self._skipped.inc()
+        self._writer.hearing_kafka = False
+        if self._doubting and batch.caught_up:
+            self._doubting = False
+            self._fleet.forget_doubted()
+
+    def _apply_record(self, topic: Topic[Any], key: str, record: Any) -> None:
+        if record is not None:
+            self._fleet.apply(record)
+        elif topic is STATE:
+            self._fleet.forget_node(key)
+        elif topic is FINDINGS:
+            self._fleet.forget_finding(key)
+        else:
+            self._fleet.demand.pop(key, None)

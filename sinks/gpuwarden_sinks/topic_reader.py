@@ -10,6 +10,7 @@ from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.errors import KafkaError
 
 from gpuwarden_schemas import KafkaSettings, Topic
+from gpuwarden_schemas._internal.brokers import why_unreachable
 
 log = logging.getLogger(__name__)
 
@@ -22,12 +23,22 @@ _CONTACT_SECONDS = 10
 
 @dataclass(frozen=True)
 class Batch:
-    """Records as (topic, key, message or None for a tombstone), and the place after them."""
+    """Records as (topic, key, message or None for a tombstone), and the place after them.
+
+    After a `rewound` batch the topics are read from their start, and may hold other records.
+    `trouble` says why Kafka cannot be read.
+    """
 
     records: list[tuple[Topic[Any], str, Any]]
     positions: Positions
     caught_up: bool
     undecodable: int = 0
+    rewound: bool = False
+    trouble: str | None = None
+
+
+class _Rewound(Exception):
+    """A topic ends before the place that was reached in it."""
 
 
 async def follow(
@@ -50,6 +61,7 @@ async def follow(
             **kafka.client_options(),
             auto_offset_reset="earliest",
             request_timeout_ms=10_000,
+            metadata_max_age_ms=30_000,
             fetch_min_bytes=1 << 19,
             fetch_max_bytes=4 << 20,
             fetch_max_wait_ms=round(pause_seconds * 1000),
@@ -60,13 +72,17 @@ async def follow(
                 complaint = ""
                 yield batch
                 await asyncio.sleep(0)
+        except _Rewound as topic:
+            log.warning("%s has lost records or was made again. Reading it anew.", topic)
+            positions.clear()
+            yield Batch([], {}, caught_up=False, rewound=True)
         except (KafkaError, LookupError, OSError) as error:
-            if str(error) != complaint:
-                complaint = str(error)
-                log.warning("Waiting for Kafka at %s: %s", kafka.bootstrap, error)
+            waiting = f"Waiting for Kafka at {kafka.bootstrap}: {str(error) or 'no answer'}"
+            yield Batch([], dict(positions), caught_up=False, trouble=complaint or waiting)
+            if (reason := await why_unreachable(kafka) or waiting) != complaint:
+                log.warning("%s", complaint := reason)
         finally:
             await consumer.stop()
-        yield Batch([], dict(positions), caught_up=False)
         await asyncio.sleep(_RETRY_SECONDS)
 
 
@@ -87,10 +103,13 @@ async def _read(
         if clock() - asked_at > _CONTACT_SECONDS:
             caught_up = caught_up and not ends
             ends, asked_at = await consumer.end_offsets(partitions), clock()
+            _check_shape(consumer, ends, positions)
         fetched = await consumer.getmany(timeout_ms=500 if caught_up else 100, max_records=500)
         records, undecodable = [], 0
         for partition, messages in fetched.items():
             topic = by_name[partition.topic]
+            if messages[0].offset < positions.get(partition, 0):
+                raise _Rewound(partition.topic)
             positions[partition] = messages[-1].offset + 1
             for message in messages:
                 try:
@@ -104,6 +123,17 @@ async def _read(
             ends = {p: end for p, end in ends.items() if await consumer.position(p) < end}
         caught_up = caught_up or not ends
         yield Batch(records, dict(positions), caught_up, undecodable)
+
+
+def _check_shape(
+    consumer: AIOKafkaConsumer, ends: Mapping[TopicPartition, int], positions: Positions
+) -> None:
+    for partition, end in ends.items():
+        if end < positions.get(partition, 0):
+            raise _Rewound(partition.topic)
+    for name in {partition.topic for partition in ends}:
+        if any((name, number) not in ends for number in consumer.partitions_for_topic(name) or ()):
+            raise LookupError(f"{name} has new partitions")
 
 
 async def _assign(consumer: AIOKafkaConsumer, names: list[str]) -> list[TopicPartition]:

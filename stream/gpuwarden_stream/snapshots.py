@@ -1,5 +1,7 @@
 """The engine's memory as bytes: the format of every checkpoint, in Kafka or on disk."""
 
+import zlib
+
 import cramjam
 import msgspec
 
@@ -9,11 +11,13 @@ from gpuwarden_stream.engine.engine import Memory
 FORMAT_VERSION = 1
 _MAGIC = b"gpuwarden"
 _HEAD = len(_MAGIC) + 1
+_CHECK_BYTES = 4
 
 
 def dump(memory: Memory) -> bytes:
     body = cramjam.zstd.compress(msgspec.msgpack.encode(memory), level=1)
-    return _MAGIC + bytes([FORMAT_VERSION]) + bytes(body)
+    data = _MAGIC + bytes([FORMAT_VERSION]) + bytes(body)
+    return data + _check(data)
 
 
 def restore(data: bytes, place: str, way_out: str) -> Memory:
@@ -23,8 +27,15 @@ def restore(data: bytes, place: str, way_out: str) -> Memory:
             f"The checkpoint in {place} has format {data[_HEAD - 1]}, and this gpuwarden reads up "
             f"to {FORMAT_VERSION}. Run the newer release that wrote it."
         )
+    content = memoryview(data)[:-_CHECK_BYTES]
     try:
-        body = cramjam.zstd.decompress(memoryview(data)[_HEAD:])
+        if not content or _check(content) != data[-_CHECK_BYTES:]:
+            raise ValueError("its checksum is wrong")
+        body = cramjam.zstd.decompress(content[_HEAD:])
         return msgspec.msgpack.decode(memoryview(body), type=Memory)
-    except (cramjam.DecompressionError, msgspec.DecodeError, UnicodeDecodeError) as error:
+    except (cramjam.DecompressionError, msgspec.DecodeError, ValueError) as error:
         raise UserError(f"The checkpoint in {place} is damaged ({error}). {way_out}") from None
+
+
+def _check(content: bytes | memoryview) -> bytes:
+    return zlib.crc32(content).to_bytes(_CHECK_BYTES)

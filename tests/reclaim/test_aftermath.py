@@ -6,10 +6,12 @@ import pytest
 
 from gpuwarden_schemas._internal.errors import UserError
 from gpuwarden_sinks.reclaim.savings import read_savings
+from tests.reclaim.test_owner_kinds import a_cron_job
 from tests.reclaim.world import GPU_USD_PER_HOUR
 from tests.support.kubelet import HANDS_OFF
 
 UNDO = "gpuwarden.io/reclaim-undo"
+SNOOZE = "gpuwarden.io/snooze-until"
 
 
 @pytest.fixture
@@ -45,7 +47,7 @@ async def test_a_controller_that_scales_it_back_is_named_once_and_not_fought(
     assert server.log()[-1] == entry
     assert news(world) == [entry.reason]
     assert objects.replicas() == 2
-    assert server.metric("released_gpu_hours_total") == 0
+    assert server.metric("released_gpu_seconds_total") == 0
 
     world.servers.clear()
     with_new_disk = world.serve()
@@ -63,10 +65,37 @@ async def test_undo_needs_only_the_record_on_the_owner(namespace, objects, world
     said = await with_new_disk.orders.undo(f"{namespace}/deployment/hog")
 
     assert "spec.replicas is 2 again" in said
-    assert (objects.replicas(), list(objects.marks())) == (2, ["gpuwarden.io/snooze-until"])
+    assert (objects.replicas(), list(objects.marks())) == (2, [SNOOZE])
     await world.until(lambda: server.status().done[0].phase == "undone")
     with pytest.raises(UserError, match="has no undo record"):
         await server.orders.undo(f"{namespace}/hog")
+
+
+async def test_undo_does_not_shorten_a_snooze(namespace, objects, server):
+    await server.orders.snooze(f"{namespace}/hog", hours=720)
+    snooze = objects.marks()[SNOOZE]
+    await server.orders.undo(f"{namespace}/hog")
+    assert (objects.replicas(), objects.marks()) == (2, {SNOOZE: snooze})
+
+
+async def test_undo_resumes_the_jobs_of_a_cron_job_that_a_controller_has_resumed(
+    kubernetes, namespace, node, objects, world
+):
+    a_cron_job(kubernetes, objects)
+    objects.pods("hog", 2)
+    server = world.serve()
+    await world.until(lambda: server.status().done)
+    objects.pods("hog", 0)
+    resume = {"spec": {"suspend": False}}
+    objects.call("PATCH", "batch/v1", "cronjobs/hog?fieldManager=argocd-controller", resume)
+    await world.until(lambda: server.log("reverted"))
+    with pytest.raises(UserError, match="still suspended"):
+        await server.orders.snooze(f"{namespace}/hog", hours=0)
+
+    said = await server.orders.undo(f"{namespace}/hog")
+
+    assert "2 Jobs resumed" in said
+    objects.pods("hog", 2)
 
 
 @pytest.mark.parametrize("sizes", [[1], [1, 0]])
@@ -94,7 +123,7 @@ async def test_undo_refuses_a_record_that_it_cannot_trust(namespace, objects, se
 
 async def test_a_free_gpu_is_released_but_saves_only_once_its_node_is_gone(node, world, server):
     await world.run(180)
-    assert server.metric("released_gpu_hours_total") > 0
+    assert server.metric("released_gpu_seconds_total") > 0
     assert server.metric("saved_usd_total") == 0
 
     world.removed.add(node)
@@ -113,7 +142,7 @@ async def test_a_free_gpu_is_released_but_saves_only_once_its_node_is_gone(node,
 async def test_another_idle_holder_saves_nothing(objects, world, server):
     objects.deploy("squatter", labels={})
     await world.run(240)
-    assert server.metric("released_gpu_hours_total") > 0
+    assert server.metric("released_gpu_seconds_total") > 0
     assert server.metric("saved_usd_total") == 0
 
 
@@ -122,9 +151,9 @@ async def test_a_gpu_that_is_reclaimed_twice_counts_once(objects, world, server)
     await world.until(lambda: len(server.status().done) == 2)
     objects.pods("second", 0)
     await world.run(120)
-    before = server.metric("released_gpu_hours_total")
+    before = server.metric("released_gpu_seconds_total")
     await world.run(60)
-    assert server.metric("released_gpu_hours_total") - before == pytest.approx(2 / 60)
+    assert server.metric("released_gpu_seconds_total") - before == pytest.approx(120)
 
 
 async def test_a_pod_that_will_not_end_releases_nothing_and_is_named(node, objects, world):
@@ -135,4 +164,4 @@ async def test_a_pod_that_will_not_end_releases_nothing_and_is_named(node, objec
     await world.until(lambda: server.log("not_released"), seconds=1300)
 
     assert pod in server.log("not_released")[0].reason
-    assert server.metric("released_gpu_hours_total") == 0
+    assert server.metric("released_gpu_seconds_total") == 0

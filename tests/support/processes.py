@@ -161,13 +161,17 @@ class Process:
 
     def stop(self, timeout: float = 60) -> int:
         """Send SIGTERM and return the exit status. Kill the program and fail if it stays."""
-        self._signal(signal.SIGTERM)
-        self.resume()
+        self.signal_stop()
         try:
             return self.wait(timeout)
         except subprocess.TimeoutExpired:
             self.kill()
             raise AssertionError(f"{self} ignored SIGTERM:\n{self.log[-6000:]}") from None
+
+    def signal_stop(self) -> None:
+        """Send SIGTERM without waiting."""
+        self._signal(signal.SIGTERM)
+        self.resume()
 
     def kill(self) -> None:
         """Send SIGKILL to the program and its own children."""

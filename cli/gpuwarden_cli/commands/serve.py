@@ -22,14 +22,10 @@ async def _work(settings: Settings, listen: str) -> None:
     from gpuwarden_sinks.fleet import Fleet
     from gpuwarden_sinks.kafka_parts import KafkaReader, KafkaWriter
 
-    settings.kafka.client_options()  # A missing certificate or secret stops the start.
     fleet = Fleet(wall_ms)
     writer = KafkaWriter(settings.kafka, fleet)
     server = Server(settings, fleet, writer.acknowledge, from_kafka=True)
-    server.parts += [writer, KafkaReader(settings.kafka, fleet, writer, server.context.registry)]
-
-    def not_ready() -> str | None:
-        return None if fleet.caught_up else f"Catching up with Kafka at {settings.kafka.bootstrap}"
-
-    async with server.listening(listen, not_ready):
+    reader = KafkaReader(settings.kafka, fleet, writer, server.context.registry)
+    server.parts += [writer, reader]
+    async with server.listening(listen, reader.not_ready):
         await server.run()

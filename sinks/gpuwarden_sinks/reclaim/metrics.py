@@ -16,8 +16,8 @@ class ReclaimMetrics:
             registry=registry,
         )
         self.released = Counter(
-            "gpuwarden_reclaim_released_gpu_hours",
-            "GPU-hours that reclaimed workloads were seen to leave free. These are still billed.",
+            "gpuwarden_reclaim_released_gpu_seconds",
+            "GPU time that reclaimed workloads were seen to leave free. It is still billed.",
             registry=registry,
         )
         self.saved = Counter(

@@ -69,7 +69,7 @@ class Verifier:
             accruals += earned
         if records:
             desk.book.write(*records, entries=entries, accruals=accruals)
-        desk.metrics.released.inc(sum(each.released_gpu_ms for each in accruals) / HOUR_MS)
+        desk.metrics.released.inc(sum(each.released_gpu_ms for each in accruals) / 1000)
         desk.metrics.saved.inc(sum(each.saved_nano_usd for each in accruals) / 1e9)
 
     def _verify(self, record: Record, now_ms: int) -> tuple[Record, list[Accrual]]:

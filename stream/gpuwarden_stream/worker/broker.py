@@ -29,13 +29,11 @@ class Broker:
         self._exits = AsyncExitStack()
 
     async def start(self) -> None:
-        for start, stop in (
-            (self.admin.start, self.admin.close),
-            (self.producer.start, self._stop_producer),
-            (self._prober.start, self._prober.stop),
-        ):
+        for stop in (self.admin.close, self._prober.stop, self._stop_producer):
             self._exits.push_async_callback(stop)
-            await start()
+        # The producer is last: a consumer that is stopped before it has run raises CancelledError.
+        for client in (self.admin, self._prober, self.producer):
+            await client.start()
 
     async def close(self) -> None:
         await self._exits.aclose()

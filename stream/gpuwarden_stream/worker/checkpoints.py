@@ -77,9 +77,11 @@ class Checkpoints:
             await asyncio.wait_for(self._broker.admin.delete_records(trim), ANSWER_SECONDS)
         except AWAY as error:
             log.warning(
-                "Cannot trim %s, which grows until that works: %r. It needs the Delete right.",
+                "Cannot trim %s, which grows until that works: %r. If this lasts, grant the "
+                "worker Delete on it.",
                 self._topic,
                 error,
+                extra={"once_a_minute": True},
             )
 
     async def _end(self) -> int:

@@ -23,14 +23,13 @@ from gpuwarden_schemas import (
     encode,
 )
 from gpuwarden_schemas._base import MESSAGE_BYTES_MAX
-from gpuwarden_schemas._internal.errors import UserError
 from gpuwarden_stream import snapshots
 from gpuwarden_stream.engine.engine import Engine
 from gpuwarden_stream.engine.settings import Rules
 from gpuwarden_stream.worker.broker import Broker
 from gpuwarden_stream.worker.checkpoints import Checkpoints
 from gpuwarden_stream.worker.metrics import WorkerMetrics
-from gpuwarden_stream.worker.topics import START_AFRESH
+from gpuwarden_stream.worker.topics import START_AFRESH, shortened
 
 log = logging.getLogger(__name__)
 
@@ -74,10 +73,7 @@ class Shard:
         store = Checkpoints(broker, partition, partitions)
         shard = cls(partition, Engine(rules, await store.load()), broker, store, metrics)
         if shard.next_offset > (await broker.ends(shard._topic, [partition]))[partition]:
-            raise UserError(
-                f"{shard._topic} is shorter than its checkpoint says, as if it had been deleted "
-                f"and made again. {START_AFRESH}"
-            )
+            raise shortened(shard._topic, START_AFRESH)
         shard._engine.republish()
         return shard
 
@@ -204,7 +200,8 @@ class Shard:
 
 
 def _decode(record: ConsumerRecord) -> Telemetry:
-    value = record.value or b""
+    if not (value := record.value):
+        raise ValueError("it has no value")
     if len(value) > MESSAGE_BYTES_MAX:
         raise ValueError(f"it has {len(value):,} bytes, and the limit is {MESSAGE_BYTES_MAX:,}")
     try:

@@ -1,7 +1,9 @@
 """Creates the topics, and checks that they still have the shape that the state needs."""
 
+from contextlib import suppress
+
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
-from aiokafka.errors import NoError, TopicAlreadyExistsError, for_code
+from aiokafka.errors import KafkaError, NoError, TopicAlreadyExistsError, for_code
 
 from gpuwarden_schemas import DEMAND, FINDINGS, REJECTED, STATE, TELEMETRY, USAGE, KafkaSettings
 from gpuwarden_schemas._internal.errors import UserError
@@ -82,6 +84,20 @@ async def check_partitions(admin: AIOKafkaAdminClient, prefix: str) -> int:
     if now != before:
         raise partitions_changed(telemetry, before, now)
     return now
+
+
+async def check_present(admin: AIOKafkaAdminClient, prefix: str) -> None:
+    """Refuse to wait for a topic that is gone, as after Kafka came back without its disk."""
+    with suppress(KafkaError, OSError):
+        if (telemetry := TELEMETRY.name(prefix)) not in await admin.list_topics():
+            raise UserError(f"{telemetry} is gone. Start the worker again, which creates it.")
+
+
+def shortened(topic: str, way_out: str) -> UserError:
+    return UserError(
+        f"{topic} ends before the place that was reached in it, as if it had been deleted and "
+        f"made again. {way_out}"
+    )
 
 
 def partitions_changed(topic: str, before: int, now: int) -> UserError:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from prometheus_client import CollectorRegistry
 
 from gpuwarden_schemas import TELEMETRY, KafkaSettings, Tick, encode
+from gpuwarden_schemas._internal.brokers import addresses, why_unreachable
 from gpuwarden_schemas._internal.errors import UserError
 from gpuwarden_schemas._internal.text import counted
 from gpuwarden_stream.engine.settings import Rules
@@ -17,7 +18,7 @@ from gpuwarden_stream.worker.app import Fetched, StreamApp
 from gpuwarden_stream.worker.broker import ANSWER_SECONDS, AWAY, Broker
 from gpuwarden_stream.worker.metrics import WorkerMetrics
 from gpuwarden_stream.worker.shard import Shard
-from gpuwarden_stream.worker.topics import check_partitions, create_topics
+from gpuwarden_stream.worker.topics import check_partitions, check_present, create_topics, shortened
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,7 @@ class Worker:
         rules: Rules,
         registry: CollectorRegistry,
     ) -> None:
+        addresses(kafka.bootstrap)
         self._kafka, self._settings, self._rules = kafka, settings, rules
         self._topic = TELEMETRY.name(kafka.prefix)
         self._metrics = WorkerMetrics(registry)
@@ -104,7 +106,7 @@ class Worker:
                 except AWAY as error:
                     self._redo(fetched.partition, error)
                 except Exception as error:
-                    self._failure.set_exception(error)
+                    self._fail(error)
 
     async def _process(self, fetched: Fetched) -> None:
         partition, shards = fetched.partition, self._shards
@@ -132,11 +134,17 @@ class Worker:
                 await self._app.commit_offset(partition, await storing)
             except AWAY as error:
                 self._redo(partition, error)
+            except Exception as error:
+                self._fail(error)
             finally:
                 del self._saving[partition]
 
         if storing := await shard.snapshot():
             self._saving[partition] = asyncio.create_task(finish(storing))
+
+    def _fail(self, error: Exception) -> None:
+        if not self._failure.done():
+            self._failure.set_exception(error)
 
     def _redo(self, partition: int, error: Exception) -> None:
         log.warning("Partition %d goes back to its checkpoint after %r", partition, error)
@@ -171,8 +179,8 @@ class Worker:
                 await broker.close()
                 if not isinstance(error, AWAY):
                     raise
-                self._note_away(error)
-                await asyncio.sleep(0.5)
+                await self._note_away(error)
+                await asyncio.sleep(1)
             else:
                 self._away = None
                 return broker
@@ -183,31 +191,45 @@ class Worker:
         raise UserError(f"Faust stopped: {self._app.crash_reason!r}. Start the worker again.")
 
     async def _watch(self) -> None:
-        """Exit if Kafka answers and yet nothing moves. Faust can drop out of its group unseen."""
-        before, still_for = None, 0
+        """Exit if Kafka answers and yet nothing moves.
+
+        Faust can drop out of its group unseen, and only a restart reads a rotated secret.
+        """
+        before, moved_at = None, time.monotonic()
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
-            owned = self._owned
-            try:
-                ends = await self._broker.ends(self._topic, owned or [0])
-            except AWAY as error:
-                self._note_away(error)
-                still_for = 0
-                continue
-            if self._away:
-                log.info("Kafka answers again")
-            self._away = None
             places = {p: shard.next_offset for p, shard in self._shards.items()}
-            lag = sum(max(end - places.get(p, 0), 0) for p, end in ends.items()) if owned else 0
-            self._metrics.lag.set(lag)
-            stuck = places == before and (owned is None or lag > 0)
-            before, still_for = places, still_for + _WATCH_SECONDS if stuck else 0
-            if still_for >= STUCK_SECONDS and not self._turn.locked():
+            if not await self._could_move(places) or places != before:
+                before, moved_at = places, time.monotonic()
+            if time.monotonic() - moved_at >= STUCK_SECONDS and not self._turn.locked():
                 raise UserError(
                     f"The worker has read nothing for {STUCK_SECONDS} s though Kafka answers. "
                     "Start it again; it resumes from its checkpoints."
                 )
 
-    def _note_away(self, error: BaseException) -> None:
-        self._away = f"Waiting for Kafka at {self._kafka.bootstrap}: {str(error) or 'no answer'}"
-        log.warning("%s", self._away, extra={"once_a_minute": True})
+    async def _could_move(self, places: dict[int, int]) -> bool:
+        owned = self._owned
+        try:
+            ends = await self._broker.ends(self._topic, owned or [0])
+        except AWAY as error:
+            if answers := await self._note_away(error):
+                await check_present(self._broker.admin, self._kafka.prefix)
+            return answers
+        if self._away:
+            log.info("Kafka answers again")
+        self._away = None
+        if any(end < places.get(partition, 0) for partition, end in ends.items()):
+            raise shortened(self._topic, "Start the worker again.")
+        lag = sum(end - places.get(p, 0) for p, end in ends.items()) if owned else 0
+        self._metrics.lag.set(lag)
+        return owned is None or lag > 0
+
+    async def _note_away(self, error: BaseException) -> bool:
+        """Say why Kafka failed us. Return whether it answers a new connection all the same."""
+        self._away = self._away or f"Waiting for Kafka at {self._kafka.bootstrap}"
+        reason = await why_unreachable(self._kafka)
+        self._away = reason or (
+            f"Waiting for Kafka at {self._kafka.bootstrap}: {str(error) or 'no answer'}"
+        )
+        log.warning(self._away, extra={"once_a_minute": True})
+        return reason is None
