@@ -60,6 +60,7 @@ ORIGINS = {
     "ssh-keygen": Origin("openssh-client"),
     "kcat": Origin("kcat"),
     "jq": Origin("jq"),
+    "systemd-analyze": Origin("systemd"),
 }
 # Large, and needed only by a long test, so installed on first use.
 _SLURM = {

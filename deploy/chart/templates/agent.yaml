@@ -33,6 +33,8 @@ env:
   - {name: HOST_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
   - name: GPUWARDEN_SOURCES__EXPORTER_URL
     value: {{ dig "sources" "exporter_url" $exporter .Values.settings | toJson }}
+  # It has no token, so `gpuwarden doctor` should not try the API.
+  - {name: KUBERNETES_SERVICE_HOST, value: ""}
   - {name: NVIDIA_VISIBLE_DEVICES, value: all}
   - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
   {{- if $values.sysAdmin }}
