@@ -13,7 +13,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 RUNTIME := $(VENV)/.runtime-installed
 DEV := $(VENV)/.dev-installed
 
-.PHONY: help demo test lint bench faults programs constraints
+.PHONY: help demo test lint docs bench faults programs constraints
 .NOTPARALLEL:
 
 help:
@@ -30,6 +30,9 @@ lint: $(DEV) ## Check style, types and layering
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+docs: $(RUNTIME) ## Write the reference tables and JSON Schemas from the code
+	$(BIN)/python -m tools.docs
 
 bench: programs ## Run the benchmarks
 	$(BIN)/python -m bench $(ARGS)

@@ -1,0 +1,1 @@
+"""Generates the reference tables and JSON Schemas under docs/ from the code."""

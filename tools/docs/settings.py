@@ -1,0 +1,77 @@
+"""The settings reference, from the types that the loader checks against."""
+
+import json
+from collections.abc import Iterator
+
+import msgspec
+from msgspec import inspect
+
+from gpuwarden_cli.settings import Settings
+from gpuwarden_schemas import Secret
+from tools.docs.markdown import code, table
+
+
+def reference() -> str:
+    return "\n\n".join(_sections(inspect.type_info(Settings), "", "Top level"))
+
+
+def _sections(section: inspect.Type, place: str, heading: str) -> Iterator[str]:
+    assert isinstance(section, inspect.StructType)
+    rows, inner = [], []
+    for field in section.fields:
+        kind, about = _unwrapped(field.type)
+        path = f"{place}.{field.name}".lstrip(".")
+        if isinstance(kind, inspect.StructType) and kind.cls is not Secret:
+            inner.append((kind, path, f"`[{path}]`"))
+        elif isinstance(named := getattr(kind, "value_type", None), inspect.StructType):
+            inner.append((named, f"{path}.NAME", f"`[{path}.NAME]`"))
+        elif isinstance(listed := getattr(kind, "item_type", None), inspect.StructType):
+            inner.append((listed, path, f"`[[{path}]]`"))
+        elif not about:
+            raise ValueError(f"The setting {path} has no about().")
+        else:
+            rows.append((f"`{field.name}`", _type(kind), _default(field), about))
+    yield f"### {heading}"
+    yield (section.cls.__doc__ or "").partition("\n")[0]
+    yield table(("Setting", "Type", "Default", "Meaning"), rows)
+    for arguments in inner:
+        yield from _sections(*arguments)
+
+
+def _unwrapped(kind: inspect.Type) -> tuple[inspect.Type, str]:
+    if isinstance(kind, inspect.Metadata):
+        return kind.type, (kind.extra_json_schema or {}).get("description", "")
+    return kind, ""
+
+
+def _type(kind: inspect.Type) -> str:
+    match kind := _unwrapped(kind)[0]:
+        case inspect.UnionType():
+            return " or ".join(_type(t) for t in kind.types if not isinstance(t, inspect.NoneType))
+        case inspect.LiteralType():
+            return code(map(str, kind.values))
+        case inspect.IntType():
+            return "whole number" + _bounds(kind)
+        case inspect.FloatType():
+            return "number" + _bounds(kind)
+        case inspect.CollectionType():
+            return f"list of {_type(kind.item_type)}"
+        case inspect.TupleType():
+            return f"list of {len(kind.item_types)} numbers"
+        case inspect.DictType():
+            return f"table of {_type(kind.value_type)}"
+        case inspect.StructType():
+            return "[secret](#secrets)"
+    return {inspect.StrType: "text", inspect.BoolType: "boolean"}[type(kind)]
+
+
+def _bounds(kind: inspect.IntType | inspect.FloatType) -> str:
+    limits = {"from": kind.ge, "over": kind.gt, "to": kind.le, "to under": kind.lt}
+    return "".join(f" {word} {limit:,.10g}" for word, limit in limits.items() if limit is not None)
+
+
+def _default(field: inspect.Field) -> str:
+    if field.required:
+        return "required"
+    value = field.default_factory() if field.default is msgspec.NODEFAULT else field.default
+    return "" if value in (None, "", (), {}) else f"`{json.dumps(value)}`"
