@@ -67,7 +67,10 @@ async def run_parts(parts: Sequence[Part], registry: CollectorRegistry) -> None:
                 return await part.run()
             except UserError as error:
                 log.error("%s: %s", part.name, error)
-            except Exception:
+            except (Exception, asyncio.CancelledError):
+                # A library may leak the cancellation of a task of its own. That is a failure too.
+                if (task := asyncio.current_task()) and task.cancelling():
+                    raise
                 log.exception("%s failed, and will start again", part.name)
             failed.inc()
             await asyncio.sleep(RESTART_DELAY_SECONDS)

@@ -10,7 +10,7 @@ from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.errors import KafkaError
 
 from gpuwarden_schemas import KafkaSettings, Topic
-from gpuwarden_schemas._internal.brokers import why_unreachable
+from gpuwarden_schemas._internal.brokers import stop_consumer, why_unreachable
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ async def follow(
             if (reason := await why_unreachable(kafka) or waiting) != complaint:
                 log.warning("%s", complaint := reason)
         finally:
-            await consumer.stop()
+            await stop_consumer(consumer)
         await asyncio.sleep(_RETRY_SECONDS)
 
 

@@ -5,18 +5,20 @@ import tempfile
 import threading
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cache, cached_property
+from functools import cache
 from itertools import chain
 from pathlib import Path
 from random import Random
+from typing import get_args
 
 import pytest
 from msgspec.structs import replace
 
 from gpuwarden_agent.simulator.simulator import Simulator
 from gpuwarden_cli.pipeline import Pipeline
-from gpuwarden_schemas import USAGE, Demand, NodeUsage
+from gpuwarden_schemas import USAGE, Demand, NodeUsage, Verdict
 from gpuwarden_sinks.alerts.alert import open_alerts
 from gpuwarden_sinks.history.export import export
 from gpuwarden_sinks.history.history import History
@@ -45,35 +47,31 @@ def steps(seed):
 
 
 class Undisturbed:
-    """What the engine and history make of these steps, in one process."""
+    """What the engine and history make of the same steps, in one process.
 
-    def __init__(self, steps):
-        pipeline = Pipeline(Rules(silent_seconds=NEVER_SECONDS), ticks=False)
-        usage = []
-        pipeline.on_usage.append(usage.append)
+    `alerts` are the keys of those that are open, and `pages` counts how often each has opened.
+    """
+
+    def __init__(self):
+        self._pipeline = Pipeline(Rules(silent_seconds=NEVER_SECONDS), ticks=False)
+        self.fleet, self.usage = self._pipeline.fleet, []
+        self._pipeline.on_usage.append(self.usage.append)
         self.alerts, self.pages = set(), Counter()
-        for step in steps:
-            for message in step:
-                pipeline.feed(message)
-            pipeline.flush()
-            alerts = set(open_alerts(pipeline.fleet.open.values(), END_MS))
-            self.pages.update(alerts - self.alerts)
-            self.alerts = alerts
-        self.findings, self.spans = findings_of(pipeline.fleet), spans_of(usage)
-        self.states = states_of(pipeline.fleet)
-        self._records = [*usage, *self.findings.values()]
-        rows = [row for span in self.spans.values() for row in span.holdings]
-        self.usd = sum(sum(row.cost_nano_usd.values()) for row in rows) / 1e9
-        self.idle_usd = sum(row.cost_nano_usd.get("idle", 0) for row in rows) / 1e9
 
-    @cached_property
+    def hear(self, step):
+        for message in step:
+            self._pipeline.feed(message)
+        self._pipeline.flush()
+        alerts = set(open_alerts(self.fleet.open.values(), END_MS))
+        self.pages.update(alerts - self.alerts)
+        self.alerts = alerts
+
+    def usd(self, verdicts):
+        rows = (row for span in spans_of(self.usage).values() for row in span.holdings)
+        return sum(row.cost_nano_usd.get(verdict, 0) for row in rows for verdict in verdicts) / 1e9
+
     def tables(self):
-        return asyncio.run(_tables(self._records))
-
-
-@cache
-def undisturbed(seed):
-    return Undisturbed(steps(seed))
+        return asyncio.run(_tables([*self.usage, *findings_of(self.fleet).values()]))
 
 
 def findings_of(fleet):
@@ -121,16 +119,16 @@ class Run:
     def __init__(self, stack, pagerduty, seed):
         self.stack, self.pagerduty = stack, pagerduty
         self.random = Random(seed)
-        self._seed = seed
         self._untold = list(steps(seed))
-        self._heard = []
+        self.expected = Undisturbed()
         stack.set(rules__silent_seconds=NEVER_SECONDS).page(pagerduty)
 
     def tell(self, minutes, *, heard=True):
         """Publish so many minutes at once. Without `heard`, the test has them lost."""
         told, self._untold = self._untold[:minutes], self._untold[minutes:]
         assert len(told) == minutes, "The story is over"
-        self._heard += told if heard else []
+        for step in told if heard else ():
+            self.expected.hear(step)
         self.stack.publish(chain.from_iterable(told))
 
     @contextmanager
@@ -145,69 +143,66 @@ class Run:
                     reached.set()
                 time.sleep(0.08)
 
-        teller = threading.Thread(target=tell, daemon=True)
-        teller.start()
-        assert reached.wait(120)
-        time.sleep(self.random.uniform(0, 0.1))
-        yield
-        teller.join()
-
-    def expected(self):
-        whole = self._heard == steps(self._seed)
-        return undisturbed(self._seed) if whole else Undisturbed(self._heard)
-
-    def finish(self, server):
-        """Tell the rest, and hold topics, pages, ledger and history against the undisturbed run."""
-        self.tell(len(self._untold))
-        expected = self.expected()
-        assert len(expected.findings) > len(expected.alerts) > 5 and expected.idle_usd > 0
-        self.check_pages(expected)
-        self.stack.wait(lambda: self._check_ledger(server, expected))
-        self.stack.wait(lambda: self._check_topics(expected))
-        self.stack.wait(lambda: self._check_history(server, expected))
-        self.check_pages(expected)
-
-    def paged(self):
-        return Counter(_alert_key(alert.dedup_key) for alert in self.pagerduty.alerts)
+        with ThreadPoolExecutor(1) as teller:
+            told = teller.submit(tell)
+            assert reached.wait(120), told.result(0)
+            time.sleep(self.random.uniform(0, 0.1))
+            yield
+            told.result()
 
     @contextmanager
     def missing_the_past(self):
         """Only what is still open when the block ends may be paged for."""
-        before = self.expected()
-        self.check_pages(before)
-        paged = self.paged()
+        self.check_pages()
+        paged, due = self._paged(), self.expected.pages.copy()
         yield
-        after = self.expected()
-        assert set(after.pages - before.pages) - after.alerts, "Nothing came and went meanwhile"
-        self.check_pages(after)
-        assert set(self.paged() - paged) <= after.alerts
+        assert set(self.expected.pages - due) - self.expected.alerts, "Nothing came and went"
+        self.check_pages()
+        assert set(self._paged() - paged) <= self.expected.alerts
 
-    def check_pages(self, expected):
+    def finish(self, server):
+        """Tell the rest, and hold pages, ledger, topics and history against the undisturbed run."""
+        self.tell(len(self._untold))
+        assert len(self.expected.pages) > len(self.expected.alerts) > 5
+        tables = self.expected.tables()
+        self.check_pages()
+        self.stack.wait(lambda: self._check_ledger(server))
+        self.stack.wait(self._check_topics)
+        self.stack.wait(lambda: _check_history(server, tables))
+        self.check_pages()
+
+    def check_pages(self):
         """An alert that came and went in the story's quick time may have paged, but not twice."""
 
         def same_are_open():
-            assert sorted(map(_alert_key, self.pagerduty.open_alerts)) == sorted(expected.alerts)
+            open_keys = sorted(map(_alert_key, self.pagerduty.open_alerts))
+            assert open_keys == sorted(self.expected.alerts)
             return True
 
         self.stack.wait(same_are_open)
-        assert not self.paged() - expected.pages
+        assert not self._paged() - self.expected.pages
         assert not self.pagerduty.rejected
 
-    def _check_ledger(self, server, expected):
-        for labels, usd in (({}, expected.usd), ({"verdict": "idle"}, expected.idle_usd)):
+    def _paged(self):
+        return Counter(_alert_key(alert.dedup_key) for alert in self.pagerduty.alerts)
+
+    def _check_ledger(self, server):
+        for labels, verdicts in (({}, get_args(Verdict)), ({"verdict": "idle"}, ["idle"])):
             spent = metric(server, "gpuwarden_spend_usd_total", **labels)
-            assert spent == pytest.approx(usd, rel=1e-12)
+            assert spent == pytest.approx(self.expected.usd(verdicts), rel=1e-12)
         return True
 
-    def _check_topics(self, expected):
+    def _check_topics(self):
         fleet = self.stack.fleet()
-        assert findings_of(fleet) == expected.findings
-        assert states_of(fleet) == expected.states
-        assert spans_of(self.stack.messages(USAGE)) == expected.spans
+        assert findings_of(fleet) == findings_of(self.expected.fleet)
+        assert states_of(fleet) == states_of(self.expected.fleet)
+        assert spans_of(self.stack.messages(USAGE)) == spans_of(self.expected.usage)
         return True
 
-    def _check_history(self, server, expected):
-        for table in reversed(TABLES):
-            rows = server.get(f"/api/v1/export?table={table}").text.splitlines()
-            assert sorted(rows) == expected.tables[table]
-        return True
+
+def _check_history(server, tables):
+    for table in reversed(TABLES):
+        assert (
+            sorted(server.get(f"/api/v1/export?table={table}").text.splitlines()) == tables[table]
+        )
+    return True

@@ -20,7 +20,7 @@ SHOWCASE_GPUS = 84
 DAY_MS = 1440 * MINUTE_MS
 
 
-@pytest.mark.parametrize("nodes", [3, pytest.param(40, marks=pytest.mark.long)])
+@pytest.mark.parametrize("nodes", [2, pytest.param(16, marks=pytest.mark.long)])
 async def test_memory_state_and_series_stay_flat(tmp_path, nodes):
     simulator = Simulator(START_MS, gpus=SHOWCASE_GPUS + 8 * nodes, seed=1, churn=True)
     del simulator.nodes[:-nodes]

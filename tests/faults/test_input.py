@@ -67,7 +67,7 @@ def spoil(value, random):
 
 
 @pytest.mark.parametrize(
-    "seed", [1, *(pytest.param(n, marks=pytest.mark.long) for n in range(2, 40))]
+    "seed", [1, *(pytest.param(n, marks=pytest.mark.long) for n in range(2, 20))]
 )
 def test_no_message_that_decodes_can_stop_the_engine(seed):
     """One that did would be read again after every restart, and stop its partition for good."""

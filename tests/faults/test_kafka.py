@@ -65,13 +65,17 @@ def test_an_outage_loses_nothing_and_makes_no_node_silent(
 
 
 @pytest.mark.long
-def test_a_clean_restart_changes_nothing(own_kafka, own_stack, pagerduty):
+def test_a_clean_restart_and_a_broker_that_hangs_change_nothing(own_kafka, own_stack, pagerduty):
     run = Run(own_stack, pagerduty, seed=3)
-    _, server = own_stack.up("stream", "serve")
-    for _ in range(2):
-        with run.telling(60):
-            own_kafka.stop()
-            own_kafka.start()
+    worker, server = own_stack.up("stream", "serve")
+    with run.telling(60):
+        own_kafka.stop()
+        own_kafka.start()
+    run.check_pages()
+    with run.telling(60):
+        own_kafka.brokers[0].pause()
+        own_stack.wait(lambda: unready(worker) and unready(server))
+        own_kafka.brokers[0].resume()
     run.finish(server)
 
 
@@ -85,7 +89,7 @@ def test_the_loss_of_each_broker_of_three_changes_nothing(own_kafka, own_stack, 
         own_stack.wait(lambda: all_in_sync(own_stack))
         with run.telling(50):
             broker.kill()
-        run.check_pages(run.expected())
+        run.check_pages()
     run.finish(server)
     assert worker.running
 

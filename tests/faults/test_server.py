@@ -40,12 +40,12 @@ def test_pagerduty_failing_in_every_way_loses_no_page_and_no_resolution(run, pag
     failures = [(429, False), (500, False), (HANG, False), (DROP, True), (500, True)]
     run.random.shuffle(failures)
     for answer, processed in failures:
-        run.check_pages(run.expected())
+        run.check_pages()
         seen = len(pagerduty.requests)
         pagerduty.fail(answer, processed=processed)
-        before = run.expected().alerts
-        while run.expected().alerts == before:
-            run.tell(12)
+        before = run.expected.alerts
+        while run.expected.alerts == before:
+            run.tell(3)
         stack.wait(lambda seen=seen: len(pagerduty.requests) > seen)
         pagerduty.recover()
     assert {429, 500, HANG, DROP} <= {request.status for request in pagerduty.requests}
@@ -54,7 +54,7 @@ def test_pagerduty_failing_in_every_way_loses_no_page_and_no_resolution(run, pag
 
 def outlast_a_full_disk(run, server, fill, free):
     run.tell(40)
-    run.check_pages(run.expected())
+    run.check_pages()
     fill()
     run.tell(60)
     run.stack.wait(lambda: any(key.endswith("/critical") for key in run.pagerduty.open_alerts))

@@ -47,7 +47,7 @@ def test_a_second_worker_joins_is_paused_until_dropped_wakes_and_leaves(run):
         second.pause()
     stack.wait(lambda: owned(first) == PARTITIONS)
     run.tell(45)
-    run.check_pages(run.expected())
+    run.check_pages()
     with run.telling(25):
         second.resume()
     stack.wait(sharing)

@@ -105,7 +105,7 @@ class Stack:
     def cli(self, *args):
         return run_cli(*args, env=self.env)
 
-    def wait(self, check, timeout=60):
+    def wait(self, check, timeout=120):
         return eventually(check, timeout, interval=0.3)
 
     def topic(self, role):

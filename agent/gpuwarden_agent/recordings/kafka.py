@@ -12,6 +12,7 @@ from aiokafka.errors import KafkaError
 
 from gpuwarden_agent.recordings.context import Context, Delivery
 from gpuwarden_schemas import TELEMETRY, KafkaSettings
+from gpuwarden_schemas._internal.brokers import stop_consumer
 from gpuwarden_schemas._internal.errors import UserError
 
 _PATIENCE_SECONDS: Final = 60
@@ -64,7 +65,7 @@ class _Reader:
 
     async def close(self) -> None:
         if self._consumer is not None:
-            await self._consumer.stop()
+            await stop_consumer(self._consumer)
 
     async def _open(self, from_ms: int) -> dict[TopicPartition, tuple[int, int]]:
         try:

@@ -11,6 +11,7 @@ from gpuwarden_agent.kafka_link import KafkaLink, KafkaTrouble, TopicRefused
 from gpuwarden_cli.doctor.check import Check, clock_check
 from gpuwarden_cli.settings import Settings
 from gpuwarden_schemas import DEMAND, FINDINGS, REJECTED, STATE, TELEMETRY, USAGE, KafkaSettings
+from gpuwarden_schemas._internal.brokers import stop_consumer
 from gpuwarden_schemas._internal.text import counted
 
 _LOG_APPEND_TIME = 1
@@ -63,7 +64,7 @@ async def _clock(settings: Settings, partitions: int) -> Check:
     except (KafkaError, OSError):
         return Check("clock", "Kafka", "note", f"Not compared: this user cannot read {topic}.")
     finally:
-        await consumer.stop()
+        await stop_consumer(consumer)
     if record.timestamp_type != _LOG_APPEND_TIME:
         detail = (
             "Brokers do not stamp samples, so a node's wrong clock cannot be corrected. "

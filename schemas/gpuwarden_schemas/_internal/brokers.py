@@ -1,6 +1,8 @@
-"""Kafka's addresses, and why one does not answer, in the same words for every process."""
+"""What every process needs around aiokafka: addresses, why one is mute, and a safe stop."""
 
+import asyncio
 import ssl
+from contextlib import suppress
 from typing import Any
 
 from aiokafka.conn import collect_hosts, create_conn
@@ -34,6 +36,21 @@ async def connect(settings: KafkaSettings, address: Address) -> Any:
     return await create_conn(
         *address, client_id="gpuwarden", request_timeout_ms=TIMEOUT_MS, **options
     )
+
+
+async def stop_consumer(consumer: Any) -> None:
+    """Stop a consumer in a task of its own, which keeps its cancellations apart from ours.
+
+    While a broker is away, aiokafka's `stop` raises the CancelledError of one of its tasks, which
+    would end the caller without a word. At other moments it swallows the caller's own.
+    """
+
+    async def stop() -> None:
+        with suppress(asyncio.CancelledError, *NETWORK_ERRORS):
+            await consumer.stop()
+        await consumer._client.close()
+
+    await asyncio.wait([asyncio.create_task(stop())], timeout=TIMEOUT_MS / 1000)
 
 
 async def why_unreachable(settings: KafkaSettings) -> str | None:

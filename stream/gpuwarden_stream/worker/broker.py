@@ -2,13 +2,14 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, ConsumerRecord, TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.errors import KafkaError
 
 from gpuwarden_schemas import KafkaSettings
+from gpuwarden_schemas._internal.brokers import stop_consumer
 
 AWAY = (KafkaError, OSError)
 """What Kafka's absence raises. A timeout is an OSError."""
@@ -26,22 +27,17 @@ class Broker:
         self.admin = AIOKafkaAdminClient(**options)
         self._options = options
         self._prober = AIOKafkaConsumer(**options)
-        self._exits = AsyncExitStack()
 
     async def start(self) -> None:
-        for stop in (self.admin.close, self._prober.stop, self._stop_producer):
-            self._exits.push_async_callback(stop)
-        # The producer is last: a consumer that is stopped before it has run raises CancelledError.
         for client in (self.admin, self._prober, self.producer):
             await client.start()
 
     async def close(self) -> None:
-        await self._exits.aclose()
-
-    async def _stop_producer(self) -> None:
         # It would wait for ever to flush to a Kafka that is away. What is unsent will be redone.
         with suppress(*AWAY):
             await asyncio.wait_for(self.producer.stop(), 3)
+        await stop_consumer(self._prober)
+        await self.admin.close()
 
     async def ends(self, topic: str, partitions: Iterable[int]) -> dict[int, int]:
         places = [TopicPartition(topic, partition) for partition in partitions]
@@ -74,4 +70,4 @@ class Broker:
             await reader.start()
             yield reader
         finally:
-            await reader.stop()
+            await stop_consumer(reader)

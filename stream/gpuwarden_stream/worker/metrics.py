@@ -12,9 +12,9 @@ class WorkerMetrics:
             return Gauge(f"gpuwarden_stream_{name}", text, registry=registry)
 
         self.messages = counter("messages", "Telemetry messages read, those read again included.")
-        self.gpu_samples = counter("gpu_samples", "Readings of one GPU in those messages.")
+        self.gpu_samples = counter("gpu_samples", "GPU readings in the messages read.")
         self.rejected = counter("rejected_messages", "Messages sent to the rejected topic.")
         self.expired = counter("expired_messages", "Messages that retention removed unread.")
         self.checkpoints = counter("checkpoints", "Checkpoints stored.")
         self.partitions = gauge("partitions", "Partitions that this worker owns.")
-        self.lag = gauge("lag_messages", "Messages that wait in those partitions.")
+        self.lag = gauge("lag_messages", "Messages that wait for this worker.")
