@@ -81,7 +81,7 @@ class LedgerCollector(Collector):
     def collect(self) -> Iterator[CounterMetricFamily]:
         ledger = self._ledger()
         yield from _families("gpuwarden", ("team", "model"), ledger.groups)
-        yield from _families("gpuwarden_workload", ("kind", "workload"), ledger.workloads)
+        yield from _families("gpuwarden_workload", ("workload_kind", "workload"), ledger.workloads)
 
 
 def _account(accounts: dict[Labels, Account], labels: Labels) -> Account:
