@@ -91,14 +91,14 @@ def test_every_command_and_option_that_is_shown_exists():
 
 
 def test_every_setting_that_is_named_exists():
-    chart = json.loads((ROOT / "deploy/chart/values.schema.json").read_text())["properties"]
+    chart = json.loads((ROOT / "deploy/chart/values.schema.json").read_text())["definitions"]
 
     def unknown(_, text):
         for name in re.findall(r"`([a-z_]+(?:\.[a-z_]+)+)[` ]", prose(text)):
             table, key, *_ = name.split(".")
             fields = getattr(getattr(Settings(), table, None), "__struct_fields__", None)
             is_file = key in ("duckdb", "toml", "yaml")
-            is_chart_value = key in chart.get(table, {}).get("properties", ())
+            is_chart_value = key in chart.get(table.title(), {}).get("properties", ())
             if fields and key not in fields and not is_file and not is_chart_value:
                 yield name
 
