@@ -125,11 +125,50 @@ def test_a_gauge_that_appears_is_news_unless_the_source_changed(source, state):
     assert health(node) == [state]
 
 
-def test_a_lost_gpu_is_crit_until_it_answers_again():
+def test_a_lost_gpu_is_crit_until_it_has_answered_for_fifteen_minutes():
     blank = {"memory_used_mib": None, "holders": None}
     node = Timeline().step([board()]).step([gpu(None, lost=True, **blank)])
     assert health(node.run(5, [gpu(None, **blank)])) == ["CRIT"]
-    assert health(node.step([board()])) == ["OK"]
+    node.run(5, [board()]).step([gpu(None, lost=True, **blank)])
+    assert health(node.run(15, [board()])) == ["CRIT"]
+    assert (health(node.step([board()])), len(node.found("health"))) == (["OK"], 1)
+
+
+def test_the_same_xid_after_a_reboot_is_a_new_fault():
+    node = (
+        Timeline().step([board(xid_gauge=0)]).step([board(xid_gauge=79, energy_millijoules=10**9)])
+    )
+    assert health(node.wait(5).run(2, [board(energy_millijoules=1)])) == ["OK"]
+    assert health(node.step([board(xid_gauge=79)])) == ["CRIT"]
+
+
+def test_a_gauge_that_is_only_late_is_of_unknown_age():
+    assert health(Timeline().step([board()]).step([board(xid_gauge=79)])) == ["WARN"]
+
+
+def test_absence_before_a_reboot_does_not_add_to_absence_after_it():
+    node = Timeline().step([board(0), board(1)], lists_all_gpus=True)
+    node.run(2, [board(0)], lists_all_gpus=True).wait(2).run(2, [board(0)], lists_all_gpus=True)
+    assert node.records == []
+
+
+def test_a_gpu_that_gives_no_readings_is_not_frozen():
+    node = Timeline().step([board(energy_millijoules=5)])
+    assert node.run(10, [gpu(None, pod("a"), memory_used_mib=None)]).records == []
+
+
+def test_a_vanished_gpu_loses_its_holder_when_the_scheduler_does():
+    node = Timeline().step([board(0), board(1)], lists_all_gpus=True)
+    node.run(4, [gpu(0.0)], lists_all_gpus=True).feed(facts()).run(
+        1, [gpu(0.0)], lists_all_gpus=True
+    )
+    assert (node.verdicts(), health(node)) == (["free", "free"], ["OK", "CRIT"])
+
+
+def test_a_failed_gpu_that_was_replaced_is_no_longer_priced():
+    node = Timeline().feed(facts(price_usd_per_hour=8.0)).step([board(0), board(1, xids=(79,))])
+    node.wait(2).run(1, [board(0), board(1, uuid="GPU-new")])
+    assert (node.totals().cost_usd_per_hour, node.open()) == (8.0, [])
 
 
 def test_a_gpu_gone_for_three_minutes_from_a_full_list_is_crit():

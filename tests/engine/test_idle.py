@@ -2,8 +2,9 @@
 
 import pytest
 
+from gpuwarden_schemas import MigSample
 from gpuwarden_stream.engine.settings import Policy
-from tests.support.messages import MINUTE_MS, START_MS, Timeline, facts, gpu, owned, pod
+from tests.support.messages import MINUTE_MS, START_MS, Timeline, facts, gpu, owned, pod, sample
 
 
 def two_t4s(minute, hog="hog"):
@@ -91,6 +92,30 @@ def test_a_holder_that_returns_within_the_grace_keeps_its_window(
     assert node.verdicts() == [verdict]
     (finding,) = node.found("idle")
     assert (finding.resolved_at_ms is None) == (verdict == "idle")
+
+
+def test_two_blips_of_one_slow_scrape_page_no_second_time():
+    node = Timeline()
+    for minute in range(70):
+        holders = () if minute in (40, 45) else (pod("a"),)
+        node.feed(
+            sample(START_MS + minute * MINUTE_MS, [gpu(0.0, *holders)], interval_ms=MINUTE_MS)
+        )
+    assert (len(node.found("idle")), node.open()) == (1, [("idle", "warning")])
+
+
+def test_a_mig_instance_missing_from_one_scrape_keeps_its_window():
+    def divided(*numbers):
+        instances = (
+            MigSample(id=n, profile="1g.5gb", engine_ratio=0.0, holders=(pod(f"p{n}"),))
+            for n in numbers
+        )
+        return [gpu(None, instances=tuple(instances))]
+
+    node = Timeline().run(16, divided(1, 2)).step(divided(1))
+    assert node.totals().devices == 1
+    assert node.run(5, divided(1, 2)).verdicts() == ["idle", "idle"]
+    assert len(node.found("idle")) == len(node.open()) == 2
 
 
 def test_an_unavailable_mapping_lets_the_last_holders_stand():

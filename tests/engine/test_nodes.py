@@ -59,6 +59,11 @@ def test_time_in_which_no_tick_could_be_written_is_not_silence():
     assert node.feed(*[Tick(at_ms=START_MS + HOUR_MS)] * 50).records == []
 
 
+def test_a_gap_of_just_under_three_minutes_is_no_silence():
+    node = Timeline().feed(*(sample(START_MS + at_ms, IDLE) for at_ms in (0, 9_000, 188_000)))
+    assert node.records == []
+
+
 def test_a_slow_sampler_is_silent_only_after_three_of_its_intervals():
     node = Timeline().step(IDLE, interval_ms=5 * MINUTE_MS)
     assert node.wait(14).open() == []

@@ -115,7 +115,7 @@ def test_counts_money_and_findings_stay_consistent(messages):
             assert gpu_ms <= (span.to_ms - span.from_ms) * 1.000001
 
 
-@settings(deadline=None, max_examples=60, derandomize=True)
+@settings(deadline=None, max_examples=100, derandomize=True)
 @given(histories(), st.sets(st.integers(0, 150), min_size=1))
 def test_a_restart_from_a_checkpoint_changes_nothing(messages, restart_at):
     assert list(outputs(messages, restart_at)) == list(outputs(messages))

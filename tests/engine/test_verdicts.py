@@ -73,7 +73,27 @@ def test_the_mean_is_weighted_by_time():
     for at_seconds, activity in [(0, 0.0), (30, 1.0), (35, 0.0), (40, 0.0)]:
         node.feed(sample(START_MS + at_seconds * 1000, [gpu(activity, pod("a"))]))
     node.pipeline.finish()
-    assert node.devices()[0].activity_ratio == 0.75
+    assert node.devices()[0].activity_ratio == 0.6
+
+
+def test_a_blank_engine_reading_does_not_hide_a_stuck_counter():
+    def stuck(minute):
+        engine = None if round(minute * 6) % 30 == 0 else 0.0
+        return [gpu(engine, pod("a"), power_watts=65.0, power_limit_watts=70.0, **SPIN)]
+
+    node = Timeline().run(60, stuck)
+    assert (node.verdicts(), node.found("idle")) == (["unknown"], [])
+    assert len(node.found("telemetry_fault")) == 1
+
+
+@pytest.mark.parametrize(("window_seconds", "interval_seconds"), [(60, 45), (900, 600), (900, 700)])
+def test_sparse_samples_still_fill_a_window(window_seconds, interval_seconds):
+    node, interval_ms = Timeline(window_seconds=window_seconds), interval_seconds * 1000
+    for step in range(12):
+        node.feed(
+            sample(START_MS + step * interval_ms, [gpu(0.0, pod("a"))], interval_ms=interval_ms)
+        )
+        assert node.verdicts() == ["idle" if step >= 2 else "warming"]
 
 
 def test_repeated_and_older_samples_change_nothing():

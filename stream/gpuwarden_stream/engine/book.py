@@ -11,7 +11,7 @@ from gpuwarden_stream.engine.stored import Stored
 
 Describe = Callable[[int], Finding]
 
-_REFRESH_MS_MIN, _REFRESH_MS_MAX = 300_000, 3_600_000
+_REFRESH_MS_MIN, _REFRESH_MS_MAX = 300_000, 900_000
 
 
 @dataclass(slots=True)
@@ -72,6 +72,11 @@ class Book(Stored):
                 self.due_ms = entry.ends_ms
         return changes
 
+    def reword(self) -> None:
+        """Make the next `reconcile` bring every summary up to date."""
+        for entry in self.entries.values():
+            entry.gist = "out of date"
+
     def _uphold(
         self, key: str, entry: Entry | None, condition: Condition, now_ms: int, offset: int
     ) -> Finding | None:
@@ -85,7 +90,7 @@ class Book(Stored):
         if entry and old:
             entry.ends_ms = None
             # The summary says for how long, so it is rewritten as that grows.
-            refresh_ms = min(max((now_ms - since_ms) // 4, _REFRESH_MS_MIN), _REFRESH_MS_MAX)
+            refresh_ms = min(max((now_ms - since_ms) // 10, _REFRESH_MS_MIN), _REFRESH_MS_MAX)
             fresh = now_ms - old.updated_at_ms < refresh_ms
             if fresh and severity == old.severity and condition.gist == entry.gist:
                 return None

@@ -3,7 +3,7 @@
 from gpuwarden_schemas import Holder, HoldingUsage, Load, Reason, Verdict, WorkloadClass
 from gpuwarden_stream.engine import slices
 from gpuwarden_stream.engine.classes import classify
-from gpuwarden_stream.engine.holdings import UNKNOWN, Hold, Owners
+from gpuwarden_stream.engine.holdings import UNKNOWN, Hold, Owners, same_holder
 from gpuwarden_stream.engine.ledger import Account
 from gpuwarden_stream.engine.stored import Stored, shared, written_often
 from gpuwarden_stream.engine.tuning import Thresholds, Tuning
@@ -56,7 +56,8 @@ class Device(Stored):
     price_nano: int | None = None
     earlier_samples: int = 0
     activity: float | None = None
-    from_engine: bool = False
+    engine: float = 0.0
+    engine_at_ms: int | None = None
     gpu_util_percent: float | None = None
     real_util: float | None = None
     real_util_estimated: bool = False
@@ -68,6 +69,17 @@ class Device(Stored):
     @classmethod
     def new(cls, instance: int | None, at_ms: int, tuning: Tuning) -> "Device":
         return cls(instance, at_ms, _vacancy(at_ms), tuning.default, slices.Sums(), Account())
+
+    @property
+    def key(self) -> tuple[int | None, str]:
+        """An instance id that returns with another profile is another device."""
+        return self.instance, self.profile
+
+    @property
+    def from_engine(self) -> bool:
+        """Whether the window has engine activity, and not only GPU util in its place."""
+        at_ms = self.engine_at_ms
+        return at_ms is not None and self.at_ms - at_ms < self.thresholds.window_ms
 
     def holders_in(self, load: Load, tuning: Tuning) -> tuple[Holder, ...]:
         """Return who holds the device, for a sample that names nobody."""
@@ -81,7 +93,9 @@ class Device(Stored):
             return ()
         return UNKNOWN if memory is not None and memory >= tuning.rules.held_from_mib else ()
 
-    def read(self, load: Load, at_ms: int, power_ratio: float | None, tuning: Tuning) -> bool:
+    def read(
+        self, load: Load, at_ms: int, interval_ms: int, power_ratio: float | None, tuning: Tuning
+    ) -> bool:
         """Take in a sample. Return whether an idle device has just done some work."""
         span_ms, self.at_ms = at_ms - self.at_ms, at_ms
         account = self.account
@@ -92,9 +106,9 @@ class Device(Stored):
 
         activity = load.engine_ratio
         if activity is not None:
-            self.from_engine = True
+            self.engine, self.engine_at_ms = activity, at_ms
         elif load.gpu_util_percent is not None:
-            activity, self.from_engine = load.gpu_util_percent / 100, False
+            activity = self._stand_in(load.gpu_util_percent, tuning)
         self.activity = activity
         if activity is not None and activity > account.activity_peak:
             account.activity_peak = activity
@@ -112,7 +126,13 @@ class Device(Stored):
             self.real_util_estimated = load.sm_ratio is None or load.engine_ratio is None
             if span_ms:
                 account.class_ms[name] = account.class_ms.get(name, 0) + span_ms
-        self.sums.add(span_ms, load, activity, power_ratio, real_util)
+        if span_ms:
+            self.sums.add(span_ms, load, activity, power_ratio, real_util)
+        else:
+            # A first reading counts in the means like any other, though it books no time.
+            first = slices.Sums()
+            first.add(interval_ms, load, activity, power_ratio, real_util)
+            self._keep(first.pack(at_ms))
 
         if (activity is not None and activity >= WORK_FROM_RATIO) or _shows_work(load):
             tenancy = self.tenancy
@@ -121,6 +141,16 @@ class Device(Stored):
                 return before is None or at_ms - before > self.thresholds.slice_ms
         return False
 
+    def _stand_in(self, gpu_util_percent: float, tuning: Tuning) -> float | None:
+        """Return GPU util as activity, unless that would hide its quarrel with the engine's."""
+        quarrel = (
+            self.engine_at_ms is not None
+            and self.at_ms - self.engine_at_ms <= tuning.grace_ms
+            and self.engine < self.thresholds.idle_below_ratio
+            and gpu_util_percent >= tuning.rules.spinning_from_percent
+        )
+        return None if quarrel else gpu_util_percent / 100
+
     def skip_to(self, at_ms: int, *, observed: bool) -> None:
         """Pass time that no reading describes: a gap, or the span in which the holders changed."""
         self.cut_slice(frozen=self.tenancy.reason == "frozen")
@@ -128,20 +158,18 @@ class Device(Stored):
             self.account.unbooked_ms += at_ms - self.at_ms
         self.at_ms, self.due_ms = at_ms, 0
 
-    def cut_slice(self, *, frozen: bool) -> bytes:
-        """Move the sums into the window and the account, and return them as a slice."""
-        sums = self.sums
-        if not sums.span_ms:
-            return b""
-        self.sums = slices.Sums()
-        self.account.unbooked_ms += sums.span_ms
-        if frozen:
-            return b""
-        piece = sums.pack(self.at_ms)
+    def cut_slice(self, *, frozen: bool) -> None:
+        """Move the sums into the window and the account. Frozen readings are no readings."""
+        if (sums := self.sums).span_ms:
+            self.sums = slices.Sums()
+            self.account.unbooked_ms += sums.span_ms
+            if not frozen:
+                self._keep(sums.pack(self.at_ms))
+
+    def _keep(self, piece: bytes) -> None:
         self.account.slices += piece
         if self.holds:
             self.tenancy.window += piece
-        return piece
 
     def settle(self, tuning: Tuning, *, frozen: bool) -> None:
         """Bring the window and the verdict up to date."""
@@ -152,7 +180,7 @@ class Device(Stored):
             self.away = tuple(a for a in self.away if now_ms - a.left_ms <= tuning.grace_ms)
         if not self.holds:
             return
-        tenancy.window = slices.since(tenancy.window, now_ms - thresholds.window_ms)
+        tenancy.window = slices.latest(tenancy.window, now_ms, thresholds.window_ms)
         means = slices.Averages(tenancy.window)
         full_ms = tenancy.since_ms + thresholds.window_ms
         verdict: Verdict
@@ -172,7 +200,7 @@ class Device(Stored):
 
     def _watch_memory(self, means: slices.Averages, tuning: Tuning) -> None:
         rules, tenancy = tuning.rules, self.tenancy
-        if tenancy.reason == "active":
+        if tenancy.reason in ("active", "too_few_readings", "frozen"):
             tenancy.memory_held_since_ms = None
         elif self.memory_used_mib is not None:
             activity = means.ratio(slices.ACTIVITY) if tenancy.window else self.activity
@@ -204,7 +232,11 @@ class Device(Stored):
         now_ms = self.at_ms
         away = [a for a in self.away if now_ms - a.left_ms <= tuning.grace_ms]
         known = [*self.holds, *(a.hold for a in reversed(away))]
-        pairs = [owners.hold(holder, known, now_ms) for holder in dict.fromkeys(named)]
+        pairs: list[tuple[Hold, Hold | None]] = []
+        for holder in named:
+            hold, old = owners.hold(holder, known, now_ms)
+            if not any(same_holder(hold.holder, other.holder) for other, _ in pairs):
+                pairs.append((hold, old))
         continued = {id(old) for _, old in pairs}
         usage = []
         if continued != {id(hold) for hold in self.holds}:
@@ -219,6 +251,10 @@ class Device(Stored):
                 self.tenancy = Tenancy(now_ms, now_ms, "warming", "window_filling")
             elif vacated:
                 self.tenancy = max(filter(None, kept), key=lambda tenancy: tenancy.since_ms)
+                # One object in two places would come out of a checkpoint as two.
+                away = [
+                    Away(a.hold, a.left_ms, None) if a.tenancy == self.tenancy else a for a in away
+                ]
             self.away = tuple(a for a in away if id(a.hold) not in continued)[-AWAY_MAX:]
             self.due_ms = 0
         self.named, self.holds = shared(named), tuple(hold for hold, _ in pairs)

@@ -23,6 +23,8 @@ from gpuwarden_stream.engine.stored import Stored, shared
 from gpuwarden_stream.engine.tuning import Tuning, ms
 from gpuwarden_stream.engine.views import node_state
 
+_TICK_MS_MAX = 60_000
+
 
 class Memory(Stored):
     """All that the engine knows. `clock_ms` is the time that ticks have vouched for."""
@@ -101,6 +103,7 @@ class Engine:
             if not node.silent:
                 for gpu, device in node.devices():
                     device.settle(self._tuning, frozen=gpu.frozen(self._tuning))
+                node.book.reword()
                 self._review(key, node)
             self._usage += node.close_usage(self._offset)
 
@@ -151,9 +154,11 @@ class Engine:
         if memory.last_tick_at_ms is not None:
             memory.clock_ms += min(max(at_ms - memory.last_tick_at_ms, 0), 2 * interval_ms)
         memory.last_tick_at_ms = at_ms
-        horizon_ms = memory.clock_ms - self._tuning.silent_ms
+        # A sample is dated by the tick before it, so it may be one tick younger than it looks.
+        sure_ms = memory.clock_ms - min(interval_ms, _TICK_MS_MAX)
+        horizon_ms = sure_ms - self._tuning.silent_ms
         for key, node in [item for item in memory.nodes.items() if item[1].heard_ms <= horizon_ms]:
-            if memory.clock_ms - node.heard_ms > GAP_INTERVALS * node.interval_ms:
+            if sure_ms - node.heard_ms > GAP_INTERVALS * node.interval_ms:
                 self._mind_silence(key, node)
 
     def _mind_silence(self, key: str, node: Node) -> None:
@@ -180,7 +185,7 @@ class Engine:
 
     def _review(self, key: str, node: Node, *, changed: bool = True) -> None:
         now_ms = self._now(node)
-        if node.silent or not node.gpus or any(device.holds for _, device in node.devices()):
+        if node.silent or node.at_ms is None or any(device.holds for _, device in node.devices()):
             node.unclaimed_since_ms = None
         elif node.unclaimed_since_ms is None:
             node.unclaimed_since_ms = now_ms

@@ -27,7 +27,8 @@ class Round(Protocol):
     tuning: Tuning
     at_ms: int
     gap_ms: int
-    same_source: bool
+    interval_ms: int
+    steady_ms: int
     changed: bool
     reprice: bool
 
@@ -66,6 +67,8 @@ class Gpu(Stored):
     energy_moved_ms: int = 0
     absent_ms: int = 0
     """Observed time for which a source that lists all GPUs has left this one out."""
+    parked: tuple[Device, ...] = ()
+    """MIG instances that have just gone. One that was only missed gets its window back."""
 
     @classmethod
     def new(cls, sample: GpuSample, at_ms: int, tuning: Tuning) -> "Gpu":
@@ -80,8 +83,9 @@ class Gpu(Stored):
             if energy is not None and self.energy is not None and energy < self.energy // 2:
                 self.vitals.saw_reset()
                 now.changed = True
+            self.energy_moved_ms = now.at_ms
             if energy is not None or answers(sample):
-                self.energy, self.energy_moved_ms = energy, now.at_ms
+                self.energy = energy
         if (
             sample.index != self.index
             or sample.model != self.model
@@ -125,7 +129,7 @@ class Gpu(Stored):
         if (named := load.holders or device.holders_in(load, tuning)) != device.named:
             device.skip_to(at_ms, observed=True)
             now.keep(device.set_holders(self.uuid, named, now.owners(), tuning))
-        if device.read(load, at_ms, power_ratio, tuning):
+        if device.read(load, at_ms, now.interval_ms, power_ratio, tuning):
             now.changed = True
         if at_ms >= device.due_ms:
             device.settle(tuning, frozen=self.frozen(tuning))
@@ -148,8 +152,11 @@ class Gpu(Stored):
     def _examine(self, sample: GpuSample, now: Round) -> list[int]:
         vitals, account = self.vitals, self.account
         before = vitals.reasons
-        watched = now.same_source and 0 < now.at_ms - self.at_ms <= now.gap_ms
-        codes, replays = vitals.examine(sample, self.model, now.at_ms, now.tuning, watched=watched)
+        answered = any(device.activity is not None for device in self.devices) or (
+            self.temperature_celsius is not None
+        )
+        watched_ms = now.steady_ms if answered and now.at_ms - self.at_ms <= now.gap_ms else 0
+        codes, replays = vitals.examine(sample, self.model, now.at_ms, watched_ms, now.tuning)
         account.pcie_replays += replays
         account.xids = (*account.xids, *codes)[-XIDS_KEPT:]
         account.worst = max(account.worst, vitals.health, key=HEALTH_RANK.__getitem__)
@@ -169,21 +176,28 @@ class Gpu(Stored):
             return [(device, _NO_LOAD) for device in self.devices]
         loads: dict[tuple[int | None, str], Load]
         loads = {(mig.id, mig.profile): mig for mig in sample.instances} or {(None, ""): sample}
-        devices = {(device.instance, device.profile): device for device in self.devices}
-        if devices.keys() != loads.keys():
-            for key in devices.keys() - loads.keys():
-                now.keep(devices[key].close_account(self.uuid))
-            devices = {k: devices.get(k) or Device.new(k[0], now.at_ms, now.tuning) for k in loads}
-            self.devices = tuple(devices.values())
-            for key, load in loads.items():
-                if isinstance(load, MigSample):
-                    devices[key].profile, devices[key].instance_uuid = (
-                        shared(load.profile),
-                        load.uuid,
-                    )
-            self._share_out()
-            now.changed = now.reprice = True
-        return [(devices[key], load) for key, load in loads.items()]
+        if loads.keys() != {device.key for device in self.devices}:
+            self._rearrange(loads, now)
+        return [(device, loads[device.key]) for device in self.devices]
+
+    def _rearrange(self, loads: dict[tuple[int | None, str], Load], now: Round) -> None:
+        known = {d.key: d for d in self.parked if now.at_ms - d.at_ms <= now.tuning.grace_ms}
+        for key in known.keys() & loads.keys():
+            known[key].skip_to(now.at_ms, observed=False)
+        for device in self.devices:
+            known[device.key] = device
+            if device.key not in loads:
+                self._vacate(device, now)
+                now.keep(device.close_account(self.uuid))
+        for key, load in loads.items():
+            if key not in known:
+                known[key] = Device.new(key[0], now.at_ms, now.tuning)
+            if isinstance(load, MigSample):
+                known[key].profile, known[key].instance_uuid = shared(load.profile), load.uuid
+        self.devices = tuple(known.pop(key) for key in loads)
+        self.parked = tuple(known.values())
+        self._share_out()
+        now.changed = now.reprice = True
 
     def _share_out(self) -> None:
         """Give each MIG instance its share of the compute slices, or failing that an even one."""
@@ -206,9 +220,12 @@ class Gpu(Stored):
         """End the holdings of a GPU that its source has stopped listing."""
         for device in self.devices:
             if device.holds:
-                device.skip_to(now.at_ms, observed=now.at_ms - device.at_ms <= now.gap_ms)
-                now.keep(device.set_holders(self.uuid, (), now.owners(), now.tuning))
-                now.changed = True
+                self._vacate(device, now)
+
+    def _vacate(self, device: Device, now: Round) -> None:
+        device.skip_to(now.at_ms, observed=now.at_ms - device.at_ms <= now.gap_ms)
+        now.keep(device.set_holders(self.uuid, (), now.owners(), now.tuning))
+        now.changed = True
 
     def close_account(self) -> tuple[GpuUsage, list[HoldingUsage]]:
         account, vitals = self.account, self.vitals

@@ -9,6 +9,8 @@ from gpuwarden_stream.engine.tuning import Tuning, ms
 
 THERMAL_THROTTLING = 0x20 | 0x40
 ECC_WINDOWS_IN_A_ROW = 3
+GAUGE_WATCHED_MS = 65_000
+"""Two of an exporter's collections. Until then, its XID series may merely be late."""
 
 LOST = "the driver has lost it"
 GONE = "it is gone from the node's list of GPUs"
@@ -30,6 +32,7 @@ class Trouble(Stored):
     """The cause of HOT."""
     throttled_since_ms: int | None = None
     cool_since_ms: int | None = None
+    answering_since_ms: int | None = None
 
     def latch(self, fault: str) -> None:
         if fault not in self.faults:
@@ -48,6 +51,7 @@ class Vitals(Stored):
     xid_gauge: int | None = None
     ecc_rise_window: int = 0
     ecc_rise_streak: int = 0
+    reset_since_xid: bool = False
     trouble: Trouble | None = None
 
     @property
@@ -89,22 +93,25 @@ class Vitals(Stored):
         )
 
     def examine(
-        self, sample: GpuSample, model: str, at_ms: int, tuning: Tuning, *, watched: bool
+        self, sample: GpuSample, model: str, at_ms: int, watched_ms: int, tuning: Tuning
     ) -> tuple[list[int], int]:
         """Take in a sample, and return its new XIDs and PCIe replays.
 
-        `watched` says that the same source read this GPU one interval ago.
+        `watched_ms` is how long one source has read this GPU without a break.
         """
+        watched = watched_ms > 0
         trouble = self.trouble = self.trouble or Trouble()
         if sample.slowdown_celsius is not None and sample.slowdown_celsius != self.slowdown_celsius:
             self.slowdown_celsius = shared(max(sample.slowdown_celsius, 0.0))
             self.set_limit(model, tuning)
+        there = answers(sample) and not sample.lost
+        trouble.answering_since_ms = _run(trouble.answering_since_ms, there, at_ms, unbroken=True)
         if sample.lost:
             trouble.latch(LOST)
-        elif answers(sample):
+        elif _lasted(trouble.answering_since_ms, at_ms, tuning.rules.health.quiet_seconds):
             trouble.clear(LOST, GONE)
         replays = self._compare_counters(sample.counters or _NO_COUNTERS, trouble, at_ms, tuning)
-        codes = self._new_xids(sample, trouble, at_ms, watched)
+        codes = self._new_xids(sample, trouble, at_ms, watched_ms >= GAUGE_WATCHED_MS)
         for code in codes:
             if code in xids.RESET:
                 trouble.latch(xids.describe(code))
@@ -123,8 +130,9 @@ class Vitals(Stored):
 
     def saw_reset(self) -> None:
         """Clear the faults that a reset mends. The others have evidence of their own."""
+        self.reset_since_xid = self.xid_gauge is not None
         if self.trouble is not None:
-            lasting = (REMAP_FAILED, _VOLATILE_ECC, LOST, GONE)
+            lasting = (REMAP_FAILED, _VOLATILE_ECC)
             self.trouble.faults = [fault for fault in self.trouble.faults if fault in lasting]
 
     def acknowledge(self) -> None:
@@ -172,14 +180,16 @@ class Vitals(Stored):
     ) -> list[int]:
         codes = list(sample.xids)
         gauge = sample.xid_gauge
-        if gauge is not None and gauge != self.xid_gauge:
+        if gauge is None and self.reset_since_xid:
+            self.xid_gauge, self.reset_since_xid = None, False
+        elif gauge is not None and gauge != self.xid_gauge:
             # Some exporters leave the series out until the first XID, so one that appears while
             # the GPU is being watched is news.
             if self.xid_gauge is not None or watched:
                 codes += [gauge] if gauge and gauge not in codes else []
             elif gauge in xids.RESET or gauge in xids.RESTART:
                 trouble.signs[f"its last error was {xids.describe(gauge)}, of unknown age"] = at_ms
-            self.xid_gauge = gauge
+            self.xid_gauge, self.reset_since_xid = gauge, False
         return codes
 
     def _watch_heat(

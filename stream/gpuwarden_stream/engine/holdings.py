@@ -44,6 +44,9 @@ class Owners:
         self._node = node
         self._facts = facts
 
+    def knows(self, named: Holder) -> bool:
+        return any(same_holder(facts.holder, named) for facts in self._facts)
+
     def hold(self, named: Holder, known: Iterable[Hold], now_ms: int) -> tuple[Hold, Hold | None]:
         """Return the holding for a name in a sample, and the one of `known` that it continues."""
         facts = next((f for f in self._facts if same_holder(f.holder, named)), None)

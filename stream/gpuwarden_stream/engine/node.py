@@ -35,6 +35,8 @@ class Node(Stored):
     at_ms: int | None = None
     interval_ms: int = 0
     source: str = ""
+    steady_since_ms: int = 0
+    """Since when that source has reported without a gap."""
     gpus: dict[str, Gpu] = {}
     most_gpus: int = 0
     silent: bool = False
@@ -61,17 +63,21 @@ class Node(Stored):
     ) -> bool:
         """Take in a sample, adding closed spans to `usage`. Return whether state is due."""
         now = _Round(self, sample, at_ms, tuning)
+        if sample.source != self.source:
+            self.source, self.steady_since_ms, now.changed = shared(sample.source), at_ms, True
         span_ms = at_ms - (self.at_ms or 0)
         if self.at_ms is None or span_ms > now.gap_ms:
-            span_ms = 0
+            span_ms, self.steady_since_ms = 0, at_ms
             if self.at_ms in (None, self.usage_from_ms) or self._span_is_over(at_ms):
                 usage += self.close_usage(offset)
                 self.usage_from_ms = at_ms
+        now.steady_ms = at_ms - self.steady_since_ms
         gpus = self.gpus
         listed = 0
         for reading in sample.gpus:
             if (gpu := gpus.get(reading.uuid)) is None:
                 gpu = gpus[reading.uuid] = Gpu.new(reading, at_ms, tuning)
+                now.new_indexes += (reading.index,)
             elif gpu.at_ms == at_ms:
                 continue
             gpu.observe(reading, now)
@@ -81,15 +87,13 @@ class Node(Stored):
             self.most_gpus, now.reprice = listed, True
         if listed < len(gpus):
             self._mind_the_absent(listed, sample.lists_all_gpus, span_ms, now)
-        if not now.same_source:
-            self.source = shared(sample.source)
         self.at_ms, self.interval_ms = at_ms, sample.interval_ms
         if now.reprice:
             self._reprice(self.facts())
         if self._span_is_over(at_ms) or len(self.closed_rows) > _ROWS_PER_RECORD_MAX:
             usage += self.close_usage(offset)
             return True
-        return now.changed or now.reprice or not now.same_source
+        return now.changed or now.reprice
 
     def _span_is_over(self, at_ms: int) -> bool:
         return at_ms // USAGE_SPAN_MS > self.usage_from_ms // USAGE_SPAN_MS
@@ -97,14 +101,15 @@ class Node(Stored):
     def _mind_the_absent(self, listed: int, lists_all: bool, span_ms: int, now: "_Round") -> None:
         tuning = now.tuning
         for gpu in [gpu for gpu in self.gpus.values() if gpu.at_ms != now.at_ms]:
-            replaced = lists_all and listed >= self.most_gpus
+            succeeded = gpu.index is not None and gpu.index in now.new_indexes
+            replaced = (lists_all or succeeded) and listed >= self.most_gpus
             if replaced or len(self.gpus) > 2 * GPUS_PER_NODE_MAX:
                 self._drop(gpu)
                 now.changed = True
             elif lists_all:
                 gpu.observe(GpuSample(uuid=gpu.uuid), now)
                 # With no GPU listed at all it is the driver that is away, as during a reboot.
-                gpu.absent_ms += span_ms if listed else 0
+                gpu.absent_ms = gpu.absent_ms + span_ms if listed and span_ms else 0
                 overdue = gpu.absent_ms >= max(ms(tuning.rules.health.gone_seconds), 1)
                 if overdue and GONE not in gpu.vitals.reasons:
                     gpu.vitals.mark_gone()
@@ -138,8 +143,10 @@ class Node(Stored):
             self._reprice(facts)
             owners = Owners(self.name, facts.holders)
             for gpu, device in self.devices():
-                if device.named:
-                    rows = device.set_holders(gpu.uuid, device.named, owners, tuning)
+                if named := device.named:
+                    # No sample will ever tell that the holder of a vanished GPU has ended.
+                    named = tuple(filter(owners.knows, named)) if gpu.absent_ms else named
+                    rows = device.set_holders(gpu.uuid, named, owners, tuning)
                     self.closed_rows += tuple(rows)
         return True
 
@@ -194,22 +201,13 @@ class Node(Stored):
 class _Round:
     """See `gpu.Round`."""
 
-    __slots__ = (
-        "_node",
-        "_owners",
-        "at_ms",
-        "changed",
-        "gap_ms",
-        "reprice",
-        "same_source",
-        "tuning",
-    )
-
     def __init__(self, node: Node, sample: NodeSample, at_ms: int, tuning: Tuning) -> None:
         self.tuning = tuning
         self.at_ms = at_ms
         self.gap_ms = GAP_INTERVALS * sample.interval_ms
-        self.same_source = sample.source == node.source
+        self.interval_ms = sample.interval_ms
+        self.steady_ms = 0
+        self.new_indexes: tuple[int | None, ...] = ()
         self.changed = self.reprice = False
         self._node = node
         self._owners: Owners | None = None

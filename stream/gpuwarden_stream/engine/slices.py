@@ -15,7 +15,7 @@ from gpuwarden_stream.engine.stored import Stored, written_often
 # A slice: its midpoint, its span, the part of it with an activity reading, mean memory in KiB,
 # then ten ratios in ten-thousandths. Integers keep a steady 5% from reading as 4.9999%.
 _SLICE: Final = struct.Struct("<qIII10H")
-_MIDPOINT: Final = struct.Struct("<q")
+_PLACE: Final = struct.Struct("<qI")
 _WORDS, _HALVES = _SLICE.size // 4, _SLICE.size // 2
 _SPAN, _OBSERVED, _MEMORY = 2, 3, 4
 ACTIVITY, GPU_UTIL, SM, TENSOR, DRAM, FP64, ENCODER, DECODER, POWER, REAL_UTIL = range(10, 20)
@@ -139,10 +139,14 @@ def _fixed(total: float, known_ms: int) -> int:
     return floor(total * _SCALE / known_ms + 0.5) if known_ms else _MISSING
 
 
-def since(slices: bytes, start_ms: int) -> bytes:
-    """Return the slices that lie mostly after `start_ms`."""
+def latest(slices: bytes, now_ms: int, window_ms: int) -> bytes:
+    """Return the slices that lie mostly in the window, or partly if they are a large part of it."""
     first = 0
-    while first < len(slices) and _MIDPOINT.unpack_from(slices, first)[0] <= start_ms:
+    while first < len(slices):
+        midpoint_ms, span_ms = _PLACE.unpack_from(slices, first)
+        reach_ms = span_ms // 2 if span_ms * 4 > window_ms else 0
+        if midpoint_ms + reach_ms > now_ms - window_ms:
+            break
         first += _SLICE.size
     return slices[first:]
 

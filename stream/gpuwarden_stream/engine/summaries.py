@@ -95,11 +95,10 @@ class Describer:
         return self._of_node("node_silent", text, facts)
 
     def unclaimed(self, facts: NodeFacts, since_ms: int) -> Finding:
-        models = sorted({gpu.model or "GPU" for gpu in self._node.gpus.values()})
-        text = (
-            f"{self._node.name} ({counted(len(self._node.gpus), 'GPU')}, {_some(models)}) has had "
-            f"no holder for {self._for(since_ms)}."
-        )
+        gpus = self._node.gpus.values()
+        models = _some(sorted({gpu.model or "model unknown" for gpu in gpus}))
+        fitted = f" ({counted(len(gpus), 'GPU')}, {models})" if gpus else ""
+        text = f"{self._node.name}{fitted} has had no holder for {self._for(since_ms)}."
         if facts.drain_blockers:
             text += f" Its drain is blocked by {_some(list(facts.drain_blockers))}."
         elif facts.node_pool:
