@@ -46,11 +46,11 @@ async def follow(
     topics: Sequence[Topic[Any]],
     start: Mapping[tuple[str, int], int],
     *,
-    pause_seconds: float = 0.1,
+    in_bulk: bool = False,
 ) -> AsyncGenerator[Batch, None]:
     """Yield a batch at least once a second while Kafka answers, and outlast its absence.
 
-    The broker gathers records for `pause_seconds`, which makes each far cheaper to read. Close the
+    Records come at once, or with `in_bulk` gathered for a second, which is far cheaper. Close the
     iterator with `contextlib.aclosing`.
     """
     by_name = {topic.name(kafka.prefix): topic for topic in topics}
@@ -62,9 +62,9 @@ async def follow(
             auto_offset_reset="earliest",
             request_timeout_ms=10_000,
             metadata_max_age_ms=30_000,
-            fetch_min_bytes=1 << 19,
+            fetch_min_bytes=1 << 20 if in_bulk else 1,
             fetch_max_bytes=4 << 20,
-            fetch_max_wait_ms=round(pause_seconds * 1000),
+            fetch_max_wait_ms=1000,
         )
         try:
             await consumer.start()
@@ -104,7 +104,7 @@ async def _read(
             caught_up = caught_up and not ends
             ends, asked_at = await consumer.end_offsets(partitions), clock()
             _check_shape(consumer, ends, positions)
-        fetched = await consumer.getmany(timeout_ms=500 if caught_up else 100, max_records=500)
+        fetched = await consumer.getmany(timeout_ms=1000 if caught_up else 100, max_records=500)
         records, undecodable = [], 0
         for partition, messages in fetched.items():
             topic = by_name[partition.topic]

@@ -80,7 +80,10 @@ class Report:
             self._cover(usage.from_ms, usage.to_ms)
 
     def _on_finding(self, finding: Finding) -> None:
-        self._findings[finding.id] = _finding_row(finding)
+        row, before = _finding_row(finding), self._findings.get(finding.id)
+        if before is not None and finding.severity != finding.peak_severity:
+            row.summary = before.summary  # The row shows the peak, so it keeps the peak's words.
+        self._findings[finding.id] = row
         self._opened_ms[finding.id] = finding.opened_at_ms
 
     def _cover(self, from_ms: int, to_ms: int) -> None:

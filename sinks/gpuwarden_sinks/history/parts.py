@@ -134,7 +134,7 @@ class HistoryPart(Part):
         await self._history.close()
 
     async def _follow(self, kafka: KafkaSettings, positions: topic_reader.Positions) -> None:
-        reader = topic_reader.follow(kafka, (USAGE, FINDINGS), positions, pause_seconds=1)
+        reader = topic_reader.follow(kafka, (USAGE, FINDINGS), positions, in_bulk=True)
         async with aclosing(reader) as batches:
             async for batch in batches:
                 for _, _, record in batch.records:

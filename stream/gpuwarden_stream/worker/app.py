@@ -26,7 +26,7 @@ from gpuwarden_stream.settings import StreamSettings
 
 _FAUST_LOG = logging.getLogger("faust")
 
-GATHER_MS = 150
+GATHER_MS = 300
 """How long the broker gathers records. It is the worker's part of the time to a page."""
 _FETCH_BYTES = 1 << 20
 _RECORDS_PER_EVENT_MAX = 500

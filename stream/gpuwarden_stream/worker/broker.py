@@ -21,9 +21,7 @@ class Broker:
     def __init__(self, settings: KafkaSettings) -> None:
         self.settings = settings
         options = settings.client_options() | {"request_timeout_ms": ANSWER_SECONDS * 1000}
-        self.producer = AIOKafkaProducer(
-            **options, enable_idempotence=True, max_batch_size=1 << 17, compression_type="lz4"
-        )
+        self.producer = AIOKafkaProducer(**options, enable_idempotence=True, max_batch_size=1 << 17)
         self.admin = AIOKafkaAdminClient(**options)
         self._options = options
         self._prober = AIOKafkaConsumer(**options)
