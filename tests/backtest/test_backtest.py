@@ -39,6 +39,12 @@ def test_an_idle_pod_pages_once_for_all_its_gpus_and_would_be_reclaimed():
     assert result.regrets == []
 
 
+def test_gpus_without_a_price_are_counted_apart():
+    totals = backtest(60, [gpu(0.0, HOG, price_usd_per_hour=6.0), gpu(0.0, HOG, index=1)]).totals
+    assert totals.unpriced_gpu_hours == pytest.approx(totals.gpu_hours / 2, abs=1e-5)
+    assert totals.cost_usd == pytest.approx(3 * totals.gpu_hours, abs=1e-4)
+
+
 def late_starter(at):
     return [gpu(0.9 if at > 70 else 0.0, HOG, price_usd_per_hour=6.0)]
 

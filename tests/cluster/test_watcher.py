@@ -1,4 +1,4 @@
-"""The cluster agent against a real API server, with only the rights that the docs list."""
+"""The cluster agent against a real API server, under the chart's own ServiceAccount."""
 
 import pytest
 
@@ -6,20 +6,9 @@ from gpuwarden_agent.prices.settings import PriceSettings
 from gpuwarden_schemas import Demand, Requirement, Toleration, encode
 from gpuwarden_schemas._base import MESSAGE_BYTES_MAX
 from tests.support import manifests
+from tests.support.chart import chart_account
 from tests.support.manifests import GPU, POOL, gpu_deployment, gpu_job, gpu_pod, pod_template
 
-WATCHED = {
-    "": ["pods", "nodes", "namespaces"],
-    "policy": ["poddisruptionbudgets"],
-    "karpenter.sh": ["nodepools"],
-    "resource.k8s.io": ["resourceslices"],
-}
-OWNERS = {
-    "apps": ["replicasets", "deployments", "statefulsets", "daemonsets"],
-    "batch": ["jobs", "cronjobs"],
-    "kubeflow.org": ["notebooks"],
-}
-RBAC = "/apis/rbac.authorization.k8s.io/v1"
 CRDS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
 
 
@@ -36,20 +25,8 @@ def owned_by(owner):
 
 
 @pytest.fixture
-def kubeconfig(kubernetes, namespace):
-    rules = [
-        {"apiGroups": [group], "resources": resources, "verbs": verbs}
-        for table, verbs in ((WATCHED, ["list", "watch"]), (OWNERS, ["get"]))
-        for group, resources in table.items()
-    ]
-    name = {"metadata": {"name": namespace}}
-    binding = {
-        "roleRef": {"kind": "ClusterRole", "name": namespace},
-        "subjects": [{"kind": "ServiceAccount", "name": "agent", "namespace": namespace}],
-    }
-    call(kubernetes, "POST", f"{RBAC}/clusterroles", name | {"rules": rules})
-    call(kubernetes, "POST", f"{RBAC}/clusterrolebindings", name | binding)
-    return kubernetes.kubeconfig_for(namespace, "agent")
+def kubeconfig(kubernetes):
+    return chart_account(kubernetes, "cluster-agent")
 
 
 async def test_the_first_facts_of_a_node_are_complete(
@@ -164,6 +141,17 @@ async def test_a_late_node_pool_and_what_blocks_the_drain_are_named(
     )
     call(kubernetes, "PATCH", f"{budgets}/dns", {"spec": {"minAvailable": 0}})
     await agent.facts(node, lambda facts: len(facts.drain_blockers) == 2)
+
+
+async def test_the_price_file_says_how_many_gpus_share_the_price_of_an_unlabelled_node(
+    add_node, kubeconfig, start_agent, tmp_path
+):
+    """The exporter may list only some of them, which would then bear the whole price."""
+    file = tmp_path / "prices.toml"
+    file.write_text('node = [{name = "*", usd_per_hour = 20, gpus = 8}]')
+    unlabelled, labelled = add_node(), add_node(labels={"nvidia.com/gpu.count": "4"})
+    agent = start_agent(kubeconfig, prices=PriceSettings(file=str(file)))
+    assert [(await agent.facts(node)).physical_gpus for node in (unlabelled, labelled)] == [8, 4]
 
 
 async def test_price_comes_from_the_annotation_then_karpenter_then_the_file(

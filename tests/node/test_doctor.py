@@ -10,6 +10,7 @@ from gpuwarden_cli.doctor.schedulers import check_kubernetes, check_slurm
 from gpuwarden_cli.settings import Settings
 from gpuwarden_schemas import Acknowledgement
 from gpuwarden_schemas._internal.kubernetes import KubernetesSettings
+from gpuwarden_sinks.reclaim.settings import ReclaimSettings
 from tests.node.helpers import create_topics
 from tests.support.gpus.node import Gpus
 from tests.support.processes import free_port, run_cli
@@ -91,6 +92,37 @@ async def test_kubernetes_rights_are_those_of_the_identity(kubernetes, namespace
     limited = await checks(kubernetes.kubeconfig_for(namespace, "default"))
     assert set(statuses(limited).values()) == {"warning"}
     assert "may not list pods, watch pods" in limited[0].detail
+
+
+async def test_enforcing_needs_the_one_lease_in_its_own_namespace(kubernetes, namespace):
+    kubeconfig = KubernetesSettings(str(kubernetes.kubeconfig_for(namespace, "default")))
+    reclaim = ReclaimSettings(mode="enforce", lease_namespace=namespace)
+
+    async def lease():
+        checks = await check_kubernetes(Settings(kubernetes=kubeconfig, reclaim=reclaim))
+        return next(check for check in checks if check.subject == "lease")
+
+    denied = await lease()
+    assert (denied.status, f"a Role in {namespace}" in denied.detail) == ("warning", True)
+
+    rule = {
+        "apiGroups": ["coordination.k8s.io"],
+        "resources": ["leases"],
+        "resourceNames": ["gpuwarden-reclaim"],
+        "verbs": ["get", "create", "update"],
+    }
+    binding = {
+        "subjects": [{"kind": "ServiceAccount", "name": "default", "namespace": namespace}],
+        "roleRef": {"kind": "Role", "name": "lease"},
+    }
+    for kind, body in (("roles", {"rules": [rule]}), ("rolebindings", binding)):
+        path = f"/apis/rbac.authorization.k8s.io/v1/namespaces/{namespace}/{kind}"
+        assert (
+            kubernetes.request("POST", path, {"metadata": {"name": "lease"}} | body).status == 201
+        )
+    async with asyncio.timeout(60):
+        while (await lease()).status != "ok":
+            await asyncio.sleep(0.2)
 
 
 async def test_slurm_without_accounting_and_without_a_controller(slurm):

@@ -82,9 +82,12 @@ async def test_workloads_that_unblock_a_waiting_request_go_first(namespace, worl
 
 async def test_of_two_servers_only_one_acts(world, sizes):
     first, second = world.serve(breaker_workloads=2), world.serve(breaker_workloads=2)
+    told = []
+    world.fleet.on_finding.append(told.append)
 
     await world.run(300)
 
+    assert not [each for each in told if "Stopped" in each.summary and each.resolved_at_ms]
     assert sizes() == [0, 1, 0]
     assert second.log() == []
     assert "holds the Lease" in second.status().paused
@@ -118,6 +121,12 @@ async def test_a_server_that_wakes_after_another_took_over_does_not_act(objects,
     await world.until(lambda: first not in world.servers)
 
     assert (objects.replicas(), first.actions()) == (1, ["announced"])
+    pages = [finding for finding in world.fleet.open.values() if "breaker" in finding.summary]
+    assert pages == []
+    world.servers[:] = [informing := world.serve(store=first.store, mode="inform")]
+    await world.step()
+    assert informing.actions() == ["announced", "cancelled"]
+    assert informing.status().breaker.tripped_at_ms is None
 
 
 async def test_kill_before_the_stop_leaves_acts_only_after_a_new_warning(objects, world, crash):

@@ -96,10 +96,10 @@ async def test_an_idle_workload_gives_way_to_a_pending_pod_until_it_is_undone(
     savings = read_savings(server.store, 0, world.now_ms, ["team", "model"])["vision", "Tesla T4"]
     assert savings.saved_usd == pytest.approx(GPU_USD_PER_HOUR / 60, abs=1e-6)
     assert server.metric("saved_usd_total") == pytest.approx(GPU_USD_PER_HOUR / 60)
-    released = server.metric("released_gpu_hours_total")
-    assert savings.released_gpu_hours == pytest.approx(released, abs=1e-6)
+    released = server.metric("released_gpu_seconds_total")
+    assert savings.released_gpu_hours == pytest.approx(released / 3600, abs=1e-6)
     await world.run(60)
-    assert server.metric("released_gpu_hours_total") - released == pytest.approx(2 / 60)
+    assert server.metric("released_gpu_seconds_total") - released == pytest.approx(120)
     assert server.metric("saved_usd_total") == pytest.approx(2 * GPU_USD_PER_HOUR / 60)
 
     objects.call("DELETE", "v1", "pods/next")

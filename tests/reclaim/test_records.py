@@ -65,6 +65,17 @@ def test_savings_are_cut_to_the_span_and_unpriced_is_not_zero():
     assert read_savings(store, 0, KEPT_MS) == {}
 
 
+def test_the_savings_of_adjacent_spans_add_up():
+    store, workload = Store(), Workload(kind="Job", name="a", namespace="ml")
+    names = {"cluster": "c", "workload": workload, "team": "", "model": "T4"}
+    span = {"from_ms": HOUR_MS - 15_000, "to_ms": HOUR_MS + 45_000, "released_gpu_ms": 60_000}
+    add_accrual(store, Accrual(**names, **span, saved_nano_usd=4 * 10**9))
+
+    hours = [read_savings(store, start, start + HOUR_MS) for start in (0, HOUR_MS)]
+
+    assert [savings.saved_usd for hour in hours for savings in hour.values()] == [1, 3]
+
+
 def test_a_flood_of_refusals_is_bounded_and_pushes_out_no_action():
     store, actions = Store(), ReclaimMetrics(CollectorRegistry()).actions
     book = Book(store, actions)

@@ -4,6 +4,7 @@ import pytest
 
 from gpuwarden_sinks.fleet import Fleet
 from gpuwarden_sinks.reclaim.settings import ReclaimSettings
+from tests.reclaim.test_owner_kinds import a_cron_job
 from tests.reclaim.world import OPT_IN, is_stop
 from tests.support.processes import eventually
 
@@ -50,6 +51,31 @@ async def test_no_opt_in_is_logged_once(objects, world):
     server = world.serve()
     await assert_untouched(world, objects, server)
     assert server.codes() == ["not_opted_in"]
+
+
+async def test_an_opt_in_that_was_taken_off_a_deployment_but_stays_on_its_replica_set(
+    objects, world
+):
+    objects.deploy(labels={})
+    objects.mark(OPT_IN)
+    eventually(lambda: "reapable" in str(objects.call("GET", "apps/v1", "replicasets")))
+    server = world.serve()
+    await world.until(lambda: server.status().announced)
+
+    objects.mark(dict.fromkeys(OPT_IN))
+    await world.until(lambda: len(server.actions()) > 1)
+
+    assert (objects.replicas(), server.codes("cancelled")) == (1, ["not_opted_in"])
+
+
+async def test_a_snooze_on_the_job_of_a_cron_job(kubernetes, objects, world):
+    a_cron_job(kubernetes, objects)
+    objects.pods("hog", 2)
+    snooze = {"metadata": {"annotations": {"gpuwarden.io/snooze-until": "2199-01-01"}}}
+    objects.call("PATCH", "batch/v1", "jobs/hog-2", snooze)
+    server = world.serve()
+    await world.until(server.log)
+    assert (server.actions(), server.codes()) == ([], ["snoozed"])
 
 
 async def test_one_busy_gpu_among_idle_ones(objects, world):
@@ -203,6 +229,14 @@ class TestAfterTheWarning:
         await self.assert_called_off(world, objects, server, "snoozed")
         await world.until(lambda: server.status().done)
         assert server.status().done[0].announced_at_ms >= snoozed_at_ms + 180_000
+
+    async def test_a_snooze_ends_though_the_replica_set_keeps_a_copy(
+        self, namespace, objects, world, server
+    ):
+        await server.orders.snooze(f"{namespace}/hog", hours=9)
+        eventually(lambda: "snooze-until" in str(objects.call("GET", "apps/v1", "replicasets")))
+        await server.orders.snooze(f"{namespace}/hog", hours=0)
+        await world.until(lambda: server.status().announced)
 
     async def test_an_edit_between_the_last_check_and_the_stop(self, objects, world, server):
         async def opt_out_just_in_time(request):

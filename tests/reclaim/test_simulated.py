@@ -12,14 +12,14 @@ from gpuwarden_sinks.reclaim.settings import ReclaimSettings
 from gpuwarden_sinks.reclaim.simulated import SimulatedCluster
 from gpuwarden_sinks.server import Context
 from gpuwarden_sinks.store import Store
-from tests.reclaim.test_judgement import A, member, timeline
-from tests.support.messages import gpu
+from tests.reclaim.test_judgement import A, B, member, timeline
+from tests.support.messages import Timeline, facts, gpu
 
 ENFORCE = ReclaimSettings(mode="enforce")
 
 
-def context(node):
-    return Context("default", node.fleet, Store(), CollectorRegistry(), Path(), "", None)
+def context(node, cluster="default"):
+    return Context(cluster, node.fleet, Store(), CollectorRegistry(), Path(), "", None)
 
 
 def test_enforcing_with_no_cluster_is_refused_at_the_start():
@@ -42,3 +42,35 @@ async def test_by_default_it_warns_after_thirty_minutes_and_stops_fifteen_later(
     assert 15 <= minutes["reclaimed"] - minutes["announced"] <= 16
     await reclaimer.orders.undo("ml/hog")
     assert stopped == [True, False]
+
+
+def enforcer(node, cluster="default"):
+    simulated = SimulatedCluster(node.fleet.now_ms, lambda *_: None)
+    (reclaimer,) = build(context(node, cluster), ENFORCE, KubernetesSettings(), cluster=simulated)
+    return reclaimer
+
+
+async def test_each_clusters_server_leaves_the_others_findings_open_while_that_cluster_lives():
+    node = timeline(member(A)).run(31, [gpu(0.0, A)])
+    ours, theirs = enforcer(node), enforcer(node, "elsewhere")
+
+    await ours.step()
+    await theirs.step()
+    assert ("reclaim", "notice") in node.open()
+
+    node.wait(70)
+    await theirs.step()
+    assert ("reclaim", "notice") not in node.open()
+
+
+async def test_a_price_that_covers_only_some_gpus_says_so():
+    gpus = [gpu(0.0, A, price_usd_per_hour=0.526), gpu(0.0, B, index=1)]
+    node = Timeline().feed(facts(member(A), member(B))).run(31, gpus)
+    reclaimer = enforcer(node)
+    while not reclaimer.status().done and node.minute < 60:
+        node.step(gpus)
+        await reclaimer.step()
+
+    said = [entry.reason for entry in reclaimer.status().log if entry.workload]
+    assert ["at least $0.526 an hour (1 GPU unpriced)" in text for text in said] == [True, True]
+    assert reclaimer.status().done[0].unpriced_gpus == 1

@@ -83,7 +83,7 @@ class Reports:
             ready=node.ready,
             price_usd_per_hour=price,
             price_source=source,
-            physical_gpus=node.physical_gpus,
+            physical_gpus=node.physical_gpus or self._file.node_gpus(name, node.offering),
             allocatable=node.allocatable,
             labels={key: value for key, value in node.labels.items() if key in selected_keys},
             taints=node.taints,

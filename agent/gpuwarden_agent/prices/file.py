@@ -43,6 +43,11 @@ class PriceFile:
         entry = self._for_node(node, offering)
         return (entry.usd_per_hour or None) if entry else None
 
+    def node_gpus(self, node: str, offering: Offering) -> int | None:
+        """Return how many physical GPUs share a node's price, if the file says."""
+        entry = self._for_node(node, offering)
+        return entry.gpus if entry else None
+
     def priced(self, sample: NodeSample) -> NodeSample:
         """Return the sample with a price on each GPU that has none and whose price is certain."""
         if self._path is None or not sample.gpus:

@@ -107,7 +107,9 @@ def _print_state(reclaims: Reclaims) -> None:
 
 
 def _held(reclaim: Reclaim) -> tuple[str, str, str]:
-    return reclaim.workload.key, f"{reclaim.gpus:,.10g}", dollars(reclaim.cost_usd_per_hour)
+    cost = reclaim.cost_usd_per_hour
+    bound = "at least " if cost is not None and reclaim.unpriced_gpus else ""
+    return reclaim.workload.key, f"{reclaim.gpus:,.10g}", bound + dollars(cost)
 
 
 def _done_row(reclaim: Reclaim) -> tuple[str, ...]:

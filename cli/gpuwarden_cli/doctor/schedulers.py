@@ -10,6 +10,7 @@ from gpuwarden_cli.doctor.check import Check
 from gpuwarden_cli.settings import Settings
 from gpuwarden_schemas._internal.live_objects import json_resource
 from gpuwarden_schemas._internal.text import counted
+from gpuwarden_sinks.reclaim.settings import LEASE_NAME
 
 if TYPE_CHECKING:
     from lightkube import AsyncClient
@@ -18,11 +19,16 @@ _TIMEOUT_SECONDS = 20
 
 
 class _Use(NamedTuple):
-    """Each right is a verb and a resource, as `kubectl auth can-i` takes them."""
+    """Each right is a verb and a resource, as `kubectl auth can-i` takes them.
+
+    With a `namespace`, the rights are needed only on the one object there called `object_name`.
+    """
 
     name: str
     rights: tuple[str, ...]
     without: str
+    namespace: str = ""
+    object_name: str = ""
 
 
 def _watching(*resources: str) -> tuple[str, ...]:
@@ -43,9 +49,22 @@ def _uses(settings: Settings) -> Iterator[_Use]:
         annotating = ("patch pods",) if settings.events.annotate_pods else ()
         yield _Use("events", (*rights, *annotating), "the server cannot mark what it finds")
     if settings.reclaim.mode == "enforce":
-        rights = ("list pods", "create pods/eviction", "list poddisruptionbudgets.policy")
-        patching = tuple(f"patch {kind}" for kind in owners)
-        yield _Use("reclaiming", (*rights, *patching), "the server cannot reclaim")
+        yield from _reclaiming(settings, owners)
+
+
+def _reclaiming(settings: Settings, owners: tuple[str, ...]) -> Iterator[_Use]:
+    added = (f"{k.plural}.{k.api_version.partition('/')[0]}" for k in settings.reclaim.owners)
+    rights = (
+        *(f"{verb} {kind}" for kind in ("pods", *owners, *added) for verb in ("get", "patch")),
+        "list pods",
+        "create pods/eviction",
+        "list poddisruptionbudgets.policy",
+        "create events.events.k8s.io",
+    )
+    without = "the server cannot reclaim"
+    yield _Use("reclaiming", rights, without)
+    leasing = tuple(f"{verb} leases.coordination.k8s.io" for verb in ("get", "create", "update"))
+    yield _Use("lease", leasing, without, settings.reclaim.lease_namespace, LEASE_NAME)
 
 
 async def check_kubernetes(settings: Settings) -> list[Check]:
@@ -56,10 +75,11 @@ async def check_kubernetes(settings: Settings) -> list[Check]:
     try:
         async with asyncio.timeout(_TIMEOUT_SECONDS), settings.kubernetes.client() as client:
             for use in _uses(settings):
-                if denied := [right for right in use.rights if not await _may(client, right)]:
+                if denied := [right for right in use.rights if not await _may(client, right, use)]:
+                    role = f"a Role in {use.namespace}" if use.namespace else "its ClusterRole"
                     detail = (
                         f"This identity may not {', '.join(denied)}, so under it {use.without}. "
-                        "If it runs that part, grant these in its ClusterRole."
+                        f"If it runs that part, grant these in {role}."
                     )
                     checks.append(Check("kubernetes", use.name, "warning", detail))
                 else:
@@ -72,7 +92,7 @@ async def check_kubernetes(settings: Settings) -> list[Check]:
     return checks
 
 
-async def _may(client: "AsyncClient", right: str) -> bool:
+async def _may(client: "AsyncClient", right: str, use: _Use) -> bool:
     verb, _, target = right.partition(" ")
     target, _, subresource = target.partition("/")
     resource, _, group = target.partition(".")
@@ -83,6 +103,7 @@ async def _may(client: "AsyncClient", right: str) -> bool:
         namespaced=False,
     )
     asked = {"verb": verb, "group": group, "resource": resource, "subresource": subresource}
+    asked |= {"namespace": use.namespace, "name": use.object_name}
     answer = await client.create(review(spec={"resourceAttributes": asked}))
     return bool(answer["status"].get("allowed"))
 

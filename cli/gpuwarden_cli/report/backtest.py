@@ -63,6 +63,8 @@ def _print_pages(result: BacktestResult, owners_guessed: bool) -> None:
 def _print_reclaims(result: BacktestResult, owners_guessed: bool) -> None:
     totals, priced = result.totals, result.totals.cost_usd is not None
     worth = f" worth {dollars(totals.cost_usd)}" if priced else ""
+    if priced and totals.unpriced_gpu_hours:
+        worth += f", not counting {hours(totals.unpriced_gpu_hours)} unpriced"
     say()
     say(
         f"In enforce mode, had every workload opted in: {counted(totals.reclaims, 'reclaim')}, "

@@ -71,16 +71,20 @@ def opted_in(metadatas: Iterable[Json]) -> bool:
     """Whether the `metadata` of a pod and of its owners allows reclaiming.
 
     One label or annotation must say `true`, and none may say anything else: whoever wrote `false`
-    anywhere meant it.
+    anywhere meant it. A `true` that may be a leftover copy counts for nothing.
     """
-    said = {
-        str(marks[key]).strip().lower()
-        for metadata in metadatas
-        for marks in (metadata.get("labels") or {}, metadata.get("annotations") or {})
-        for key in OPT_IN_KEYS
-        if key in marks
-    }
+    said: set[str] = set()
+    for metadata in metadatas:
+        annotated = _opt_in_values(metadata.get("annotations"))
+        said |= annotated - {"true"} if has_copied_annotations(metadata) else annotated
+        said |= _opt_in_values(metadata.get("labels"))
     return said == {"true"}
+
+
+def has_copied_annotations(metadata: Json) -> bool:
+    """A Deployment copies its annotations to its ReplicaSets, and never takes one away there."""
+    boss = controller_of(metadata)
+    return boss is not None and (boss.api_version, boss.kind) == ("apps/v1", "Deployment")
 
 
 def controller_of(metadata: Json) -> Workload | None:
@@ -134,6 +138,10 @@ def top_workload(metadata: Json, chain: list[Owner]) -> Workload:
         api_version="v1",
         uid=metadata.get("uid", ""),
     )
+
+
+def _opt_in_values(marks: Json | None) -> set[str]:
+    return {str(marks[key]).strip().lower() for key in OPT_IN_KEYS if marks and key in marks}
 
 
 def _container_requests(container: Json) -> Counter[str]:

@@ -50,6 +50,7 @@ class Backtest:
             regrets=len(regrets),
             breaker_trips=sum(self._reclaims.trips.values()),
             gpu_hours=round(fsum(reclaim.gpu_hours for reclaim in done), 6),
+            unpriced_gpu_hours=round(fsum(reclaim.unpriced_gpu_hours for reclaim in done), 6),
             cost_usd=round(fsum(costs), 6) if costs or not done else None,
         )
         return BacktestResult(
@@ -63,4 +64,9 @@ class Backtest:
 
 def _rounded(reclaim: WouldReclaim) -> WouldReclaim:
     cost_usd = None if reclaim.cost_usd is None else round(reclaim.cost_usd, 6)
-    return replace(reclaim, gpu_hours=round(reclaim.gpu_hours, 6), cost_usd=cost_usd)
+    return replace(
+        reclaim,
+        gpu_hours=round(reclaim.gpu_hours, 6),
+        unpriced_gpu_hours=round(reclaim.unpriced_gpu_hours, 6),
+        cost_usd=cost_usd,
+    )

@@ -3,10 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from gpuwarden_schemas import Finding
 from gpuwarden_schemas._internal.findings import SEVERITY_RANK
 from gpuwarden_sinks.alerts.alert import Alert, open_alerts
-from gpuwarden_sinks.alerts.grouping import subject_of
+from gpuwarden_sinks.alerts.board import Board
 from gpuwarden_sinks.alerts.settings import AlertSettings, Route
 from gpuwarden_sinks.backtest.result import LISTED_MAX, Page
 from gpuwarden_sinks.fleet import Fleet
@@ -19,12 +18,11 @@ class Pages:
         self.listed: list[Page] = []
         self.count = 0
         self._routes: dict[str, Route] = {**settings.receivers} or {"default": Route()}
-        self._subjects: dict[str, str] = {}
-        self._findings: defaultdict[str, dict[str, Finding]] = defaultdict(dict)
+        self._board = Board(fleet)
         self._changed: set[str] = set()
         self._alerts: dict[tuple[str, str], dict[str, Alert]] = {}
         self._sent: defaultdict[tuple[str, str], list[Page]] = defaultdict(list)
-        fleet.on_finding.append(self._follow)
+        self._board.on_change.append(lambda subject, _: self._changed.add(subject))
 
     def tick(self, now_ms: int) -> None:
         for subject in sorted(self._changed):
@@ -36,24 +34,13 @@ class Pages:
                     self._sent[receiver, alert.key].append(page)
             self.count += len(new)
             self.listed += list(new.values())[: LISTED_MAX - len(self.listed)]
-            if not self._findings[subject]:
-                del self._findings[subject]
         self._changed.clear()
-
-    def _follow(self, finding: Finding) -> None:
-        if (old := self._subjects.pop(finding.id, None)) is not None:
-            del self._findings[old][finding.id]
-            self._changed.add(old)
-        if finding.resolved_at_ms is None:
-            subject = self._subjects[finding.id] = subject_of(finding)
-            self._findings[subject][finding.id] = finding
-            self._changed.add(subject)
 
     def _risen(self, receiver: str, subject: str, now_ms: int) -> Iterator[Alert]:
         """Bring one receiver's alerts on a subject up to date, and yield those that page."""
         before = self._alerts.pop((receiver, subject), {})
         route = self._routes[receiver]
-        after = open_alerts(self._findings[subject].values(), now_ms, [route], before)
+        after = open_alerts(self._board.findings(subject), now_ms, [route], before)
         if after:
             self._alerts[receiver, subject] = after
         for key in before.keys() - after.keys():

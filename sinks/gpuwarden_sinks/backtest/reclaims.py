@@ -123,7 +123,9 @@ class Reclaims:
             stopped.seen_at_ms = now_ms
             if is_fresh(held.node, now_ms):
                 reclaim.gpu_hours += held.gpus * span_ms / HOUR_MS
-                if (price := held.cost_usd_per_hour) is not None:
+                if (price := held.cost_usd_per_hour) is None:
+                    reclaim.unpriced_gpu_hours += held.gpus * span_ms / HOUR_MS
+                else:
                     reclaim.cost_usd = (reclaim.cost_usd or 0) + price * span_ms / HOUR_MS
 
     def _notice_work(self, _: NodeState | None, node: NodeState | None) -> None:

@@ -38,6 +38,7 @@ class WouldReclaim(Struct, kw_only=True):
     reclaimed_at_ms: int
     after_reset: bool
     gpu_hours: float = 0.0
+    unpriced_gpu_hours: float = 0.0
     cost_usd: float | None = None
     worked_at_ms: int | None = None
 
@@ -53,7 +54,10 @@ class Spared(Struct, kw_only=True):
 
 
 class BacktestTotals(Struct, kw_only=True):
-    """`announced` counts warnings, of which some were withdrawn or still running at the end."""
+    """`announced` counts warnings, of which some were withdrawn or still running at the end.
+
+    `cost_usd` leaves out the `unpriced_gpu_hours`.
+    """
 
     pages: int
     announced: int
@@ -62,6 +66,7 @@ class BacktestTotals(Struct, kw_only=True):
     regrets: int
     breaker_trips: int
     gpu_hours: float
+    unpriced_gpu_hours: float
     cost_usd: float | None
 
 

@@ -13,6 +13,7 @@ from msgspec import Struct
 from gpuwarden_schemas import Finding, FindingKind
 from gpuwarden_schemas._internal.findings import SEVERITY_RANK
 from gpuwarden_schemas._internal.text import printable, rfc3339
+from gpuwarden_sinks.reclaim.wording import is_warning
 
 ANNOTATION: Final = "gpuwarden.io/findings"
 REASONS: Final[dict[FindingKind, str]] = {
@@ -56,6 +57,8 @@ class Target(Struct, frozen=True):
 
 def targets_of(finding: Finding) -> dict[Target, str]:
     """Return the objects that should hear of a finding, each with its UID where that is known."""
+    if is_warning(finding):
+        return {}
     holder, workload = finding.holder, finding.workload
     targets: dict[Target, str] = {}
     if holder and holder.kind == "pod" and finding.kind in _ABOUT_HOLDERS:

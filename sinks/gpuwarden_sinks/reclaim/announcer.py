@@ -116,6 +116,7 @@ class Announcer:
             phase="warning",
             gpus=judgement.gpus,
             cost_usd_per_hour=judgement.cost_usd_per_hour,
+            unpriced_gpus=judgement.unpriced_gpus,
             announced_at_ms=now_ms,
             due_at_ms=due_at_ms,
             warning=wording.warning(judgement, due_at_ms, now_ms),

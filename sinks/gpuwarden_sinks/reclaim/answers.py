@@ -82,8 +82,8 @@ class Reclaim(Struct, kw_only=True):
     """One workload, from its warning on.
 
     `gpus` counts physical GPUs, so a MIG instance is a fraction. `cost_usd_per_hour` is what they
-    cost when it was warned. `saved_usd` is null if they are unpriced. `brought_back_by` is the
-    field manager that reverted or resumed it.
+    cost when it was warned, without the `unpriced_gpus`. `saved_usd` is null if all are unpriced.
+    `brought_back_by` is the field manager that reverted or resumed it.
     """
 
     id: str
@@ -95,6 +95,7 @@ class Reclaim(Struct, kw_only=True):
     cost_usd_per_hour: float | None
     announced_at_ms: int
     due_at_ms: int
+    unpriced_gpus: float = 0.0
     reclaimed_at_ms: int | None = None
     ended_at_ms: int | None = None
     brought_back_by: str | None = None

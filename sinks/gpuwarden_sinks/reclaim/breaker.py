@@ -38,12 +38,15 @@ class Breaker(Struct, frozen=True, kw_only=True):
         tripped_at_ms = self.tripped_at_ms or (at_ms if len(stops) >= limit else None)
         return replace(self, stops=stops, tripped_at_ms=tripped_at_ms)
 
+    def was_tripped_by(self, id_: str) -> bool:
+        return self.stops.get(id_, -1) == self.tripped_at_ms
+
     def without(self, id_: str) -> Self:
         """Take back a stop that is known not to have happened."""
-        stops = dict(self.stops)
-        tripped_by_it = stops.pop(id_, -1) == self.tripped_at_ms
         return replace(
-            self, stops=stops, tripped_at_ms=None if tripped_by_it else self.tripped_at_ms
+            self,
+            stops={other: at_ms for other, at_ms in self.stops.items() if other != id_},
+            tripped_at_ms=None if self.was_tripped_by(id_) else self.tripped_at_ms,
         )
 
     def reset(self, now_ms: int) -> "Breaker":

@@ -85,7 +85,7 @@ class Cluster(Protocol):
         """Return who has started a stopped workload again, if anyone has."""
 
     async def undo(self, workload: Workload, snooze_until_ms: int) -> str:
-        """Restore and snooze a workload, and say what was restored."""
+        """Restore a workload, and say what was restored. A longer snooze stays."""
 
     async def snooze(self, workload: Workload, until_ms: int | None) -> None:
         """Set a snooze. None ends it, and the memory of a revert."""

@@ -94,7 +94,7 @@ class Desk:
         entry = self.entry("cancelled", veto.reason, record.workload, veto.code)
         self.book.write(drop=record, entries=[entry])
         await self.withdraw(record)
-        # All other news is a finding, and reaches Kubernetes that way.
+        # What follows a stop is a finding, and reaches Kubernetes that way.
         with suppress(UserError):
             text = f"It will not be stopped. {veto.reason}"
             await self.cluster.tell(record.workload, "ReclaimCancelled", text)

@@ -61,6 +61,10 @@ class Judgement:
         return round(sum(costs), 6) if costs else None
 
     @property
+    def unpriced_gpus(self) -> float:
+        return round(sum(held.gpus for held in self.held if held.cost_usd_per_hour is None), 6)
+
+    @property
     def objection(self) -> Veto | None:
         """The veto that withdraws a warning. Late samples only make the stop wait."""
         return next((veto for veto in self.vetoes if veto.code != "stale"), None)

@@ -34,7 +34,7 @@ class Orders:
             restored = await persistently(lambda: desk.cluster.undo(workload, until_ms))
             text = (
                 f"Restored {workload_label(workload)}: {restored}. Lost progress is not restored. "
-                f"It is snoozed until {moment(until_ms)}."
+                f"It is snoozed until at least {moment(until_ms)}."
             )
             entry = desk.entry("undone", text, workload)
             last = desk.book.latest.get(workload.key)

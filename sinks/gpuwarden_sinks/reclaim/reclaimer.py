@@ -210,14 +210,33 @@ class Reclaimer(Part):
                 log.warning("%s", error)
 
     def _declare(self) -> None:
-        """A server that does not lead speaks only of its own changes, or two would quarrel."""
+        """A server resolves only what it answers for, or two would quarrel.
+
+        One that does not lead answers for its own changes. None answers for another cluster, until
+        nothing is heard of that any more.
+        """
         desk, book = self._desk, self._desk.book
         wanted = list(
             wording.findings(desk.name, book.latest.values(), book.breaker, desk.now_ms())
         )
-        if self._paused is None or wanted != self._declared:
-            desk.fleet.declare("reclaim", wanted)
-            self._declared = wanted
+        in_charge = self._paused is None or self._declared is None
+        if not in_charge and wanted == self._declared:
+            return
+        own = {finding.id for finding in self._declared or ()}
+        found = [finding for finding in desk.fleet.open.values() if finding.kind == "reclaim"]
+        spared = {name for name in {f.cluster for f in found} - {desk.name} if self._lives(name)}
+        if not in_charge:
+            spared.add(desk.name)
+        others = [each for each in found if each.cluster in spared and each.id not in own]
+        desk.fleet.declare("reclaim", [*others, *wanted])
+        self._declared = wanted
+
+    def _lives(self, cluster: str) -> bool:
+        fleet = self._desk.fleet
+        demand = fleet.demand.get(cluster)
+        if demand and fleet.now_ms() - demand.at_ms < wording.NEWS_MS:
+            return True
+        return any(node.cluster == cluster for node in fleet.nodes.values())
 
 
 async def _body(request: web.Request, shape: type[T]) -> T:

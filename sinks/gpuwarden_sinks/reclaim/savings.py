@@ -16,7 +16,7 @@ Dimension = Literal["cluster", "namespace", "team", "workload", "model"]
 
 
 class Accrual(Struct, kw_only=True):
-    """What one workload's GPUs of one model gave back, between two times in the same hour."""
+    """What one workload's GPUs of one model gave back between two times."""
 
     cluster: str
     workload: Workload
@@ -55,7 +55,8 @@ def read_savings(
     """
     dimensions = tuple(by)
     sums: defaultdict[tuple[str, ...], list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
-    first, last = _prefix(max(0, from_ms)), _prefix(max(0, to_ms) + HOUR_MS)
+    # An accrual is filed under the hour in which it began, and may end in the next.
+    first, last = _prefix(max(0, from_ms - HOUR_MS)), _prefix(max(0, to_ms) + HOUR_MS)
     for accrual in _table(store).items(first, last).values():
         overlap_ms = min(to_ms, accrual.to_ms) - max(from_ms, accrual.from_ms)
         if overlap_ms <= 0 or cluster not in (None, accrual.cluster):

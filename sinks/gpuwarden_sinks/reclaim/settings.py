@@ -6,6 +6,8 @@ from gpuwarden_schemas._internal.settings import Section, about
 
 Mode = Literal["inform", "enforce"]
 
+LEASE_NAME = "gpuwarden-reclaim"
+
 _MONTH_SECONDS = 30 * 86_400
 
 

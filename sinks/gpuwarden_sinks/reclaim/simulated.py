@@ -61,7 +61,7 @@ class SimulatedCluster:
     async def undo(self, workload: Workload, snooze_until_ms: int) -> str:
         if workload.key not in self._stopped:
             raise UserError(f"{workload_label(workload)} is not reclaimed. Check the name.")
-        self._snoozes[workload.key] = snooze_until_ms
+        self._snoozes[workload.key] = max(snooze_until_ms, self._snoozes.get(workload.key, 0))
         self._set_stopped(self._stopped.pop(workload.key), False)
         return "its simulated pods are back"
 

@@ -104,17 +104,17 @@ class Stopper:
         if await desk.cluster.was_stopped(record):
             self._finish(record)
             return
+        breaker = desk.book.breaker.without(record.id)
         if leading:
-            breaker = desk.book.breaker.without(record.id)
             await desk.cluster.share(breaker)
-            desk.book.write(breaker=breaker)
+        desk.book.write(breaker=breaker)
         await desk.call_off(record, veto)
 
     def _finish(self, record: Record) -> None:
         desk, breaker = self._desk, self._desk.book.breaker
         text = wording.reclaimed(record)
         entries = [desk.entry("reclaimed", text, record.workload)]
-        if breaker.tripped_at_ms == breaker.stops.get(record.id, -1):
+        if breaker.was_tripped_by(record.id):
             entries.append(desk.entry("breaker_tripped", wording.tripped(desk.name, breaker)))
         done = replace(record, phase="reclaimed", verified_at_ms=desk.now_ms())
         desk.book.write(done, entries=entries)

@@ -1,6 +1,6 @@
 """What a workload's people read about a reclaim, and the findings that carry it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 
 from gpuwarden_schemas import Finding, Severity
 from gpuwarden_schemas._internal.findings import finding_id
@@ -13,6 +13,7 @@ from gpuwarden_sinks.reclaim.owners import is_bare_pod
 
 NEWS_MS = 3_600_000
 """How long the finding of something that has happened stays open."""
+_WARNING_OPENING = "gpuwarden will"
 
 
 def moment(at_ms: int) -> str:
@@ -25,17 +26,22 @@ def warning(judgement: Judgement, due_at_ms: int, now_ms: int) -> str:
     idle_ms = now_ms - max(held.device.verdict_since_ms for held in judgement.held)
     verb = "evict" if is_bare_pod(workload) else "stop"
     return (
-        f"gpuwarden will {verb} {workload_label(workload)} after {moment(due_at_ms)}. "
+        f"{_WARNING_OPENING} {verb} {workload_label(workload)} after {moment(due_at_ms)}. "
         "Undo restores a spec, never lost progress or an evicted pod, so save your work. "
         f"It has held {counted(judgement.gpus, 'GPU')} idle for over {duration(max(0, idle_ms))}"
-        f"{_price(judgement.cost_usd_per_hour)}. "
+        f"{_price(judgement)}. "
         f"To keep it, use the GPUs, or run: gpuwarden reclaim snooze {workload.key}"
     )
 
 
+def is_warning(finding: Finding) -> bool:
+    """Whether a finding carries a warning, for which the reclaimer writes its own Events."""
+    return finding.kind == "reclaim" and finding.summary.startswith(_WARNING_OPENING)
+
+
 def reclaimed(reclaim: Reclaim) -> str:
     workload = reclaim.workload
-    held = f"which held {counted(reclaim.gpus, 'GPU')} idle{_price(reclaim.cost_usd_per_hour)}"
+    held = f"which held {counted(reclaim.gpus, 'GPU')} idle{_price(reclaim)}"
     if is_bare_pod(workload):
         return f"Evicted {workload_label(workload)}, {held}. It has no owner to restore it."
     return (
@@ -62,10 +68,11 @@ def tripped(cluster: str, breaker: Breaker) -> str:
 
 
 def findings(
-    cluster: str, records: Iterable[Record], breaker: Breaker, now_ms: int
+    cluster: str, records: Collection[Record], breaker: Breaker, now_ms: int
 ) -> Iterator[Finding]:
     """Each phase is a finding of its own, so that receivers hear of each."""
-    if breaker.tripped_at_ms is not None:
+    in_doubt = any(r.phase == "stopping" and breaker.was_tripped_by(r.id) for r in records)
+    if breaker.tripped_at_ms is not None and not in_doubt:
         yield _finding(cluster, "warning", breaker.tripped_at_ms, tripped(cluster, breaker))
     for record in records:
         if record.phase in ("announced", "stopping"):
@@ -98,5 +105,10 @@ def _finding(
     )
 
 
-def _price(usd_per_hour: float | None) -> str:
-    return " (unpriced)" if usd_per_hour is None else f" at {dollars(usd_per_hour)} an hour"
+def _price(held: Judgement | Reclaim) -> str:
+    if held.cost_usd_per_hour is None:
+        return " (unpriced)"
+    hourly = f"{dollars(held.cost_usd_per_hour)} an hour"
+    if held.unpriced_gpus:
+        return f", costing at least {hourly} ({counted(held.unpriced_gpus, 'GPU')} unpriced)"
+    return f" at {hourly}"

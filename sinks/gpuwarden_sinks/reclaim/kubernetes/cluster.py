@@ -22,6 +22,7 @@ from gpuwarden_sinks.reclaim.kubernetes.marks import SNOOZE, UNDO, WARNING, Undo
 from gpuwarden_sinks.reclaim.kubernetes.survey import survey
 from gpuwarden_sinks.reclaim.owners import Owners, is_bare_pod
 from gpuwarden_sinks.reclaim.settings import OwnerKind, ReclaimSettings
+from gpuwarden_sinks.reclaim.wording import moment
 
 _PODS_WARNED_MAX = 16
 _ANNOUNCED = "ReclaimAnnounced"
@@ -132,22 +133,34 @@ class KubernetesCluster:
         if undo.path != marks.path_of(kind):
             raise UserError(f"The undo record of {label} names another field. Restore it by hand.")
         field = kind.field or kind.annotation
-        if not _is_still_ours(owner, undo):
+        restored = []
+        if _is_still_ours(owner, undo):
+            restored.append(f"{field} is {_shown(undo.before)} again")
+        # A controller that resumes a CronJob knows nothing of its Jobs.
+        if jobs := await self._jobs_held(workload, undo):
+            restored.append(f"{counted(len(jobs), 'Job')} resumed")
+        if not restored:
             by = marks.comeback_of(owner, undo.path, undo.at_ms).by
             raise UserError(
                 f"Nothing was restored: {by} has changed {field} of {label} since the reclaim, "
                 f"before which it was {_shown(undo.before)}. Set it by hand."
             )
-        await self._restore(workload, owner, undo, {SNOOZE: marks.whole_seconds(snooze_until_ms)})
-        jobs = f", with {counted(len(undo.jobs), 'Job')} resumed" if undo.jobs else ""
-        return f"{field} is {_shown(undo.before)} again{jobs}"
+        outlasted = marks.snoozed_until(owner, snooze_until_ms) is not None
+        snooze = {} if outlasted else {SNOOZE: moment(snooze_until_ms)}
+        await self._restore(workload, owner, undo, snooze)
+        return ", with ".join(restored)
 
     async def snooze(self, workload: Workload, until_ms: int | None) -> None:
         owner, kind = await self._require(workload), self._kind(workload)
         if boss := controller_of(owner["metadata"]):
             raise UserError(f"{workload_label(workload)} belongs to {boss.key}. Name that instead.")
-        wanted = {SNOOZE: None if until_ms is None else marks.whole_seconds(until_ms)}
+        wanted = {SNOOZE: None if until_ms is None else moment(until_ms)}
         if until_ms is None and kind and not marks.is_stopped(kind, owner):
+            if await self._undo_is_needed(workload, owner):
+                raise UserError(
+                    f"{workload_label(workload)} has Jobs that are still suspended. Delete them, "
+                    f"or first run: gpuwarden reclaim undo {workload.key}"
+                )
             wanted[UNDO] = None
         await self._patch(workload, owner, marks.change(wanted))
 
@@ -192,11 +205,23 @@ class KubernetesCluster:
         self, workload: Workload, owner: Json, undo: Undo, also: dict[str, str]
     ) -> None:
         # The record goes last, so that an interrupted undo can be run again.
-        for job in await self._jobs(workload, undo):
-            if job["spec"].get("suspend") and marks.we_manage(job, _SUSPEND):
-                await self._api.patch(JOBS, job, marks.change({}, _SUSPEND, False))
+        for job in await self._jobs_held(workload, undo):
+            await self._api.patch(JOBS, job, marks.change({}, _SUSPEND, False))
         field = (undo.path, undo.before) if _is_still_ours(owner, undo) else ()
         await self._patch(workload, owner, marks.change({**also, UNDO: None}, *field))
+
+    async def _undo_is_needed(self, workload: Workload, owner: Json) -> bool:
+        """Whether the record of an owner that runs again is all that can resume its Jobs."""
+        try:
+            undo = marks.read_undo(owner)
+        except UserError:
+            return False
+        return undo is not None and bool(await self._jobs_held(workload, undo))
+
+    async def _jobs_held(self, workload: Workload, undo: Undo) -> list[Json]:
+        """Return the Jobs that a stop suspended, and that nobody has changed since."""
+        jobs = await self._jobs(workload, undo)
+        return [j for j in jobs if j["spec"].get("suspend") and marks.we_manage(j, _SUSPEND)]
 
     async def _jobs(self, workload: Workload, undo: Undo) -> list[Json]:
         """Return the recorded Jobs that still exist, and really are this owner's."""

@@ -11,8 +11,8 @@ from gpuwarden_sinks.reclaim.breaker import Breaker
 from gpuwarden_sinks.reclaim.cluster import Leadership
 from gpuwarden_sinks.reclaim.kubernetes.api import LEASES, Api, micro_time
 from gpuwarden_sinks.reclaim.kubernetes.marks import annotations
+from gpuwarden_sinks.reclaim.settings import LEASE_NAME
 
-LEASE_NAME = "gpuwarden-reclaim"
 BREAKER = "gpuwarden.io/breaker"
 DURATION_SECONDS = 30
 

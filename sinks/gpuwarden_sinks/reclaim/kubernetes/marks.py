@@ -10,10 +10,10 @@ from msgspec import Struct
 
 from gpuwarden_schemas._internal.errors import UserError
 from gpuwarden_schemas._internal.pods import Json
-from gpuwarden_schemas._internal.text import rfc3339
 from gpuwarden_sinks.reclaim.cluster import Comeback
 from gpuwarden_sinks.reclaim.kubernetes.api import FIELD_MANAGER
 from gpuwarden_sinks.reclaim.settings import OwnerKind
+from gpuwarden_sinks.reclaim.wording import moment
 
 WARNING = "gpuwarden.io/reclaim-warning"
 UNDO = "gpuwarden.io/reclaim-undo"
@@ -55,7 +55,7 @@ def path_of(kind: OwnerKind) -> Path:
 
 
 def stop_value(kind: OwnerKind, now_ms: int) -> Scalar:
-    return whole_seconds(now_ms) if kind.value == _NOW else kind.value
+    return moment(now_ms) if kind.value == _NOW else kind.value
 
 
 def is_stopped(kind: OwnerKind, body: Json) -> bool:
@@ -102,10 +102,6 @@ def snoozed_until(body: Json, now_ms: int) -> str | None:
     text = annotations(body).get(SNOOZE)
     until_ms = None if text is None else _parse_ms(text)
     return None if until_ms is not None and until_ms <= now_ms else text
-
-
-def whole_seconds(at_ms: int) -> str:
-    return rfc3339(at_ms - at_ms % 1000)
 
 
 def managers_of(body: Json, path: Path) -> list[Json]:
@@ -168,7 +164,7 @@ def _annotation(key: str) -> Path:
 
 def _parse_ms(text: str) -> int | None:
     try:
-        moment = datetime.fromisoformat(text.strip())
-        return round(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1000)
+        parsed = datetime.fromisoformat(text.strip())
+        return round(parsed.replace(tzinfo=parsed.tzinfo or UTC).timestamp() * 1000)
     except (ValueError, OverflowError):
         return None

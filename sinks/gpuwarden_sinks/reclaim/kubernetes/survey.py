@@ -5,12 +5,14 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from gpuwarden_schemas import Workload
+from gpuwarden_schemas._internal import selectors
 from gpuwarden_schemas._internal.pods import (
     Json,
     Owner,
     controller_of,
     gpu_requests,
     has_claims,
+    has_copied_annotations,
     has_ended,
     opted_in,
     owner_chain,
@@ -50,7 +52,7 @@ async def survey(
     with_gpus = [member for member in members if _has_gpus(member.pod) or seen[_uid(member.pod)]]
     vetoes = [
         *_owner_vetoes(workload, kind, owner, now_ms),
-        *_snooze_vetoes([owner, *(member.pod for member in members)], now_ms),
+        *_snooze_vetoes(owner, members, now_ms),
         *_pod_vetoes(with_gpus, seen),
         *_volume_vetoes(members),
         *_budget_vetoes(budgets, [member.pod for member in members], healthy),
@@ -66,17 +68,9 @@ async def survey(
     )
 
 
-def selects(selector: Json | None, labels: Json) -> bool:
-    """Apply a label selector. An empty one selects every pod, and an absent one none."""
-    if selector is None:
-        return False
-    for test in selector.get("matchExpressions") or ():
-        value = labels.get(test["key"])
-        by_value = test["operator"] in ("In", "NotIn")
-        found = value in (test.get("values") or ()) if by_value else value is not None
-        if found != (test["operator"] in ("In", "Exists")):
-            return False
-    return (selector.get("matchLabels") or {}).items() <= labels.items()
+def _selects(selector: Json | None, labels: Json) -> bool:
+    """An empty selector selects every pod, and an absent one none."""
+    return selector is not None and selectors.meets(labels, selectors.label_selector(selector))
 
 
 async def _list_pods(
@@ -108,7 +102,7 @@ def _may_belong(pod: Json, workload: Workload, owner: Json) -> bool:
     if is_bare_pod(workload):
         return _uid(pod) == workload.uid
     if workload.api_version in ("apps/v1", "batch/v1") and "selector" in owner["spec"]:
-        return selects(owner["spec"]["selector"], _labels(pod))
+        return _selects(owner["spec"]["selector"], _labels(pod))
     return True
 
 
@@ -130,8 +124,10 @@ def _owner_vetoes(
             yield reverted(workload, comeback.by)
 
 
-def _snooze_vetoes(bodies: list[Json], now_ms: int) -> Iterator[Veto]:
-    for body in bodies:
+def _snooze_vetoes(owner: Json, members: list[_Member], now_ms: int) -> Iterator[Veto]:
+    links = (link.body for member in members for link in member.chain[:-1] if link.body)
+    between = (body for body in links if not has_copied_annotations(body["metadata"]))
+    for body in (owner, *between, *(member.pod for member in members)):
         if (until := marks.snoozed_until(body, now_ms)) is not None:
             name = body["metadata"]["name"]
             yield Veto("snoozed", f"{name} is snoozed until {until[:64] or 'further notice'}.")
@@ -170,9 +166,9 @@ def _budget_vetoes(budgets: list[Json], ours: list[Json], healthy: list[Json]) -
     """A budget's status lags, so two stops in a row could both spend it. Count the pods too."""
     for budget in budgets:
         selector, status = budget["spec"].get("selector"), budget.get("status") or {}
-        if not (lost := sum(selects(selector, _labels(pod)) for pod in ours)):
+        if not (lost := sum(_selects(selector, _labels(pod)) for pod in ours)):
             continue
-        covered = sum(selects(selector, labels) for labels in healthy)
+        covered = sum(_selects(selector, labels) for labels in healthy)
         spare = min(status.get("disruptionsAllowed", 0), covered - status.get("desiredHealthy", 0))
         current = status.get("observedGeneration") == budget["metadata"].get("generation")
         if lost > (allowed := max(0, spare) if current else 0):

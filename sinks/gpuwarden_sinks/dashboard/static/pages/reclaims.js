@@ -16,7 +16,7 @@ export async function reclaims(_, { at_ms: nowMs }) {
     p.twoLines(p.workloadAnchor(cluster, workload), [workload.kind, team].filter(Boolean).join(" · "));
   const waiting = (r) => ({
     key: r.id,
-    cells: [who(r), gpus(r), f.hourly(r.cost_usd_per_hour), r.due_at_ms > nowMs ? `in ${f.duration(r.due_at_ms - nowMs)}` : "now"],
+    cells: [who(r), gpus(r), cost(r), r.due_at_ms > nowMs ? `in ${f.duration(r.due_at_ms - nowMs)}` : "now"],
   });
   const past = (r) => ({
     key: r.id,
@@ -52,6 +52,7 @@ export async function reclaims(_, { at_ms: nowMs }) {
 }
 
 const gpus = (reclaim) => String(Number(reclaim.gpus.toFixed(2)));
+const cost = ({ cost_usd_per_hour: usd, unpriced_gpus }) => (usd != null && unpriced_gpus ? "at least " : "") + f.hourly(usd);
 
 function headline({ mode, breaker, announced }, nowMs) {
   const tripped = breaker.tripped_at_ms != null;
