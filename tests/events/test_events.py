@@ -11,44 +11,19 @@ from gpuwarden_schemas._internal.kubernetes import KubernetesSettings
 from gpuwarden_sinks.events.objects import ANNOTATION
 from gpuwarden_sinks.events.parts import build
 from gpuwarden_sinks.events.settings import EventSettings
+from tests.support.chart import chart_account
 from tests.support.manifests import gpu_deployment, gpu_pod
-from tests.support.processes import eventually, free_port
 from tests.support.processes import eventually_async as until
+from tests.support.processes import free_port
 from tests.support.sinks import Server, finding
-
-RBAC = "/apis/rbac.authorization.k8s.io/v1"
-RULES = [
-    {"apiGroups": ["events.k8s.io"], "resources": ["events"], "verbs": ["create"]},
-    {"apiGroups": [""], "resources": ["pods", "nodes"], "verbs": ["get"]},
-    {"apiGroups": [""], "resources": ["pods"], "verbs": ["patch"]},
-]
 
 
 class Cluster:
-    """The server has only the rights that the manual lists."""
+    """The server has the rights that the chart gives it under `settings`."""
 
-    def __init__(self, kubernetes, namespace, folder):
+    def __init__(self, kubernetes, namespace, folder, **settings):
         self.api, self.namespace, self.folder = kubernetes, namespace, folder
-        self.kubeconfig = kubernetes.kubeconfig_for(namespace, "server")
-
-    def grant(self, rules):
-        name = self.namespace
-        self.api.request(
-            "POST", f"{RBAC}/clusterroles", {"metadata": {"name": name}, "rules": rules}
-        )
-        binding = {
-            "metadata": {"name": name},
-            "roleRef": {"kind": "ClusterRole", "name": name},
-            "subjects": [{"kind": "ServiceAccount", "name": "server", "namespace": name}],
-        }
-        self.api.request("POST", f"{RBAC}/clusterrolebindings", binding)
-        asked = {"group": "events.k8s.io", "resource": "events", "verb": "create"}
-        review = {
-            "spec": {"user": f"system:serviceaccount:{name}:server", "resourceAttributes": asked}
-        }
-        path = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
-        eventually(lambda: self.api.request("POST", path, review).json()["status"]["allowed"])
-        return self
+        self.kubeconfig = chart_account(kubernetes, "server", **settings)
 
     def serve(self, *findings, folder=None, **options):
         reach = KubernetesSettings(kubeconfig=str(self.kubeconfig))
@@ -80,7 +55,7 @@ class Cluster:
 
 @pytest.fixture
 def cluster(kubernetes, namespace, tmp_path):
-    return Cluster(kubernetes, namespace, tmp_path).grant(RULES)
+    return Cluster(kubernetes, namespace, tmp_path)
 
 
 async def drained(server):
@@ -228,7 +203,7 @@ async def test_it_catches_up_after_the_api_was_away(cluster, tmp_path):
 async def test_a_missing_right_is_named_and_stops_nothing_else(
     kubernetes, namespace, tmp_path, caplog
 ):
-    cluster = Cluster(kubernetes, namespace, tmp_path).grant(RULES[:2])
+    cluster = Cluster(kubernetes, namespace, tmp_path, events={"annotate_pods": False})
     pods = [cluster.pod("a"), cluster.pod("b")]
     async with cluster.serve(*(finding("idle", gpu=n, holder=p) for n, p in enumerate(pods))):
         await until(lambda: all(cluster.events(pod.uid) for pod in pods))

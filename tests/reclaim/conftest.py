@@ -1,40 +1,18 @@
 import pytest
 
-from gpuwarden_sinks.reclaim.owners import BUILT_IN
 from tests.reclaim.world import OPT_IN, World
+from tests.support.chart import chart_account
 from tests.support.manifests import gpu_deployment, pod_template
 
 LEASE = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/gpuwarden-reclaim"
-_RBAC = "/apis/rbac.authorization.k8s.io/v1"
-
-
-def _rule(group, resource, *verbs, **more):
-    return {"apiGroups": [group], "resources": [resource], "verbs": verbs, **more}
 
 
 @pytest.fixture(scope="session")
 def reclaimer_kubeconfig(kubernetes):
-    """The one source of the reclaimer's credentials, with only the rights that the docs list."""
-    everywhere = [
-        _rule("", "pods", "get", "list", "patch"),
-        _rule("", "pods/eviction", "create"),
-        _rule("policy", "poddisruptionbudgets", "list"),
-        _rule("events.k8s.io", "events", "create"),
-        *(_rule(k.api_version.split("/")[0], k.plural, "get", "patch") for k in BUILT_IN),
-        _rule("test.gpuwarden.io", "trainers", "get", "patch"),
-    ]
-    name = "gpuwarden-reclaim"
-    lease = _rule("coordination.k8s.io", "leases", "get", "create", "update", resourceNames=[name])
-    account = {"kind": "ServiceAccount", "name": name, "namespace": "default"}
-    metadata = {"metadata": {"name": name}}
-    for path, kind, rules in (
-        (f"{_RBAC}/clusterrole", "ClusterRole", everywhere),
-        (f"{_RBAC}/namespaces/kube-system/role", "Role", [lease]),
-    ):
-        binding = {"subjects": [account], "roleRef": {"kind": kind, "name": name}}
-        assert kubernetes.request("POST", f"{path}s", metadata | {"rules": rules}).status == 201
-        assert kubernetes.request("POST", f"{path}bindings", metadata | binding).status == 201
-    return kubernetes.kubeconfig_for("default", name)
+    """The one source of the reclaimer's credentials: the chart's own ServiceAccount."""
+    trainer = {"api_version": "test.gpuwarden.io/v1", "kind": "Trainer", "plural": "trainers"}
+    owners = [trainer | {"field": "spec.state", "value": "off"}]
+    return chart_account(kubernetes, "server", reclaim={"mode": "enforce", "owners": owners})
 
 
 @pytest.fixture
