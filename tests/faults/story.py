@@ -26,6 +26,7 @@ from gpuwarden_sinks.history.questions import ExportQuestion
 from gpuwarden_sinks.history.scope import Scope
 from gpuwarden_sinks.history.settings import HistorySettings
 from gpuwarden_stream.engine.settings import Rules
+from tests.support.messages import gpu, pod, sample
 from tests.support.stack import metric
 
 HOUR_MS = 3_600_000
@@ -41,9 +42,18 @@ def steps(seed):
     """Return each minute's messages. Pods and nodes come and go, and every trouble begins."""
     simulator = Simulator(END_MS, gpus=132, seed=seed, churn=True)
     return [
-        [message for message in simulator.step(at_ms, STEP_MS) if not isinstance(message, Demand)]
-        for at_ms in range(END_MS - 3 * HOUR_MS, END_MS, STEP_MS)
+        [
+            *(m for m in simulator.step(at_ms, STEP_MS) if not isinstance(m, Demand)),
+            _hog(at_ms, minute),
+        ]
+        for minute, at_ms in enumerate(range(END_MS - 3 * HOUR_MS, END_MS, STEP_MS))
     ]
+
+
+def _hog(at_ms, minute):
+    """Whatever the seed, an alert comes and goes every half hour."""
+    hog = gpu(0.0, pod(f"hog-{minute // 30}"), memory_used_mib=1144)
+    return sample(at_ms, [hog], "hogs", interval_ms=STEP_MS)
 
 
 class Undisturbed:
