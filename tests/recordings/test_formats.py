@@ -98,9 +98,14 @@ def test_every_generation_of_names_gives_the_same_sample():
     assert others == [first, first]
 
 
-@pytest.mark.parametrize(("value", "percent"), [(0.87, 87), (87, 87), (0, 0)])
-def test_a_util_ratio_on_its_own_is_told_by_its_fraction(value, percent):
+@pytest.mark.parametrize(("value", "percent"), [(0.87, 87), (87, 87), (0, 0), (1, 100), (1.3, 100)])
+def test_a_util_ratio_on_its_own_never_makes_a_full_gpu_idle(value, percent):
     assert gpus(series("DEV_GPU_UTIL_RATIO", value))[0].gpu_util_percent == percent
+
+
+def test_two_gibibytes_are_no_sentinel():
+    (gpu,) = gpus(series("DEV_FB_USED_BYTES", 2**31), series("DEV_FB_CAPACITY_BYTES", 2**31))
+    assert (gpu.memory_used_mib, gpu.memory_total_mib) == (2048, 2048)
 
 
 def test_empty_memory_in_bytes_shows_that_nobody_holds_a_gpu():

@@ -30,6 +30,8 @@ class Scale:
         """Tell whether the value is one of DCGM's ways to say that there is none."""
         if value != value or value >= _WIDE_BLANK or (value == 0 and self.zero_is_missing):
             return True
+        if self.unit == "B":
+            return False  # Memory in bytes is never an int32, and 2 GiB would pass for its blank.
         if self.high > _INT32_BLANK:
             # Energy and byte rates really pass the int32 blank: only its own values are blank.
             return _INT32_BLANK <= value <= 2**31
@@ -150,18 +152,19 @@ FIELDS: Final = (
     _field(396, "row_remap_pending", FLAG, "RRP", "DEV_ROW_REMAP_PENDING"),
 )  # fmt: skip
 
-_BYTES: Final = Scale("", 2**46)
+_BYTES: Final = Scale("B", 2**46)
 # dcgm-exporter 4.9 and later name their units, which are new. `in_usual_units` converts them.
 _RESCALED: Final = (
     ("DEV_FB_USED_BYTES", _BYTES, "memory_used_mib", 2**-20),
     ("DEV_FB_FREE_BYTES", _BYTES, "memory_free_mib", 2**-20),
     ("DEV_FB_RESERVED_BYTES", _BYTES, "memory_reserved_mib", 2**-20),
-    ("DEV_FB_CAPACITY_BYTES", Scale("", 2**46, zero_is_missing=True), "memory_total_mib", 2**-20),
+    ("DEV_FB_CAPACITY_BYTES", Scale("B", 2**46, zero_is_missing=True), "memory_total_mib", 2**-20),
     ("DEV_GPU_ENERGY_JOULES_TOTAL", ENERGY, "energy_millijoules", 1000),
     ("DEV_ENC_UTIL_RATIO", RATIO, "encoder_percent", 100),
     ("DEV_DEC_UTIL_RATIO", RATIO, "decoder_percent", 100),
 )
-# The same name is a whole percentage in DCGM 4.6, and a true ratio afterwards.
+# The same name is a whole percentage in DCGM 4.6, and afterwards a ratio, which a pod's
+# processes may add up to more than 1.
 _EITHER_UTIL: Final = "DEV_GPU_UTIL_RATIO"
 RESCALED_FIELDS: Final = (
     *(_field(0, name, scale, "", name) for name, scale, _, _ in _RESCALED),
@@ -176,7 +179,8 @@ def in_usual_units(readings: Readings) -> Readings:
         return readings
     usual = {key: readings[name] * by for name, _, key, by in _RESCALED if name in readings}
     if (util := readings.get(_EITHER_UTIL)) is not None:
-        is_ratio = bool(usual) or (util < 1 and util != 0)
+        # A lone 1 may be either. Taken for 1%, it would make the busiest GPU idle.
+        is_ratio = bool(usual) or util < 2
         usual["gpu_util_percent"] = min(util, 1) * 100 if is_ratio else util
     return usual | readings
 
