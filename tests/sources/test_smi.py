@@ -24,6 +24,23 @@ async def test_processes_minor_numbers_and_mig_names(gpus, source):
     assert instances == [(gpus.mig_uuid(1, 2), 0), (gpus.mig_uuid(1, 9), 1)]
 
 
+async def test_minor_numbers_come_although_the_first_report_failed(gpus, source):
+    gpus.configure(smi_refuses="-q")
+    assert (await source.read()).minors == {}
+    gpus.configure(smi_refuses=None)
+
+    await until(source, lambda reading: reading.minors.keys() == set(gpus.uuids))
+
+
+async def test_mig_names_come_although_the_first_listing_failed(gpus, source):
+    gpus.mig(0, {2: "3g.40gb"})
+    gpus.configure(smi_refuses="-L")
+    assert (await source.read()).gpus[0].instances[0].uuid == ""
+    gpus.configure(smi_refuses=None)
+
+    await until(source, lambda reading: reading.gpus[0].instances[0].uuid == gpus.mig_uuid(0, 2))
+
+
 async def test_a_usual_read_runs_it_twice(gpus, source):
     await source.read()
     runs = len(gpus.runs())
@@ -96,8 +113,8 @@ async def test_a_hung_gpu_is_set_aside_so_that_the_others_report(gpus, source):
         (False, False),
         (False, True),
     ]
-    queries_of_all = len(gpus.runs("--query-gpu")) - len(gpus.runs("--query-gpu", " -i "))
+    queries_of_all = set(gpus.runs("--query-gpu")) - set(gpus.runs("--query-gpu", " -i "))
     assert has_readings((await source.read()).gpus[1])
-    assert len(gpus.runs("--query-gpu")) - len(gpus.runs("--query-gpu", " -i ")) == queries_of_all
+    assert set(gpus.runs("--query-gpu")) - set(gpus.runs("--query-gpu", " -i ")) == queries_of_all
     gpus.heal(0)
     await until(source, lambda reading: has_readings(reading.gpus[0]))

@@ -56,6 +56,7 @@ class SmiSource:
         self._suspects: dict[str, asyncio.Task[_Answer]] = {}
         self._lost: set[str] = set()
         self._details: dict[str, Details] = {}
+        self._tried: set[str] = set()
         self._mig_names: MigNames = {}
         self._remapped: dict[str, Readings] = {}
         self._reads = 0
@@ -218,15 +219,18 @@ class SmiSource:
     async def _describe(self, rows: dict[str, SmiRow], only: Sequence[str]) -> dict[str, Details]:
         """The full report is slow, so without MIG it is read only for a new GPU's minor number."""
         mig = [uuid for uuid, row in rows.items() if row.mig_enabled]
-        new = rows.keys() - self._details.keys()
+        again = self._reads % _SLOW_EVERY_READS == 0  # What failed once must not stay unknown.
+        new = rows.keys() - (self._details.keys() if again else self._tried)
+        self._tried = set(rows)
         if not mig and not new:
             return {}
         text = await self._try(["-q", "-x"], only if new else mig) or ""
         described = parse_report(text, self._mig_names, self._dropped)
-        if any(_shape(self._details.get(uuid)) != _shape(described[uuid]) for uuid in described):
+        reshaped = (_shape(self._details.get(u)) != _shape(described[u]) for u in described)
+        if (mig and again) or any(reshaped):
             self._mig_names = parse_listing(await self._try(["-L"], []) or "")
             described = parse_report(text, self._mig_names, Dropped())
-        kept = {uuid: self._details.get(uuid, Details(None)) for uuid in self._known}
+        kept = {uuid: details for uuid, details in self._details.items() if uuid in self._known}
         self._details = kept | described
         return described
 

@@ -38,6 +38,7 @@ class Gpus:
             "old": False,
             "nvml_error": 0,
             "smi_fails": False,
+            "smi_refuses": None,
             "dcgm_fails": False,
             "dcgm_silent": False,
             "dcgm_refuses": {},

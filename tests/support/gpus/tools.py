@@ -52,7 +52,7 @@ def smi(arguments):
     state = load()
     identity = ["index", "uuid", "name", "pci.bus_id", "mig.mode.current"]
     fields = [f for f in (*identity, *SMI_FIELDS) if not (state["old"] and f.startswith(SMI_NEWER))]
-    if state["smi_fails"]:
+    if state["smi_fails"] or state["smi_refuses"] in arguments:
         fail(9, "NVIDIA-SMI has failed because it couldn't communicate with the NVIDIA driver.")
     query, _, names = arguments[0].partition("=")
     if query == "--help-query-gpu":
