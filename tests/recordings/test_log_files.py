@@ -115,6 +115,33 @@ def test_a_gpu_that_the_driver_calls_lost_is_critical(tmp_path):
     assert column(replay(path), "health") == ["OK", "CRIT"]
 
 
+def test_a_gpu_that_vanishes_while_the_others_report_is_critical(tmp_path):
+    report = replay(write(tmp_path, HEADER + "".join(ROWS[:42] + ROWS[42::2])))
+    assert column(report, "health") == ["OK", "CRIT"]
+
+
+NOT_VANISHED = {
+    "a logger for each GPU": ["".join(ROWS[1:42:2] + ROWS[::2])],
+    "a later job with fewer GPUs": ["".join(ROWS[:20] + ROWS[42::2])],
+    "the next job's file": ["".join(ROWS[:42]), "".join(ROWS[42::2])],
+    "broken rows": ["".join(ROWS[:42]) + "".join(ROWS[42:]).replace("80 %", "8O %")],
+}
+
+
+@pytest.mark.parametrize("logs", NOT_VANISHED.values(), ids=NOT_VANISHED)
+def test_a_gpu_that_was_only_left_out_of_a_log_is_not_critical(tmp_path, logs):
+    texts = [HEADER.replace("index", "uuid") + re.sub(r", (\d),", r", GPU-\1,", t) for t in logs]
+    report = replay(*(write(tmp_path, text, f"log{n}") for n, text in enumerate(texts)))
+    assert "health" not in column(report, "kind", "findings")
+
+
+def test_a_node_price_is_not_divided_among_the_gpus_that_happen_to_be_logged(tmp_path):
+    prices = write(tmp_path, '[[node]]\nname = "recorded-host"\nusd_per_hour = 80', "prices.toml")
+    config = write(tmp_path, f'prices.file = "{prices}"', "settings.toml")
+    log = write(tmp_path, HEADER + "".join(ROWS[:42] + ROWS[42::2]))
+    assert replay(log, "--config", config)["totals"]["idle_cost_usd"] is None
+
+
 def test_unified_memory_is_judged_by_utilization(tmp_path):
     report = replay(write(tmp_path, re.sub(r"\d+ MiB", "[N/A]", CLEAN)))
     assert column(report, "verdict") == ["idle", "busy"]

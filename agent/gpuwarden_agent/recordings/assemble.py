@@ -10,15 +10,15 @@ from msgspec.structs import replace
 
 from gpuwarden_agent.formats.exporter import Scrape, Series
 from gpuwarden_agent.formats.fields import Readings
-from gpuwarden_agent.recordings.context import UNNAMED_NODE, Context, Row
+from gpuwarden_agent.recordings.context import SPREAD_MS, STRETCH, UNNAMED_NODE, Context, Row
 from gpuwarden_schemas import GpuSample, NodeSample
 from gpuwarden_schemas._base import GPUS_PER_NODE_MAX
 from gpuwarden_schemas._internal.text import duration
 
 EXPORTER: Final = "exporter"
 
-_SPREAD_MS: Final = 2000
-"""A tool takes its time from GPU to GPU, so the rows of one round may lie this far apart."""
+_STALL_MS: Final = 60_000
+"""nvidia-smi may stall this long as a GPU fails. After a longer gap, it may be another loop."""
 _LABELS_AWAY_MS: Final = 120_000
 _GAPS_KEPT: Final = 16
 _LOOKAHEAD_SAMPLES: Final = 50_000
@@ -35,6 +35,7 @@ class _Round:
     at_ms: int
     last_ms: int
     scrape: Scrape
+    stretches: dict[str, float | None] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -43,6 +44,7 @@ class _Node:
     at_ms: int | None = None
     named_at_ms: int | None = None
     listed: list[GpuSample] = field(default_factory=list)
+    stretches: dict[str, float | None] = field(default_factory=dict)
 
 
 def assemble(rows: Iterable[Row], source: str, context: Context) -> Iterator[NodeSample]:
@@ -63,8 +65,10 @@ def assemble(rows: Iterable[Row], source: str, context: Context) -> Iterator[Nod
             node.gaps_ms.append(round_.at_ms - node.at_ms)
         node.at_ms = round_.at_ms
         gpus = round_.scrape.gpus()
+        interval_ms = min(_usual(node.gaps_ms), most_ms)
+        lists_all = False
         if source != EXPORTER:
-            gpus = _with_absent(gpus, node)
+            gpus, lists_all = _with_absent(gpus, node), _lists_all(round_, node, interval_ms)
         elif round_.scrape.names_holders:
             names_holders, node.named_at_ms = True, round_.at_ms
         elif names_holders and not _lately_named(node, round_.at_ms):
@@ -73,9 +77,10 @@ def assemble(rows: Iterable[Row], source: str, context: Context) -> Iterator[Nod
             cluster=round_.node[0] or context.cluster,
             node=round_.node[1] or UNNAMED_NODE,
             at_ms=round_.at_ms,
-            interval_ms=min(_usual(node.gaps_ms), most_ms),
+            interval_ms=interval_ms,
             source=source,
             gpus=tuple(gpus),
+            lists_all_gpus=lists_all,
         )
 
 
@@ -83,7 +88,7 @@ def _rounds(rows: Iterable[Row], by_metric: bool, context: Context) -> Iterator[
     waiting: deque[_Round] = deque()
     latest: dict[_NodeKey, _Round] = {}
     for at_ms, series, readings in rows:
-        while waiting and at_ms - waiting[0].at_ms > _SPREAD_MS:
+        while waiting and at_ms - waiting[0].at_ms > SPREAD_MS:
             yield waiting.popleft()
         key = series.cluster, series.node
         round_ = latest.get(key)
@@ -93,6 +98,8 @@ def _rounds(rows: Iterable[Row], by_metric: bool, context: Context) -> Iterator[
             round_ = latest[key] = _Round(key, at_ms, at_ms, Scrape(context.dropped))
             waiting.append(round_)
         round_.last_ms = at_ms
+        if not by_metric:
+            round_.stretches[series.uuid] = readings.pop(STRETCH, None)
         round_.scrape.merge(series, readings)
     yield from waiting
 
@@ -100,7 +107,7 @@ def _rounds(rows: Iterable[Row], by_metric: bool, context: Context) -> Iterator[
 def _is_over(
     round_: _Round, at_ms: int, series: Series, readings: Readings, by_metric: bool
 ) -> bool:
-    if at_ms - round_.at_ms > _SPREAD_MS:
+    if at_ms - round_.at_ms > SPREAD_MS:
         return True
     held = round_.scrape.readings_of(series)
     return held is not None and not (by_metric and held.keys().isdisjoint(readings))
@@ -136,6 +143,18 @@ def _with_no_holder(gpu: GpuSample) -> GpuSample:
     if gpu.instances:
         return replace(gpu, instances=tuple(replace(mig, holders=()) for mig in gpu.instances))
     return replace(gpu, holders=())
+
+
+def _lists_all(round_: _Round, node: _Node, interval_ms: int) -> bool:
+    """Tell whether every absent GPU dropped out of a loop that still writes.
+
+    A log may be of any choice of GPUs, so absence from another loop means nothing.
+    """
+    if node.gaps_ms[-1] > max(3 * interval_ms, _STALL_MS):
+        node.stretches = dict.fromkeys(node.stretches)
+    node.stretches |= round_.stretches
+    stretches = set(node.stretches.values())
+    return len(stretches) == 1 and None not in stretches
 
 
 def _with_absent(gpus: list[GpuSample], node: _Node) -> list[GpuSample]:

@@ -1,6 +1,7 @@
 """Where the readers of files put what they read, until all of it can be replayed in order."""
 
 import heapq
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Self
@@ -18,6 +19,7 @@ class Shelf:
         self.dated: defaultdict[str, RowSpool] = defaultdict(RowSpool)
         self.undated: defaultdict[str, RowSpool] = defaultdict(RowSpool)
         self.messages = Spool()
+        self.stretches = itertools.count()
         self._context = context
 
     def __enter__(self) -> Self:

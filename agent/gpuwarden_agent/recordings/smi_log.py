@@ -8,6 +8,7 @@ from typing import Final, NamedTuple
 from gpuwarden_agent.formats.exporter import LOST, Series
 from gpuwarden_agent.formats.samples import bounded
 from gpuwarden_agent.formats.smi import SmiRow, is_missing
+from gpuwarden_agent.recordings.context import SPREAD_MS, STRETCH
 from gpuwarden_agent.recordings.csv_order import Order, order_by_times
 from gpuwarden_agent.recordings.csv_table import Table
 from gpuwarden_agent.recordings.shelf import Shelf
@@ -52,7 +53,12 @@ class SmiLog:
         rounds = Rounds(self._text, remedy)
         latest_ms: dict[Series, int] = {}
         entries = self._entries()
+        stretch, before_ms = next(shelf.stretches), 0
         for entry in entries if self._table.names_gpus else self._numbered(entries):
+            # Time runs back where logs were joined, and a broken row has no time at all.
+            if entry.at_ms < before_ms - SPREAD_MS:
+                stretch = next(shelf.stretches)
+            before_ms = entry.at_ms
             if (row := entry.row) is None:
                 continue
             if (series := self._series(row, entry.host)) is None:
@@ -63,7 +69,11 @@ class SmiLog:
                 self._text.skip(entry.line, "it repeats the time of the GPU's row before")
                 continue
             latest_ms[series] = at_ms
-            spool.add_row(at_ms, series, row.readings | {LOST: 1} if row.lost else row.readings)
+            if row.lost:
+                row.readings[LOST] = 1
+            if self._dated and self._table.names_gpus:
+                row.readings[STRETCH] = stretch
+            spool.add_row(at_ms, series, row.readings)
         if not latest_ms:
             given = "--columns" if self._context.columns else "the header"
             raise self._text.nothing_read(f"Check that there are rows, and that {given} fits them")

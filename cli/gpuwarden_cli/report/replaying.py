@@ -29,7 +29,10 @@ def priced(
     for message, broker_ms in deliveries:
         if isinstance(message, NodeSample):
             if prices:
-                message = prices.priced(message)
+                # A log may be of only some GPUs, so only an agent's list can divide a node's price.
+                whole = message.lists_all_gpus and bool(message.agent_id)
+                gpus = prices.priced(replace(message, lists_all_gpus=whole)).gpus
+                message = replace(message, gpus=gpus)
             else:
                 for gpu in message.gpus:
                     gpu.price_usd_per_hour = price or None
