@@ -55,7 +55,7 @@ async def server(serve):
 async def test_the_live_form(server, capsys):
     await asyncio.to_thread(command, server=server.url)
     shown = " ".join(capsys.readouterr().out.split())
-    assert "H100 13 of 16 7 1: 0%, 2: 8%, 8: 100% 13 ($26.00/h) 15 min" in shown
+    assert "H100 13 of 16 7 1:0%, 2:8%, 8:100% 13 ($26.00/h) 15 min" in shown
     assert "n0 H100 i....... 7" in shown
     assert "Deployment ml/[red]train 8 nvidia.com/gpu 15 min stranded To open n0" in shown
 

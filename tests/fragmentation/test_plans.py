@@ -7,7 +7,7 @@ from hypothesis import event, given, settings
 from hypothesis import strategies as st
 
 from gpuwarden_schemas import Taint
-from gpuwarden_sinks.fragmentation.plans import unblocking_workloads
+from gpuwarden_sinks.fragmentation.plans import unblocking_in
 from tests.support.gaps import Scene, selecting
 
 NO_WAY = "Reclaiming idle workloads and moving small restartable pods to free GPUs opens no node."
@@ -56,18 +56,18 @@ def test_a_pod_moves_to_the_tightest_gap_that_it_may_use():
 )
 def test_a_workload_with_any_gpu_in_doubt_is_not_offered(doubt):
     scene = Scene().nodes("i...", "ibbb").wait("train", 4)
-    assert unblocking_workloads(scene.fleet) == {("default", "ml/Deployment/i")}
+    assert unblocking_in(scene.analysis().supplies) == {("default", "ml/Deployment/i")}
     doubt(scene)
     assert advice(scene)[0] == NO_WAY
-    assert unblocking_workloads(scene.fleet) == set()
+    assert unblocking_in(scene.analysis().supplies) == set()
 
 
 def test_the_reclaimer_is_told_only_of_what_it_can_finish():
     scene = Scene(reapable="jk").nodes("i...", "jj..", "km..", restartable="m").wait("train", 4)
     assert advice(scene) == ["To open n0: reclaim idle Deployment ml/i."]
-    assert unblocking_workloads(scene.fleet) == {("default", "ml/Deployment/j")}
+    assert unblocking_in(scene.analysis().supplies) == {("default", "ml/Deployment/j")}
     scene.now_ms += 600_000
-    assert unblocking_workloads(scene.fleet) == set()
+    assert unblocking_in(scene.analysis().supplies) == set()
 
 
 def test_nothing_is_promised_twice_and_each_workload_has_its_turn():

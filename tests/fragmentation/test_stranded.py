@@ -40,6 +40,11 @@ def test_it_opens_after_ten_minutes_and_says_what_to_do(scene):
     )
 
 
+def test_a_new_wording_has_its_plan_too(scene):
+    [finding] = scene.wait("train", 8).run(6)
+    assert "waited 20 min" in finding.summary and "reclaim idle" in finding.summary
+
+
 def test_a_full_cluster_is_not_stranded(scene):
     assert scene.nodes("bbbbb...", "bbbb....").wait("train", 8).run(5) == []
 
@@ -79,6 +84,14 @@ def test_nodes_that_empty_one_by_one_raise_no_alarm(scene):
     scene.nodes("....cccc", "....cccc").run(0.3)
     scene.nodes("........").run(1)
     assert scene.records == []
+
+
+def test_one_glimpse_of_gaps_raises_no_alarm_however_seldom_the_fleet_is_measured(scene):
+    scene.nodes("bbbbcccc", "bbbbcccc").wait("train", 8).run(1)
+    scene.now_ms += 50_000
+    assert scene.nodes("....cccc", "....cccc").run(1 / 6) == []
+    scene.now_ms += 50_000
+    assert len(scene.run(1 / 6)) == 1
 
 
 def test_stale_demand_opens_nothing_and_keeps_nothing_open(scene):

@@ -2,9 +2,18 @@
 
 import heapq
 from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
-from gpuwarden_sinks.fragmentation.answers import Fragmentation, NodeMap, Slot, Waiting
+from gpuwarden_sinks.fragmentation.answers import (
+    Fragmentation,
+    Hold,
+    ModelMeasure,
+    NodeMap,
+    Slot,
+    Waiting,
+)
 from gpuwarden_sinks.fragmentation.measures import SIZES_MAX, Size, measure, scattered_shelves
 from gpuwarden_sinks.fragmentation.plans import Planner
 from gpuwarden_sinks.fragmentation.settings import FragmentationSettings
@@ -24,12 +33,49 @@ class Queued(NamedTuple):
     model: str
 
 
-class Analysis(NamedTuple):
-    """`queue` has every request that was judged, and the answer only the first."""
+@dataclass
+class Analysis:
+    """`queue` has every request that was judged.
 
-    answer: Fragmentation
-    queue: list[Queued]
+    Plans and the map are most of the work, so they are made only when something needs them.
+    """
+
+    at_ms: int
     supplies: list[Supply]
+    models: list[ModelMeasure]
+    queue: list[Queued]
+    scattered: set[Shelf]
+    move_gpus_max: int
+    holds: list[Hold] = field(default_factory=list)
+    _planned: bool = False
+
+    def add_plans(self) -> None:
+        """Give the requests in `queue` their plans."""
+        if self._planned:
+            return
+        first = 0
+        for supply in self.supplies:
+            for place, plan in Planner(supply, self.move_gpus_max).plans().items():
+                self.queue[first + place].waiting.plan = plan
+            first += len(supply.asks)
+        self._planned = True
+
+    @cached_property
+    def answer(self) -> Fragmentation:
+        self.add_plans()
+        shown = _shown([queued.waiting for queued in self.queue])
+        unjudged = sum(supply.omitted for supply in self.supplies)
+        nodes, nodes_omitted = _map(self.supplies, self.scattered)
+        return Fragmentation(
+            at_ms=self.at_ms,
+            models=self.models,
+            waiting=shown,
+            waiting_omitted=len(self.queue) - len(shown) + unjudged,
+            nodes=nodes,
+            nodes_omitted=nodes_omitted,
+            without_demand=[s.cluster for s in self.supplies if s.demand is None and s.shelves],
+            holds=self.holds,
+        )
 
 
 class Analyst:
@@ -43,7 +89,8 @@ class Analyst:
         supplies = snapshot.supplies()
         earlier, self._seen_at_ms = self._seen_at_ms, {}
         horizon_ms = snapshot.at_ms - _SIZE_KEPT_MS
-        models, queue = [], []
+        models: list[ModelMeasure] = []
+        queue: list[Queued] = []
         scattered: set[Shelf] = set()
         for supply in supplies:
             scattered |= scattered_shelves(supply)
@@ -57,30 +104,9 @@ class Analyst:
                 for model, sizes in seen.items()
             }
             models += measures
-            queue += self._queue(supply)
-        shown = _shown([queued.waiting for queued in queue])
-        unjudged = sum(supply.omitted for supply in supplies)
-        nodes, nodes_omitted = _map(supplies, scattered)
-        answer = Fragmentation(
-            at_ms=snapshot.at_ms,
-            models=models,
-            waiting=shown,
-            waiting_omitted=len(queue) - len(shown) + unjudged,
-            nodes=nodes,
-            nodes_omitted=nodes_omitted,
-            without_demand=[s.cluster for s in supplies if s.demand is None and s.shelves],
-            holds=[],
-        )
-        return Analysis(answer, queue, supplies)
-
-    def _queue(self, supply: Supply) -> list[Queued]:
-        plans = Planner(supply, self._settings.move_gpus_max).plans()
-        queue = []
-        for place, ask in enumerate(supply.asks):
-            waiting = _waiting(supply.cluster, ask)
-            waiting.plan = plans.get(place)
-            queue.append(Queued(waiting, ask.fit.models[0] if len(ask.fit.models) == 1 else ""))
-        return queue
+            queue += (_queued(supply.cluster, ask) for ask in supply.asks)
+        move_gpus_max = self._settings.move_gpus_max
+        return Analysis(snapshot.at_ms, supplies, models, queue, scattered, move_gpus_max)
 
 
 def _recent(now: list[Size], before: dict[Size, int], at_ms: int) -> dict[Size, int]:
@@ -96,9 +122,9 @@ def _shown(queue: list[Waiting]) -> list[Waiting]:
     return [queue[place] for place in sorted(places[:WAITING_SHOWN])]
 
 
-def _waiting(cluster: str, ask: Ask) -> Waiting:
+def _queued(cluster: str, ask: Ask) -> Queued:
     request = ask.request
-    return Waiting(
+    waiting = Waiting(
         cluster=cluster,
         holder=request.holder,
         workload=request.workload,
@@ -112,6 +138,7 @@ def _waiting(cluster: str, ask: Ask) -> Waiting:
         largest_block=ask.fit.largest_block,
         plan=None,
     )
+    return Queued(waiting, ask.fit.models[0] if len(ask.fit.models) == 1 else "")
 
 
 def _map(supplies: list[Supply], scattered: set[Shelf]) -> tuple[list[NodeMap], int]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from gpuwarden_sinks.fragmentation.answers import Fragmentation, ModelMeasure
+from gpuwarden_sinks.fragmentation.answers import ModelMeasure
 
 # Model names come from the nodes, so their number needs a bound.
 _MODELS_MAX = 256
@@ -42,12 +42,11 @@ _BY_MODEL: tuple[tuple[str, str, Callable[[ModelMeasure], float | None]], ...] =
 class Gauges(Collector):
     """An unknown value has no series."""
 
-    def __init__(self, latest: Callable[[], Fragmentation | None]) -> None:
+    def __init__(self, latest: Callable[[], list[ModelMeasure]]) -> None:
         self._latest = latest
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        answer = self._latest()
-        models = sorted(answer.models, key=lambda m: -m.devices)[:_MODELS_MAX] if answer else []
+        models = sorted(self._latest(), key=lambda m: -m.devices)[:_MODELS_MAX]
         stranded = GaugeMetricFamily(
             "gpuwarden_stranded_ratio",
             "Share of the free devices that requests of this size cannot use.",

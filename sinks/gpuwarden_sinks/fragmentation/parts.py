@@ -3,12 +3,14 @@
 import asyncio
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar
 
 from aiohttp import web
 
 from gpuwarden_sinks.fleet import Fleet
 from gpuwarden_sinks.fragmentation.analysis import Analysis, Analyst
-from gpuwarden_sinks.fragmentation.answers import Fragmentation, Hold
+from gpuwarden_sinks.fragmentation.answers import Fragmentation, Hold, ModelMeasure
 from gpuwarden_sinks.fragmentation.extender import Extender
 from gpuwarden_sinks.fragmentation.gauges import Gauges
 from gpuwarden_sinks.fragmentation.holds import choose_holds
@@ -20,8 +22,11 @@ from gpuwarden_sinks.fragmentation.supply import Snapshot
 from gpuwarden_sinks.server import Context, Part
 from gpuwarden_sinks.web import json_response
 
-# A fleet so large that an analysis is slow gets fewer of them.
+T = TypeVar("T")
+
+# A fleet so large that an analysis is slow gets fewer of them, and fewer still while nobody asks.
 _REST_PER_WORK = 30
+_REST_PER_WORK_UNASKED = 1000
 _REST_SECONDS_MAX = 60
 _CATCH_UP_POLL_SECONDS = 0.1
 _NODES_PER_TURN = 200
@@ -36,8 +41,13 @@ def stranded_on_tick(fleet: Fleet, settings: FragmentationSettings) -> Callable[
     analyst, findings = Analyst(settings), StrandedFindings(fleet, settings)
 
     def update() -> None:
-        waits = any(demand.requests for demand in fleet.demand.values())
-        findings.update(analyst.analyse(Snapshot(fleet)).queue if waits else [])
+        if not any(demand.requests for demand in fleet.demand.values()):
+            findings.update([], fleet.now_ms())
+            return
+        analysis = analyst.analyse(Snapshot(fleet))
+        if findings.needs_plans(analysis.queue, analysis.at_ms):
+            analysis.add_plans()
+        findings.update(analysis.queue, analysis.at_ms)
 
     return update
 
@@ -51,63 +61,89 @@ class FragmentationPart(Part):
         self._settings = settings
         self._analyst = Analyst(settings)
         self._findings = StrandedFindings(fleet, settings)
-        self._latest: Fragmentation | None = None
+        self._latest: Analysis | None = None
         self._unblocking: set[tuple[str, str]] = set()
-        self._due_at = 0.0
+        self._analysed_at = self._work_seconds = 0.0
         self._turn = asyncio.Lock()
         self._placer: Placer | None = None
         self._routes: list[web.AbstractRouteDef] = [web.get("/api/v1/fragmentation", self._answer)]
         if settings.extender.enabled:
             self._placer = Placer(fleet, context.cluster, settings.extender)
             self._routes += Extender(self._placer, context.registry).routes()
-        context.registry.register(Gauges(lambda: self._latest if fleet.caught_up else None))
+        context.registry.register(Gauges(self._models))
 
     def routes(self) -> Sequence[web.AbstractRouteDef]:
         return self._routes
 
     def unblocking_workloads(self, _: Fleet) -> set[tuple[str, str]]:
-        """Return what `plans.unblocking_workloads` did at the latest analysis, without the wait."""
+        """Return what `plans.unblocking_in` found at the latest analysis."""
         return self._unblocking
 
     async def run(self) -> None:
+        # Holds follow the queue, so the extender counts as someone who is always asking.
+        rest_per_work = _REST_PER_WORK if self._placer else _REST_PER_WORK_UNASKED
         while True:
             if self._fleet.caught_up:
-                await self._current()
-            await asyncio.sleep(max(self._due_at - time.monotonic(), _CATCH_UP_POLL_SECONDS))
+                async with self._turn:
+                    await self._current(rest_per_work)
+            await asyncio.sleep(max(self._due_in(rest_per_work), _CATCH_UP_POLL_SECONDS))
 
     async def _answer(self, _: web.Request) -> web.Response:
         if not self._fleet.caught_up:
             error = "The server is still catching up with the fleet. Ask again in a moment."
             return json_response({"error": error}, status=503)
-        return json_response(await asyncio.shield(self._current()))
+        return json_response(await asyncio.shield(self._full_answer()))
 
-    async def _current(self) -> Fragmentation:
+    async def _full_answer(self) -> Fragmentation:
         async with self._turn:
-            if self._latest is None or time.monotonic() >= self._due_at:
-                self._latest = await self._refresh()
-            return self._latest
+            analysis = await self._current(_REST_PER_WORK)
+            return await self._work(lambda: analysis.answer)
 
-    async def _refresh(self) -> Fragmentation:
+    def _models(self) -> list[ModelMeasure]:
+        return self._latest.models if self._latest and self._fleet.caught_up else []
+
+    def _due_in(self, rest_per_work: float) -> float:
+        rest = min(self._work_seconds * rest_per_work, _REST_SECONDS_MAX)
+        rest = max(rest, self._settings.refresh_seconds)
+        # The first nodes of a new server must not wait a whole round to show.
+        return self._analysed_at + (rest if self._models() else min(rest, 1)) - time.monotonic()
+
+    async def _current(self, rest_per_work: float) -> Analysis:
+        if self._latest is None or self._due_in(rest_per_work) <= 0:
+            self._latest = await self._refresh()
+            self._analysed_at = time.monotonic()
+        return self._latest
+
+    async def _refresh(self) -> Analysis:
         holds = self._placer.holds if self._placer else []
-        # In a thread, so that pages and the scheduler are served meanwhile.
-        analysis, seconds = await asyncio.to_thread(self._analyse, Snapshot(self._fleet), holds)
+        self._work_seconds = 0
+        analysis = await self._work(partial(self._analyse, Snapshot(self._fleet), holds))
+        if self._findings.needs_plans(analysis.queue, analysis.at_ms):
+            await asyncio.to_thread(analysis.add_plans)
         if self._fleet.caught_up:
-            self._findings.update(analysis.queue)
+            self._findings.update(analysis.queue, analysis.at_ms)
         if self._placer:
-            self._placer.holds = analysis.answer.holds
+            self._placer.holds = analysis.holds
             while not self._placer.catch_up(_NODES_PER_TURN):
                 await asyncio.sleep(0)
-        rest = max(self._settings.refresh_seconds, min(seconds * _REST_PER_WORK, _REST_SECONDS_MAX))
-        # The first nodes of a new server must not wait a whole round to show.
-        self._due_at = time.monotonic() + (rest if analysis.answer.models else min(rest, 1))
-        return analysis.answer
+        return analysis
 
-    def _analyse(self, snapshot: Snapshot, holds: list[Hold]) -> tuple[Analysis, float]:
-        began = time.thread_time()
+    async def _work(self, function: Callable[[], T]) -> T:
+        """Run it in a thread, so that pages and the scheduler are served meanwhile."""
+
+        def timed() -> T:
+            began = time.thread_time()
+            result = function()
+            self._work_seconds += time.thread_time() - began
+            return result
+
+        return await asyncio.to_thread(timed)
+
+    def _analyse(self, snapshot: Snapshot, holds: list[Hold]) -> Analysis:
         analysis = self._analyst.analyse(snapshot)
         self._unblocking = unblocking_in(analysis.supplies)
         extender = self._settings.extender
         for supply in analysis.supplies:
             if extender.enabled and supply.cluster == self._cluster:
-                analysis.answer.holds = choose_holds(supply, holds, extender, snapshot.at_ms)
-        return analysis, time.thread_time() - began
+                analysis.holds = choose_holds(supply, holds, extender, snapshot.at_ms)
+        return analysis

@@ -9,11 +9,10 @@ from typing import NamedTuple
 from gpuwarden_schemas import Taint
 from gpuwarden_schemas._internal import selectors
 from gpuwarden_schemas._internal.text import counted, workload_label
-from gpuwarden_sinks.fleet import Fleet
 from gpuwarden_sinks.fragmentation.answers import Plan, Step
 from gpuwarden_sinks.fragmentation.search import Cost, Option, Way, cheapest_way, least_cost
 from gpuwarden_sinks.fragmentation.shelves import Occupant, Shelf
-from gpuwarden_sinks.fragmentation.supply import Ask, Shape, Snapshot, Supply
+from gpuwarden_sinks.fragmentation.supply import Ask, Shape, Supply
 
 PLANS_MAX = 20
 _SEARCHES_MAX = 256
@@ -32,19 +31,11 @@ class _Target(NamedTuple):
     moves: list[Option]
 
 
-def unblocking_workloads(fleet: Fleet) -> set[tuple[str, str]]:
+def unblocking_in(supplies: list[Supply]) -> set[tuple[str, str]]:
     """Return the opted-in idle workloads whose reclaiming would let a waiting request start.
 
-    Each is a cluster and a `Workload.key`. This walks the whole fleet while anything waits, so a
-    server asks `FragmentationPart.unblocking_workloads`, which has the answer ready.
+    Each is a cluster and a `Workload.key`.
     """
-    snapshot = Snapshot(fleet)
-    if not any(demand.requests for demand in snapshot.demand.values()):
-        return set()
-    return unblocking_in(snapshot.supplies())
-
-
-def unblocking_in(supplies: list[Supply]) -> set[tuple[str, str]]:
     return {
         (supply.cluster, step.workload.key)
         for supply in supplies
@@ -121,6 +112,8 @@ class Planner:
         if shelf.shared or shelf.room_for(shape.nvlink) >= shape.size:
             return
         move_max = min(self._move_gpus_max, shape.size - 1)
+        if not move_max and self._idle.keys().isdisjoint(shelf.workloads):
+            return
         leaving = [
             o
             for o in shelf.occupants
@@ -147,18 +140,23 @@ class Planner:
     @cached_property
     def _idle(self) -> dict[str, int]:
         """The workloads whose every device is idle, with their number of devices."""
+        idling = (o for s in self._supply.shelves if "idle" in s.slots for o in s.occupants)
+        candidates = {occupant.workload.key for occupant in idling if self._may_go(occupant)}
         devices: Counter[str] = Counter()
         vetoed = {ask.request.workload.key for ask in self._supply.asks}
         for state in self._supply.unseen:
             vetoed.update(h.workload.key for device in state.devices for h in device.holdings)
             vetoed.update(h.workload.key for h in (state.facts.holders if state.facts else ()))
         for shelf in self._supply.shelves:
-            for occupant in shelf.occupants:
-                if occupant.idle and (occupant.reapable or not self._only_opted_in):
+            for occupant in () if candidates.isdisjoint(shelf.workloads) else shelf.occupants:
+                if self._may_go(occupant):
                     devices[occupant.workload.key] += occupant.devices
                 else:
                     vetoed.add(occupant.workload.key)
         return {key: count for key, count in devices.items() if key not in vetoed}
+
+    def _may_go(self, occupant: Occupant) -> bool:
+        return occupant.idle and (occupant.reapable or not self._only_opted_in)
 
     def _homes_for(
         self, source: Shelf, memo: dict[_Likeness, list[tuple[Shelf, int]]], pod: Occupant

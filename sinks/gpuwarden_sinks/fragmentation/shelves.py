@@ -114,6 +114,12 @@ class Shelf:
         return frozenset(count for holder, count in held.items() if holder.kind != "unknown")
 
     @cached_property
+    def workloads(self) -> frozenset[str]:
+        """The keys of the occupants' workloads, which are far quicker to find than they are."""
+        held = (holding.workload for device in self.devices for holding in device.holdings)
+        return frozenset(w.key for w in {*held, *(claim.workload for claim in self.claims)})
+
+    @cached_property
     def occupants(self) -> list[Occupant]:
         places = defaultdict(list)
         holdings = {}

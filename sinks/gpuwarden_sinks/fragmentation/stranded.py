@@ -11,7 +11,7 @@ from gpuwarden_sinks.fragmentation.settings import FragmentationSettings
 
 # The nodes of a job that has just ended report one by one, which looks like gaps for a moment.
 _SETTLE_MS = 30_000
-# Each new wording is sent on to every sink.
+# Each new wording is sent on to every sink, and needs plans. So all are reworded together.
 _REWORD_MS = 300_000
 
 _Subject = tuple[str, str]
@@ -26,15 +26,23 @@ class StrandedFindings:
         self._grace_ms = settings.grace_seconds * 1000
         self._true_at_ms: dict[_Subject, int] = {}
         self._false_at_ms: dict[_Subject, int] = {}
+        self._updated_at_ms = self._reworded_at_ms = fleet.now_ms()
 
-    def update(self, queue: list[Queued]) -> None:
-        now_ms = self._fleet.now_ms()
-        stranded = self._stranded(queue, now_ms)
-        open_ = {
-            (finding.cluster, finding.workload.key): finding
-            for finding in self._fleet.open.values()
-            if finding.kind == "stranded" and finding.workload
-        }
+    def needs_plans(self, queue: list[Queued], now_ms: int) -> bool:
+        """Tell whether `update` may word a finding, which quotes its request's plan."""
+        worded = self._open() if now_ms - self._reworded_at_ms < _REWORD_MS else {}
+        return any(
+            waiting.state == "stranded"
+            and now_ms - waiting.since_ms >= self._after_ms
+            and (waiting.cluster, waiting.workload.key) not in worded
+            for waiting, _ in queue
+        )
+
+    def update(self, queue: list[Queued], now_ms: int) -> None:
+        stranded, open_ = self._stranded(queue, now_ms), self._open()
+        recent = now_ms - self._reworded_at_ms < _REWORD_MS
+        if not open_ or not (recent or open_.keys().isdisjoint(stranded)):
+            self._reworded_at_ms = now_ms
         # After a restart the grace begins anew, so that a restart alone resolves nothing.
         self._true_at_ms = {subject: self._true_at_ms.get(subject, now_ms) for subject in open_}
         wanted = {s: f for s, f in open_.items() if now_ms - self._true_at_ms[s] < self._grace_ms}
@@ -42,9 +50,15 @@ class StrandedFindings:
             known = open_.get(subject)
             if known or subject not in self._false_at_ms:
                 self._true_at_ms[subject] = now_ms
-                recent = known and now_ms - known.updated_at_ms < _REWORD_MS
                 wanted[subject] = known if known and recent else self._word(requests, known, now_ms)
         self._fleet.declare("stranded", wanted.values())
+
+    def _open(self) -> dict[_Subject, Finding]:
+        return {
+            (finding.cluster, finding.workload.key): finding
+            for finding in self._fleet.open.values()
+            if finding.kind == "stranded" and finding.workload
+        }
 
     def _stranded(self, queue: list[Queued], now_ms: int) -> dict[_Subject, list[Queued]]:
         found: defaultdict[_Subject, list[Queued]] = defaultdict(list)
@@ -54,7 +68,10 @@ class StrandedFindings:
                 requests.append(queued)
         settle_ms = min(_SETTLE_MS, self._after_ms)
         false_at_ms = self._false_at_ms | {s: now_ms for s, some in found.items() if not some}
-        self._false_at_ms = {s: ms for s, ms in false_at_ms.items() if now_ms - ms < settle_ms}
+        # However far apart the analyses are, one alone never shows that gaps have settled.
+        horizon_ms = min(now_ms - settle_ms, self._updated_at_ms - 1) if settle_ms else now_ms
+        self._false_at_ms = {s: ms for s, ms in false_at_ms.items() if ms > horizon_ms}
+        self._updated_at_ms = now_ms
         return {
             subject: requests
             for subject, requests in found.items()
