@@ -1,8 +1,9 @@
 """Every signal, at its thresholds."""
 
 import pytest
+from msgspec.structs import replace
 
-from gpuwarden_schemas import Counters, Holder
+from gpuwarden_schemas import Counters, GpuUsage, Holder
 from gpuwarden_sinks.history.insights.shapes import Shape, smallest_shape
 from tests.history.helpers import SPAN_MS, holding, outcome, span
 from tests.support.messages import Timeline, facts, gpu, owned, pod
@@ -52,7 +53,6 @@ async def test_the_gap_has_strict_thresholds_and_advice_by_class(server):
         "bound": (75, 40, "memory_bound"),
         "small-kernels": (76, 40, "busy_low_sm"),
         "spin": (100, 1, "idle"),
-        "ocean": (70, 42, "fp64"),
     }
     rows = [
         holding(n, index=i, gpu_util_percent=u, real_util_percent=r, class_ms={c: SPAN_MS})
@@ -60,13 +60,35 @@ async def test_the_gap_has_strict_thresholds_and_advice_by_class(server):
     ]
     await server.add(span(0, *rows, holding("spin", index=7, gpu_util_percent=100)))
     found = {i["workload"]["name"]: i for i in await server.insights("utilization_gap")}
-    assert "may be no waste" in found.pop("ocean")["advice"]
     severities = {name: insight["severity"] for name, insight in found.items()}
     assert severities == {"bound": "notice", "small-kernels": "warning", "spin": "warning"}
     assert "larger batches" in found["bound"]["advice"]
     assert "fuse" in found["small-kernels"]["advice"]
     assert "without computing" in found["spin"]["advice"]
     assert "(1 of 2 GPUs, on n1)" in found["spin"]["summary"]
+
+
+async def test_hard_work_keeps_its_gap_but_is_not_called_waste_nor_told_before_waste(server):
+    cases = {"fp64": 42, "compute_heavy": 48, "tensor_heavy": 69, "memory_bound": 70}
+    rows = [
+        holding(c, index=i, gpu_util_percent=98, real_util_percent=r, class_ms={c: SPAN_MS})
+        for i, (c, r) in enumerate(cases.items())
+    ]
+    await server.add(span(0, *rows))
+    found = {i["workload"]["name"]: i for i in await server.insights("utilization_gap")}
+    assert found.pop("memory_bound")["summary"].endswith("Under 10 is healthy.")
+    assert all("may be no waste" in insight["advice"] for insight in found.values())
+    assert found["fp64"]["summary"].endswith("a 56-point gap, as is usual for FP64 work.")
+    for name in ("fp64", "compute_heavy"):
+        assert (found[name]["severity"], '"hpc"' in found[name]["advice"]) == ("warning", True)
+    [first] = await server.insights("utilization_gap", limit=1)
+    assert first["workload"]["name"] == "memory_bound"
+
+    then_hung = {"tensor_heavy": 240_000, "busy_low_sm": 60_000}
+    hung = holding("hung", gpu_util_percent=98, real_util_percent=58, class_ms=then_hung)
+    await server.add(span(0, hung, node="n2"))
+    [gap] = await server.insights("utilization_gap", node="n2")
+    assert "profile a step" in gap["advice"]
 
 
 async def test_patterns_and_productive_work_start_at_their_shares(server):
@@ -109,6 +131,32 @@ async def test_any_hardware_sign_counts_but_an_old_ecc_error_does_not(server):
         ("critical", "GPU 0 on xid had a critical fault (XID 79)."),
         ("warning", "GPU 0 on hot reached 93 °C, against a limit of 93 °C."),
         ("notice", "GPU 0 on slot had 60 PCIe replays, at up to 0.2 a second."),
+    ]
+
+
+async def test_gpus_of_a_node_share_a_sentence_only_if_they_share_the_fault(server):
+    signs = [
+        {"counters": Counters(row_remap_failed=True)},
+        {"health": "CRIT", "xids": (79,)},
+        {"health": "CRIT", "xids": (79, 79), "counters": Counters(row_remap_failed=False)},
+        {"health": "CRIT", "xids": (74,)},
+        {"counters": Counters(ecc_uncorrected_volatile=1)},
+        {"counters": Counters(ecc_uncorrected_volatile=2), "xids": (48,)},
+        {"temperature_peak_celsius": 95, "temperature_limit_celsius": 93},
+        {"temperature_peak_celsius": 80, "temperature_limit_celsius": 93, "health": "HOT"},
+    ]
+    gpus = tuple(
+        GpuUsage(uuid=f"GPU-{n}", index=n, **{"health": "OK"} | sign)
+        for n, sign in enumerate(signs)
+    )
+    await server.add(replace(span(0, holding()), gpus=gpus))
+    assert [insight["summary"] for insight in await server.insights("hardware")] == [
+        "GPUs 1 and 2 on n1 had a critical fault (XID 79).",
+        "GPUs 4 and 5 on n1 had 3 uncorrectable ECC errors in all.",
+        "GPU 0 on n1 had a row remap failure.",
+        "GPU 3 on n1 had a critical fault (XID 74).",
+        "GPU 6 on n1 reached 95 °C, against a limit of 93 °C.",
+        "GPU 7 on n1 throttled or stayed hot, at up to 80 °C.",
     ]
 
 

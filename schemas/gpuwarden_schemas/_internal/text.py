@@ -34,6 +34,13 @@ def dollars(usd: float | None) -> str:
     return f"${usd:.3f}".removesuffix("0")
 
 
+def cents(usd: float | None) -> str:
+    """Return a sum of money: `$1,234.50`, `$0.53`, `<$0.01` or `unpriced`."""
+    if usd is None:
+        return dollars(usd)
+    return "<$0.01" if 0 < usd < 0.005 else f"${usd:,.2f}"
+
+
 def counted(count: float, noun: str) -> str:
     """Return `1 GPU` or `1,200 GPUs`."""
     return f"{count:,.10g} {noun}{'' if count == 1 else 's'}"

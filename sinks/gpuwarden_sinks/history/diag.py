@@ -48,12 +48,11 @@ def diag(scope: Scope, limit: int) -> Diag:
 def _devices(scope: Scope, limit: int) -> list[Row]:
     """Rank on a few columns first: the rest are then summed for the chosen devices alone."""
     order = "round(gap_points) DESC, cluster, node, index, uuid, instance"
+    gaps = f"max(gpu_index) AS index, {mean('gpu_util_percent - real_util_percent')} AS gap_points"
     return scope.rows(f"""
         WITH chosen AS MATERIALIZED (
-            SELECT cluster, node, uuid, instance, max(gpu_index) AS index,
-                {mean("gpu_util_percent - real_util_percent")} AS gap_points,
-                count(*) OVER () AS devices
-            FROM usage WHERE {scope.where} GROUP BY cluster, node, uuid, instance
+            SELECT *, count(*) OVER () AS devices
+            FROM ({scope.grouped("usage", "cluster, node, uuid, instance", gaps)})
             ORDER BY {order} LIMIT {limit:d}
         )
         SELECT cluster, node, uuid, instance, arg_max(gpu_index, from_ms) AS index,
@@ -66,11 +65,9 @@ def _devices(scope: Scope, limit: int) -> list[Row]:
 
 def _gpus(scope: Scope, limit: int) -> list[GpuDiag]:
     order = "health DESC, temperature_peak_celsius DESC, cluster, node, uuid"
-    scope.rows(f"""
-        CREATE OR REPLACE TEMP TABLE ranked AS
-        SELECT cluster, node, uuid, max(health) AS health,
-            max(temperature_peak_celsius) AS temperature_peak_celsius
-        FROM gpus WHERE {scope.where} GROUP BY cluster, node, uuid""")
+    worst = "max(health) AS health, max(temperature_peak_celsius) AS temperature_peak_celsius"
+    ranked = scope.grouped("gpus", "cluster, node, uuid", worst)
+    scope.rows(f"CREATE OR REPLACE TEMP TABLE ranked AS {ranked}")
     rows = scope.rows(f"""
         SELECT cluster, node, uuid, arg_max(gpu_index, from_ms) AS index,
             arg_max(model, from_ms) AS model,

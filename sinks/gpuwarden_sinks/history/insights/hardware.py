@@ -1,6 +1,7 @@
-"""Hardware signals. Any occurrence counts, and a node's GPUs are told together."""
+"""Hardware signals. Any occurrence counts, and a node's GPUs with one fault are told together."""
 
 from collections.abc import Iterator
+from typing import Final
 
 from gpuwarden_schemas import Severity
 from gpuwarden_schemas._internal.text import counted
@@ -9,14 +10,16 @@ from gpuwarden_sinks.history.diag import xid_codes
 from gpuwarden_sinks.history.insights.common import Found, listed, tell
 from gpuwarden_sinks.history.scope import Row, Scope
 
+_XID_SET: Final = "list_sort(list_distinct(string_split(xids, ' ')))"
+
 
 def hardware_signals(scope: Scope, limit: int) -> Iterator[Found]:
     # A lifetime count that stands still is an old error, which health does not count either.
     scope.rows(f"""
         CREATE OR REPLACE TEMP TABLE suspects AS
         SELECT cluster, node, uuid, max(gpu_index) AS index, max(health) = 'CRIT' AS crit,
-            bool_or(row_remap_failed) AS remap_failed,
-            greatest(max(ecc_uncorrected_volatile),
+            coalesce(bool_or(row_remap_failed), false) AS remap_failed,
+            greatest(0, max(ecc_uncorrected_volatile),
                 max(ecc_uncorrected_lifetime) - min(ecc_uncorrected_lifetime)) AS ecc_errors,
             string_agg(nullif(xids, ''), ' ') AS xids,
             bool_or(temperature_peak_celsius >= temperature_limit_celsius OR health = 'HOT') AS hot,
@@ -30,20 +33,23 @@ def hardware_signals(scope: Scope, limit: int) -> Iterator[Found]:
         ) GROUP BY cluster, node, uuid""")
     failing = _by_node(
         "crit OR remap_failed OR ecc_errors > 0",
-        """bool_or(remap_failed) AS remap_failed, sum(ecc_errors) AS ecc_errors,
-            string_agg(xids, ' ') AS xids""",
+        "remap_failed, sum(ecc_errors) AS ecc_errors, string_agg(xids, ' ') AS xids",
+        alike=f"remap_failed, ecc_errors > 0, if(remap_failed OR ecc_errors > 0, [], {_XID_SET})",
     )
-    yield tell(scope, failing, "len(gpus) DESC, cluster, node", limit, _failing)
-    hot = _by_node("hot", "max(peak) AS peak, min(limit_celsius) AS limit_celsius")
-    yield tell(scope, hot, "peak DESC, cluster, node", limit, _hot)
+    yield tell(scope, failing, "len(gpus) DESC, cluster, node, gpus", limit, _failing)
+    hot = _by_node(
+        "hot", "max(peak) AS peak, limit_celsius", alike="limit_celsius, peak >= limit_celsius"
+    )
+    yield tell(scope, hot, "peak DESC, cluster, node, gpus", limit, _hot)
     replaying = _by_node("replays > 0", "sum(replays) AS replays, max(rate) AS rate")
     yield tell(scope, replaying, "replays DESC, cluster, node", limit, _replaying)
 
 
-def _by_node(condition: str, sums: str) -> str:
+def _by_node(condition: str, sums: str, alike: str = "") -> str:
+    """GPUs share a sentence only where `alike` makes it true of each."""
     return f"""
         SELECT cluster, node, list(coalesce(index::TEXT, uuid) ORDER BY index, uuid) AS gpus, {sums}
-        FROM suspects WHERE {condition} GROUP BY cluster, node"""
+        FROM suspects WHERE {condition} GROUP BY cluster, node, {alike}"""
 
 
 def _insight(row: Row, severity: Severity, what: str, advice: str, **numbers: float) -> Insight:
@@ -54,15 +60,20 @@ def _insight(row: Row, severity: Severity, what: str, advice: str, **numbers: fl
     return Insight("hardware", severity, summary, advice, figures, row["cluster"], row["node"])
 
 
+def _in_all(row: Row) -> str:
+    return " in all" if len(row["gpus"]) > 1 else ""
+
+
 def _failing(row: Row) -> Insight:
     faults = ["a row remap failure"] if row["remap_failed"] else []
     if row["ecc_errors"]:
-        faults.append(counted(row["ecc_errors"], "uncorrectable ECC error"))
-    advice = "Take the node out of service, and have the GPU replaced."
+        faults.append(counted(row["ecc_errors"], "uncorrectable ECC error") + _in_all(row))
+    gpus = "the GPU" if len(row["gpus"]) == 1 else "the GPUs"
+    advice = f"Take the node out of service, and have {gpus} replaced."
     if not faults:
         codes = ", ".join(map(str, xid_codes(row["xids"])))
         faults = [f"a critical fault (XID {codes})" if codes else "a critical fault"]
-        advice = "Drain the node and reset it. Have the GPU replaced if the fault returns."
+        advice = f"Drain the node and reset it. Have {gpus} replaced if the fault returns."
     what = f"had {listed(faults)}"
     return _insight(row, "critical", what, advice, ecc_uncorrected=row["ecc_errors"])
 
@@ -72,7 +83,8 @@ def _hot(row: Row) -> Insight:
     if peak is None or limit is None:
         what = "ran hot"
     elif peak >= limit:
-        what = f"reached {peak:.0f} °C, against a limit of {limit:.0f} °C"
+        most = "up to " if len(row["gpus"]) > 1 else ""
+        what = f"reached {most}{peak:.0f} °C, against a limit of {limit:.0f} °C"
     else:
         what = f"throttled or stayed hot, at up to {peak:.0f} °C"
     advice = "Check the cooling: fans, airflow and inlet temperature."
@@ -87,7 +99,7 @@ def _replaying(row: Row) -> Insight:
     return _insight(
         row,
         "notice",
-        f"had {counted(row['replays'], 'PCIe replay')}{pace}",
+        f"had {counted(row['replays'], 'PCIe replay')}{_in_all(row)}{pace}",
         "Check the slot, the riser and the cable.",
         pcie_replays=row["replays"],
         pcie_replays_peak_per_second=rate,

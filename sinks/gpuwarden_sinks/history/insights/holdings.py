@@ -7,26 +7,25 @@ from gpuwarden_sinks.history.scope import Scope, mean
 def sum_holdings(scope: Scope, table: str) -> None:
     """Make a temporary table with a row for each workload on each device."""
     # Without profiling counters there are no classes, and the verdict tells what was idle.
-    scope.rows(f"""
-        CREATE OR REPLACE TEMP TABLE {table} AS
-        SELECT {WORKLOAD}, node, {PLACE}, uuid, instance, model, profile,
-            min(from_ms) AS first_ms, max(to_ms) AS last_ms, max(gpu_share) AS gpu_share,
-            sum(observed_ms) AS weight, max(sharers) AS sharers, {_samples("true")} AS samples,
-            {_samples("gpu_util_percent + real_util_percent IS NOT NULL")} AS compared,
-            round({mean("gpu_util_percent + 0 * real_util_percent")}, 6) AS gpu_util,
-            round({mean("gpu_util_percent - real_util_percent")}, 6) AS gap,
-            sum(classified_ms) AS classified, sum(class_memory_bound_ms) AS memory_bound,
-            sum(class_busy_low_sm_ms) AS busy_low_sm, sum(class_idle_ms) AS class_idle,
-            sum(class_tensor_heavy_ms) AS tensor_heavy, sum(class_fp64_ms) AS fp64,
-            sum(if(classified_ms > 0, class_idle_ms, idle_ms)) AS idle,
-            sum(if(classified_ms > 0, classified_ms, observed_ms)) AS judged,
-            sum(idle_ms * gpu_share) AS idle_gpu_ms, sum(idle_nano_usd) AS idle_nano_usd,
-            max(activity_peak_ratio) AS peak, sum(busy_ms) AS busy_ms,
-            sum(if(activity_peak_ratio IS NULL, 0, observed_ms - unknown_ms)) AS measured_ms,
-            max(memory_peak_mib) AS memory_peak_mib, max(memory_total_mib) AS memory_total_mib,
-            sum(cost_nano_usd) AS nano_usd, sum(observed_ms - unpriced_ms) AS priced_ms
-        FROM usage WHERE {scope.where}
-        GROUP BY {WORKLOAD}, node, uuid, instance, model, profile""")
+    sums = f"""
+        min(from_ms) AS first_ms, max(to_ms) AS last_ms, max(gpu_share) AS gpu_share,
+        sum(observed_ms) AS weight, max(sharers) AS sharers, {_samples("true")} AS samples,
+        {_samples("gpu_util_percent + real_util_percent IS NOT NULL")} AS compared,
+        round({mean("gpu_util_percent + 0 * real_util_percent")}, 6) AS gpu_util,
+        round({mean("gpu_util_percent - real_util_percent")}, 6) AS gap,
+        sum(classified_ms) AS classified, sum(class_memory_bound_ms) AS memory_bound,
+        sum(class_busy_low_sm_ms) AS busy_low_sm, sum(class_idle_ms) AS class_idle,
+        sum(class_tensor_heavy_ms) AS tensor_heavy, sum(class_fp64_ms) AS fp64,
+        sum(class_compute_heavy_ms) AS compute_heavy,
+        sum(if(classified_ms > 0, class_idle_ms, idle_ms)) AS idle,
+        sum(if(classified_ms > 0, classified_ms, observed_ms)) AS judged,
+        sum(idle_ms * gpu_share) AS idle_gpu_ms, sum(idle_nano_usd) AS idle_nano_usd,
+        max(activity_peak_ratio) AS peak, sum(busy_ms) AS busy_ms,
+        sum(if(activity_peak_ratio IS NULL, 0, observed_ms - unknown_ms)) AS measured_ms,
+        max(memory_peak_mib) AS memory_peak_mib, max(memory_total_mib) AS memory_total_mib,
+        sum(cost_nano_usd) AS nano_usd, sum(observed_ms - unpriced_ms) AS priced_ms"""
+    rows = scope.grouped("usage", f"{WORKLOAD}, node, uuid, instance, model, profile", sums)
+    scope.rows(f"CREATE OR REPLACE TEMP TABLE {table} AS SELECT *, {PLACE} FROM ({rows})")
 
 
 def _samples(condition: str) -> str:

@@ -6,7 +6,7 @@ Each device is judged alone, so that one bad GPU in eight shows. A workload's ar
 from collections.abc import Iterator
 from typing import Final
 
-from gpuwarden_schemas._internal.text import dollars
+from gpuwarden_schemas._internal.text import cents
 from gpuwarden_sinks.history.answers import Insight
 from gpuwarden_sinks.history.insights.common import (
     SPREAD,
@@ -27,13 +27,31 @@ MEMORY_BOUND_SHARE: Final = 0.5
 IDLE_SHARE: Final = 0.7
 PRODUCTIVE_SHARE: Final = 0.6
 
-_GAP_ADVICE: Final = {
+_HPC_WEIGHTS: Final = 'For a fleet of such work, set rules.real_util_weights to "hpc".'
+_WASTE_ADVICE: Final = {
     "memory_bound": "It waits on memory: try larger batches, prefetching, or NVLink between GPUs.",
     "busy_low_sm": "Its kernels leave most SMs unused: fuse them, and synchronise less often.",
     "class_idle": "A process holds the GPU without computing: look for a polling loop, or stop it.",
-    "fp64": "This is FP64 work, which Real Util does not count, so the gap may be no waste.",
-    "other": "Kernels run but use little of the GPU: profile a step, and try larger batches.",
 }
+_HARD_WORK: Final = {
+    "tensor_heavy": (
+        "tensor-heavy",
+        "Its tensor cores are well used, so the gap may be no waste: Real Util is 100% only with "
+        "SMs, tensor cores and memory all at their limits.",
+    ),
+    "fp64": (
+        "FP64",
+        f"Real Util does not count FP64 arithmetic, so the gap may be no waste. {_HPC_WEIGHTS}",
+    ),
+    "compute_heavy": (
+        "compute-heavy",
+        "Its SMs are busy but its tensor cores are not, so the gap may be no waste. If it is a "
+        f"neural network, try mixed precision. {_HPC_WEIGHTS}",
+    ),
+}
+"""Classes that keep a GPU busy and still score far below GPU util: their names, and advice."""
+_OTHER_ADVICE: Final = "Kernels run but leave part of the GPU unused: profile a step to see which."
+_GAP_CAUSES: Final = (*_WASTE_ADVICE, *_HARD_WORK)
 
 
 def work_signals(scope: Scope, limit: int) -> Iterator[Found]:
@@ -41,13 +59,15 @@ def work_signals(scope: Scope, limit: int) -> Iterator[Found]:
     gap = _grouped(
         f"""compared >= {SAMPLES_MIN} AND gpu_util > {GAP_FROM_UTIL_PERCENT}
             AND gap > {GAP_NOTICE_POINTS}""",
-        """round(weighted_avg(gpu_util, weight + 1), 6) AS gpu_util,
+        f"""round(weighted_avg(gpu_util, weight + 1), 6) AS gpu_util,
             round(weighted_avg(gap, weight + 1), 6) AS gap, sum(classified) AS classified,
-            sum(memory_bound) AS memory_bound, sum(busy_low_sm) AS busy_low_sm,
-            sum(class_idle) AS class_idle, sum(fp64) AS fp64""",
+            {", ".join(f"sum({cause}) AS {cause}" for cause in _GAP_CAUSES)},
+            sum({" + ".join(_HARD_WORK)}) > sum(classified) / 2
+                AND sum(memory_bound + busy_low_sm) <= sum(classified) / 10 AS works_hard""",
     )
     largest = f"total_ms DESC, {SUBJECT}"
-    yield tell(scope, gap, f"gap > {GAP_WARNING_POINTS} DESC, {largest}", limit, _gap)
+    # Few are told, and a gap that may be no waste must not take the place of one that is.
+    yield tell(scope, gap, f"works_hard, gap > {GAP_WARNING_POINTS} DESC, {largest}", limit, _gap)
     idle = _pattern("idle", "judged", IDLE_SHARE, "workload_kind IS NOT NULL")
     yield tell(scope, idle, f"idle_nano_usd DESC, {largest}", limit, _idle)
     bound = _pattern("memory_bound", "classified", MEMORY_BOUND_SHARE)
@@ -74,13 +94,13 @@ def _pattern(part: str, whole: str, least: float, condition: str = "true") -> st
 
 def _gap(row: Row) -> Insight:
     gpu_util, gap = row["gpu_util"], row["gap"]
-    cause = max(("memory_bound", "busy_low_sm", "class_idle", "fp64"), key=lambda name: row[name])
+    ending, advice = _reading_of_gap(row)
     return Insight(
         "utilization_gap",
         "warning" if gap > GAP_WARNING_POINTS else "notice",
         f"{subject(row)} showed {gpu_util:.0f}% GPU util but {gpu_util - gap:.0f}% Real Util, "
-        f"a {round(gpu_util) - round(gpu_util - gap)}-point gap. Under 10 is healthy.",
-        _GAP_ADVICE[cause if row[cause] > row["classified"] / 4 else "other"],
+        f"a {round(gpu_util) - round(gpu_util - gap)}-point gap{ending}",
+        advice,
         {
             "gpus": row["devices"],
             "gpu_util_percent": round(gpu_util, 1),
@@ -91,9 +111,19 @@ def _gap(row: Row) -> Insight:
     )
 
 
+def _reading_of_gap(row: Row) -> tuple[str, str]:
+    """Return the end of the sentence, and the advice."""
+    if row["works_hard"]:
+        work, advice = _HARD_WORK[max(_HARD_WORK, key=lambda name: row[name])]
+        return f", as is usual for {work} work.", advice
+    cause = max(_WASTE_ADVICE, key=lambda name: row[name])
+    clear = row[cause] > row["classified"] / 4
+    return ". Under 10 is healthy.", _WASTE_ADVICE[cause] if clear else _OTHER_ADVICE
+
+
 def _idle(row: Row) -> Insight:
     cost_usd = usd(row["idle_nano_usd"])
-    waste = "" if cost_usd is None else f", and wasted {dollars(cost_usd)}"
+    waste = "" if cost_usd is None else f", and wasted {cents(cost_usd)}"
     return Insight(
         "workload_pattern",
         "notice",
