@@ -80,6 +80,7 @@ class DeviceState(Record, kw_only=True):
     `price_usd_per_hour` the price of that part. While `holders_stale`, the mapping is unavailable
     and the last known holders stand. `last_active_at_ms` is the latest sample that showed any work.
     With `activity_missing`, the latest sample had no reading of activity for this device.
+    With `row_remap_failed`, the GPU stays CRIT whatever is acknowledged.
     """
 
     uuid: str
@@ -111,6 +112,7 @@ class DeviceState(Record, kw_only=True):
     temperature_celsius: float | None = None
     power_watts: float | None = None
     health_reasons: tuple[str, ...] = ()
+    row_remap_failed: bool = False
     nvlink_island: int | None = None
     price_usd_per_hour: float | None = None
 

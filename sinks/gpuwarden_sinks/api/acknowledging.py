@@ -1,9 +1,9 @@
 """Clears latched faults, and says which ones cannot be cleared."""
 
-from gpuwarden_schemas import Acknowledgement
+from gpuwarden_schemas import Acknowledgement, NodeState
 from gpuwarden_schemas._base import NAME_LENGTH_MAX
 from gpuwarden_schemas._internal.errors import UserError
-from gpuwarden_sinks.api.answers import AckRequest, AckResult, SickGpu
+from gpuwarden_sinks.api.answers import AckRequest, AckResult
 from gpuwarden_sinks.api.subjects import devices_named
 from gpuwarden_sinks.api.survey import sick_gpus
 from gpuwarden_sinks.server import Context
@@ -13,8 +13,12 @@ async def acknowledge(context: Context, request: AckRequest) -> AckResult:
     if not context.fleet.caught_up:
         raise UserError("The server is still catching up, and may not know of a fault. Try again.")
     result = AckResult([], [])
-    for gpu in await _latched(context, request.subject):
-        if any("remap fail" in reason.lower() for reason in gpu.reasons):
+    node, uuids = await _named_gpus(context, request.subject)
+    beyond_repair = {device.uuid for device in node.devices if device.row_remap_failed}
+    for gpu in sick_gpus(node):
+        if gpu.uuid not in uuids or gpu.health != "CRIT":
+            continue
+        if gpu.uuid in beyond_repair:
             result.refused.append(gpu)
             continue
         await context.acknowledge(
@@ -30,7 +34,7 @@ async def acknowledge(context: Context, request: AckRequest) -> AckResult:
     return result
 
 
-async def _latched(context: Context, subject: str) -> list[SickGpu]:
+async def _named_gpus(context: Context, subject: str) -> tuple[NodeState, set[str]]:
     named = await devices_named(context.fleet, subject, by_holder=False)
     if not named:
         raise UserError(
@@ -44,4 +48,4 @@ async def _latched(context: Context, subject: str) -> list[SickGpu]:
             f"{subject[:100]} could mean several nodes or GPUs. "
             "Write CLUSTER/NODE, CLUSTER/NODE:INDEX or the whole UUID."
         )
-    return [gpu for gpu in sick_gpus(node) if gpu.uuid in uuids and gpu.health == "CRIT"]
+    return node, uuids

@@ -75,6 +75,10 @@ class Vitals(Stored):
             return ()
         return (*trouble.faults, *filter(None, [trouble.heat]), *trouble.signs)
 
+    @property
+    def row_remap_failed(self) -> bool:
+        return self.trouble is not None and REMAP_FAILED in self.trouble.faults
+
     def set_limit(self, model: str, tuning: Tuning) -> None:
         limit = tuning.hot_celsius(model)
         self.hot_celsius = shared(float(min(limit, self.slowdown_celsius or limit)))

@@ -31,6 +31,7 @@ def _device_state(gpu: Gpu, device: Device) -> DeviceState:
         model=gpu.model,
         health=gpu.vitals.health,
         health_reasons=gpu.vitals.reasons,
+        row_remap_failed=gpu.vitals.row_remap_failed,
         temperature_celsius=gpu.temperature_celsius,
         power_watts=gpu.power_watts,
         nvlink_island=gpu.nvlink_island,
