@@ -13,8 +13,10 @@ import msgspec
 from msgspec.structs import asdict
 
 from gpuwarden_cli.client import Client, ServerAway
+from gpuwarden_cli.fleet_text import print_caveats
 from gpuwarden_cli.settings import Settings
 from gpuwarden_schemas._internal.errors import UserError
+from gpuwarden_sinks.api.answers import ServerState
 from gpuwarden_sinks.history.questions import HOURS_MAX, ROWS_HEADER, ExportQuestion, Question
 
 if TYPE_CHECKING:
@@ -29,10 +31,13 @@ class HistoryClient:
     def __init__(self, settings: Settings, server: str | None) -> None:
         self._settings = settings
         self._server = server
+        self._answered_by: Client | None = None
 
     def ask(self, question: Question, answer: type[T]) -> T:
         def from_server(client: Client) -> T:
-            return client.get(question.path, answer, **asdict(question))
+            answered = client.get(question.path, answer, **asdict(question))
+            self._answered_by = client
+            return answered
 
         def from_file(db: "Connection") -> T:
             from gpuwarden_sinks.history.queries import prepare
@@ -43,6 +48,12 @@ class HistoryClient:
                 return msgspec.convert(prepare(question, store, _now_ms())(db), answer)
 
         return self._reach(question, from_server, from_file)
+
+    def print_caveats(self) -> None:
+        """A forgotten demo answers in place of the file, and its dollars must not pass as real."""
+        if self._answered_by is not None:
+            with suppress(UserError):
+                print_caveats(self._answered_by.get("/api/v1/server", ServerState))
 
     def export(self, question: ExportQuestion, target: Path) -> int:
         """Write the file, and return its number of rows."""
@@ -69,14 +80,11 @@ class HistoryClient:
             from gpuwarden_sinks.history import database
 
             path = self._settings.state_path / database.FILE_NAME
-            if self._server is not None or (client.chosen and not path.exists()):
+            if self._server is not None or (self._settings.http.url and not path.exists()):
                 raise
         try:
             db = database.open_to_read(path, self._settings.history)
         except database.HistoryLocked:
-            with suppress(FileNotFoundError, ServerAway):
-                if url := self._settings.lock_path.read_text().strip():
-                    return from_server(Client(self._settings, url))
             raise UserError(
                 f"A server has {path} open, but none answers at {client.url}. "
                 "Name it with --server, or set http.url."

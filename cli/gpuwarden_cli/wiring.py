@@ -84,14 +84,20 @@ class Server:
         """Serve every part's routes, and yield the URL."""
         routes = [route for part in self.parts for route in part.routes()]
         async with serving(listen, self.context.registry, not_ready, routes, self._token) as url:
-            # With a full disk the server must still start, and commands can be given --server.
-            with suppress(OSError):
-                self._lock.truncate(0)
-                os.write(self._lock.fileno(), url.replace("//0.0.0.0", "//127.0.0.1").encode())
-            yield url
+            self._leave_address(url.replace("//0.0.0.0", "//127.0.0.1").replace("[::]", "[::1]"))
+            try:
+                yield url
+            finally:
+                self._leave_address("")
 
     async def run(self) -> None:
         await run_parts(self.parts, self.context.registry)
+
+    def _leave_address(self, url: str) -> None:
+        # With a full disk the server must still start, and commands can be given --server.
+        with suppress(OSError):
+            self._lock.truncate(0)
+            os.write(self._lock.fileno(), url.encode())
 
     def _claim_state_dir(self, settings: Settings) -> None:
         try:

@@ -32,7 +32,7 @@ def test_a_name_cannot_drive_the_terminal(site):
 
 def test_explain_gives_the_evidence_the_policy_and_why_it_is_not_reclaimed(filled):
     shown = " ".join(filled.cli("explain", "hog").stdout.split())
-    assert "n1:0 has been idle for 25 min, like 1 more of that workload" in shown
+    assert "n1:0 has been idle for 40 min, like 1 more of that workload" in shown
     assert "idle Activity 0% under 5% yes" in shown
     assert "Policy default: idle under 5% over 15 min, and a warning 15 min later." in shown
     assert "Reclaiming Deployment ml/hog Not reclaimable." in shown
@@ -60,3 +60,18 @@ def test_ack_clears_a_latched_fault_but_never_a_failed_remap(filled):
     assert [sick["uuid"] for sick in filled.get("status")["sick"]] == ["GPU-remap"]
     again = filled.cli("ack", "GPU-reset")
     assert (again.returncode, "has no latched fault" in again.stdout) == (0, True)
+
+
+def test_ack_clears_an_xid_that_only_speaks_of_a_failed_remap(site):
+    site.change(lambda: site.timeline.step([gpu(0.0, xids=(64,))]).run(1, [gpu(0.0)]))
+    assert site.cli("ack", "n1").stdout == "Cleared n1:0: XID 64 (row remap failed).\n"
+
+
+def test_commands_find_the_server_that_holds_their_state_dir_on_any_port(filled):
+    env = {"GPUWARDEN_STATE_DIR": str(filled.state_dir)}
+    assert json.loads(run_cli("status", "--json", env=env).stdout)["totals"]["idle"] == 3
+    env["GPUWARDEN_HTTP__URL"] = public_url = f"http://127.0.0.1:{free_port()}"
+    assert run_cli("ack", "n2:1", env=env).stdout.startswith("Cleared n2:1")
+    assert "No server answers" in run_cli("status", "--server", public_url, env=env).stderr
+    filled.stop_listening()
+    assert filled.url not in run_cli("status", env=env).stderr

@@ -73,6 +73,11 @@ def test_every_finding_kind_class_and_insight_can_be_seen_while_it_runs(demo):
     assert ask(demo, "reclaims")["done"][0]["saved_usd"] > 0
 
 
+def test_every_command_says_that_its_figures_are_made_up(demo):
+    for name in ("status", "cost", "insights", "diag"):
+        assert run_cli(name, "--server", demo.url).stdout.startswith("Simulated fleet")
+
+
 def test_commands_that_change_something_work_against_it(demo):
     def run(*words):
         return run_cli(*words, "--server", demo.url, env=demo.env)
@@ -124,4 +129,5 @@ async def test_with_kafka_it_publishes_the_past_and_then_goes_on(kafka, topic_pr
             message = TELEMETRY.decode((await consumer.getone()).value)
             samples += [message] if isinstance(message, NodeSample) else []
     assert samples[-1].at_ms - samples[0].at_ms > 8 * 3_600_000
+    assert "treats this fleet as real: it pages" in running.log
     assert running.stop() == 0

@@ -21,6 +21,7 @@ TOKEN = "a-token-for-tests"
 class Site:
     def __init__(self, timeline, folder, **settings):
         self.timeline = timeline
+        self.state_dir = folder
         self._settings = Settings(state_dir=str(folder), **settings)
         self._address = f"127.0.0.1:{free_port()}"
         self.url = f"http://{self._address}"

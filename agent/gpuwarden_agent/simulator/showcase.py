@@ -115,7 +115,7 @@ def _serving_nodes() -> list[Node]:
     backlog.waits_for = preview
     whole += [Pod(preview, [6]), Pod(preview, [7], 1), Pod(backlog, [6, 7])]
     captions = job("serving/Deployment/captions", p.MIXED)
-    blocker = "Pod staging/debug-shell has no controller"
+    blocker = "pod staging/debug-shell has no controller"
     return [
         Node("a100-mig-01", A100, 2, sliced, mig=("3g.40gb", "2g.20gb", "1g.10gb", "1g.10gb")),
         Node("l40s-01", L40S, 8, whole),

@@ -10,7 +10,7 @@ from gpuwarden_cli.options import Config, Json, Server
 from gpuwarden_cli.report.words import hours
 from gpuwarden_cli.settings_loader import load_settings
 from gpuwarden_cli.terminal import Cell, print_json, print_table, say, styled
-from gpuwarden_schemas._internal.text import counted, dollars, duration
+from gpuwarden_schemas._internal.text import cents, counted, duration
 from gpuwarden_sinks.history.answers import CostReport, CostRow, Costs, Period
 from gpuwarden_sinks.history.questions import CostBy, CostQuestion
 
@@ -18,7 +18,9 @@ _ROWS = 25
 
 
 def command(
-    by: Annotated[CostBy, Option("--by", help="What to sum by.")] = "namespace",
+    by: Annotated[
+        CostBy, Option("--by", metavar="WHAT", help="Sum by namespace, team, workload or model.")
+    ] = "namespace",
     days: Annotated[float, Option("--days", metavar="N", help="Length of each period.")] = 7,
     until: Until = None,
     as_json: Json = False,
@@ -32,10 +34,13 @@ def command(
         until_ms=until_ms(until),
         limit=JSON_ROWS if as_json else _ROWS,
     )
-    report = HistoryClient(load_settings(config), server).ask(question, CostReport)
+    history = HistoryClient(load_settings(config), server)
+    report = history.ask(question, CostReport)
     if as_json:
         print_json(report)
-    elif report.total is None and report.previous_total is None:
+        return
+    history.print_caveats()
+    if report.total is None and report.previous_total is None:
         say_empty(report.period, "--days")
     else:
         _print_report(report)
@@ -91,13 +96,13 @@ def _summary(total: Costs | None) -> str:
     elif total.cost_usd is None:
         text = f"{idle} of {hours(total.gpu_hours)}, all unpriced"
     elif total.idle_cost_usd is None:
-        text = f"{_cents(total.cost_usd)} spent, and {idle} with no price"
+        text = f"{cents(total.cost_usd)} spent, and {idle} with no price"
     else:
-        text = f"{_cents(total.cost_usd)} spent, {_cents(total.idle_cost_usd)} wasted"
+        text = f"{cents(total.cost_usd)} spent, {cents(total.idle_cost_usd)} wasted"
     if total.released_gpu_hours is not None:
         text += f"; reclaims released {hours(total.released_gpu_hours)} GPU-hours"
         if total.saved_usd is not None:
-            text += f" and saved {_cents(total.saved_usd)}"
+            text += f" and saved {cents(total.saved_usd)}"
     return text
 
 
@@ -111,18 +116,13 @@ def _cell(column: str, costs: Costs | None) -> str | None:
     if costs is None:
         return None
     if column == "Saved":
-        return None if costs.released_gpu_hours is None else _cents(costs.saved_usd)
+        return None if costs.released_gpu_hours is None else cents(costs.saved_usd)
     if not costs.gpu_hours:
         return None
     return {
-        "Spend": _cents(costs.cost_usd),
-        "Waste": _cents(costs.idle_cost_usd),
+        "Spend": cents(costs.cost_usd),
+        "Waste": cents(costs.idle_cost_usd),
         "Idle h": hours(costs.idle_gpu_hours),
         "GPU-h": hours(costs.gpu_hours),
         "Unpriced h": hours(costs.unpriced_gpu_hours),
     }[column]
-
-
-def _cents(usd: float | None) -> str:
-    """Keep the points of a column in line, which `dollars` does not."""
-    return dollars(None) if usd is None else f"${usd:,.2f}"

@@ -19,6 +19,10 @@ from gpuwarden_schemas._internal.errors import UserError
 from gpuwarden_schemas._internal.text import counted
 
 _TRY_THESE = ("status", "explain churn-study", "cost --by team", "insights", "fragmentation")
+_TREATED_AS_REAL = (
+    "A server that reads these topics treats this fleet as real: it pages its receivers, and "
+    "counts the cost in its history. To keep it apart, set another kafka.prefix."
+)
 
 
 def command(
@@ -28,11 +32,15 @@ def command(
     listen: Listen = SERVER_ADDRESS,
     kafka: Annotated[
         str | None,
-        Option(metavar="HOST:PORT", help="Only publish the fleet's telemetry to these brokers."),
+        Option(
+            metavar="HOST:PORT",
+            help="Only publish its telemetry to these brokers. A server that reads them treats "
+            "the fleet as real, and pages for it.",
+        ),
     ] = None,
     config: Config = None,
 ) -> None:
-    """Try gpuwarden on a simulated fleet. It needs no GPU, and touches nothing real."""
+    """Try gpuwarden on a simulated fleet. It needs no GPU, and no settings."""
     from gpuwarden_cli.daemon import run_daemon
 
     if as_json and kafka is not None:
@@ -57,6 +65,7 @@ async def _report(gpus: int, seed: int, folder: Path) -> None:
 
 
 async def _serve(settings: Settings, gpus: int, seed: int, folder: Path, listen: str) -> None:
+    from gpuwarden_cli.client import server_urls
     from gpuwarden_cli.demo import Demo
     from gpuwarden_cli.tokens import server_token
 
@@ -69,7 +78,7 @@ async def _serve(settings: Settings, gpus: int, seed: int, folder: Path, listen:
         await demo.server.history.flush()
         group.create_task(demo.server.run())
         group.create_task(demo.live())
-        _invite(url, elsewhere=listen != SERVER_ADDRESS or bool(settings.http.url))
+        _invite(url, elsewhere=server_urls(settings)[0] != url)
         waiting = None
 
 
@@ -85,6 +94,7 @@ async def _publish(settings: Settings, gpus: int, seed: int, listen: str) -> Non
     publisher = Publisher(settings.kafka, registry, buffer_bytes=(64 << 20) + 2048 * gpus)
     async with serving(listen, registry, publisher.not_ready), asyncio.TaskGroup() as group:
         say(f"Publishing {counted(gpus, 'simulated GPU')} as the cluster `simulated`.")
+        say(_TREATED_AS_REAL, "yellow")
         async with backfilling(settings) as past:
             for step in past_steps(now_ms, gpus):
                 for message in simulator.step(*step):

@@ -35,9 +35,11 @@ def command(
     """Show how well GPUs were used, how hot they ran, and their hardware counters."""
     limit = JSON_ROWS if as_json or node else _ROWS
     question = DiagQuestion(node=node, hours=hours_of(hours, "--hours"), limit=limit)
-    diag = HistoryClient(load_settings(config), server).ask(question, Diag)
+    history = HistoryClient(load_settings(config), server)
+    diag = history.ask(question, Diag)
     if as_json:
         return print_json(diag)
+    history.print_caveats()
     if not (diag.devices or diag.gpus):
         return say_empty(diag.period, "--hours", node)
     heading("Hardware" if health else "Diagnosis", diag.period, node)
@@ -64,7 +66,7 @@ def _print_summary(used: Utilization) -> None:
         say(f"Held {used.held_ratio:.0%} of the time{idle}.")
     means = {"GPU util": used.gpu_util_percent, "Real Util": used.real_util_percent}
     if known := [f"{name} {value:.0f}%" for name, value in means.items() if value is not None]:
-        gap = "" if used.gap_points is None else f": a gap of {round(used.gap_points)} points"
+        gap = "" if used.gap_points is None else f": a gap of {_gap(used)} points"
         say(f"Mean {' and '.join(known)}{gap}.")
     if used.class_ratios:
         say(f"Classes: {_mix(used, most=12)}.")
@@ -83,7 +85,7 @@ def _print_devices(diag: Diag) -> None:
             percent(used.idle_ratio),
             _number(used.gpu_util_percent, "%"),
             _number(used.real_util_percent, "%"),
-            _number(used.gap_points),
+            _gap(used),
             None if used.memory_peak_mib is None else f"{used.memory_peak_mib / 1024:.1f}",
             _mix(used, most=2) or None,
         ]
@@ -129,6 +131,14 @@ def _print_counters(diag: Diag) -> None:
     print_table("Error counters", columns, map(cells, diag.gpus))
     say()
     say("Pairs are corrected/uncorrected, at their highest. ECC counts since a reset.", "dim")
+
+
+def _gap(used: Utilization) -> str | None:
+    """Let the rounded figures add up, unless GPUs without Real Util set them further apart."""
+    util, real, gap = used.gpu_util_percent, used.real_util_percent, used.gap_points
+    if util is not None and real is not None and gap is not None and abs(util - real - gap) < 0.5:
+        gap = round(util) - round(real)
+    return _number(gap)
 
 
 def _index(gpu: DeviceDiag | GpuDiag) -> str:

@@ -17,7 +17,7 @@ from gpuwarden_schemas import Workload
 from gpuwarden_schemas._internal.errors import UserError
 from gpuwarden_schemas._internal.text import dollars, duration, workload_label
 from gpuwarden_sinks.api.answers import Explanation, Findings, Selection, ServerState
-from gpuwarden_sinks.api.evidence import percent
+from gpuwarden_sinks.api.evidence import began_ms, percent
 from gpuwarden_sinks.reclaim.answers import ROUTE as RECLAIMS_ROUTE
 from gpuwarden_sinks.reclaim.answers import Reclaimability
 
@@ -194,7 +194,7 @@ def _print_devices(answer: _Answer) -> None:
 def _print_case(case: list[Explanation], now_ms: int) -> None:
     first, device = case[0], case[0].device
     alike = f", like {len(case) - 1:,} more of that workload" if case[1:] else ""
-    span = duration(max(0, now_ms - device.verdict_since_ms))
+    span = duration(max(0, now_ms - began_ms(device)))
     title = f"{_name(first)} has been {device.verdict} for {span}{alike}"
     if first.checks:
         rows = (

@@ -117,8 +117,11 @@ def _show(answer: Fragmentation) -> None:
 
     print_table(
         "Free GPUs",
-        ("Model", ">Free", ">Largest block", "Stranded, by size", ">Scattered", ">Longest wait"),
-        ([named(model.cluster, model.model), *_model_cells(model)] for model in answer.models),
+        ("Model", ">Free", ">Largest block", "Stranded, by size", ">Scattered", ">Waited"),
+        (
+            [named(model.cluster, _short(model.model)), *_model_cells(model)]
+            for model in answer.models
+        ),
     )
     gapped = [node for node in answer.nodes if 0 < node.free < len(node.slots)]
     if gapped:
@@ -139,9 +142,13 @@ def _show(answer: Fragmentation) -> None:
         )
 
 
+def _short(model: str) -> str:
+    return model.removeprefix("NVIDIA ")
+
+
 def _model_cells(model: ModelMeasure) -> list[Cell]:
     sizes = ", ".join(
-        f"{size.size}{' NVLink' if size.nvlink else ''}: {size.stranded_ratio:.0%}"
+        f"{size.size}{' NVLink' if size.nvlink else ''}:{size.stranded_ratio:.0%}"
         for size in model.sizes
     )
     scattered = None if model.scattered is None else f"{model.scattered:,}"
@@ -156,7 +163,7 @@ def _model_cells(model: ModelMeasure) -> list[Cell]:
 
 def _node_cells(node: NodeMap) -> list[Cell]:
     marks = "".join(_MARKS[slot.state] for slot in node.slots)
-    return [node.model, marks, styled(str(node.free), "yellow" if node.scattered else "")]
+    return [_short(node.model), marks, styled(str(node.free), "yellow" if node.scattered else "")]
 
 
 def _show_waiting(answer: Fragmentation) -> None:

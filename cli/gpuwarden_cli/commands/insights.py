@@ -9,7 +9,7 @@ from gpuwarden_cli.history_client import HistoryClient, hours_of
 from gpuwarden_cli.history_text import JSON_ROWS, Hours, Node, heading, say_empty
 from gpuwarden_cli.options import Config, Json, Server
 from gpuwarden_cli.settings_loader import load_settings
-from gpuwarden_cli.terminal import SEVERITY_STYLES, console, print_json, say, styled
+from gpuwarden_cli.terminal import SEVERITY_STYLES, print_hanging, print_json, say, styled
 from gpuwarden_sinks.history.answers import Insight, Insights, Signal
 from gpuwarden_sinks.history.questions import InsightsQuestion
 
@@ -38,9 +38,11 @@ def command(
     """Say in plain sentences what history shows, and what to do about it."""
     limit = JSON_ROWS if as_json or node else _EACH_KIND
     question = InsightsQuestion(node=node, hours=hours_of(hours, "--hours"), limit=limit)
-    found = HistoryClient(load_settings(config), server).ask(question, Insights)
+    history = HistoryClient(load_settings(config), server)
+    found = history.ask(question, Insights)
     if as_json:
         return print_json(found)
+    history.print_caveats()
     if not (found.insights or found.period.covered_ms):
         return say_empty(found.period, "--hours", node)
     heading("Insights", found.period, node)
@@ -73,11 +75,11 @@ def _print_sections(found: Insights) -> None:
             _print_sentence(insight)
             left[insight.advice] -= 1
             if not left[insight.advice] and insight.severity != "info":
-                say(f"{'':9}-> {insight.advice}")
+                print_hanging(styled(f"{'':9}-> "), insight.advice)
         if omitted := found.omitted.get(signal):
             say(f"{'':9}And {omitted:,} more: see --json, or --node.", "dim")
 
 
 def _print_sentence(insight: Insight) -> None:
     severity = styled(f"{insight.severity:<9}", SEVERITY_STYLES[insight.severity])
-    console().print(severity, styled(insight.summary), sep="", soft_wrap=True)
+    print_hanging(severity, insight.summary)

@@ -10,7 +10,7 @@ from gpuwarden_cli.report.words import ROWS_MAX, hours, minute, percent, say_mor
 from gpuwarden_cli.terminal import SEVERITY_STYLES, Cell, print_table, say, styled
 from gpuwarden_schemas import Verdict
 from gpuwarden_schemas._internal.findings import SEVERITY_RANK
-from gpuwarden_schemas._internal.text import counted, dollars, duration
+from gpuwarden_schemas._internal.text import cents, counted, dollars, duration
 from gpuwarden_sinks.backtest.result import BacktestResult
 
 _FINDINGS_MAX: Final = 6
@@ -71,7 +71,7 @@ def _print_answer(report: ReportData) -> None:
     by_verdict = totals.gpu_hours_by_verdict
     if totals.idle_gpu_hours:
         share = percent(totals.idle_gpu_hours / totals.held_gpu_hours)
-        cost = "" if totals.idle_cost_usd is None else f", costing {dollars(totals.idle_cost_usd)}"
+        cost = "" if totals.idle_cost_usd is None else f", costing {cents(totals.idle_cost_usd)}"
         say(f"Held but idle: {hours(totals.idle_gpu_hours)} GPU-hours{cost}.", "bold")
         say(f"That is {share} of the {hours(totals.held_gpu_hours)} GPU-hours that were held.")
     elif by_verdict["busy"] or by_verdict["stalled"] or not totals.held_gpu_hours:
@@ -80,7 +80,7 @@ def _print_answer(report: ReportData) -> None:
         say("No GPU was held and observed for long enough to tell idle from busy.", "bold")
     spent = {words: by_verdict[key] for key, words in _VERDICT_WORDS.items()}
     if parts := [f"{hours(value)} {words}" for words, value in spent.items() if value]:
-        cost = "" if totals.cost_usd is None else f" ({dollars(totals.cost_usd)})"
+        cost = "" if totals.cost_usd is None else f" ({cents(totals.cost_usd)})"
         say(f"All GPU-hours{cost}: {', '.join(parts)}.")
     if totals.cost_usd is None and totals.idle_gpu_hours:
         say("For dollars, add --price USD_PER_GPU_HOUR or set prices.file.")
@@ -111,7 +111,7 @@ def _print_waste_table(title: str, rows: list[WasteRow], priced: bool) -> None:
             [
                 row.name or "(none)",
                 hours(row.idle_gpu_hours),
-                *[dollars(row.idle_cost_usd)] * priced,
+                *[cents(row.idle_cost_usd)] * priced,
                 percent(row.idle_gpu_hours / row.held_gpu_hours),
                 percent(row.activity_ratio),
                 counted(row.idle_devices_at_end, "GPU") if row.idle_devices_at_end else None,

@@ -63,6 +63,14 @@ def explain(node: NodeState, device: DeviceState, rules: Thresholds) -> Explanat
     )
 
 
+def began_ms(device: DeviceState) -> int:
+    """Return when the device's state began. As in findings, a flagged window counts too."""
+    if device.verdict not in ("idle", "stalled") or device.policy is None:
+        return device.verdict_since_ms
+    held_since_ms = min((holding.since_ms for holding in device.holdings), default=0)
+    return max(held_since_ms, device.verdict_since_ms - int(device.policy.window_seconds * 1000))
+
+
 def percent(ratio: float | None) -> str:
     """Return `4.96%` or `82%`, with enough digits to tell a value from a nearby threshold."""
     return "unknown" if ratio is None else f"{round(ratio * 100, 2):.3g}%"

@@ -19,6 +19,7 @@ from gpuwarden_sinks.api.answers import (
     Status,
     Tile,
 )
+from gpuwarden_sinks.api.evidence import began_ms
 from gpuwarden_sinks.api.findings import grouped
 from gpuwarden_sinks.api.slices import in_slices
 from gpuwarden_sinks.fleet import Fleet
@@ -123,8 +124,7 @@ class Survey:
     def _count_idle(
         self, key: _WorkloadKey, node: NodeState, device: DeviceState, holding: Holding
     ) -> None:
-        window_ms = int(device.policy.window_seconds * 1000) if device.policy else 0
-        since_ms = max(holding.since_ms, device.verdict_since_ms - window_ms)
+        since_ms = max(holding.since_ms, began_ms(device))
         if (offender := self._offenders.get(key)) is None:
             page = workload_page(node.cluster, holding.workload)
             offender = self._offenders[key] = Offender(

@@ -100,7 +100,7 @@ class Describer:
         fitted = f" ({counted(len(gpus), 'GPU')}, {models})" if gpus else ""
         text = f"{self._node.name}{fitted} has had no holder for {self._for(since_ms)}."
         if facts.drain_blockers:
-            text += f" Its drain is blocked by {_some(list(facts.drain_blockers))}."
+            text += f" Its drain is blocked: {_some(list(facts.drain_blockers))}."
         elif facts.node_pool:
             text += f" Nothing seen blocks its drain; check NodePool {facts.node_pool}."
         return self._of_node("node_unclaimed", text, facts)

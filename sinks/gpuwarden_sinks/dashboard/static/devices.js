@@ -21,7 +21,7 @@ export function selectionStats({ totals }, history) {
     }),
     p.stat("Idle now", f.number(totals.idle), `of ${f.counted(totals.allocated, "held device")}`),
     span && [
-      p.stat(`Wasted in ${span}`, f.dollars(history.total.idle_cost_usd), `of ${f.dollars(history.total.cost_usd)}`),
+      p.stat(`Wasted in ${span}`, f.cents(history.total.idle_cost_usd), `of ${f.cents(history.total.cost_usd)}`),
       p.stat(`Idle in ${span}`, f.number(history.total.idle_gpu_hours, 1), `of ${f.number(history.total.gpu_hours, 1)}`, {
         unit: "GPU-hours",
       }),

@@ -15,7 +15,13 @@ export function dollars(usd) {
   return `${usd < 0 ? "−" : ""}$${size >= 10 ? fixed(size, 2) : fixed(size, 3).replace(/0$/, "")}`;
 }
 
-export const wholeDollars = (usd) => (usd >= 100 ? `$${number(usd)}` : dollars(usd));
+/** A sum of money. `dollars` is for hourly prices, and may show a third decimal. */
+export function cents(usd) {
+  if (usd == null) return dollars(usd);
+  return usd > 0 && usd < 0.005 ? "<$0.01" : `$${fixed(usd, 2)}`;
+}
+
+export const wholeDollars = (usd) => (usd >= 100 ? `$${number(usd)}` : cents(usd));
 
 export const hourly = (usd) => (usd == null ? "unpriced" : `${dollars(usd)}/h`);
 

@@ -17,16 +17,16 @@ export async function cost({ by = "namespace", hours = 24 }) {
 
 function headline({ total, previous_total: before, previous_period: earlier }) {
   const compared = (name) =>
-    before ? `${f.dollars(before[name])} in the ${f.covered(earlier)} before` : "No earlier history";
+    before ? `${f.cents(before[name])} in the ${f.covered(earlier)} before` : "No earlier history";
   const unpriced = total.unpriced_gpu_hours ? `, ${f.number(total.unpriced_gpu_hours, 1)} unpriced` : "";
   const reclaimed = total.released_gpu_hours != null;
   return p.stats(
-    p.stat("Wasted", f.dollars(total.idle_cost_usd), compared("idle_cost_usd"), { alarming: total.idle_gpu_hours > 0 }),
-    p.stat("Spent", f.dollars(total.cost_usd), compared("cost_usd")),
+    p.stat("Wasted", f.cents(total.idle_cost_usd), compared("idle_cost_usd"), { alarming: total.idle_gpu_hours > 0 }),
+    p.stat("Spent", f.cents(total.cost_usd), compared("cost_usd")),
     p.stat("Idle", f.number(total.idle_gpu_hours, 1), `of ${f.number(total.gpu_hours, 1)}${unpriced}`, { unit: "GPU-hours" }),
     p.stat(
       "Verified savings",
-      reclaimed ? f.dollars(total.saved_usd) : f.MISSING,
+      reclaimed ? f.cents(total.saved_usd) : f.MISSING,
       reclaimed ? `${f.number(total.released_gpu_hours, 1)} GPU-hours released` : "Nothing was reclaimed",
     ),
   );
@@ -39,12 +39,12 @@ function breakdown({ by, rows, omitted, previous_total: compared }) {
       key: `${cluster}/${name}/${free}`,
       cells: [
         workload ? p.twoLines(p.workloadAnchor(cluster, workload), workload.kind) : free ? "Free GPUs" : name || "(none)",
-        now && f.dollars(now.idle_cost_usd),
+        now && f.cents(now.idle_cost_usd),
         p.meter(share, f.ratio(share), "amber"),
         now && f.number(now.idle_gpu_hours, 1),
-        now && f.dollars(now.cost_usd),
-        now?.released_gpu_hours == null ? null : f.dollars(now.saved_usd),
-        ...(compared ? [previous && f.dollars(previous.idle_cost_usd), previous && f.dollars(previous.cost_usd)] : []),
+        now && f.cents(now.cost_usd),
+        now?.released_gpu_hours == null ? null : f.cents(now.saved_usd),
+        ...(compared ? [previous && f.cents(previous.idle_cost_usd), previous && f.cents(previous.cost_usd)] : []),
       ],
     };
   };

@@ -19,7 +19,7 @@ export async function findings({ kind = "", state = "open" }, server) {
   const states = [["open", "Open"], ["resolved", "Resolved in the last hour"]];
   const none = state === "open" ? "None is open." : "None resolved in the last hour.";
   return [
-    p.heading("Findings", ["One line for each workload, GPU or node"], p.switcher("State", "state", state, states)),
+    p.heading("Findings", ["The findings of one workload, GPU or node share a line"], p.switcher("State", "state", state, states)),
     p.switcher("Kind", "kind", kind, [["", "All kinds"], ...KINDS.map((each) => [each, words(each)])]),
     p.card(state === "open" ? "Worst first" : "Latest first", {}, p.findingList(found, server.at_ms, none)),
   ];

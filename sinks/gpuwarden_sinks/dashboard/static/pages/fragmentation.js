@@ -39,7 +39,7 @@ function headline({ models: measures, waiting: requests, waiting_omitted: omitte
   const cost = scattered ? `${f.hourly(sum("scattered_cost_usd_per_hour") || null)}; nothing queued fits them` : "Free, and too small for all that is queued";
   const longest = Math.max(0, ...known("longest_wait_ms"));
   return p.stats(
-    p.stat("Free", f.number(sum("free")), `of ${f.counted(sum("devices"), "device")}`),
+    p.stat("Free for work", f.number(sum("free")), `of ${f.counted(sum("devices"), "device")}`),
     p.stat("Largest block", f.number(Math.max(...known("largest_block"))), "Free together on one node"),
     p.stat("Scattered", f.number(scattered), scattered == null ? "The queue is unknown" : cost, { alarming: scattered > 0 }),
     p.stat("Waiting", f.number(requests.length + omitted), longest ? `Multi-GPU requests for up to ${f.duration(longest)}` : "No multi-GPU request waits"),

@@ -68,7 +68,7 @@ function wasteCard(history) {
   if (history.error) return p.card("Waste over time", {}, p.empty(history.error));
   const { total, period } = history;
   const priced = total.idle_cost_usd != null;
-  const sum = priced ? f.dollars(total.idle_cost_usd) : `${f.number(total.idle_gpu_hours, 1)} GPU-hours`;
+  const sum = priced ? f.cents(total.idle_cost_usd) : `${f.number(total.idle_gpu_hours, 1)} GPU-hours`;
   const measure = priced
     ? { name: "Dollars an hour on idle GPUs", values: history.idle_cost_usd_per_hour }
     : { name: "Idle GPUs", values: history.idle_gpus };

@@ -26,7 +26,7 @@ export async function reclaims(_, { at_ms: nowMs }) {
       p.ago(r.reclaimed_at_ms ?? r.announced_at_ms, nowMs),
       gpus(r),
       f.number(r.released_gpu_hours, 1),
-      f.dollars(r.saved_usd),
+      f.cents(r.saved_usd),
     ],
   });
   return [
