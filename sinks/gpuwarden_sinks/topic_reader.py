@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
 
-from aiokafka import AIOKafkaConsumer, TopicPartition
+from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
 from aiokafka.errors import KafkaError
 
 from gpuwarden_schemas import KafkaSettings, Topic
@@ -68,10 +69,11 @@ async def follow(
         )
         try:
             await consumer.start()
-            async for batch in _read(consumer, by_name, positions):
-                complaint = ""
-                yield batch
-                await asyncio.sleep(0)
+            async with aclosing(_read(consumer, by_name, positions)) as batches:
+                async for batch in batches:
+                    complaint = ""
+                    yield batch
+                    await asyncio.sleep(0)
         except _Rewound as topic:
             log.warning("%s has lost records or was made again. Reading it anew.", topic)
             positions.clear()
@@ -88,41 +90,61 @@ async def follow(
 
 async def _read(
     consumer: AIOKafkaConsumer, by_name: Mapping[str, Topic[Any]], positions: Positions
-) -> AsyncIterator[Batch]:
+) -> AsyncGenerator[Batch, None]:
     partitions = await _assign(consumer, list(by_name))
     for partition in partitions:
         if partition in positions:
             consumer.seek(partition, positions[partition])
-    clock = asyncio.get_running_loop().time
-    ends: dict[TopicPartition, int] = {}
-    asked_at = -float("inf")
-    caught_up = False
-    while True:
-        # A consumer whose brokers are gone just returns nothing. Asking proves that they answer,
-        # and a reader that has not reached the previous answer has fallen behind.
-        if clock() - asked_at > _CONTACT_SECONDS:
-            caught_up = caught_up and not ends
-            ends, asked_at = await consumer.end_offsets(partitions), clock()
-            _check_shape(consumer, ends, positions)
-        fetched = await consumer.getmany(timeout_ms=1000 if caught_up else 100, max_records=500)
-        records, undecodable = [], 0
-        for partition, messages in fetched.items():
-            topic = by_name[partition.topic]
-            if messages[0].offset < positions.get(partition, 0):
-                raise _Rewound(partition.topic)
-            positions[partition] = messages[-1].offset + 1
-            for message in messages:
-                try:
-                    value = None if message.value is None else topic.decode(message.value)
-                    records.append((topic, (message.key or b"").decode(), value))
-                except ValueError as error:
-                    if not undecodable:
-                        log.warning("Skipped a record of %s: %s", partition.topic, error)
-                    undecodable += 1
-        async with asyncio.timeout(_CONTACT_SECONDS):
-            ends = {p: end for p, end in ends.items() if await consumer.position(p) < end}
-        caught_up = caught_up or not ends
-        yield Batch(records, dict(positions), caught_up, undecodable)
+
+    async def ask(after_seconds: float) -> dict[TopicPartition, int]:
+        await asyncio.sleep(after_seconds)
+        reached = dict(positions)
+        ends: dict[TopicPartition, int] = await consumer.end_offsets(partitions)
+        _check_shape(consumer, ends, reached)
+        return ends
+
+    # A consumer whose brokers are gone just returns nothing. Asking proves that they answer, and a
+    # reader that has not reached the previous answer has fallen behind. It asks in the background,
+    # since an answer waits behind each broker's fetch, and a page must not.
+    ends, caught_up = await ask(0), False
+    asking = asyncio.create_task(ask(_CONTACT_SECONDS))
+    try:
+        while True:
+            if asking.done():
+                caught_up, ends = caught_up and not ends, asking.result()
+                asking = asyncio.create_task(ask(_CONTACT_SECONDS))
+            fetched = await consumer.getmany(timeout_ms=1000 if caught_up else 100, max_records=500)
+            records, undecodable = _decode(fetched, by_name, positions)
+            async with asyncio.timeout(_CONTACT_SECONDS):
+                ends = {p: end for p, end in ends.items() if await consumer.position(p) < end}
+            caught_up = caught_up or not ends
+            yield Batch(records, dict(positions), caught_up, undecodable)
+    finally:
+        asking.cancel()
+        await asyncio.gather(asking, return_exceptions=True)
+
+
+def _decode(
+    fetched: Mapping[TopicPartition, Sequence[ConsumerRecord]],
+    by_name: Mapping[str, Topic[Any]],
+    positions: Positions,
+) -> tuple[list[tuple[Topic[Any], str, Any]], int]:
+    """Return the records and the number of undecodable ones, and move `positions` past them."""
+    records, undecodable = [], 0
+    for partition, messages in fetched.items():
+        topic = by_name[partition.topic]
+        if messages[0].offset < positions.get(partition, 0):
+            raise _Rewound(partition.topic)
+        positions[partition] = messages[-1].offset + 1
+        for message in messages:
+            try:
+                value = None if message.value is None else topic.decode(message.value)
+                records.append((topic, (message.key or b"").decode(), value))
+            except ValueError as error:
+                if not undecodable:
+                    log.warning("Skipped a record of %s: %s", partition.topic, error)
+                undecodable += 1
+    return records, undecodable
 
 
 def _check_shape(

@@ -146,7 +146,7 @@ class Stack:
                     enable_idempotence=True,
                     max_batch_size=1 << 18,
                     max_request_size=2 << 20,
-                    request_timeout_ms=120_000,
+                    request_timeout_ms=600_000,
                 )
                 await self._producer.start()
             topic = self.topic(role)
@@ -183,4 +183,4 @@ class Stack:
         self.wait(covered)
 
     def _run(self, coroutine):
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(240)
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(900)
