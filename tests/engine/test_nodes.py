@@ -127,10 +127,10 @@ def test_an_agent_that_restarts_is_no_second_agent():
     ("pool", "minutes"), [({}, 60), ({"node_pool": "gpus", "consolidate_after_seconds": 60}, 16)]
 )
 def test_a_node_with_no_holder_is_unclaimed_and_says_what_blocks_its_drain(pool, minutes):
-    node = Timeline().feed(facts(drain_blockers=("disruption budget ml/db",), **pool))
+    node = Timeline().feed(facts(drain_blockers=("pod ml/db has no controller",), **pool))
     assert node.run(minutes - 1, [gpu(0.0)]).open() == []
     assert node.run(1, [gpu(0.0)]).open() == [("node_unclaimed", "notice")]
-    assert "blocked by disruption budget ml/db" in node.found("node_unclaimed")[0].summary
+    assert "blocked: pod ml/db has no controller." in node.found("node_unclaimed")[0].summary
     assert node.step(IDLE).open() == []
 
 
