@@ -27,6 +27,7 @@ from gpuwarden_schemas._internal.text import printable
 log = logging.getLogger(__name__)
 
 REQUEST_BYTES_MAX = 32 << 20
+_LEFTOVER_SECONDS = 2
 
 _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
@@ -44,8 +45,9 @@ def run_daemon(settings: Settings, main: Coroutine[Any, Any, None]) -> None:
             await task
         log.info("Stopped")
 
+    loop = uvloop.new_event_loop()
     try:
-        uvloop.run(until_signalled())
+        loop.run_until_complete(until_signalled())
     except ExceptionGroup as group:
         first: Exception = group
         while isinstance(first, ExceptionGroup):
@@ -53,6 +55,17 @@ def run_daemon(settings: Settings, main: Coroutine[Any, Any, None]) -> None:
         if isinstance(first, UserError):
             raise first from None
         raise
+    finally:
+        loop.run_until_complete(_cancel_leftovers())
+        loop.close()
+
+
+async def _cancel_leftovers() -> None:
+    """`asyncio.run` would wait for ever on a library's task that ignores being cancelled."""
+    if leftovers := asyncio.all_tasks() - {asyncio.current_task()}:
+        for task in leftovers:
+            task.cancel()
+        await asyncio.wait(leftovers, timeout=_LEFTOVER_SECONDS)
 
 
 def new_registry() -> CollectorRegistry:

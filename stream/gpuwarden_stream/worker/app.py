@@ -149,6 +149,11 @@ class StreamApp(faust.App):
     async def on_first_start(self) -> None:
         """Make no data folder. All state is in Kafka."""
 
+    async def leave(self) -> None:
+        """Stop, the consumer first: Faust's fetcher can miss its cancellation and wait on it."""
+        await self.consumer.stop()
+        await self.stop()
+
     async def commit_offset(self, partition: int, offset: int) -> None:
         """Tell the group where the checkpoint is. It only saves reading, so it may fail.
 

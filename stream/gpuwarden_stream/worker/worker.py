@@ -72,7 +72,7 @@ class Worker:
                 await self.revoked()
             for task in tasks + self._tickers:
                 task.cancel()
-            await asyncio.wait([asyncio.create_task(self._app.stop())], timeout=_HANDOVER_SECONDS)
+            await asyncio.wait([asyncio.create_task(self._app.leave())], timeout=_HANDOVER_SECONDS)
             await self._broker.close()
 
     async def assigned(self, partitions: set[int]) -> None:
