@@ -6,7 +6,7 @@ import json
 import resource
 from pathlib import Path
 
-from bench import agent, scale
+from bench import agent, history, scale
 from bench.meters import machine, note
 
 OUTPUT = Path(__file__).parents[1] / "build" / "bench.json"
@@ -44,6 +44,7 @@ def main():
         "small": lambda seconds: asyncio.run(scale.beside_prometheus(SMALL, seconds)),
         "large": lambda seconds: asyncio.run(scale.alone(LARGE, seconds)),
         "agent": lambda seconds: agent.footprint(min(seconds, 100)),
+        "history": lambda _: history.answers(),
     }
     parser = argparse.ArgumentParser(prog="make bench ARGS=...")
     parser.add_argument("--only", choices=runs, action="append", help="run just this part")

@@ -10,7 +10,7 @@ class StreamSettings(Section, frozen=True):
 
     checkpoint_seconds: Annotated[
         float, about("Time between checkpoints, and so the most to redo after a crash.", gt=0)
-    ] = 60
+    ] = 120
     tick_seconds: Annotated[float, about("Step in which silence is counted.", gt=0, le=60)] = 10
     session_seconds: Annotated[
         float, about("A worker unheard for this long loses its partitions.", ge=2, le=300)

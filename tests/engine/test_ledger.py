@@ -93,3 +93,10 @@ def test_time_goes_to_the_holder_and_verdict_that_stood():
         ("b", "warming"): 170,
     }
     assert {row.activity_peak_ratio for row in node.rows() if row.holder == pod("a")} == {0.0}
+
+
+def test_time_is_counted_in_each_class():
+    tensor = [gpu(0.9, pod("a"), sm_ratio=0.8, tensor_ratio=0.6, dram_ratio=0.3)]
+    idle = [gpu(0.0, pod("a"), sm_ratio=0.0, tensor_ratio=0.0, dram_ratio=0.0)]
+    node = Timeline().run(1, tensor).run(2, idle).run(1, [gpu(0.5, pod("a"))]).run(1, tensor)
+    assert [row.class_ms for row in node.rows()] == [{"tensor_heavy": 120_000, "idle": 120_000}]

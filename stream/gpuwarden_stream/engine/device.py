@@ -122,10 +122,11 @@ class Device(Stored):
         real_util = None
         if classified := classify(load, tuning.weights):
             real_util, name = classified
+            if name != self.workload_class:
+                account.end_class_run(self.workload_class)
             self.real_util, self.workload_class = classified
             self.real_util_estimated = load.sm_ratio is None or load.engine_ratio is None
-            if span_ms:
-                account.class_ms[name] = account.class_ms.get(name, 0) + span_ms
+            account.class_run_ms += span_ms
         if span_ms:
             self.sums.add(span_ms, load, activity, power_ratio, real_util)
         else:

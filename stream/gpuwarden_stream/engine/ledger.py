@@ -24,7 +24,9 @@ class Account(Stored):
     unbooked_ms: int = 0
     booked: tuple[tuple[Verdict, int | None, int], ...] = ()
     """Runs of a verdict, a price in nano-dollars an hour, and milliseconds."""
-    class_ms: dict[WorkloadClass, int] = {}
+    class_run_ms: int = 0
+    """Time in the device's present class. Most devices keep theirs, and so need no table."""
+    class_ms: dict[WorkloadClass, int] | None = None
     slices: bytes = b""
     samples: int = 0
     activity_peak: float = -1.0
@@ -34,6 +36,12 @@ class Account(Stored):
         if self.unbooked_ms:
             self.booked += ((verdict, price_nano, self.unbooked_ms),)
             self.unbooked_ms = 0
+
+    def end_class_run(self, name: WorkloadClass | None) -> None:
+        if name is not None and self.class_run_ms:
+            self.class_ms = table = self.class_ms or {}
+            table[name] = table.get(name, 0) + self.class_run_ms
+            self.class_run_ms = 0
 
     def statement(self, uuid: str, device: "Device") -> list[HoldingUsage]:
         """Return a record for each holder, or one for a free device."""
@@ -48,6 +56,7 @@ class Account(Stored):
                 cost[verdict] = cost.get(verdict, 0) + price_nano * span_ms // _HOUR_MS
         if not verdict_ms:
             return []
+        self.end_class_run(device.workload_class)
         means = slices.Averages(self.slices)
         memory_mib = means.memory_mib()
         holds: Sequence[Hold | None] = device.holds or [None]
@@ -65,7 +74,7 @@ class Account(Stored):
                 sharers=count,
                 verdict_ms=_parts(verdict_ms, place, count),
                 cost_nano_usd=_parts(cost, place, count),
-                class_ms=_parts(self.class_ms, place, count),
+                class_ms=_parts(self.class_ms or {}, place, count),
                 unpriced_ms=_part(unpriced_ms, place, count),
                 activity_ratio=means.shown(slices.ACTIVITY),
                 activity_peak_ratio=self.activity_peak if self.activity_peak >= 0 else None,
