@@ -2,9 +2,12 @@
 
 import asyncio
 import json
+import sys
 
 import pytest
+from rich.text import Text
 
+from gpuwarden_cli.commands.reclaim import list_reclaims
 from gpuwarden_cli.daemon import serving
 from gpuwarden_schemas import Secret
 from tests.support import loopback
@@ -41,6 +44,19 @@ async def test_list_undo_snooze_and_reset(namespace, objects, server):
     answer = json.loads((await reclaim("list", "--json", "--limit", 3)).stdout)
     assert [entry["action"] for entry in answer["log"]] == ["breaker_reset", "snoozed", "undone"]
     assert (answer["done"][0]["phase"], answer["breaker"]["tripped_at_ms"]) == ("undone", None)
+
+
+async def test_the_list_splits_no_word_at_80_columns(server, capsys, monkeypatch):
+    async def words():
+        await asyncio.to_thread(list_reclaims, server=server.url)
+        return Text.from_ansi(capsys.readouterr().out).plain.split()
+
+    piped = await words()
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "80")
+    assert await words() == piped
+    assert "$0.00." in piped
 
 
 async def test_bad_requests_get_one_clear_line(namespace, objects, server):

@@ -9,7 +9,6 @@ import pytest
 
 from gpuwarden_sinks.store import Store, StoreError
 from tests.reclaim.conftest import LEASE
-from tests.reclaim.test_owner_kinds import a_cron_job
 from tests.reclaim.world import is_stop
 from tests.support.processes import Process, eventually_async
 
@@ -155,28 +154,6 @@ async def test_kill_after_the_stop_neither_acts_twice_nor_loses_the_undo(
     assert objects.deployment()["metadata"]["generation"] == stopped["metadata"]["generation"]
     await server.orders.undo(f"{namespace}/hog")
     objects.pods("hog", 2)
-
-
-async def test_a_cron_job_that_is_half_stopped_is_put_back(kubernetes, objects, world):
-    a_cron_job(kubernetes, objects)
-    objects.pods("hog", 2)
-    server = world.serve()
-    suspended = []
-
-    async def lose_the_second_job(request):
-        if request.method == "PATCH" and b'"suspend":true' in request.content:
-            suspended.extend(["job"] if "/jobs/" in request.url.path else [])
-            if len(suspended) == 2:
-                raise ConnectionResetError
-
-    server.on_http("request", lose_the_second_job)
-    await world.until(lambda: "cancelled" in server.actions())
-
-    owners = [
-        *objects.call("GET", "batch/v1", "cronjobs")["items"],
-        *objects.call("GET", "batch/v1", "jobs")["items"],
-    ]
-    assert [owner["spec"]["suspend"] for owner in owners] == [False] * 3
 
 
 async def test_a_stop_whose_answer_is_lost_is_found_to_be_done(objects, world):

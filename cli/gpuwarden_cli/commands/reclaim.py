@@ -1,5 +1,6 @@
 """`gpuwarden reclaim`: see what was reclaimed, and overrule it."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +11,7 @@ from gpuwarden_cli.client import Client
 from gpuwarden_cli.options import Config, Json, Server
 from gpuwarden_cli.settings_loader import load_settings
 from gpuwarden_schemas._internal.errors import UserError
-from gpuwarden_schemas._internal.text import dollars, duration, rfc3339
+from gpuwarden_schemas._internal.text import cents, counted, dollars, duration, moment
 from gpuwarden_sinks.reclaim.answers import (
     ROUTE,
     SNOOZE_HOURS_MAX,
@@ -32,7 +33,7 @@ Name = Annotated[
 
 @app.command("list")
 def list_reclaims(
-    limit: Annotated[int, typer.Option(min=1, max=2000, help="Most rows in each table.")] = 20,
+    limit: Annotated[int, typer.Option(min=1, max=2000, help="Most entries in each list.")] = 20,
     json: Json = False,
     server: Server = None,
     config: Config = None,
@@ -43,21 +44,9 @@ def list_reclaims(
         terminal.print_json(reclaims)
         return
     _print_state(reclaims)
-    if reclaims.announced:
-        terminal.print_table(
-            "Warned",
-            ("Workload", ">GPUs", ">Per hour", "Stops after"),
-            ((*_held(each), _time(each.due_at_ms)) for each in reclaims.announced),
-        )
-    if reclaims.done:
-        terminal.print_table(
-            "Reclaimed",
-            ("Workload", ">GPUs", ">Per hour", "Stopped", "Now", ">Released GPU-h", ">Saved"),
-            map(_done_row, reclaims.done),
-        )
-    if reclaims.log:
-        columns = ("Time", "Action", "Workload", "Reason")
-        terminal.print_table("Log", columns, map(_log_row, reclaims.log))
+    _print_timeline("To be stopped after", map(_warned, reclaims.announced))
+    _print_timeline("Reclaimed", map(_done, reclaims.done))
+    _print_timeline("Log", map(_logged, reclaims.log))
 
 
 @app.command()
@@ -101,32 +90,40 @@ def _print_state(reclaims: Reclaims) -> None:
         )
     if breaker.tripped_at_ms is not None:
         remedy = "Check the reclaims, then run `gpuwarden reclaim reset-breaker`."
-        terminal.say(f"The breaker tripped at {_time(breaker.tripped_at_ms)}. {remedy}", "yellow")
+        terminal.say(f"The breaker tripped at {moment(breaker.tripped_at_ms)}. {remedy}", "yellow")
     if reclaims.paused:
         terminal.say(f"Paused. {reclaims.paused}", "yellow")
 
 
-def _held(reclaim: Reclaim) -> tuple[str, str, str]:
+def _print_timeline(title: str, entries: Iterable[tuple[int, str]]) -> None:
+    """Not a table: beside a workload's whole name, 80 columns have no room for one."""
+    for number, (at_ms, text) in enumerate(entries):
+        if number == 0:
+            terminal.say()
+            terminal.say(title, "bold")
+        terminal.print_hanging(terminal.styled(f"{moment(at_ms)}  ", "dim"), text)
+
+
+def _held(reclaim: Reclaim) -> str:
     cost = reclaim.cost_usd_per_hour
-    bound = "at least " if cost is not None and reclaim.unpriced_gpus else ""
-    return reclaim.workload.key, f"{reclaim.gpus:,.10g}", bound + dollars(cost)
+    bound = "at least " if reclaim.unpriced_gpus else ""
+    price = "unpriced" if cost is None else f"{bound}{dollars(cost)} an hour"
+    return f"{reclaim.workload.key}: {counted(reclaim.gpus, 'GPU')}, {price}."
 
 
-def _done_row(reclaim: Reclaim) -> tuple[str, ...]:
-    by = reclaim.brought_back_by if reclaim.phase != "undone" else None
-    return (
-        *_held(reclaim),
-        _time(reclaim.reclaimed_at_ms or 0),
-        f"{reclaim.phase} by {by}" if by else reclaim.phase,
-        f"{reclaim.released_gpu_hours:,.2f}",
-        dollars(reclaim.saved_usd),
-    )
+def _warned(reclaim: Reclaim) -> tuple[int, str]:
+    return reclaim.due_at_ms, _held(reclaim)
 
 
-def _log_row(entry: Entry) -> tuple[str | None, ...]:
-    about = entry.workload.key if entry.workload else None
-    return _time(entry.at_ms), entry.action, about, entry.reason
+def _done(reclaim: Reclaim) -> tuple[int, str]:
+    saved = "" if reclaim.saved_usd is None else f", saved {cents(reclaim.saved_usd)}"
+    text = f"{_held(reclaim)} Released {reclaim.released_gpu_hours:,.2f} GPU-hours{saved}."
+    if reclaim.phase != "reclaimed":
+        by = reclaim.brought_back_by if reclaim.phase != "undone" else None
+        text += f" Since {reclaim.phase}{f' by {by}' if by else ''}."
+    return reclaim.reclaimed_at_ms or 0, text
 
 
-def _time(at_ms: int) -> str:
-    return rfc3339(at_ms - at_ms % 1000)
+def _logged(entry: Entry) -> tuple[int, str]:
+    about = f" {entry.workload.key}" if entry.workload else ""
+    return entry.at_ms, f"{entry.action}{about}: {entry.reason}"

@@ -10,7 +10,7 @@ from gpuwarden_cli.report.words import ROWS_MAX, hours, minute, say_more
 from gpuwarden_cli.terminal import SEVERITY_STYLES, Cell, print_table, say, styled
 from gpuwarden_schemas import Workload
 from gpuwarden_schemas._internal.findings import SEVERITY_RANK
-from gpuwarden_schemas._internal.text import counted, dollars, duration, rfc3339, workload_label
+from gpuwarden_schemas._internal.text import cents, counted, duration, rfc3339, workload_label
 from gpuwarden_sinks.backtest.result import BacktestResult, WouldReclaim
 
 _PAGES_MAX = 3
@@ -62,7 +62,7 @@ def _print_pages(result: BacktestResult, owners_guessed: bool) -> None:
 
 def _print_reclaims(result: BacktestResult, owners_guessed: bool) -> None:
     totals, priced = result.totals, result.totals.cost_usd is not None
-    worth = f" worth {dollars(totals.cost_usd)}" if priced else ""
+    worth = f" worth {cents(totals.cost_usd)}" if priced else ""
     if priced and totals.unpriced_gpu_hours:
         worth += f", not counting {hours(totals.unpriced_gpu_hours)} unpriced"
     say()
@@ -106,7 +106,7 @@ def _cells(group: Workload, reclaims: list[WouldReclaim], priced: bool) -> list[
         workload_label(reclaims[0].workload if alone else group),
         f"{len(reclaims):,}",
         hours(sum(reclaim.gpu_hours for reclaim in reclaims)),
-        *[dollars(sum(costs) if costs else None)] * priced,
+        *[cents(sum(costs) if costs else None)] * priced,
         styled(f"{len(waits_ms):,}", "yellow" if waits_ms else ""),
         duration(min(waits_ms)) if waits_ms else None,
     ]

@@ -1,4 +1,4 @@
-"""How the report spells its numbers."""
+"""How the reports of replay and history spell their numbers."""
 
 from typing import Final
 

@@ -9,9 +9,14 @@ _EPOCH = datetime.fromtimestamp(0, UTC)
 
 def rfc3339(at_ms: int) -> str:
     """Return a time in UTC, with milliseconds only where there are some."""
-    moment = _EPOCH + timedelta(milliseconds=at_ms)
+    at = _EPOCH + timedelta(milliseconds=at_ms)
     precision = "milliseconds" if at_ms % 1000 else "seconds"
-    return moment.isoformat(timespec=precision).replace("+00:00", "Z")
+    return at.isoformat(timespec=precision).replace("+00:00", "Z")
+
+
+def moment(at_ms: int) -> str:
+    """Return a time in UTC, to the second."""
+    return rfc3339(at_ms - at_ms % 1000)
 
 
 def duration(span_ms: float) -> str:

@@ -8,12 +8,11 @@ from msgspec.structs import replace
 
 from gpuwarden_schemas import Workload
 from gpuwarden_schemas._internal.errors import UserError
-from gpuwarden_schemas._internal.text import workload_label
+from gpuwarden_schemas._internal.text import moment, workload_label
 from gpuwarden_sinks.reclaim.answers import Entry, Veto
 from gpuwarden_sinks.reclaim.book import Record
 from gpuwarden_sinks.reclaim.breaker import Breaker
 from gpuwarden_sinks.reclaim.desk import Desk, persistently
-from gpuwarden_sinks.reclaim.wording import moment
 from gpuwarden_sinks.store import StoreError
 
 log = logging.getLogger(__name__)

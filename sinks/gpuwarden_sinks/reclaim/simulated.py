@@ -4,12 +4,11 @@ from collections.abc import Callable, Collection
 
 from gpuwarden_schemas import Workload
 from gpuwarden_schemas._internal.errors import UserError
-from gpuwarden_schemas._internal.text import workload_label
+from gpuwarden_schemas._internal.text import moment, workload_label
 from gpuwarden_sinks.reclaim.answers import Reclaim, Veto
 from gpuwarden_sinks.reclaim.breaker import Breaker
 from gpuwarden_sinks.reclaim.cluster import Comeback, Leadership, Survey
 from gpuwarden_sinks.reclaim.judgement import Judgement
-from gpuwarden_sinks.reclaim.wording import moment
 
 
 class SimulatedCluster:

@@ -10,12 +10,12 @@ from gpuwarden_sinks.reclaim.answers import Veto
 from gpuwarden_sinks.reclaim.book import Gpu, Record
 from gpuwarden_sinks.reclaim.breaker import NO_ROOM, TRIPPED
 from gpuwarden_sinks.reclaim.cluster import Changed, Survey
-from gpuwarden_sinks.reclaim.desk import Desk
+from gpuwarden_sinks.reclaim.desk import Desk, persistently
 from gpuwarden_sinks.reclaim.judgement import INFORMING, LAPSED, WARNING_LAPSES_MS, Judgement
 
 log = logging.getLogger(__name__)
 
-_INTERRUPTED = Veto("changing", "The attempt was interrupted, and has changed nothing.")
+_INTERRUPTED = Veto("changing", "The attempt was interrupted, and nothing is left stopped.")
 _UNWARNED = Veto("changing", "The warning was taken off its owner, or replaced.")
 
 
@@ -100,8 +100,9 @@ class Stopper:
         self._desk.book.write(announced, breaker=breaker)
 
     async def _settle(self, record: Record, veto: Veto, *, leading: bool) -> None:
+        """If this raises, the record stays `stopping` on disk, and the next step tries again."""
         desk = self._desk
-        if await desk.cluster.was_stopped(record):
+        if await persistently(lambda: desk.cluster.was_stopped(record)):
             self._finish(record)
             return
         breaker = desk.book.breaker.without(record.id)

@@ -4,7 +4,13 @@ from collections.abc import Collection, Iterator
 
 from gpuwarden_schemas import Finding, Severity
 from gpuwarden_schemas._internal.findings import finding_id
-from gpuwarden_schemas._internal.text import counted, dollars, duration, rfc3339, workload_label
+from gpuwarden_schemas._internal.text import (
+    counted,
+    dollars,
+    duration,
+    moment,
+    workload_label,
+)
 from gpuwarden_sinks.reclaim.answers import Reclaim
 from gpuwarden_sinks.reclaim.book import Record
 from gpuwarden_sinks.reclaim.breaker import Breaker
@@ -14,10 +20,6 @@ from gpuwarden_sinks.reclaim.owners import is_bare_pod
 NEWS_MS = 3_600_000
 """How long the finding of something that has happened stays open."""
 _WARNING_OPENING = "gpuwarden will"
-
-
-def moment(at_ms: int) -> str:
-    return rfc3339(at_ms - at_ms % 1000)
 
 
 def warning(judgement: Judgement, due_at_ms: int, now_ms: int) -> str:

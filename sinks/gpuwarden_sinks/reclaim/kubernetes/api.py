@@ -19,6 +19,7 @@ from gpuwarden_sinks.reclaim.cluster import Changed, ClusterError
 
 FIELD_MANAGER = "gpuwarden"
 _NOTE_BYTES_MAX = 1024
+_STATUS_RACES_MAX = 8
 
 resource = cache(json_resource)
 PODS = resource("v1", "Pod", "pods")
@@ -54,7 +55,21 @@ class Api:
                 yield each
 
     async def patch(self, kind: Any, seen: Json, change: Json, *, dry_run: bool = False) -> Json:
-        """Merge a change into an object, only if it is still as it was seen."""
+        """Merge a change into an object, only if nothing but its status has changed since."""
+        for _ in range(_STATUS_RACES_MAX):
+            try:
+                return await self.patch_exactly(kind, seen, change, dry_run=dry_run)
+            except Changed:
+                now = await self.get(kind, seen["metadata"]["namespace"], seen["metadata"]["name"])
+                if now is None or _without_status(now) != _without_status(seen):
+                    raise
+                seen = now
+        return await self.patch_exactly(kind, seen, change, dry_run=dry_run)
+
+    async def patch_exactly(
+        self, kind: Any, seen: Json, change: Json, *, dry_run: bool = False
+    ) -> Json:
+        """Merge a change into an object, only if it is still as it was seen, status and all."""
         metadata = seen["metadata"]
         body = {**change, "metadata": {**change.get("metadata", {}), **_preconditions(seen)}}
         with _errors(f"change {kind.__name__} {metadata['namespace']}/{metadata['name']}"):
@@ -117,6 +132,12 @@ def micro_time(at_ms: int) -> str:
 
 def _preconditions(seen: Json) -> dict[str, str]:
     return {key: seen["metadata"][key] for key in ("uid", "resourceVersion")}
+
+
+def _without_status(body: Json) -> Json:
+    """Blank what a write of the status moves. The UID, generation, marks and spec remain."""
+    metadata = {**body["metadata"], "resourceVersion": None, "managedFields": None}
+    return {**body, "metadata": metadata, "status": None}
 
 
 @contextmanager

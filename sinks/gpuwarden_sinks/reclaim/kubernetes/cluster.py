@@ -10,7 +10,7 @@ from lightkube import AsyncClient
 from gpuwarden_schemas import Workload
 from gpuwarden_schemas._internal.errors import UserError
 from gpuwarden_schemas._internal.pods import Json, controller_of
-from gpuwarden_schemas._internal.text import counted, workload_label
+from gpuwarden_schemas._internal.text import counted, moment, workload_label
 from gpuwarden_sinks.reclaim.answers import Reclaim, Veto
 from gpuwarden_sinks.reclaim.breaker import Breaker
 from gpuwarden_sinks.reclaim.cluster import Changed, ClusterError, Comeback, Leadership, Survey
@@ -22,7 +22,6 @@ from gpuwarden_sinks.reclaim.kubernetes.marks import SNOOZE, UNDO, WARNING, Undo
 from gpuwarden_sinks.reclaim.kubernetes.survey import survey
 from gpuwarden_sinks.reclaim.owners import Owners, is_bare_pod
 from gpuwarden_sinks.reclaim.settings import OwnerKind, ReclaimSettings
-from gpuwarden_sinks.reclaim.wording import moment
 
 _PODS_WARNED_MAX = 16
 _ANNOUNCED = "ReclaimAnnounced"
@@ -79,7 +78,9 @@ class KubernetesCluster:
         if (kind := self._kind(survey.workload)) is None:
             await self._api.evict(survey.owner)
             return
-        await self._patch(survey.workload, survey.owner, self._stopping(kind, survey, reclaim_id))
+        # An owner's new status may mean a new pod or Job, so that calls for a new survey.
+        stopping = self._stopping(kind, survey, reclaim_id)
+        await self._api.patch_exactly(self._resource(survey.workload), survey.owner, stopping)
         for job in survey.jobs:
             try:
                 await self._api.patch(JOBS, job, marks.change({}, _SUSPEND, True))

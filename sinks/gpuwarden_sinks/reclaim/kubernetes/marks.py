@@ -10,10 +10,10 @@ from msgspec import Struct
 
 from gpuwarden_schemas._internal.errors import UserError
 from gpuwarden_schemas._internal.pods import Json
+from gpuwarden_schemas._internal.text import moment
 from gpuwarden_sinks.reclaim.cluster import Comeback
 from gpuwarden_sinks.reclaim.kubernetes.api import FIELD_MANAGER
 from gpuwarden_sinks.reclaim.settings import OwnerKind
-from gpuwarden_sinks.reclaim.wording import moment
 
 WARNING = "gpuwarden.io/reclaim-warning"
 UNDO = "gpuwarden.io/reclaim-undo"
