@@ -23,6 +23,7 @@ from aiokafka.protocol.produce import ProduceRequest
 from aiokafka.record.default_records import DefaultRecordBatchBuilder
 
 from gpuwarden_schemas import KafkaSettings
+from gpuwarden_schemas._internal import clock
 from gpuwarden_schemas._internal.brokers import (
     NETWORK_ERRORS,
     TIMEOUT_MS,
@@ -176,7 +177,7 @@ def _partition(key: bytes, count: int) -> int:
 def _batch(records: list[Outgoing]) -> bytes:
     # Not compressed: for one record, that costs the worker more CPU than the bytes are worth.
     builder = DefaultRecordBatchBuilder(2, 0, False, -1, -1, -1, 1 << 30)
-    now_ms = time.time_ns() // 1_000_000
+    now_ms = clock.now_ms()
     stamp = b',"sent_at_ms":%d}' % now_ms
     for offset, record in enumerate(records):
         value = record.value[:-1] + stamp if record.stamped else record.value

@@ -1,9 +1,8 @@
-"""What every daemon shares: logs, probes, metrics and a clean stop."""
+"""What every daemon shares: probes, metrics and a clean stop."""
 
 import asyncio
 import logging
 import signal
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
@@ -19,10 +18,10 @@ from prometheus_client import (
 )
 
 from gpuwarden_cli.access import is_loopback, may_call
+from gpuwarden_cli.logs import log_to_stderr
 from gpuwarden_cli.settings import Settings
 from gpuwarden_schemas import Secret
 from gpuwarden_schemas._internal.errors import UserError
-from gpuwarden_schemas._internal.text import printable
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +33,7 @@ _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 def run_daemon(settings: Settings, main: Coroutine[Any, Any, None]) -> None:
     """Run `main` until it ends. SIGTERM and SIGINT cancel it, so that it can clean up."""
-    _log_to_stderr(settings.log_level)
+    log_to_stderr(settings.log_level)
     disable_created_metrics()  # type: ignore[no-untyped-call]
 
     async def until_signalled() -> None:
@@ -134,44 +133,3 @@ def _address(listen: str) -> tuple[str, int]:
     if not (host and port.isdecimal() and int(port) < 65536):
         raise UserError(f"--listen {listen} is not HOST:PORT. Write it like 127.0.0.1:9470.")
     return host.strip("[]"), int(port)
-
-
-class _Formatter(logging.Formatter):
-    """One line a record, in UTC, whatever a pod is called."""
-
-    def formatMessage(self, record: logging.LogRecord) -> str:
-        at = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(record.created))
-        # The Kafka client calls an election an error. What does not mend itself, we report.
-        level = "WARNING" if record.name.startswith("aiokafka") else record.levelname
-        return f"{at} {level} {record.name} {printable(record.message)}"
-
-
-class _Repeats(logging.Filter):
-    """Lets a library say the same thing once a minute: Kafka clients retry ten times a second.
-
-    Our own records ask for the same with `extra={"once_a_minute": True}`.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._minute = 0
-        self._said: set[str] = set()
-
-    def filter(self, record: logging.LogRecord) -> bool:
-        if record.name.startswith("gpuwarden") and not hasattr(record, "once_a_minute"):
-            return True
-        if (minute := int(record.created // 60)) != self._minute:
-            self._minute, self._said = minute, set()
-        new = str(record.msg) not in self._said
-        self._said.add(str(record.msg))
-        return new
-
-
-def _log_to_stderr(level: str) -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter())
-    handler.addFilter(_Repeats())
-    # Libraries stay at warnings: below that they print URLs and settings, which hold secrets.
-    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
-    for package in ("agent", "stream", "sinks", "cli"):
-        logging.getLogger(f"gpuwarden_{package}").setLevel(level.upper())

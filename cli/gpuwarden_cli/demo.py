@@ -12,8 +12,9 @@ from gpuwarden_cli.fleet_text import SIMULATED
 from gpuwarden_cli.pipeline import TICK_MS, Pipeline
 from gpuwarden_cli.report.report import Report
 from gpuwarden_cli.settings import HttpSettings, Settings
-from gpuwarden_cli.wiring import Server, wall_ms
+from gpuwarden_cli.wiring import Server
 from gpuwarden_schemas import Acknowledgement, Secret
+from gpuwarden_schemas._internal import clock
 from gpuwarden_sinks.fragmentation.parts import stranded_on_tick
 from gpuwarden_sinks.history.settings import HistorySettings
 from gpuwarden_sinks.reclaim.reclaimer import Reclaimer
@@ -32,7 +33,7 @@ Step = tuple[int, int]
 
 def clock_ms() -> int:
     """Return the time of the latest live sample."""
-    return wall_ms() // TICK_MS * TICK_MS
+    return clock.now_ms() // TICK_MS * TICK_MS
 
 
 def past_steps(now_ms: int, gpus: int) -> Iterator[Step]:

@@ -2,7 +2,6 @@
 
 import http.client
 import shutil
-import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from datetime import UTC, datetime
@@ -15,6 +14,7 @@ from msgspec.structs import asdict
 from gpuwarden_cli.client import Client, ServerAway
 from gpuwarden_cli.fleet_text import print_caveats
 from gpuwarden_cli.settings import Settings
+from gpuwarden_schemas._internal.clock import now_ms
 from gpuwarden_schemas._internal.errors import UserError
 from gpuwarden_sinks.api.answers import ServerState
 from gpuwarden_sinks.history.questions import HOURS_MAX, ROWS_HEADER, ExportQuestion, Question
@@ -45,7 +45,7 @@ class HistoryClient:
 
             path = self._settings.state_path / FILE_NAME
             with closing(Store(path if path.exists() else None)) as store:
-                return msgspec.convert(prepare(question, store, _now_ms())(db), answer)
+                return msgspec.convert(prepare(question, store, now_ms())(db), answer)
 
         return self._reach(question, from_server, from_file)
 
@@ -62,7 +62,7 @@ class HistoryClient:
             from gpuwarden_sinks.history.export import export
             from gpuwarden_sinks.history.scope import Scope
 
-            return export(Scope.of(db, question, _now_ms()), question, target)
+            return export(Scope.of(db, question, now_ms()), question, target)
 
         return self._reach(question, lambda client: _download(client, question, target), from_file)
 
@@ -132,7 +132,3 @@ def _check(question: Question) -> None:
     except (msgspec.ValidationError, UnicodeError) as error:
         cause = str(error).replace("`$.", "`--")
         raise UserError(f"Cannot use that option: {cause}. See --help.") from None
-
-
-def _now_ms() -> int:
-    return time.time_ns() // 1_000_000

@@ -20,7 +20,7 @@ Until = Annotated[
 JSON_ROWS = 1000
 
 
-def moment(at_ms: int) -> str:
+def utc_minute(at_ms: int) -> str:
     return minute(rfc3339(at_ms))
 
 
@@ -53,7 +53,7 @@ def say_empty(period: Period, flag: str, node: str | None = None) -> None:
     needed = math.ceil((period.to_ms - period.newest_ms) / unit_ms) + 1
     say(
         f"No history{f' of {node}' if node else ''} in the {length(period)} before "
-        f"{moment(period.to_ms)} UTC. It runs from {moment(period.oldest_ms)} to "
-        f"{moment(period.newest_ms)}."
+        f"{utc_minute(period.to_ms)} UTC. It runs from {utc_minute(period.oldest_ms)} to "
+        f"{utc_minute(period.newest_ms)}."
         + (f" Try {flag} {needed}." if period.oldest_ms < period.to_ms else "")
     )

@@ -3,7 +3,6 @@
 import fcntl
 import logging
 import os
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 
@@ -26,10 +25,6 @@ from gpuwarden_sinks.server import Context, Part, run_parts
 from gpuwarden_sinks.store import FILE_NAME, Store
 
 log = logging.getLogger(__name__)
-
-
-def wall_ms() -> int:
-    return time.time_ns() // 1_000_000
 
 
 class Server:

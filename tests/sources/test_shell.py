@@ -12,8 +12,8 @@ from gpuwarden_agent.sources.shell import (
     LocalShell,
     NodeUnreachable,
     ProgramNotFound,
-    SshShell,
 )
+from gpuwarden_agent.sources.ssh import SshShell
 from gpuwarden_schemas._internal.errors import UserError
 from tests.sources.waiting import failure, until
 from tests.support.processes import eventually_async, free_port

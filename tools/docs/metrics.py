@@ -14,7 +14,8 @@ from gpuwarden_agent.node.agent import NodeAgent
 from gpuwarden_agent.publisher import Publisher
 from gpuwarden_cli.schedulers import scheduler_watcher
 from gpuwarden_cli.settings import Settings
-from gpuwarden_cli.wiring import Server, wall_ms
+from gpuwarden_cli.wiring import Server
+from gpuwarden_schemas._internal import clock
 from gpuwarden_sinks.fleet import Fleet
 from gpuwarden_sinks.kafka_parts import KafkaReader, KafkaWriter
 from gpuwarden_sinks.server import run_parts
@@ -70,7 +71,7 @@ async def _registries(settings: Settings) -> dict[str, CollectorRegistry]:
     scheduler_watcher(settings, Publisher(settings.kafka, cluster_agent).publish, cluster_agent)
     Worker(settings.kafka, settings.stream, settings.rules, stream)
 
-    fleet = Fleet(wall_ms)
+    fleet = Fleet(clock.now_ms)
     writer = KafkaWriter(settings.kafka, fleet)
     serve = Server(settings, fleet, writer.acknowledge, from_kafka=True).context.registry
     KafkaReader(settings.kafka, fleet, writer, serve)

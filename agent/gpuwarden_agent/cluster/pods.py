@@ -1,7 +1,6 @@
 """What is kept of a pod."""
 
 import sys
-import time
 from collections.abc import Iterable
 from datetime import datetime
 from functools import lru_cache
@@ -12,6 +11,7 @@ from msgspec import Struct
 from gpuwarden_schemas import Holder, Toleration
 from gpuwarden_schemas._base import NAME_LENGTH_MAX
 from gpuwarden_schemas._internal import pods, selectors
+from gpuwarden_schemas._internal.clock import now_ms
 from gpuwarden_schemas._internal.pods import Json
 from gpuwarden_schemas.facts import JobResult
 
@@ -135,10 +135,6 @@ class PodReader:
             ending=(old and old.ending) or _ending(body),
             if_deleted=_result_of_deletion(body),
         )
-
-
-def now_ms() -> int:
-    return time.time_ns() // 1_000_000
 
 
 def _waiting_since_ms(body: Json, old: GpuUse | None) -> int | None:

@@ -9,7 +9,7 @@ import msgspec
 from gpuwarden_agent.cluster.drains import drain_blockers, pod_blockers
 from gpuwarden_agent.cluster.nodes import POOL_LABEL, Node
 from gpuwarden_agent.cluster.owners import OwnerCache, OwnerUnavailable
-from gpuwarden_agent.cluster.pods import GpuUse, Pod, now_ms
+from gpuwarden_agent.cluster.pods import GpuUse, Pod
 from gpuwarden_agent.cluster.view import ClusterView, Ended
 from gpuwarden_agent.prices.file import PriceFile
 from gpuwarden_agent.prices.karpenter import KarpenterPrices
@@ -23,6 +23,7 @@ from gpuwarden_schemas import (
     encode,
 )
 from gpuwarden_schemas._base import MESSAGE_BYTES_MAX
+from gpuwarden_schemas._internal.clock import now_ms
 from gpuwarden_schemas._internal.pods import Json, opted_in, owner_chain, top_workload
 
 _HOLDERS_MAX = 1024

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from gpuwarden_agent.cluster.drains import Budget, compact_budget
 from gpuwarden_agent.cluster.mirror import Key, Kind, Mirror
 from gpuwarden_agent.cluster.nodes import Node, compact_node, compact_pool
-from gpuwarden_agent.cluster.pods import Ending, GpuUse, Pod, PodReader, now_ms
+from gpuwarden_agent.cluster.pods import Ending, GpuUse, Pod, PodReader
+from gpuwarden_schemas._internal.clock import now_ms
 from gpuwarden_schemas._internal.pods import Json
 
 PODS = Kind("v1", "Pod", "pods", namespaced=True)

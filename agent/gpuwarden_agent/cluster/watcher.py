@@ -15,7 +15,7 @@ from lightkube import AsyncClient
 from msgspec.structs import replace
 
 from gpuwarden_agent.cluster.owners import OwnerCache, OwnerUnavailable
-from gpuwarden_agent.cluster.pods import PodReader, now_ms
+from gpuwarden_agent.cluster.pods import PodReader
 from gpuwarden_agent.cluster.reports import Reports
 from gpuwarden_agent.cluster.settings import ClusterAgentSettings
 from gpuwarden_agent.cluster.view import ClusterView
@@ -23,6 +23,7 @@ from gpuwarden_agent.prices.file import PriceFile
 from gpuwarden_agent.prices.karpenter import KarpenterPrices
 from gpuwarden_agent.prices.settings import PriceSettings
 from gpuwarden_schemas import Demand, JobOutcome, NodeFacts, encode
+from gpuwarden_schemas._internal.clock import now_ms
 from gpuwarden_schemas._internal.live_objects import OwnerReader
 
 Publish = Callable[[NodeFacts | JobOutcome | Demand], None]

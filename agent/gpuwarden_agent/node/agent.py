@@ -23,7 +23,8 @@ from gpuwarden_agent.settings import AgentSettings
 from gpuwarden_agent.slurm.hostlist import expand
 from gpuwarden_agent.sources.base import SourceUnavailable
 from gpuwarden_agent.sources.settings import SourceSettings
-from gpuwarden_agent.sources.shell import LocalShell, Shell, SshShell
+from gpuwarden_agent.sources.shell import LocalShell, Shell
+from gpuwarden_agent.sources.ssh import SshShell
 from gpuwarden_schemas import NodeSample
 from gpuwarden_schemas._internal.errors import UserError
 

@@ -1,7 +1,6 @@
 """Samples one node, here or over SSH."""
 
 import logging
-import time
 import uuid
 
 from gpuwarden_agent.holders.finder import HolderFinder
@@ -12,6 +11,7 @@ from gpuwarden_agent.sources.settings import SourceSettings
 from gpuwarden_agent.sources.shell import Shell
 from gpuwarden_agent.trouble import Trouble
 from gpuwarden_schemas import NodeSample
+from gpuwarden_schemas._internal import clock
 from gpuwarden_schemas._internal.text import counted
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class Sampler:
         sample = NodeSample(
             cluster=self._cluster,
             node=self.node,
-            at_ms=time.time_ns() // 1_000_000,
+            at_ms=clock.now_ms(),
             interval_ms=self._interval_ms,
             source=reading.source,
             gpus=await self.holders.with_holders(reading),

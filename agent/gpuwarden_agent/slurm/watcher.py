@@ -22,6 +22,7 @@ from gpuwarden_agent.slurm.records import Job, Node
 from gpuwarden_agent.sources.shell import LocalShell, ShellError
 from gpuwarden_agent.trouble import Trouble
 from gpuwarden_schemas import Demand, JobOutcome, NodeFacts
+from gpuwarden_schemas._internal.clock import now_ms
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +78,7 @@ class SlurmWatcher:
                 self._controller.report(str(error))
             else:
                 self._send_facts(nodes, jobs)
-                self._publish(demand(self._cluster, jobs, _now_ms()))
+                self._publish(demand(self._cluster, jobs, now_ms()))
                 # The controller knows of endings first, and is all there is without accounting.
                 self._send_outcomes(jobs)
                 self._polled = True
@@ -116,7 +117,7 @@ class SlurmWatcher:
             facts = node_facts(self._cluster, node, jobs_by_node[node.name], price)
             last, repeat_at = earlier.pop(node.name, (None, now))
             if facts != last or now >= repeat_at:
-                self._publish(replace(facts, at_ms=_now_ms()))
+                self._publish(replace(facts, at_ms=now_ms()))
                 repeat_at = now + self._repeat_seconds
             self._facts[node.name] = facts, repeat_at
         for name in earlier:
@@ -124,7 +125,7 @@ class SlurmWatcher:
                 NodeFacts(
                     cluster=self._cluster,
                     node=name,
-                    at_ms=_now_ms(),
+                    at_ms=now_ms(),
                     scheduler="slurm",
                     removed=True,
                 )
@@ -142,7 +143,3 @@ class SlurmWatcher:
                 self._outcomes[key] = now
         horizon = now - 2 * (_OVERLAP_SECONDS + _ACCOUNTING_SECONDS)
         self._outcomes = {key: seen for key, seen in self._outcomes.items() if seen > horizon}
-
-
-def _now_ms() -> int:
-    return time.time_ns() // 1_000_000

@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from gpuwarden_cli.history_client import HistoryClient, hours_of, until_ms
-from gpuwarden_cli.history_text import JSON_ROWS, Until, length, moment, say_empty
+from gpuwarden_cli.history_text import JSON_ROWS, Until, length, say_empty, utc_minute
 from gpuwarden_cli.options import Config, Json, Server
 from gpuwarden_cli.report.words import hours
 from gpuwarden_cli.settings_loader import load_settings
@@ -82,7 +82,7 @@ def _print_report(report: CostReport) -> None:
 
 
 def _print_period(label: str, period: Period, total: Costs | None) -> None:
-    say(f"{label} {moment(period.to_ms)} UTC: {_summary(total)}.", "bold")
+    say(f"{label} {utc_minute(period.to_ms)} UTC: {_summary(total)}.", "bold")
     if period.partial and period.covered_ms:
         say(f"  History covers only {duration(period.covered_ms)} of it.", "yellow")
 

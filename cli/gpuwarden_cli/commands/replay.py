@@ -1,7 +1,6 @@
 """`gpuwarden replay`."""
 
 import sys
-import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,6 +9,7 @@ from typer import Argument, Option
 from gpuwarden_cli import options
 from gpuwarden_cli.settings import Settings
 from gpuwarden_cli.settings_loader import load_settings
+from gpuwarden_schemas._internal import clock
 from gpuwarden_schemas._internal.errors import UserError
 
 if TYPE_CHECKING:
@@ -134,7 +134,7 @@ def _read(
 def _times(since: str | None, until: str | None) -> tuple[int, int]:
     from gpuwarden_agent.recordings.times import parse_moment
 
-    now_ms = time.time_ns() // 1_000_000
+    now_ms = clock.now_ms()
     to_ms = parse_moment("--until", until, now_ms) if until else now_ms
     from_ms = parse_moment("--since", since or "7d", now_ms if since else to_ms)
     if from_ms >= to_ms:

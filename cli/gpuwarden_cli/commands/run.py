@@ -7,6 +7,7 @@ from gpuwarden_cli import options
 from gpuwarden_cli.settings import Settings
 from gpuwarden_cli.settings_loader import load_settings
 from gpuwarden_schemas import Demand, Telemetry, Tick
+from gpuwarden_schemas._internal import clock
 from gpuwarden_schemas._internal.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -29,10 +30,10 @@ async def _work(settings: Settings, listen: str) -> None:
     from gpuwarden_agent.node.agent import NodeAgent
     from gpuwarden_cli.embedded import EmbeddedEngine
     from gpuwarden_cli.schedulers import scheduler_watcher
-    from gpuwarden_cli.wiring import Server, wall_ms
+    from gpuwarden_cli.wiring import Server
     from gpuwarden_sinks.fleet import Fleet
 
-    fleet = Fleet(wall_ms)
+    fleet = Fleet(clock.now_ms)
     engine = EmbeddedEngine(settings, fleet)
     server = Server(settings, fleet, engine.acknowledge)
     engine.keep_usage, engine.flush_usage = server.history.add, server.history.flush

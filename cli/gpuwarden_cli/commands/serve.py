@@ -3,6 +3,7 @@
 from gpuwarden_cli import options
 from gpuwarden_cli.settings import Settings
 from gpuwarden_cli.settings_loader import load_settings
+from gpuwarden_schemas._internal import clock
 
 
 def command(
@@ -18,11 +19,11 @@ def command(
 
 
 async def _work(settings: Settings, listen: str) -> None:
-    from gpuwarden_cli.wiring import Server, wall_ms
+    from gpuwarden_cli.wiring import Server
     from gpuwarden_sinks.fleet import Fleet
     from gpuwarden_sinks.kafka_parts import KafkaReader, KafkaWriter
 
-    fleet = Fleet(wall_ms)
+    fleet = Fleet(clock.now_ms)
     writer = KafkaWriter(settings.kafka, fleet)
     server = Server(settings, fleet, writer.acknowledge, from_kafka=True)
     reader = KafkaReader(settings.kafka, fleet, writer, server.context.registry)
