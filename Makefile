@@ -31,7 +31,7 @@ lint: $(DEV) ## Check style, types and layering
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-docs: $(RUNTIME) ## Write the reference tables and JSON Schemas from the code
+docs: $(RUNTIME) ## Write the reference tables, JSON Schemas and the chart's values schema
 	$(BIN)/python -m tools.docs
 
 bench: programs ## Run the benchmarks

@@ -1,7 +1,6 @@
 """What the chart makes of its values."""
 
 import re
-import runpy
 import tomllib
 
 import pytest
@@ -11,7 +10,7 @@ from gpuwarden_cli.settings import Settings
 from gpuwarden_cli.settings_loader import load_settings
 from gpuwarden_schemas import Secret
 from tests.deploy.helpers import ALERTS, ROOT
-from tests.support.chart import CHART, DEPLOY, REQUIRED, Refused, pod_templates, render
+from tests.support.chart import CHART, REQUIRED, Refused, pod_templates, render
 
 EVERY_SHAPE = yaml.safe_load("""
     cluster: 'prod "eu" {{ é }}'
@@ -166,9 +165,3 @@ def test_a_secret_in_the_values_is_refused_and_not_repeated():
     with pytest.raises(Refused, match="password") as refusal:
         render({"settings": {"kafka": {"password": "made-up-for-this-test"}}})
     assert "made-up" not in str(refusal.value)
-
-
-def test_the_values_schema_is_current():
-    script = runpy.run_path(str(DEPLOY / "values_schema.py"))
-    current = script["PATH"].read_text() == script["text"]()
-    assert current, "Run: python deploy/values_schema.py"

@@ -1,1 +1,1 @@
-"""Generates the reference tables and JSON Schemas under docs/ from the code."""
+"""Generates the reference tables, the topics' JSON Schemas and the chart's values schema."""

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from tools.docs import commands, metrics, settings, topics
+from tools.docs import commands, metrics, settings, topics, values_schema
 
 ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs"
@@ -25,6 +25,7 @@ def generated() -> dict[Path, str]:
         schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": topic.name()}
         text = json.dumps(schema | topic.json_schema(), indent=1)
         files[DOCS / topics.schema_file(topic)] = f"{text}\n"
+    files[ROOT / "deploy" / "chart" / "values.schema.json"] = values_schema.text()
     return files
 
 

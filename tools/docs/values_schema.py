@@ -1,18 +1,12 @@
-"""Writes the chart's values.schema.json, so that Helm refuses what the settings loader would.
-
-Run it after changing the settings or values.yaml: python deploy/values_schema.py
-"""
+"""The chart's values.schema.json, so that Helm refuses what the settings loader would."""
 
 import json
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
 
 from gpuwarden_cli.settings import Settings
-
-PATH = Path(__file__).parent / "chart" / "values.schema.json"
 
 Json = dict[str, Any]
 
@@ -130,7 +124,3 @@ def _draft_7(schema: Json) -> Json:
     if len(choices) > 1:
         return schema | {"anyOf": choices}
     return schema | choices[0] if choices else schema
-
-
-if __name__ == "__main__":
-    PATH.write_text(text())
