@@ -8,14 +8,11 @@ from itertools import cycle
 from gpuwarden_agent.kafka_link import KafkaLink, KafkaTrouble, Outgoing
 from gpuwarden_agent.simulator.simulator import Simulator
 from gpuwarden_schemas import DEMAND, TELEMETRY, Demand, GpuSample, NodeSample, encode
+from gpuwarden_schemas._internal.clock import now_ms
 
 INTERVAL_MS = 10_000
 _CONNECTIONS = 32
 _BURSTS_PER_STEP = 500
-
-
-def now_ms():
-    return time.time_ns() // 1_000_000
 
 
 async def _deliver(link, record):

@@ -4,10 +4,10 @@ import asyncio
 import time
 from pathlib import Path
 
-from bench.feed import now_ms
 from bench.meters import note
 from bench.pipeline import WINDOW_MS, Stack
 from gpuwarden_agent.simulator.nodes import CLUSTER
+from gpuwarden_schemas._internal.clock import now_ms
 from gpuwarden_sinks.history.database import FILE_NAME, open_to_write
 from gpuwarden_sinks.history.scope import HOUR_MS, SPAN_MS
 from gpuwarden_sinks.history.settings import HistorySettings

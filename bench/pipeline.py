@@ -7,10 +7,11 @@ from contextlib import ExitStack
 
 from aiokafka.admin import AIOKafkaAdminClient
 
-from bench.feed import Feed, now_ms
+from bench.feed import Feed
 from bench.meters import cpu_seconds, metric, note, percentile
 from gpuwarden_agent.simulator.nodes import CLUSTER
 from gpuwarden_schemas import KafkaSettings
+from gpuwarden_schemas._internal.clock import now_ms
 from gpuwarden_stream.settings import StreamSettings
 from gpuwarden_stream.worker.topics import create_topics
 from tests.support.kafka import Kafka

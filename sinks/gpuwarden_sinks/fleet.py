@@ -1,9 +1,7 @@
 """The fleet view: the latest state, findings and demand, with stale output fenced off."""
 
-import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -169,21 +167,3 @@ class Fleet:
 
 def _order(finding: Finding) -> int:
     return finding.updated_at_ms if finding.offset is None else finding.offset
-
-
-class FindingsWatch:
-    """Lets one sink sleep until findings change."""
-
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
-        self._changed = asyncio.Event()
-        fleet.on_finding.append(lambda _: self._changed.set())
-
-    async def wait(self, timeout_seconds: float) -> None:
-        """Return after a change or the timeout, but never while the view is behind."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(timeout_seconds):
-                await self._changed.wait()
-        while not self._fleet.caught_up:
-            await asyncio.sleep(0.05)
-        self._changed.clear()

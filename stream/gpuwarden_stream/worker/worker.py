@@ -10,6 +10,7 @@ from prometheus_client import CollectorRegistry
 
 from gpuwarden_schemas import TELEMETRY, KafkaSettings, Tick, encode
 from gpuwarden_schemas._internal.brokers import addresses, why_unreachable
+from gpuwarden_schemas._internal.clock import now_ms
 from gpuwarden_schemas._internal.errors import UserError
 from gpuwarden_schemas._internal.text import counted
 from gpuwarden_stream.engine.settings import Rules
@@ -160,7 +161,7 @@ class Worker:
         """Write ticks one at a time, so that none pile up while Kafka is away."""
         interval = self._settings.tick_seconds
         while True:
-            tick = Tick(at_ms=time.time_ns() // 1_000_000, interval_ms=round(interval * 1000))
+            tick = Tick(at_ms=now_ms(), interval_ms=round(interval * 1000))
             with suppress(*AWAY):
                 await self._broker.producer.send_and_wait(
                     self._topic, encode(tick), None, partition
