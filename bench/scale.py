@@ -57,8 +57,6 @@ async def alone(gpus, seconds):
         await feed.backlog(now_ms, interval_ms=60_000)
         await stack.drained(worker)
         server = stack.start_server()
-        await feed.backlog(now_ms)
-        await stack.drained(worker)
         await feed.live(_SETTLE_SECONDS)
         processes = {"worker": worker, "server": server, "broker": stack.broker}
         result = await stack.live_costs(seconds, processes)
