@@ -137,3 +137,13 @@ def test_a_node_with_no_holder_is_unclaimed_and_says_what_blocks_its_drain(pool,
 @pytest.mark.parametrize("known", [[], [facts(node_pool="never-consolidates")]])
 def test_a_node_that_nothing_would_drain_is_never_unclaimed(known):
     assert Timeline().feed(*known).run(90, [gpu(0.0)]).records == []
+
+
+def test_heartbeats_can_be_spread_and_news_never_waits_behind_them():
+    fleet = dict.fromkeys("abcd", IDLE)
+    timeline = Timeline().run(16 + 5 / 6, fleet)
+    engine = timeline.pipeline.engine
+    for name, gpus in (fleet | {"d": [gpu(0.02, pod("a"))]}).items():
+        engine.feed(sample(timeline.now_ms + 10_000, gpus, name), engine.memory.next_offset)
+    turns = [[state.node for state in engine.drain(heartbeats_max=2).states] for _ in range(3)]
+    assert turns == [["d", "a", "b"], ["c"], []]

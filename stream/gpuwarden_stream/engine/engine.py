@@ -1,6 +1,7 @@
 """The engine for one ordered input. The same messages always give the same results."""
 
 from dataclasses import dataclass
+from itertools import islice
 
 from gpuwarden_schemas import (
     Acknowledgement,
@@ -53,6 +54,7 @@ class Engine:
         self.memory = memory or Memory()
         self._tuning = Tuning(rules)
         self._changed: dict[str, Node] = {}
+        self._heartbeats: dict[str, Node] = {}
         self._findings: dict[str, Finding] = {}
         self._usage: list[NodeUsage] = []
         self._outcomes: list[JobOutcome] = []
@@ -75,8 +77,11 @@ class Engine:
         else:
             self._outcomes.append(message)
 
-    def drain(self) -> Outputs:
+    def drain(self, heartbeats_max: int | None = None) -> Outputs:
+        """Return what is due. States with no news beyond `heartbeats_max` wait their turn."""
         changed, self._changed = self._changed, {}
+        for key in list(islice(self._heartbeats, heartbeats_max)):
+            changed.setdefault(key, self._heartbeats.pop(key))
         findings, self._findings = self._findings, {}
         return Outputs(
             findings=list(findings.values()),
@@ -125,11 +130,14 @@ class Engine:
         skew_ms = node.sender.skew_ms
         if (at_ms := node.sender.date(sample, broker_ms, node.at_ms)) is None:
             return
-        changed = node.observe(sample, at_ms, self._offset, self._tuning, self._usage)
+        due = node.observe(sample, at_ms, self._offset, self._tuning, self._usage)
         was_silent, node.silent, node.heard_ms = node.silent, False, self.memory.clock_ms
         grace_over = node.book.due_ms is not None and at_ms >= node.book.due_ms
-        if changed or was_silent or grace_over or skew_ms != node.sender.skew_ms:
+        if due == "change" or was_silent or grace_over or skew_ms != node.sender.skew_ms:
             self._review(key, node)
+        elif due == "heartbeat":
+            self._heartbeats[key] = node
+            self._review(key, node, changed=False)
 
     def _learn(self, facts: NodeFacts, at_ms: int) -> None:
         key = facts.key
@@ -196,5 +204,6 @@ class Engine:
 
     def _record(self, key: str, node: Node, findings: list[Finding]) -> None:
         self._changed[key] = node
+        self._heartbeats.pop(key, None)
         for finding in findings:
             self._findings[finding.id] = finding

@@ -30,6 +30,7 @@ class Round(Protocol):
     interval_ms: int
     steady_ms: int
     changed: bool
+    settled: bool
     reprice: bool
 
     def owners(self) -> Owners: ...
@@ -129,11 +130,14 @@ class Gpu(Stored):
         if (named := load.holders or device.holders_in(load, tuning)) != device.named:
             device.skip_to(at_ms, observed=True)
             now.keep(device.set_holders(self.uuid, named, now.owners(), tuning))
+            now.changed = True
         if device.read(load, at_ms, now.interval_ms, power_ratio, tuning):
             now.changed = True
         if at_ms >= device.due_ms:
+            reason = device.tenancy.reason
             device.settle(tuning, frozen=self.frozen(tuning))
-            now.changed = True
+            now.settled = True
+            now.changed |= device.tenancy.reason != reason
 
     def _identify(self, sample: GpuSample, now: Round) -> None:
         if sample.index is not None:

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterator
+from typing import Literal
 
 import msgspec
 
@@ -60,8 +61,8 @@ class Node(Stored):
 
     def observe(
         self, sample: NodeSample, at_ms: int, offset: int, tuning: Tuning, usage: list[NodeUsage]
-    ) -> bool:
-        """Take in a sample, adding closed spans to `usage`. Return whether state is due."""
+    ) -> Literal["change", "heartbeat"] | None:
+        """Take in a sample, adding closed spans to `usage`. Return why state is due, if it is."""
         now = _Round(self, sample, at_ms, tuning)
         if sample.source != self.source:
             self.source, self.steady_since_ms, now.changed = shared(sample.source), at_ms, True
@@ -92,8 +93,10 @@ class Node(Stored):
             self._reprice(self.facts())
         if self._span_is_over(at_ms) or len(self.closed_rows) > _ROWS_PER_RECORD_MAX:
             usage += self.close_usage(offset)
-            return True
-        return now.changed or now.reprice
+            now.settled = True
+        if now.changed or now.reprice:
+            return "change"
+        return "heartbeat" if now.settled else None
 
     def _span_is_over(self, at_ms: int) -> bool:
         return at_ms // USAGE_SPAN_MS > self.usage_from_ms // USAGE_SPAN_MS
@@ -208,7 +211,7 @@ class _Round:
         self.interval_ms = sample.interval_ms
         self.steady_ms = 0
         self.new_indexes: tuple[int | None, ...] = ()
-        self.changed = self.reprice = False
+        self.changed = self.settled = self.reprice = False
         self._node = node
         self._owners: Owners | None = None
 
