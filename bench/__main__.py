@@ -26,9 +26,10 @@ def headline(parts):
         for name, cost in ours.items():
             figures[f"{name}_cpu_ratio"] = round(cpu["prometheus"] / cost, 1)
             figures[f"{name}_cpu_ratio_trimmed"] = round(cpu["prometheus_trimmed"] / cost, 1)
-        figures["page_latency_p99_ms"] = small["pages"]["p99_ms"]
     if large := parts.get("large"):
         figures["worker_bytes_per_gpu"] = round(large["rss_mb"]["worker"] * 1e6 / LARGE)
+    if paged := [part["pages"]["p99_ms"] for part in (small, large) if part]:
+        figures["page_latency_p99_ms"] = max(paged)
     if small and large:
         costs = [part["cpu_us_per_gpu_sample"] for part in (large, small)]
         at_large, at_small = (cost["worker"] + cost["server"] for cost in costs)

@@ -1,6 +1,8 @@
 """Puts the server's parts together, for `serve`, `run` and `demo`."""
 
+import asyncio
 import fcntl
+import gc
 import logging
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -25,6 +27,27 @@ from gpuwarden_sinks.server import Context, Part, run_parts
 from gpuwarden_sinks.store import FILE_NAME, Store
 
 log = logging.getLogger(__name__)
+
+_FULL_COLLECTION_SECONDS = 900
+
+
+class _GarbageCollection(Part):
+    """Makes full collections rare, because each holds up pages: for 0.5 s at 100,000 GPUs.
+
+    The fleet view is replaced once a minute, so Python would run two in that time.
+    """
+
+    name = "garbage-collection"
+
+    async def run(self) -> None:
+        young, middle, old = gc.get_threshold()
+        gc.set_threshold(young, middle, 2**31 - 1)
+        try:
+            while True:
+                await asyncio.sleep(_FULL_COLLECTION_SECONDS)
+                gc.collect()
+        finally:
+            gc.set_threshold(young, middle, old)
 
 
 class Server:
@@ -59,6 +82,7 @@ class Server:
         (gaps,) = fragmentation.build(context, settings.fragmentation)
         unblocking = gaps.unblocking_workloads
         self.parts: list[Part] = [
+            _GarbageCollection(),
             self.history,
             *alerts.build(context, settings.alerts),
             *events.build(context, settings.events, settings.kubernetes),

@@ -1,9 +1,12 @@
 """Silence, removal, wrong clocks, second agents and unclaimed nodes."""
 
+from collections import Counter
+
 import pytest
 from msgspec.structs import replace
 
 from gpuwarden_schemas import Tick
+from gpuwarden_stream.engine.engine import NODES_IN_STEP_MAX
 from tests.support.messages import MINUTE_MS, START_MS, Timeline, facts, gpu, pod, sample
 
 IDLE = [gpu(0.0, pod("a"))]
@@ -139,11 +142,19 @@ def test_a_node_that_nothing_would_drain_is_never_unclaimed(known):
     assert Timeline().feed(*known).run(90, [gpu(0.0)]).records == []
 
 
-def test_heartbeats_can_be_spread_and_news_never_waits_behind_them():
-    fleet = dict.fromkeys("abcd", IDLE)
-    timeline = Timeline().run(16 + 5 / 6, fleet)
-    engine = timeline.pipeline.engine
-    for name, gpus in (fleet | {"d": [gpu(0.02, pod("a"))]}).items():
-        engine.feed(sample(timeline.now_ms + 10_000, gpus, name), engine.memory.next_offset)
-    turns = [[state.node for state in engine.drain(heartbeats_max=2).states] for _ in range(3)]
-    assert turns == [["d", "a", "b"], ["c"], []]
+def test_a_large_fleet_spreads_its_work_over_the_minute_and_is_judged_and_billed_the_same():
+    fleet = {f"n{n}": IDLE for n in range(8 * NODES_IN_STEP_MAX)}
+    timeline = Timeline().feed(*(facts(node=name, price_usd_per_hour=3.6) for name in fleet))
+    timeline.run(15 - 1 / 6, fleet)
+    assert set(timeline.verdicts()) == {"warming"}
+    assert set(timeline.step(fleet).verdicts()) == {"idle"}
+    states = Counter()
+    timeline.run(1, fleet).fleet.on_node.append(lambda _, new: states.update([new.sampled_at_ms]))
+    timeline.run(1, fleet)
+
+    spans = Counter(usage.to_ms for usage in timeline.usage if usage.to_ms >= START_MS + 900_000)
+    for at_once in (states, spans):
+        assert at_once.total() == len(fleet)
+        assert max(at_once.values()) < len(fleet) / 3
+    cost = sum(sum(row.cost_nano_usd.values()) for row in timeline.rows())
+    assert cost == len(fleet) * 17 * 60 * 10**6

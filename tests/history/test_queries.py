@@ -1,6 +1,7 @@
 """Series, past findings, cost and diag, through their routes."""
 
 import pytest
+from msgspec.structs import replace
 
 from gpuwarden_schemas import Counters, Workload
 from gpuwarden_sinks.reclaim.savings import Accrual, add_accrual
@@ -48,6 +49,20 @@ async def test_samples_a_quarter_hour_apart_give_the_true_hourly_cost(server):
     series = await server.get("history/fleet")
     assert set(series["cost_usd_per_hour"]) == {2.0, None}
     assert series["period"]["covered_ms"] == HOUR_MS
+
+
+@pytest.mark.parametrize("hours", [1, 48, 168])
+@pytest.mark.parametrize("past_ms", [20_000, 150_000, 320_000, 450_000])
+async def test_nodes_that_end_their_spans_apart_give_a_level_hourly_cost(server, hours, past_ms):
+    until_ms = START_MS + 3 * HOUR_MS + past_ms
+    spans = [
+        (span(step, holding(), node=f"n{n}"), n * 11_000) for step in range(40) for n in (0, 5)
+    ]
+    late = [replace(s, from_ms=s.from_ms + ms, to_ms=s.to_ms + ms) for s, ms in spans]
+    await server.add(*(s for s in late if s.to_ms <= until_ms))
+    series = await server.get("history/fleet", hours=hours, until_ms=until_ms)
+    assert set(series["cost_usd_per_hour"]) == {2.4, None}
+    assert set(series["allocated_gpus"]) == {2, None}
 
 
 async def test_series_follow_a_node_and_a_workload_whatever_they_are_called(server):

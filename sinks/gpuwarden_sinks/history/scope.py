@@ -109,8 +109,15 @@ def bounds(question: Question, now_ms: int) -> tuple[int, int]:
 
 
 def length_of_step(step_ms: int) -> str:
-    """Return SQL for the time that a step's spans cover. Rare samples make spans longer than it."""
-    return f"greatest(max(to_ms - from_ms), least({step_ms}, max(to_ms) - min(from_ms)))"
+    """Return SQL for the time that a step's spans cover.
+
+    Rare samples make spans longer than the step. In a large fleet they start up to a minute apart,
+    which adds nothing to the time that each node covers.
+    """
+    longest_ms = "max(to_ms - from_ms)"
+    earlier_ms = f"(max(from_ms) // {SPAN_MS} - min(from_ms) // {SPAN_MS}) * {SPAN_MS}"
+    return f"""greatest({longest_ms}, least(
+        {step_ms}, max(to_ms) - min(from_ms), {earlier_ms} + greatest({longest_ms}, {SPAN_MS})))"""
 
 
 def mean(reading: str) -> str:

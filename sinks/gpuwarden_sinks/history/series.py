@@ -67,12 +67,16 @@ def fleet_series(scope: Scope) -> FleetSeries:
     steps = _Steps(scope)
     rows = scope.rows(f"""
         SELECT {steps.column}, {SPEND}, max(to_ms) AS last_ms,
+            from_ms // {SPAN_MS} * {SPAN_MS} >= {scope.from_ms:d} AS whole,
             greatest(1, {length_of_step(steps.ms)}) AS length_ms,
             sum(idle_ms) AS idle_ms, sum(observed_ms - free_ms) AS held_ms,
             sum((observed_ms - free_ms) * gpu_share) AS held_gpu_ms
-        FROM usage WHERE {scope.where} GROUP BY at_ms ORDER BY at_ms""")
+        FROM usage WHERE {scope.where} GROUP BY at_ms, whole ORDER BY at_ms, whole""")
     total = spend(_summed(rows))
-    # While some nodes' spans are still on their way, the last step would look like a slump.
+    # The scope may cut off some nodes' first spans, and their last may still be on their way.
+    # Either would look like a slump.
+    if len(rows) > 1 and not rows[0]["whole"]:
+        rows.pop(0)
     if len(rows) > 1 and rows[-1]["last_ms"] > scope.to_ms - _ARRIVAL_MS:
         rows.pop()
     return FleetSeries(

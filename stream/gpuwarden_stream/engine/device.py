@@ -172,11 +172,11 @@ class Device(Stored):
         if self.holds:
             self.tenancy.window += piece
 
-    def settle(self, tuning: Tuning, *, frozen: bool) -> None:
+    def settle(self, tuning: Tuning, phase_ms: int, *, frozen: bool) -> None:
         """Bring the window and the verdict up to date."""
         now_ms, tenancy, thresholds = self.at_ms, self.tenancy, self.thresholds
         self.cut_slice(frozen=frozen)
-        self.due_ms = now_ms - now_ms % thresholds.slice_ms + thresholds.slice_ms
+        self.due_ms = now_ms - (now_ms - phase_ms) % thresholds.slice_ms + thresholds.slice_ms
         if self.away:
             self.away = tuple(a for a in self.away if now_ms - a.left_ms <= tuning.grace_ms)
         if not self.holds:

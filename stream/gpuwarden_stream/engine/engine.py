@@ -1,7 +1,7 @@
 """The engine for one ordered input. The same messages always give the same results."""
 
+import zlib
 from dataclasses import dataclass
-from itertools import islice
 
 from gpuwarden_schemas import (
     Acknowledgement,
@@ -21,10 +21,12 @@ from gpuwarden_stream.engine.node import Node
 from gpuwarden_stream.engine.sender import GAP_INTERVALS, Sender
 from gpuwarden_stream.engine.settings import Rules
 from gpuwarden_stream.engine.stored import Stored, shared
-from gpuwarden_stream.engine.tuning import Tuning, ms
+from gpuwarden_stream.engine.tuning import SLICE_MS_MAX, Tuning, ms
 from gpuwarden_stream.engine.views import node_state
 
 _TICK_MS_MAX = 60_000
+NODES_IN_STEP_MAX = 50
+"""Further nodes end their minutes at moments of their own. All at once, they hold up pages."""
 
 
 class Memory(Stored):
@@ -54,7 +56,6 @@ class Engine:
         self.memory = memory or Memory()
         self._tuning = Tuning(rules)
         self._changed: dict[str, Node] = {}
-        self._heartbeats: dict[str, Node] = {}
         self._findings: dict[str, Finding] = {}
         self._usage: list[NodeUsage] = []
         self._outcomes: list[JobOutcome] = []
@@ -77,11 +78,8 @@ class Engine:
         else:
             self._outcomes.append(message)
 
-    def drain(self, heartbeats_max: int | None = None) -> Outputs:
-        """Return what is due. States with no news beyond `heartbeats_max` wait their turn."""
+    def drain(self) -> Outputs:
         changed, self._changed = self._changed, {}
-        for key in list(islice(self._heartbeats, heartbeats_max)):
-            changed.setdefault(key, self._heartbeats.pop(key))
         findings, self._findings = self._findings, {}
         return Outputs(
             findings=list(findings.values()),
@@ -107,7 +105,7 @@ class Engine:
         for key, node in self.memory.nodes.items():
             if not node.silent:
                 for gpu, device in node.devices():
-                    device.settle(self._tuning, frozen=gpu.frozen(self._tuning))
+                    device.settle(self._tuning, node.phase_ms, frozen=gpu.frozen(self._tuning))
                 node.book.reword()
                 self._review(key, node)
             self._usage += node.close_usage(self._offset)
@@ -119,6 +117,8 @@ class Engine:
     def _node(self, message: NodeSample | NodeFacts, key: str, at_ms: int) -> Node:
         if (node := self.memory.nodes.get(key)) is None:
             node = Node(shared(message.cluster), message.node, at_ms, self.memory.clock_ms, Book())
+            if len(self.memory.nodes) >= NODES_IN_STEP_MAX:
+                node.phase_ms = zlib.crc32(key.encode()) % SLICE_MS_MAX
             self.memory.nodes[key] = node
         return node
 
@@ -133,11 +133,8 @@ class Engine:
         due = node.observe(sample, at_ms, self._offset, self._tuning, self._usage)
         was_silent, node.silent, node.heard_ms = node.silent, False, self.memory.clock_ms
         grace_over = node.book.due_ms is not None and at_ms >= node.book.due_ms
-        if due == "change" or was_silent or grace_over or skew_ms != node.sender.skew_ms:
+        if due or was_silent or grace_over or skew_ms != node.sender.skew_ms:
             self._review(key, node)
-        elif due == "heartbeat":
-            self._heartbeats[key] = node
-            self._review(key, node, changed=False)
 
     def _learn(self, facts: NodeFacts, at_ms: int) -> None:
         key = facts.key
@@ -204,6 +201,5 @@ class Engine:
 
     def _record(self, key: str, node: Node, findings: list[Finding]) -> None:
         self._changed[key] = node
-        self._heartbeats.pop(key, None)
         for finding in findings:
             self._findings[finding.id] = finding

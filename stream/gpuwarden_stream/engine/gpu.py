@@ -29,8 +29,8 @@ class Round(Protocol):
     gap_ms: int
     interval_ms: int
     steady_ms: int
+    phase_ms: int
     changed: bool
-    settled: bool
     reprice: bool
 
     def owners(self) -> Owners: ...
@@ -134,10 +134,8 @@ class Gpu(Stored):
         if device.read(load, at_ms, now.interval_ms, power_ratio, tuning):
             now.changed = True
         if at_ms >= device.due_ms:
-            reason = device.tenancy.reason
-            device.settle(tuning, frozen=self.frozen(tuning))
-            now.settled = True
-            now.changed |= device.tenancy.reason != reason
+            device.settle(tuning, now.phase_ms, frozen=self.frozen(tuning))
+            now.changed = True
 
     def _identify(self, sample: GpuSample, now: Round) -> None:
         if sample.index is not None:

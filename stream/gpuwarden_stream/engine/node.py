@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Iterator
-from typing import Literal
 
 import msgspec
 
@@ -48,6 +47,8 @@ class Node(Stored):
     usage_from_ms: int = 0
     closed_rows: tuple[HoldingUsage, ...] = ()
     closed_boards: tuple[GpuUsage, ...] = ()
+    phase_ms: int = 0
+    """How long after the clock's minute its slices and usage spans end."""
 
     def facts(self) -> NodeFacts | None:
         return _FACTS.decode(zlib.decompress(self.packed_facts)) if self.packed_facts else None
@@ -61,8 +62,8 @@ class Node(Stored):
 
     def observe(
         self, sample: NodeSample, at_ms: int, offset: int, tuning: Tuning, usage: list[NodeUsage]
-    ) -> Literal["change", "heartbeat"] | None:
-        """Take in a sample, adding closed spans to `usage`. Return why state is due, if it is."""
+    ) -> bool:
+        """Take in a sample, adding closed spans to `usage`. Return whether state is due."""
         now = _Round(self, sample, at_ms, tuning)
         if sample.source != self.source:
             self.source, self.steady_since_ms, now.changed = shared(sample.source), at_ms, True
@@ -93,13 +94,12 @@ class Node(Stored):
             self._reprice(self.facts())
         if self._span_is_over(at_ms) or len(self.closed_rows) > _ROWS_PER_RECORD_MAX:
             usage += self.close_usage(offset)
-            now.settled = True
-        if now.changed or now.reprice:
-            return "change"
-        return "heartbeat" if now.settled else None
+            now.changed = True
+        return now.changed or now.reprice
 
     def _span_is_over(self, at_ms: int) -> bool:
-        return at_ms // USAGE_SPAN_MS > self.usage_from_ms // USAGE_SPAN_MS
+        into_span_ms = (at_ms - self.phase_ms) % USAGE_SPAN_MS
+        return at_ms - into_span_ms > self.usage_from_ms
 
     def _mind_the_absent(self, listed: int, lists_all: bool, span_ms: int, now: "_Round") -> None:
         tuning = now.tuning
@@ -210,8 +210,9 @@ class _Round:
         self.gap_ms = GAP_INTERVALS * sample.interval_ms
         self.interval_ms = sample.interval_ms
         self.steady_ms = 0
+        self.phase_ms = node.phase_ms
         self.new_indexes: tuple[int | None, ...] = ()
-        self.changed = self.settled = self.reprice = False
+        self.changed = self.reprice = False
         self._node = node
         self._owners: Owners | None = None
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 import time
 from collections.abc import Sequence
 from contextlib import aclosing
@@ -38,8 +37,6 @@ BEHIND_FROM_SECONDS = 30
 HOLD_SECONDS_MAX = 120
 """While catching up, findings are held back this long, so that the past pages nobody."""
 
-_HEARTBEATS_SPREAD_SECONDS = 40
-_SPREAD_FROM_NODES = 200
 _LOG_APPEND_TIME = 1
 _PAYLOAD_BYTES_KEPT = 16 << 10
 
@@ -175,11 +172,8 @@ class Shard:
         )
 
     async def _publish(self) -> None:
-        before, self._held_since = self._held_since, time.monotonic()
-        # Every node's heartbeat falls due on the minute. All at once, they would hold up pages.
-        nodes = len(self._engine.memory.nodes)
-        turn = math.ceil(nodes * (self._held_since - before) / _HEARTBEATS_SPREAD_SECONDS)
-        outputs = self._engine.drain(turn if nodes >= _SPREAD_FROM_NODES else None)
+        self._held_since = time.monotonic()
+        outputs = self._engine.drain()
         for finding in outputs.findings:
             await self._send(FINDINGS, finding.key.encode(), encode(finding))
         for state in outputs.states:
