@@ -1,14 +1,13 @@
 """Puts the server's parts together, for `serve`, `run` and `demo`."""
 
-import asyncio
 import fcntl
-import gc
 import logging
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 
 from gpuwarden_cli.daemon import new_registry, serving
+from gpuwarden_cli.interpreter import Interpreter
 from gpuwarden_cli.settings import Settings
 from gpuwarden_cli.tokens import server_token
 from gpuwarden_schemas import Acknowledgement, Finding
@@ -27,27 +26,6 @@ from gpuwarden_sinks.server import Context, Part, run_parts
 from gpuwarden_sinks.store import FILE_NAME, Store
 
 log = logging.getLogger(__name__)
-
-_FULL_COLLECTION_SECONDS = 900
-
-
-class _GarbageCollection(Part):
-    """Makes full collections rare, because each holds up pages: for 0.5 s at 100,000 GPUs.
-
-    The fleet view is replaced once a minute, so Python would run two in that time.
-    """
-
-    name = "garbage-collection"
-
-    async def run(self) -> None:
-        young, middle, old = gc.get_threshold()
-        gc.set_threshold(young, middle, 2**31 - 1)
-        try:
-            while True:
-                await asyncio.sleep(_FULL_COLLECTION_SECONDS)
-                gc.collect()
-        finally:
-            gc.set_threshold(young, middle, old)
 
 
 class Server:
@@ -82,7 +60,6 @@ class Server:
         (gaps,) = fragmentation.build(context, settings.fragmentation)
         unblocking = gaps.unblocking_workloads
         self.parts: list[Part] = [
-            _GarbageCollection(),
             self.history,
             *alerts.build(context, settings.alerts),
             *events.build(context, settings.events, settings.kubernetes),
@@ -91,6 +68,7 @@ class Server:
             gaps,
             *api.build(context, settings.rules),
             *dashboard.build(),
+            Interpreter(),
         ]
         if simulated is None:
             fleet.on_finding.append(self._log)

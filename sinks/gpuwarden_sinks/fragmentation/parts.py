@@ -29,7 +29,7 @@ _REST_PER_WORK = 30
 _REST_PER_WORK_UNASKED = 1000
 _REST_SECONDS_MAX = 60
 _CATCH_UP_POLL_SECONDS = 0.1
-_NODES_PER_TURN = 200
+_NODES_PER_TURN = 25
 
 
 def build(context: Context, settings: FragmentationSettings) -> list["FragmentationPart"]:
