@@ -23,14 +23,20 @@ class StoreError(UserError):
 class Store:
     """Tables of typed values by key, in one SQLite file; with no path, in memory.
 
-    A write is on disk when it returns. Other processes may read the file meanwhile.
+    A write is on disk when it returns. Others may read the file, unless it opened on a full disk.
     """
 
     def __init__(self, path: Path | None = None) -> None:
         self._path = path or ":memory:"
         with self._errors():
-            self._db = sqlite3.connect(self._path, isolation_level=None)
-            (version,) = self._db.execute("PRAGMA user_version").fetchone()
+            try:
+                version = self._open("NORMAL")
+            except sqlite3.OperationalError as error:
+                if not error.sqlite_errorname.startswith("SQLITE_IOERR_SHM"):
+                    raise
+                # Sharing takes a further file, and a full disk must not keep a server from paging.
+                self._db.close()
+                version = self._open("EXCLUSIVE")
             if version > FORMAT_VERSION:
                 raise UserError(
                     f"{path} has format {version}, and this gpuwarden reads up to "
@@ -64,6 +70,12 @@ class Store:
 
     def close(self) -> None:
         self._db.close()
+
+    def _open(self, locking: str) -> int:
+        """Connect, and return the file's format."""
+        self._db = sqlite3.connect(self._path, isolation_level=None)
+        self._db.execute(f"PRAGMA locking_mode = {locking}")
+        return int(self._db.execute("PRAGMA user_version").fetchone()[0])
 
     @contextmanager
     def _errors(self) -> Iterator[None]:

@@ -66,13 +66,21 @@ def outlast_a_full_disk(run, server, fill, free):
     assert metric(server, "gpuwarden_alerts_unrecorded") == 0
 
 
-def test_while_no_file_can_be_written_critical_pages_go_out_and_the_rest_follows(run):
+@pytest.mark.parametrize("restarted", [False, True])
+def test_while_no_file_can_be_written_critical_pages_go_out_and_the_rest_follows(run, restarted):
     _, server = run.stack.up("stream", "serve")
 
     def limit(size):
         resource.prlimit(server.pid, resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
 
-    outlast_a_full_disk(run, server, lambda: limit(0), lambda: limit(resource.RLIM_INFINITY))
+    def fill():
+        if restarted:
+            server.stop()
+            server.command[:0] = ["prlimit", "--fsize=0:unlimited"]
+            server.start().wait_ready()
+        limit(0)
+
+    outlast_a_full_disk(run, server, fill, lambda: limit(resource.RLIM_INFINITY))
 
 
 @pytest.mark.long
