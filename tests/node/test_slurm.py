@@ -182,6 +182,15 @@ async def test_the_watcher_reports_nodes_demand_and_each_outcome_once(slurm, tmp
     ]
 
 
+async def test_an_ending_that_accounting_tells_first_keeps_the_controllers_name_for_it(slurm):
+    slurm.edit("sacct.txt", "4|4|CANCELLED by 0", "10|10|CANCELLED by 0")
+    slurm.edit("sacct.txt", "|gone", "|allocation")
+    messages = []
+    async with running(watcher(messages)):
+        await until(lambda: any(o.holder.name == "10" for o in of(JobOutcome, messages)))
+    assert {o.holder.job_name for o in of(JobOutcome, messages) if o.holder.name == "10"} == {"two"}
+
+
 async def test_the_watcher_is_silent_through_an_outage_and_notices_a_removal(slurm):
     (slurm.folder / "down").touch()
     (slurm.folder / "sacct.txt").unlink()

@@ -21,7 +21,7 @@ from gpuwarden_agent.slurm.facts import node_facts, outcomes
 from gpuwarden_agent.slurm.records import Job, Node
 from gpuwarden_agent.sources.shell import LocalShell, ShellError
 from gpuwarden_agent.trouble import Trouble
-from gpuwarden_schemas import Demand, JobOutcome, NodeFacts
+from gpuwarden_schemas import Demand, Holder, JobOutcome, NodeFacts
 from gpuwarden_schemas._internal.clock import now_ms
 
 log = logging.getLogger(__name__)
@@ -55,6 +55,7 @@ class SlurmWatcher:
         self._accounting = Trouble(log, over="sacct answers again")
         self._polled = False
         self._facts: dict[str, tuple[NodeFacts, float]] = {}
+        self._holders: dict[str, Holder] = {}
         self._outcomes: dict[tuple[str, int], float] = {}
 
     def not_ready(self) -> str | None:
@@ -77,6 +78,7 @@ class SlurmWatcher:
             except ShellError as error:
                 self._controller.report(str(error))
             else:
+                self._holders = {job.id: job.holder for job in jobs}
                 self._send_facts(nodes, jobs)
                 self._publish(demand(self._cluster, jobs, now_ms()))
                 # The controller knows of endings first, and is all there is without accounting.
@@ -138,8 +140,10 @@ class SlurmWatcher:
             if ended:
                 key = job.id, ended[0].ended_at_ms
                 if key not in self._outcomes:
+                    # slurmdbd calls a job `allocation` until it has learnt the name.
+                    holder = self._holders.get(job.id, job.holder)
                     for outcome in ended:
-                        self._publish(outcome)
+                        self._publish(replace(outcome, holder=holder))
                 self._outcomes[key] = now
         horizon = now - 2 * (_OVERLAP_SECONDS + _ACCOUNTING_SECONDS)
         self._outcomes = {key: seen for key, seen in self._outcomes.items() if seen > horizon}
