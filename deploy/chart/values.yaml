@@ -1,15 +1,19 @@
 image:
   # Required. No image is published: build deploy/Dockerfile and push it where your nodes can pull.
   repository: ""
-  # Empty: the chart's appVersion.
+  # If empty, the chart's appVersion is used.
   tag: ""
   pullPolicy: IfNotPresent
-  # Names of Secrets.
+  # The names of image pull Secrets.
   pullSecrets: []
 
-# The settings file, written as YAML. Only kafka.bootstrap is required. In place of a secret or of
-# one of Kafka's files, name a key of a Secret in this namespace. Only the pods that need it get it.
-# RBAC follows the settings: the right to stop a workload comes with reclaim.mode: enforce.
+# gpuwarden's settings file (see docs/settings.md), written as YAML. Only kafka.bootstrap is required.
+#
+# For a secret, or for one of Kafka's TLS files, write {secret: NAME, key: KEY} to refer to a Secret
+# in this namespace. The chart mounts it only in the pods that need it.
+#
+# The chart derives RBAC from these settings. The server gets permission to stop workloads only if
+# you set reclaim.mode: enforce. An example:
 #
 #   settings:
 #     cluster: prod-eu
@@ -27,7 +31,7 @@ image:
 #         oncall:
 #           routing_key: {secret: pagerduty, key: routing-key}
 #     sources:
-#       # The default. It must lead to the node's own exporter. $(HOST_IP) is the node's address.
+#       # This is the default. It must reach the node's own exporter; $(HOST_IP) is the node's IP.
 #       exporter_url: http://$(HOST_IP):9400/metrics
 #     fragmentation:
 #       extender: {enabled: true}
@@ -35,37 +39,40 @@ settings:
   kafka:
     bootstrap: ""
 
-# The text of a price file, as from --set-file priceFile=prices.toml. An edit restarts nothing.
+# The contents of a price file. Pass one with --set-file priceFile=prices.toml. Changing its prices
+# does not restart any pod.
 priceFile: ""
 
-# Further kinds that own GPU pods, to be read but never stopped, such as workflows.argoproj.io.
-# Those in settings.reclaim.owners need not be repeated.
+# Other resources that own GPU pods, such as workflows.argoproj.io. gpuwarden may read them to name
+# workloads, but never stops them. You need not repeat those in settings.reclaim.owners.
 ownerResources: []
 
-# Set this where pods and nodes have IPv6 addresses only.
+# Set this to true if pods and nodes have only IPv6 addresses.
 ipv6: false
 
 monitoring:
-  # A ServiceMonitor, and a PrometheusRule on gpuwarden's own health. Needs the Prometheus Operator.
+  # Creates a ServiceMonitor, and a PrometheusRule that alerts on gpuwarden's own health. This needs
+  # the Prometheus Operator.
   enabled: false
-  # The labels by which your Prometheus selects them, such as release: kube-prometheus-stack.
+  # Labels that make your Prometheus select those two, such as release: kube-prometheus-stack.
   labels: {}
 
-# Each of the four below also takes nodeSelector, affinity, tolerations, priorityClassName,
-# podLabels, podAnnotations and env. None has a CPU limit, because throttling would delay pages.
+# Each of the four components below also takes nodeSelector, affinity, tolerations,
+# priorityClassName, podLabels, podAnnotations and env. None of them has a CPU limit, because CPU
+# throttling would delay pages.
 
 agent:
-  # Without nodeSelector or affinity, it runs on nodes that NVIDIA's GPU Operator, Node Feature
-  # Discovery or Karpenter has labelled as having an NVIDIA GPU.
+  # Unless you set nodeSelector or affinity, the agent runs on every node that NVIDIA's GPU Operator,
+  # Node Feature Discovery or Karpenter has labelled as having an NVIDIA GPU.
 
-  # The NVIDIA runtime shows the agent every GPU, so that it need not request one. Use "" where
-  # that runtime is the nodes' default and has no RuntimeClass.
+  # The NVIDIA runtime lets the agent see every GPU without requesting one. Set this to "" if that
+  # runtime is already the nodes' default and has no RuntimeClass.
   runtimeClassName: nvidia
   # Adds the capability SYS_ADMIN, which is close to root on the node. It is needed only
   #   - to see MIG instances through NVML,
   #   - where the NVIDIA runtime ignores NVIDIA_VISIBLE_DEVICES in unprivileged containers, or
   #   - for profiling by a DCGM that you run inside the agent's container.
-  # A dcgm-exporter on the node gives MIG instances and DCGM's profiling without it.
+  # If the node runs dcgm-exporter, you get MIG instances and DCGM's profiling without SYS_ADMIN.
   sysAdmin: false
   tolerations:
     - operator: Exists
@@ -79,21 +86,21 @@ clusterAgent:
     limits: {memory: 1Gi}
 
 worker:
-  # More than settings.kafka.partitions would stand by.
+  # Each worker needs a partition, so replicas beyond settings.kafka.partitions are only standbys.
   replicas: 2
   resources:
     requests: {cpu: 100m, memory: 192Mi}
     limits: {memory: 1Gi}
 
 server:
-  # History, the reclaim log and what has been paged. It outlives `helm uninstall`.
+  # Holds history, the reclaim log and the record of alerts sent. `helm uninstall` does not delete it.
   volume:
     size: 20Gi
-    # Empty: the cluster's default. Use block storage, since the databases rely on file locks.
+    # If empty, the cluster's default is used. Choose block storage: the databases need file locks.
     storageClassName: ""
-    # A claim of your own, in place of the two above.
+    # The name of your own PersistentVolumeClaim. If set, size and storageClassName are ignored.
     existingClaim: ""
-  # A fixed address for the Service, for a kube-scheduler that cannot resolve the cluster's names.
+  # A fixed IP for the Service. Set it if kube-scheduler calls the extender but has no cluster DNS.
   clusterIP: ""
   resources:
     requests: {cpu: 200m, memory: 512Mi}

@@ -4,7 +4,7 @@
 #   docker compose -f deploy/compose/compose.yaml exec server cat /var/lib/gpuwarden/token
 #
 # On localhost: the dashboard on 9470, Grafana on 3000, Prometheus on 9090 and Kafka on 9092.
-# Only the dashboard asks for a token, so publish none of these ports beyond loopback.
+# Only the dashboard asks for a token, so keep all of these ports on localhost.
 name: gpuwarden
 
 x-gpuwarden: &gpuwarden
@@ -37,7 +37,7 @@ services:
       KAFKA_AUTO_CREATE_TOPICS_ENABLE: "false"
     ports: ["127.0.0.1:9092:9092"]
 
-  # It waits for Kafka, and creates the topics.
+  # The worker waits for Kafka, and creates the topics.
   worker:
     <<: *gpuwarden
     command: [stream, --listen, "0.0.0.0:9472"]

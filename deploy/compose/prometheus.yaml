@@ -4,7 +4,7 @@ global:
 
 rule_files: [alerts.yaml]
 
-# The alert rules know the components by these jobs.
+# The alert rules select the components by these job names.
 scrape_configs:
   - job_name: gpuwarden-server
     honor_labels: true

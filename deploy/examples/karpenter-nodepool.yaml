@@ -6,7 +6,7 @@ metadata:
 spec:
   template:
     spec:
-      # Yours, with an image that has NVIDIA's driver and runtime.
+      # Use your own node class, with an image that has NVIDIA's driver and runtime.
       nodeClassRef: {group: karpenter.k8s.aws, kind: EC2NodeClass, name: default}
       requirements:
         # With several families, one of them is likely to have spot capacity.
@@ -14,7 +14,7 @@ spec:
         # Karpenter takes spot where it can, and falls back to on-demand.
         - {key: karpenter.sh/capacity-type, operator: In, values: [spot, on-demand]}
         - {key: kubernetes.io/arch, operator: In, values: [amd64]}
-      # A pod that needs no GPU would keep the node alive.
+      # Keep pods that need no GPU away, because they would stop the node from being removed.
       taints:
         - {key: nvidia.com/gpu, effect: NoSchedule}
   disruption:
@@ -25,7 +25,7 @@ spec:
     budgets:
       - nodes: 30%
   # Mirror the account's quotas, so that Karpenter stops before EC2 starts to refuse. EC2 counts
-  # G instances in vCPUs, for spot and on-demand apart: write the smaller quota.
+  # G instances in vCPUs, with separate quotas for spot and on-demand. Use the smaller one.
   limits:
     cpu: 64
     nvidia.com/gpu: 16

@@ -48,7 +48,7 @@ spec:
     acls:
       - resource: {type: topic, name: gpuwarden., patternType: prefix}
         operations: [Create, Describe, Read, Write]
-      # Workers trim old checkpoints. Without this the topic grows for ever.
+      # Workers need this to delete old checkpoints. Without it the topic grows for ever.
       - resource: {type: topic, name: gpuwarden.checkpoints.v1, patternType: literal}
         operations: [Delete]
       - resource: {type: group, name: gpuwarden.stream, patternType: literal}

@@ -1,6 +1,7 @@
-# Alerts on gpuwarden's own health, since it cannot page about its own pager. Findings about GPUs
-# are not here: the server sends those. The rules expect the jobs gpuwarden-server (also for
-# `gpuwarden run`), gpuwarden-worker, gpuwarden-agent and gpuwarden-cluster-agent.
+# Prometheus alerts on gpuwarden's own health, because gpuwarden cannot page you when it is broken.
+# Alerts about GPUs are not in this file: the server sends those itself. The rules expect scrape jobs
+# named gpuwarden-server (also for `gpuwarden run`), gpuwarden-worker, gpuwarden-agent and
+# gpuwarden-cluster-agent.
 groups:
   - name: gpuwarden-server
     rules:
@@ -9,17 +10,17 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: No gpuwarden server answers, so nobody is paged about GPUs.
-          description: Read its log. On Kubernetes, check that its node is up and its volume attached.
+          summary: The gpuwarden server is down, so nobody is being paged about GPUs.
+          description: Read its log. On Kubernetes, check that its node is up and its volume is attached.
       - alert: GpuwardenServerBehind
         expr: gpuwarden_fleet_caught_up == 0
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: The server's view is behind, so it sends nothing and reclaims nothing.
-          description: Its /readyz gives the reason, which is usually Kafka.
+          summary: The server has not caught up with Kafka, so it sends no alerts and reclaims nothing.
+          description: The server's /readyz gives the reason, which is usually a problem with Kafka.
       - alert: GpuwardenTelemetryStopped
-        # A fleet that was scaled down to no node has nothing to send.
+        # A fleet that was scaled down to zero nodes has nothing to send.
         expr: |
           gpuwarden_newest_sample_age_seconds > 300
           and sum without (state) (gpuwarden_nodes) > 0
@@ -34,40 +35,40 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: Alerts for {{ $labels.receiver }} are {{ $value | humanizeDuration }} late.
-          description: The receiver is failing or flooded. The server's log has its answer.
+          description: The receiver is failing, or its rate limit is reached. The server's log shows its response.
       - alert: GpuwardenAlertRefused
         expr: increase(gpuwarden_alert_requests_total{result="refused"}[1h]) > 0
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.receiver }} refused an alert, which was given up."
-          description: The server's log has its answer. Check the routing key or URL.
+          summary: "{{ $labels.receiver }} rejected an alert, and gpuwarden will not retry it."
+          description: The server's log shows the response. Check the routing key or URL.
       - alert: GpuwardenDiskRefusesWrites
         expr: gpuwarden_alerts_unrecorded > 0
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: The server cannot record what it sends, so only critical alerts go out.
-          description: Free or enlarge the disk of state_dir, without restarting the server.
+          summary: The server cannot write to its disk, so it sends only critical alerts and resolutions.
+          description: Free up or enlarge the disk that holds state_dir. Do not restart the server first.
       - alert: GpuwardenEventsBehind
         expr: gpuwarden_event_backlog_objects > 0
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: Kubernetes Events or annotations are behind their findings.
-          description: Kubernetes is away, or the server lacks a right that its log names.
+          summary: The server is behind on writing Kubernetes Events or pod annotations.
+          description: The Kubernetes API is unreachable, or an RBAC permission is missing. The server's log says which.
       - alert: GpuwardenServerPartFailing
         expr: increase(gpuwarden_server_part_failures_total[15m]) > 2
         labels: {severity: warning}
         annotations:
-          summary: The server's part {{ $labels.part }} keeps failing.
-          description: The other parts go on. The server's log has the error.
+          summary: The {{ $labels.part }} part of the server keeps failing and restarting.
+          description: The rest of the server keeps running. The server's log has the error.
       - alert: GpuwardenServerSkipsRecords
         expr: increase(gpuwarden_server_skipped_records_total[15m]) > 0
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: The server keeps skipping records that it cannot use.
-          description: Bring it to the workers' version, or find what else writes to its topics.
+          summary: The server keeps skipping Kafka records that it cannot use.
+          description: Run the same version as the workers, or find out what else is writing to its topics.
 
   - name: gpuwarden-pipeline
     rules:
@@ -84,14 +85,14 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: A worker is over two minutes behind, and its findings are as late.
+          summary: A worker's consumer lag is over two minutes, so its findings are that late.
           description: Give it more CPU, or add workers, up to one for each partition.
       - alert: GpuwardenTelemetryExpired
         expr: increase(gpuwarden_stream_expired_messages_total[1h]) > 0
         labels: {severity: warning}
         annotations:
           summary: Kafka deleted telemetry before a worker read it, so history has a gap.
-          description: Raise the telemetry topic's retention above your longest outage.
+          description: Make the telemetry topic's retention longer than your longest outage.
       - alert: GpuwardenTelemetryRejected
         expr: sum(increase(gpuwarden_stream_rejected_messages_total[15m])) > 0
         for: 30m
@@ -108,9 +109,10 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.job }} is losing messages: {{ $labels.reason }}."
-          description: With buffer_full, Kafka has been out of reach for hours. Otherwise read the log.
+          description: If the reason is buffer_full, Kafka has been unreachable for hours. Otherwise, read the agent's log.
       - alert: GpuwardenGpusUnreadable
-        # By agent, so that a stream of new nodes that wait for their driver does not add up.
+        # Each agent must have failed for 15 minutes by itself. Otherwise a steady flow of new nodes,
+        # each briefly waiting for its driver, would fire this.
         expr: |
           sum(min_over_time(gpuwarden_agent_unreadable_nodes[15m])
             and gpuwarden_agent_unreadable_nodes offset 15m) > 0
@@ -131,12 +133,12 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: The cluster agent cannot follow Kubernetes or Slurm.
+          summary: The cluster agent cannot read from Kubernetes or Slurm.
           description: Owners, prices and waiting requests are going stale. Its /readyz gives the reason.
       - alert: GpuwardenPricesStale
         expr: gpuwarden_karpenter_prices_up == 0
         for: 1h
         labels: {severity: warning}
         annotations:
-          summary: Karpenter's prices cannot be read, so the last ones stand.
+          summary: Karpenter's prices cannot be read, so the last known prices are being used.
           description: Check prices.karpenter_url or prices.prometheus_url.

@@ -59,7 +59,8 @@ spec:
       env: {{- concat (list $config) (.env | default list) (.values.env | default list) | toYaml | nindent 8 }}
       ports:
         - {name: http, containerPort: {{ .port }}}
-      # Only readiness depends on Kafka or the GPUs. A restart would lose what is buffered.
+      # Only the readiness probe depends on Kafka or the GPUs. If liveness did, a restart during an
+      # outage would lose the buffered messages.
       startupProbe:
         httpGet: {path: /healthz, port: http}
         periodSeconds: 2

@@ -7,7 +7,7 @@ inferenceservices.serving.kserve.io
 {{- range dig "reclaim" "owners" list .Values.settings }} {{ .plural }}.{{ dir .api_version }}{{ end }}
 {{- end -}}
 
-{{/* Other owners. Knative's stand between an InferenceService and its pods. */}}
+{{/* Owners that are only read. Knative's sit between an InferenceService and its pods. */}}
 {{- define "gpuwarden.readable" -}}
 daemonsets.apps
 revisions.serving.knative.dev configurations.serving.knative.dev services.serving.knative.dev

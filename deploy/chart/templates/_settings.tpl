@@ -8,7 +8,7 @@ threshold or receiver does not restart a pod on every node.
 {{- $settings := deepCopy $values.settings -}}
 {{- $_ := required "Set settings.kafka.bootstrap to your brokers, as HOST:PORT." $settings.kafka.bootstrap -}}
 {{- $_ = set $settings "state_dir" "/var/lib/gpuwarden" -}}
-{{- /* It differs by node, so the agents get it through their environment. */ -}}
+{{- /* exporter_url differs by node, so the agents get it through their environment. */ -}}
 {{- $_ = unset ($settings.sources | default dict) "exporter_url" -}}
 {{- $secrets := dict -}}
 {{- range $name, $table := $settings -}}
@@ -26,8 +26,9 @@ threshold or receiver does not restart a pod on every node.
 {{- end -}}
 
 {{/*
-Rewrites `.node` in place. Helm reads 12 as 12.0, which a setting that counts would refuse, so whole
-numbers become integers again. {secret, key} becomes the mounted file, and is added to `.found`.
+Rewrites `.node` in place. Helm reads 12 as 12.0, which an integer setting would refuse, so whole
+numbers are turned back into integers. Each {secret, key} is replaced by the path of the mounted
+file, and is added to `.found`.
 */}}
 {{- define "gpuwarden.rewrite" -}}
 {{- $node := .node -}}

@@ -33,7 +33,7 @@ env:
   - {name: HOST_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
   - name: GPUWARDEN_SOURCES__EXPORTER_URL
     value: {{ dig "sources" "exporter_url" $exporter .Values.settings | toJson }}
-  # It has no token, so `gpuwarden doctor` should not try the API.
+  # The agent has no ServiceAccount token, so `gpuwarden doctor` should not try the API.
   - {name: KUBERNETES_SERVICE_HOST, value: ""}
   - {name: NVIDIA_VISIBLE_DEVICES, value: all}
   - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
@@ -41,7 +41,7 @@ env:
   # The runtime refuses to start a container that asks for this without the capability.
   - {name: NVIDIA_MIG_MONITOR_DEVICES, value: all}
   {{- end }}
-# The folder, because a kubelet that restarts makes a new socket.
+# Mount the folder and not the socket, because the kubelet makes a new socket when it restarts.
 mounts:
   - {name: pod-resources, mountPath: {{ dir $socket | toJson }}, readOnly: true}
 volumes:

@@ -5,7 +5,7 @@ kind: Deployment
 metadata: {{- include "gpuwarden.metadata" (list . "cluster-agent") | nindent 2 }}
 spec:
   replicas: 1
-  # Two would publish two views of each node in turn.
+  # Never run two at once: they would overwrite each other's reports about each node.
   strategy: {type: Recreate}
   selector:
     matchLabels: {{- include "gpuwarden.selector" (list . "cluster-agent") | nindent 6 }}

@@ -6,7 +6,7 @@ kind: Service
 metadata: {{- include "gpuwarden.metadata" $who | nindent 2 }}
 spec:
   clusterIP: None
-  # A process that is not ready has the most to tell.
+  # Scrape pods that are not ready too, because their metrics show what is wrong.
   publishNotReadyAddresses: true
   selector:
     {{- omit (include "gpuwarden.selector" $who | fromYaml) "app.kubernetes.io/component" | toYaml | nindent 4 }}
@@ -22,10 +22,10 @@ spec:
   endpoints:
     - port: http
       interval: 30s
-      # Or a workload's `namespace` would be replaced by gpuwarden's own.
+      # Otherwise a workload's `namespace` label would be replaced by gpuwarden's own.
       honorLabels: true
       relabelings:
-        # The alert rules know the components by these jobs.
+        # The alert rules select the components by these job names.
         - action: replace
           sourceLabels: [__meta_kubernetes_pod_label_app_kubernetes_io_component]
           replacement: gpuwarden-$1

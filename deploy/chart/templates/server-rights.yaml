@@ -48,7 +48,8 @@ subjects: {{- include "gpuwarden.subjects" $who | nindent 2 }}
 {{- end }}
 {{- if or $annotates $reclaims }}
 ---
-# RBAC cannot narrow `patch` to annotations, and a pod's image and labels can be patched too.
+# RBAC cannot limit `patch` to annotations, so it would also let the server change a pod's image and
+# labels. This policy forbids that.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata: {{- include "gpuwarden.globalMetadata" $who | nindent 2 }}

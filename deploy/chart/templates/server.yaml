@@ -5,15 +5,15 @@
 {{- $_ := set $pod "mounts" (list (dict "name" "state" "mountPath" "/var/lib/gpuwarden")) }}
 {{- $claim := dict "claimName" ($volume.existingClaim | default $name) }}
 {{- $_ = set $pod "volumes" (list (dict "name" "state" "persistentVolumeClaim" $claim)) -}}
-# Two servers would page twice. Unlike a Deployment, a StatefulSet never starts a pod before the
-# last one is gone, also after an eviction or on a node that is cut off.
+# Two servers would page twice. Unlike a Deployment, a StatefulSet never starts a new pod until the
+# old one is gone, even after an eviction or when its node is unreachable.
 apiVersion: apps/v1
 kind: StatefulSet
 metadata: {{- include "gpuwarden.metadata" (list . "server") | nindent 2 }}
 spec:
   replicas: 1
   serviceName: {{ $name }}
-  # In order, an upgrade would wait for ever on the unready pod that it is meant to mend.
+  # With OrderedReady, an upgrade would wait for ever on the unready pod that it is meant to fix.
   podManagementPolicy: Parallel
   selector:
     matchLabels: {{- include "gpuwarden.selector" (list . "server") | nindent 6 }}
@@ -26,7 +26,7 @@ spec:
   {{- with .Values.server.clusterIP }}
   clusterIP: {{ quote . }}
   {{- end }}
-  # While Kafka is away, people still need the dashboard, history and undo.
+  # While Kafka is down, people still need the dashboard, history and undo.
   publishNotReadyAddresses: true
   selector: {{- include "gpuwarden.selector" (list . "server") | nindent 4 }}
   ports:
