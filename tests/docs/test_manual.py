@@ -124,7 +124,14 @@ def test_the_rules_page_covers_all_that_the_engine_can_say():
         word for kind in (Verdict, Reason, FindingKind, WorkloadClass) for word in get_args(kind)
     ]
     assert [word for word in words if f"| `{word}` |" not in page] == []
-    assert ", ".join(map(str, sorted(xids.RESET))) in page
+
+
+def test_the_rules_page_lists_every_xid_under_the_health_that_it_causes():
+    listed = {}
+    for health, cell in re.findall(r"\| (\w+) \| (\d+, [\d, -]+) \|", read("rules.md")):
+        spans = [[int(code) for code in span.split("-")] for span in cell.split(", ")]
+        listed[health] = {code for span in spans for code in range(span[0], span[-1] + 1)}
+    assert listed == {"CRIT": xids.RESET, "WARN": xids.RESTART, "Unchanged": xids.APPLICATION}
 
 
 def test_every_finding_kind_and_shipped_alert_has_a_runbook():
