@@ -8,8 +8,8 @@ from aiohttp import web
 
 from bench.feed import INTERVAL_MS
 from gpuwarden_agent.simulator.simulator import Simulator
+from gpuwarden_common.clock import now_ms
 from gpuwarden_schemas import Counters, NodeSample
-from gpuwarden_schemas._internal.clock import now_ms
 
 ACTIVITY = "DCGM_FI_PROF_GR_ENGINE_ACTIVE"
 _STEPS = 4

@@ -5,10 +5,10 @@ import time
 from contextlib import suppress
 from itertools import cycle
 
-from gpuwarden_agent.kafka_link import KafkaLink, KafkaTrouble, Outgoing
+from gpuwarden_agent.kafka.connections import KafkaConnections, KafkaUnavailable, Outgoing
 from gpuwarden_agent.simulator.simulator import Simulator
+from gpuwarden_common.clock import now_ms
 from gpuwarden_schemas import DEMAND, TELEMETRY, Demand, GpuSample, NodeSample, encode
-from gpuwarden_schemas._internal.clock import now_ms
 
 INTERVAL_MS = 10_000
 _CONNECTIONS = 32
@@ -18,7 +18,7 @@ _BURSTS_PER_STEP = 500
 async def _deliver(link, record):
     """Retry as an agent does. A new topic's partitions take a moment to get their leaders."""
     for _ in range(100):
-        with suppress(KafkaTrouble):
+        with suppress(KafkaUnavailable):
             return await link.send([record])
         await asyncio.sleep(0.3)
     return await link.send([record])
@@ -31,8 +31,8 @@ class Feed:
         self._prefix = kafka.prefix
         self._simulator = Simulator(now_ms(), gpus=gpus, seed=1)
         self.node_names = [node.name for node in self._simulator.nodes]
-        self._links = [KafkaLink(kafka) for _ in range(_CONNECTIONS)]
-        self._alarm_link = KafkaLink(kafka)
+        self._links = [KafkaConnections(kafka) for _ in range(_CONNECTIONS)]
+        self._alarm_link = KafkaConnections(kafka)
 
     def close(self):
         for link in (*self._links, self._alarm_link):

@@ -7,9 +7,10 @@ from pathlib import Path
 from bench.meters import note
 from bench.pipeline import WINDOW_MS, Stack
 from gpuwarden_agent.simulator.nodes import CLUSTER
-from gpuwarden_schemas._internal.clock import now_ms
+from gpuwarden_common.clock import now_ms
+from gpuwarden_common.limits import USAGE_SPAN_MS
+from gpuwarden_common.times import HOUR_MS
 from gpuwarden_sinks.history.database import FILE_NAME, open_to_write
-from gpuwarden_sinks.history.scope import HOUR_MS, SPAN_MS
 from gpuwarden_sinks.history.settings import HistorySettings
 from tests.support.browser import open_page
 from tests.support.processes import eventually_async, run_cli
@@ -69,13 +70,13 @@ def answers():
 
 async def _measure():
     with Stack() as stack:
-        await stack.start(_GPUS, backlog_ms=WINDOW_MS + 3 * SPAN_MS)
+        await stack.start(_GPUS, backlog_ms=WINDOW_MS + 3 * USAGE_SPAN_MS)
         feed = stack.feed
         note(f"Filling the windows of {_GPUS:,} GPUs, with a sample a minute")
         worker = stack.start_worker()
         await feed.backlog(now_ms, interval_ms=60_000)
         await stack.drained(worker)
-        span_ms = (feed.at_ms - 60_000) // SPAN_MS * SPAN_MS - SPAN_MS
+        span_ms = (feed.at_ms - 60_000) // USAGE_SPAN_MS * USAGE_SPAN_MS - USAGE_SPAN_MS
         server = stack.start_server()
         await eventually_async(lambda: _has_stored(server, span_ms), 120, 1)
         server.stop()
@@ -96,7 +97,7 @@ async def _measure():
 
 def _has_stored(server, span_ms):
     """The simulated fleet has a silent node, so a few GPUs are always missing."""
-    query = f"until_ms={span_ms + SPAN_MS}&hours={SPAN_MS / HOUR_MS}&limit=1"
+    query = f"until_ms={span_ms + USAGE_SPAN_MS}&hours={USAGE_SPAN_MS / HOUR_MS}&limit=1"
     return sum(server.get(f"/api/v1/diag?{query}").json()["gpus_by_health"].values()) > _GPUS - 32
 
 
@@ -111,11 +112,13 @@ def _repeat_backwards(state_dir, span_ms):
                 for name, decimals in readings.items()
             ]
             db.execute(f"DELETE FROM {table} WHERE from_ms < {span_ms}")
-            one_span = f"FROM {table} WHERE from_ms < {span_ms + SPAN_MS}"
+            one_span = f"FROM {table} WHERE from_ms < {span_ms + USAGE_SPAN_MS}"
             db.execute(f"CREATE OR REPLACE TEMP TABLE span AS {one_span}")
             # Oldest first, as a server writes them: DuckDB skips blocks by their range of times.
             copy = f"INSERT INTO {table} SELECT * REPLACE ({', '.join(changes)}) FROM span"
-            db.executemany(copy, [[back_ms] for back_ms in range(_HOURS * HOUR_MS, 0, -SPAN_MS)])
+            db.executemany(
+                copy, [[back_ms] for back_ms in range(_HOURS * HOUR_MS, 0, -USAGE_SPAN_MS)]
+            )
         db.commit()
 
 

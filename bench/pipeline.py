@@ -10,8 +10,8 @@ from aiokafka.admin import AIOKafkaAdminClient
 from bench.feed import Feed
 from bench.meters import cpu_seconds, metric, note, percentile
 from gpuwarden_agent.simulator.nodes import CLUSTER
+from gpuwarden_common.clock import now_ms
 from gpuwarden_schemas import KafkaSettings
-from gpuwarden_schemas._internal.clock import now_ms
 from gpuwarden_stream.settings import StreamSettings
 from gpuwarden_stream.worker.topics import create_topics
 from tests.support.kafka import Kafka

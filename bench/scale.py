@@ -6,7 +6,7 @@ from bench import answers
 from bench.baseline import prometheuses
 from bench.meters import metric, note, rss_bytes
 from bench.pipeline import SAMPLES, WINDOW_MS, Stack
-from gpuwarden_schemas._internal.clock import now_ms
+from gpuwarden_common.clock import now_ms
 from tests.support.processes import eventually_async
 
 _SETTLE_SECONDS = 30

@@ -4,7 +4,7 @@ import os
 import socket
 from typing import Annotated
 
-from gpuwarden_schemas._internal.settings import Section, about
+from gpuwarden_common.settings import Section, about
 
 
 class AgentSettings(Section, frozen=True):

@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
-from gpuwarden_schemas._internal.errors import UserError
-from gpuwarden_schemas._internal.text import printable
+from gpuwarden_common.errors import UserError
+from gpuwarden_common.text import printable
 
 PANELS = {
     "Try it": ("demo", "replay", "doctor"),

@@ -1,6 +1,6 @@
 """gpuwarden's messages, topics and Kafka settings. These names are its only public API."""
 
-from gpuwarden_schemas._internal.settings import Secret
+from gpuwarden_schemas._settings import Secret
 from gpuwarden_schemas.facts import (
     Demand,
     HolderFacts,

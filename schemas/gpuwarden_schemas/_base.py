@@ -10,6 +10,11 @@ INSTANCES_PER_GPU_MAX: Final = 16
 HOLDERS_PER_DEVICE_MAX: Final = 256
 NAME_LENGTH_MAX: Final = 512
 
+HEARTBEAT_MS: Final = 60_000
+"""A node's state is sent at least this often. The reclaimer relies on it before a stop."""
+USAGE_SPAN_MS: Final = 300_000
+"""How much time one usage record normally covers."""
+
 _YEAR_2200_MS: Final = 7_258_118_400_000
 
 Text = Annotated[str, Meta(max_length=NAME_LENGTH_MAX)]

@@ -3,8 +3,8 @@
 import ssl
 from typing import Annotated, Any, Literal
 
-from gpuwarden_schemas._internal.errors import UserError
-from gpuwarden_schemas._internal.settings import Secret, Section, about
+from gpuwarden_schemas._errors import UserError
+from gpuwarden_schemas._settings import Secret, Section, about
 
 
 class KafkaSettings(Section, frozen=True):

@@ -5,7 +5,7 @@ import zlib
 import cramjam
 import msgspec
 
-from gpuwarden_schemas._internal.errors import UserError
+from gpuwarden_common.errors import UserError
 from gpuwarden_stream.engine.engine import Memory
 
 FORMAT_VERSION = 1

@@ -1,7 +1,7 @@
 import pytest
 
 from gpuwarden_schemas import Secret
-from gpuwarden_sinks.alerts.parts import build
+from gpuwarden_sinks.alerts.service import Alerts
 from gpuwarden_sinks.alerts.settings import AlertSettings
 from tests.support.sinks import Server
 
@@ -17,9 +17,10 @@ def secret(tmp_path):
 
 @pytest.fixture
 def serve(tmp_path):
-    def start(*findings, settle_seconds=0, caught_up=True, simulated=False, **receivers):
+    def start(*findings, settle_seconds=0, caught_up=True, **receivers):
         settings = AlertSettings(settle_seconds=settle_seconds, **receivers)
-        options = {"caught_up": caught_up, "simulated": simulated}
-        return Server(tmp_path, lambda context: build(context, settings), findings, **options)
+        return Server(
+            tmp_path, lambda context: [Alerts(context, settings)], findings, caught_up=caught_up
+        )
 
     return start

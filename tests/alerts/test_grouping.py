@@ -1,9 +1,9 @@
 import pytest
 from msgspec.structs import replace
 
-from gpuwarden_cli.settings_loader import load_settings
+from gpuwarden_cli.config.loader import load_settings
+from gpuwarden_common.errors import UserError
 from gpuwarden_schemas import Holder, Secret, Workload
-from gpuwarden_schemas._internal.errors import UserError
 from gpuwarden_sinks.alerts.alert import open_alerts
 from gpuwarden_sinks.alerts.settings import Route
 from tests.support.sinks import MINUTE, T0, finding

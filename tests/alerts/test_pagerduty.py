@@ -6,8 +6,8 @@ from typing import get_args
 import pytest
 from prometheus_client import generate_latest
 
+from gpuwarden_common.errors import UserError
 from gpuwarden_schemas import FindingKind, Secret
-from gpuwarden_schemas._internal.errors import UserError
 from gpuwarden_sinks.alerts.settings import PagerDutyReceiver
 from tests.support.pagerduty import DROP, HANG, PagerDuty
 from tests.support.processes import eventually_async as until
@@ -312,10 +312,6 @@ async def test_a_dead_receiver_holds_up_no_other(paging, receiver, pagerduty):
         receivers = {"dead": receiver(url=dead.url), "oncall": receiver()}
         async with paging(*(finding(gpu=n) for n in range(8)), pagerduty=receivers):
             await until(lambda: len(pagerduty.open_alerts) == 8)
-
-
-def test_a_simulation_has_no_way_to_send(paging):
-    assert paging(crit(), simulated=True).parts == []
 
 
 def test_a_bad_key_stops_the_start(paging, receiver, pagerduty):

@@ -4,7 +4,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from gpuwarden_schemas._internal.errors import UserError
+from gpuwarden_common.errors import UserError
 from gpuwarden_sinks.alerts.settings import WebhookReceiver
 from tests.support.processes import eventually_async as until
 from tests.support.sinks import finding

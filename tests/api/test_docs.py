@@ -11,6 +11,6 @@ PAGE = Path(__file__).parents[2] / "docs" / "api.md"
 def test_the_page_lists_exactly_the_routes_that_a_server_has(tmp_path):
     with_extender = FragmentationSettings(extender=ExtenderSettings(enabled=True))
     with Site(Timeline(), tmp_path, fragmentation=with_extender) as site:
-        routes = [route for part in site.server.parts for route in part.routes()]
+        routes = [route for service in site.server.services for route in service.routes()]
     served = {(route.method, route.path) for route in routes if "/v1/" in route.path}
     assert set(re.findall(r"^\| `(GET|POST) (/\S*/v1/\S+)`", PAGE.read_text(), re.M)) == served

@@ -2,7 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from gpuwarden_agent.simulator.simulator import Simulator
-from gpuwarden_sinks.api.survey import MAP_NODES_MAX
+from gpuwarden_sinks.api.summary import MAP_NODES_MAX
 from tests.support.messages import START_MS, gpu, pod
 
 

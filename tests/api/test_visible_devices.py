@@ -1,6 +1,6 @@
 import pytest
 
-from gpuwarden_cli.visible_devices import visible
+from gpuwarden_cli.client.visible_devices import visible
 from gpuwarden_schemas import DeviceState, Holder, Holding, Workload
 
 CUDA, NVIDIA = "CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"

@@ -8,13 +8,13 @@ import typer
 from aiohttp import web
 from aiohttp.test_utils import make_mocked_request
 
-from gpuwarden_cli.access import is_loopback, may_call
-from gpuwarden_cli.daemon import new_registry, serving
+from gpuwarden_cli.config.settings import Settings
+from gpuwarden_cli.daemons.access import is_loopback, may_call
+from gpuwarden_cli.daemons.runtime import new_registry, serving
+from gpuwarden_cli.daemons.tokens import client_token, server_token
 from gpuwarden_cli.main import build_app
-from gpuwarden_cli.settings import Settings
-from gpuwarden_cli.tokens import client_token, server_token
+from gpuwarden_common.errors import UserError
 from gpuwarden_schemas import Secret
-from gpuwarden_schemas._internal.errors import UserError
 from tests.support import loopback
 from tests.support.dashboard import Site
 from tests.support.messages import Timeline
@@ -108,7 +108,7 @@ def test_a_server_bound_beyond_loopback_trusts_no_host_header(token):
 
 def test_the_real_server_guards_every_route_with_data(tmp_path):
     with Site(Timeline(), tmp_path) as site:
-        routes = [route for part in site.server.parts for route in part.routes()]
+        routes = [route for service in site.server.services for route in service.routes()]
         api = [
             route for route in routes if isinstance(route, web.RouteDef) and "/v1/" in route.path
         ]

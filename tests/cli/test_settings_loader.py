@@ -1,9 +1,9 @@
 import pytest
 
-from gpuwarden_cli.settings import Settings
-from gpuwarden_cli.settings_loader import load_settings
+from gpuwarden_cli.config.loader import load_settings
+from gpuwarden_cli.config.settings import Settings
+from gpuwarden_common.errors import UserError
 from gpuwarden_schemas import Secret
-from gpuwarden_schemas._internal.errors import UserError
 from tests.support.processes import run_cli
 
 SECRET = "correct-horse-battery"

@@ -2,7 +2,7 @@ import sys
 
 from rich.text import Text
 
-from gpuwarden_cli.terminal import print_hanging, print_table, styled
+from gpuwarden_cli.output.terminal import print_hanging, print_table, styled
 
 NAME = "notebooks/boosted-trees"
 

@@ -5,11 +5,11 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from gpuwarden_agent.cluster.settings import ClusterAgentSettings
-from gpuwarden_agent.cluster.watcher import KubernetesWatcher
+from gpuwarden_agent.kubernetes.settings import ClusterAgentSettings
+from gpuwarden_agent.kubernetes.watcher import KubernetesWatcher
 from gpuwarden_agent.prices.settings import PriceSettings
+from gpuwarden_common.kubernetes.settings import KubernetesSettings
 from gpuwarden_schemas import DEMAND, TELEMETRY, Demand, JobOutcome, NodeFacts, encode
-from gpuwarden_schemas._internal.kubernetes import KubernetesSettings
 from tests.support.processes import eventually_async
 
 

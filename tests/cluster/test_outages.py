@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from gpuwarden_agent.cluster import mirror
+from gpuwarden_agent.kubernetes import watch_cache
 from tests.support.kubernetes import Kubernetes
 from tests.support.manifests import gpu_pod
 
@@ -85,7 +85,7 @@ async def test_a_stale_view_is_not_published_and_missed_changes_are_found(
 async def test_a_watch_that_died_without_a_word_is_replaced(
     kubernetes, namespace, add_node, relay, start_agent, monkeypatch
 ):
-    monkeypatch.setattr(mirror, "_WATCH_SECONDS", 2)
+    monkeypatch.setattr(watch_cache, "_WATCH_SECONDS", 2)
     node = add_node()
     agent = start_agent(relay.kubeconfig)
     await agent.facts(node)
@@ -95,7 +95,7 @@ async def test_a_watch_that_died_without_a_word_is_replaced(
 
 
 async def test_an_expired_watch_is_followed_by_a_new_list(start_agent, monkeypatch, caplog):
-    monkeypatch.setattr(mirror, "_WATCH_SECONDS", 1)
+    monkeypatch.setattr(watch_cache, "_WATCH_SECONDS", 1)
     with Kubernetes(api_server_flags=["--etcd-compaction-interval=1s"]) as cluster:
         namespace = cluster.create_namespace()
         node = cluster.add_node("a")

@@ -1,10 +1,10 @@
 import pytest
 
-from gpuwarden_agent.cluster.nodes import compact_node, compact_pool
-from gpuwarden_agent.cluster.pods import PodReader
+from gpuwarden_agent.kubernetes.nodes import compact_node, compact_pool
+from gpuwarden_agent.kubernetes.pods import PodReader
+from gpuwarden_common.kubernetes import selectors
+from gpuwarden_common.kubernetes.pods import gpu_requests, opted_in
 from gpuwarden_schemas import Taint
-from gpuwarden_schemas._internal import selectors
-from gpuwarden_schemas._internal.pods import gpu_requests, opted_in
 
 GPU = "nvidia.com/gpu"
 

@@ -5,8 +5,8 @@ import pytest
 from gpuwarden_agent.prices.file import PriceFile
 from gpuwarden_agent.prices.settings import PriceSettings
 from gpuwarden_agent.prices.table import Offering
+from gpuwarden_common.errors import UserError
 from gpuwarden_schemas import GpuSample, NodeSample
-from gpuwarden_schemas._internal.errors import UserError
 
 PRICES = """
 node = [

@@ -3,8 +3,8 @@
 import pytest
 
 from gpuwarden_agent.prices.settings import PriceSettings
+from gpuwarden_common.limits import MESSAGE_BYTES_MAX
 from gpuwarden_schemas import Demand, Requirement, Toleration, encode
-from gpuwarden_schemas._base import MESSAGE_BYTES_MAX
 from tests.support import manifests
 from tests.support.chart import chart_account
 from tests.support.manifests import GPU, POOL, gpu_deployment, gpu_job, gpu_pod, pod_template

@@ -7,7 +7,7 @@ from aiokafka import AIOKafkaConsumer
 from playwright.sync_api import expect
 
 from gpuwarden_schemas import TELEMETRY, FindingKind, KafkaSettings, NodeSample, WorkloadClass
-from gpuwarden_sinks.history.answers import Signal
+from gpuwarden_sinks.history.models import Signal
 from tests.node.helpers import create_topics
 from tests.support.pagerduty import PagerDuty
 from tests.support.processes import Daemon, eventually, run_cli

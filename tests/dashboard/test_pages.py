@@ -4,7 +4,7 @@ from msgspec.structs import replace
 from playwright.sync_api import expect
 
 from gpuwarden_schemas import Demand, PendingRequest, Workload
-from gpuwarden_sinks.links import finding_page
+from gpuwarden_sinks.fleet.links import finding_page
 from tests.support import loopback
 from tests.support.dashboard import TOKEN
 from tests.support.messages import START_MS, facts, gpu, owned, pod

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from gpuwarden_cli.settings_loader import load_settings
+from gpuwarden_cli.config.loader import load_settings
 from tests.deploy.helpers import ALERTS, documents, parse_arguments
 from tests.support.chart import DEPLOY
 from tests.support.processes import GPUWARDEN

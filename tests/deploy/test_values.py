@@ -6,8 +6,8 @@ import tomllib
 import pytest
 import yaml
 
-from gpuwarden_cli.settings import Settings
-from gpuwarden_cli.settings_loader import load_settings
+from gpuwarden_cli.config.loader import load_settings
+from gpuwarden_cli.config.settings import Settings
 from gpuwarden_schemas import Secret
 from tests.deploy.helpers import ALERTS, ROOT
 from tests.support.chart import CHART, REQUIRED, Refused, pod_templates, render

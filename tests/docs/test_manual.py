@@ -8,13 +8,13 @@ import pytest
 import typer
 
 from gpuwarden_agent.prices.table import read_table
+from gpuwarden_cli.config.loader import load_settings
+from gpuwarden_cli.config.settings import Settings
 from gpuwarden_cli.main import build_app
-from gpuwarden_cli.settings import Settings
-from gpuwarden_cli.settings_loader import load_settings
 from gpuwarden_schemas import FindingKind, Reason, Verdict, WorkloadClass
-from gpuwarden_sinks import store
-from gpuwarden_sinks.history.formats import MIGRATIONS
-from gpuwarden_sinks.reclaim.kubernetes import marks
+from gpuwarden_sinks.history.migrations import MIGRATIONS
+from gpuwarden_sinks.reclaim.kubernetes import annotations
+from gpuwarden_sinks.server import store
 from gpuwarden_stream import snapshots
 from gpuwarden_stream.engine import xids
 from tests.docs.pages import PAGES, anchors, blocks, prose, read
@@ -147,7 +147,7 @@ def test_the_stored_formats_are_listed_with_their_versions():
         "engine.checkpoint": str(snapshots.FORMAT_VERSION),
         store.FILE_NAME: str(store.FORMAT_VERSION),
         "history.duckdb": str(len(MIGRATIONS)),
-        marks.UNDO: str(marks.UNDO_VERSION),
+        annotations.UNDO: str(annotations.UNDO_VERSION),
     }
 
 

@@ -17,7 +17,7 @@ from gpuwarden_schemas import (
     Tick,
     encode,
 )
-from gpuwarden_sinks.totals import totals
+from gpuwarden_sinks.fleet.totals import totals
 from gpuwarden_stream import snapshots
 from gpuwarden_stream.engine.engine import Engine
 from gpuwarden_stream.engine.settings import Rules

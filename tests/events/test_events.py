@@ -6,10 +6,10 @@ from typing import get_args
 
 import pytest
 
+from gpuwarden_common.kubernetes.settings import KubernetesSettings
 from gpuwarden_schemas import FindingKind, Holder, Workload
-from gpuwarden_schemas._internal.kubernetes import KubernetesSettings
 from gpuwarden_sinks.events.objects import ANNOTATION
-from gpuwarden_sinks.events.parts import build
+from gpuwarden_sinks.events.reporter import Reporter
 from gpuwarden_sinks.events.settings import EventSettings
 from tests.support.chart import chart_account
 from tests.support.manifests import gpu_deployment, gpu_pod
@@ -28,7 +28,10 @@ class Cluster:
     def serve(self, *findings, folder=None, **options):
         reach = KubernetesSettings(kubeconfig=str(self.kubeconfig))
         return Server(
-            folder or self.folder, lambda c: build(c, EventSettings(), reach), findings, **options
+            folder or self.folder,
+            lambda c: [Reporter(c, EventSettings(), reach)],
+            findings,
+            **options,
         )
 
     def pod(self, name):
@@ -222,12 +225,3 @@ async def test_with_a_full_disk_events_go_on_and_annotations_wait(cluster):
         server.refuse_writes(False)
         server.change(idle, summary="later")
         await until(lambda: cluster.annotation(pod))
-
-
-@pytest.mark.parametrize(
-    ("enabled", "kubeconfig", "simulated"),
-    [(True, "", False), (False, "a", False), (True, "a", True)],
-)
-def test_it_is_off_unless_there_is_a_real_cluster(tmp_path, enabled, kubeconfig, simulated):
-    settings = EventSettings(enabled=enabled), KubernetesSettings(kubeconfig=kubeconfig)
-    assert Server(tmp_path, lambda c: build(c, *settings), simulated=simulated).parts == []

@@ -17,12 +17,12 @@ import pytest
 from msgspec.structs import replace
 
 from gpuwarden_agent.simulator.simulator import Simulator
-from gpuwarden_cli.pipeline import Pipeline
+from gpuwarden_cli.replay.pipeline import Pipeline
 from gpuwarden_schemas import USAGE, Demand, NodeUsage, Verdict
 from gpuwarden_sinks.alerts.alert import open_alerts
 from gpuwarden_sinks.history.export import export
 from gpuwarden_sinks.history.history import History
-from gpuwarden_sinks.history.questions import ExportQuestion
+from gpuwarden_sinks.history.requests import ExportRequest
 from gpuwarden_sinks.history.scope import Scope
 from gpuwarden_sinks.history.settings import HistorySettings
 from gpuwarden_stream.engine.settings import Rules
@@ -116,7 +116,7 @@ async def _tables(records):
             history.add(record)
         await history.flush()
         tables = {}
-        for question in (ExportQuestion(table=table) for table in TABLES):
+        for question in (ExportRequest(table=table) for table in TABLES):
             await history.read(lambda db, q=question: export(Scope.of(db, q, END_MS), q, path))
             tables[question.table] = sorted(path.read_text().splitlines())
         await history.close()

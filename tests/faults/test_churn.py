@@ -8,9 +8,9 @@ import pytest
 from prometheus_client import generate_latest
 
 from gpuwarden_agent.simulator.simulator import Simulator
-from gpuwarden_cli.pipeline import Pipeline
-from gpuwarden_cli.settings import Settings
-from gpuwarden_cli.wiring import Server
+from gpuwarden_cli.config.settings import Settings
+from gpuwarden_cli.daemons.server import Server
+from gpuwarden_cli.replay.pipeline import Pipeline
 from gpuwarden_schemas import JobOutcome, Tick
 from gpuwarden_stream import snapshots
 from tests.support.messages import MINUTE_MS, START_MS

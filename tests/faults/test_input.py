@@ -7,9 +7,9 @@ from random import Random
 import pytest
 
 from gpuwarden_agent.simulator.simulator import Simulator
-from gpuwarden_cli.pipeline import Pipeline
+from gpuwarden_cli.replay.pipeline import Pipeline
+from gpuwarden_common.errors import UserError
 from gpuwarden_schemas import TELEMETRY, USAGE, Acknowledgement, Demand, encode
-from gpuwarden_schemas._internal.errors import UserError
 from gpuwarden_stream import snapshots
 from gpuwarden_stream.engine.engine import Engine
 from gpuwarden_stream.engine.settings import Rules

@@ -5,10 +5,10 @@ import aiohttp
 import pytest
 from prometheus_client import CollectorRegistry
 
-from gpuwarden_cli.daemon import serving
-from gpuwarden_sinks.fragmentation.parts import build
-from gpuwarden_sinks.server import Context
-from gpuwarden_sinks.store import Store
+from gpuwarden_cli.daemons.runtime import serving
+from gpuwarden_sinks.fragmentation.service import FragmentationService
+from gpuwarden_sinks.server.service import ServerContext
+from gpuwarden_sinks.server.store import Store
 
 
 class Served:
@@ -36,8 +36,8 @@ async def serve(tmp_path):
             await task
 
     async def start(fleet, settings):
-        context = Context("default", fleet, Store(), CollectorRegistry(), tmp_path, "", None)
-        [part] = build(context, settings)
+        context = ServerContext("default", fleet, Store(), CollectorRegistry(), tmp_path, "", None)
+        part = FragmentationService(context, settings)
         listening = serving("127.0.0.1:0", context.registry, lambda: None, part.routes())
         url = await stack.enter_async_context(listening)
         stack.push_async_callback(stop, asyncio.create_task(part.run()))

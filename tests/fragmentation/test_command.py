@@ -4,7 +4,7 @@ import json
 import pytest
 
 from gpuwarden_cli.commands.fragmentation import command
-from gpuwarden_schemas._internal.errors import UserError
+from gpuwarden_common.errors import UserError
 from tests.support.gaps import Scene
 from tests.support.processes import run_cli
 from tests.support.prometheus import check_metrics

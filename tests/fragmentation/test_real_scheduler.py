@@ -8,11 +8,11 @@ from contextlib import suppress
 import pytest
 from lightkube.resources.core_v1 import Pod
 
-from gpuwarden_agent.cluster.settings import ClusterAgentSettings
-from gpuwarden_agent.cluster.watcher import KubernetesWatcher
+from gpuwarden_agent.kubernetes.settings import ClusterAgentSettings
+from gpuwarden_agent.kubernetes.watcher import KubernetesWatcher
 from gpuwarden_agent.prices.settings import PriceSettings
-from gpuwarden_cli.pipeline import Pipeline
-from gpuwarden_schemas._internal.kubernetes import KubernetesSettings
+from gpuwarden_cli.replay.pipeline import Pipeline
+from gpuwarden_common.kubernetes.settings import KubernetesSettings
 from gpuwarden_sinks.fragmentation.settings import ExtenderSettings, FragmentationSettings
 from gpuwarden_stream.engine.settings import Rules
 from tests.support import messages

@@ -1,6 +1,6 @@
 import pytest
 
-from gpuwarden_sinks.fragmentation.parts import stranded_on_tick
+from gpuwarden_sinks.fragmentation.service import stranded_on_tick
 from tests.support.gaps import Scene
 
 

@@ -7,7 +7,7 @@ import msgspec
 from aiohttp import ClientSession
 from prometheus_client import CollectorRegistry
 
-from gpuwarden_cli.daemon import serving
+from gpuwarden_cli.daemons.runtime import serving
 from gpuwarden_schemas import (
     Finding,
     GpuUsage,
@@ -16,11 +16,11 @@ from gpuwarden_schemas import (
     NodeUsage,
     Workload,
 )
-from gpuwarden_sinks.fleet import Fleet
-from gpuwarden_sinks.history.parts import build
+from gpuwarden_sinks.fleet.view import Fleet
+from gpuwarden_sinks.history.service import HistoryService
 from gpuwarden_sinks.history.settings import HistorySettings
-from gpuwarden_sinks.server import Context
-from gpuwarden_sinks.store import FILE_NAME, Store
+from gpuwarden_sinks.server.service import ServerContext
+from gpuwarden_sinks.server.store import FILE_NAME, Store
 from tests.support.messages import START_MS, pod
 
 SPAN_MS = 300_000
@@ -38,8 +38,10 @@ class Server:
         self.fleet.caught_up = True
         self.registry = CollectorRegistry()
         self.store = Store(state_dir / FILE_NAME)
-        context = Context("default", self.fleet, self.store, self.registry, state_dir, "", None)
-        [self.part] = build(context, HistorySettings(**settings), kafka)
+        context = ServerContext(
+            "default", self.fleet, self.store, self.registry, state_dir, "", None
+        )
+        self.part = HistoryService(context, HistorySettings(**settings), kafka)
 
     async def __aenter__(self):
         self._serving = serving("127.0.0.1:0", self.registry, lambda: None, self.part.routes())

@@ -13,11 +13,11 @@ import pytest
 from msgspec.structs import replace
 from typer.testing import CliRunner
 
-from gpuwarden_cli import client
+from gpuwarden_cli.client import server
 from gpuwarden_cli.main import build_app
+from gpuwarden_common.errors import UserError
+from gpuwarden_common.text import printable
 from gpuwarden_schemas import Workload
-from gpuwarden_schemas._internal.errors import UserError
-from gpuwarden_schemas._internal.text import printable
 from gpuwarden_sinks.reclaim.savings import Accrual, add_accrual
 from tests.history.helpers import HOUR_MS, NASTY, SPAN_MS, Server, finding, holding, outcome, span
 from tests.support.messages import START_MS
@@ -31,7 +31,7 @@ def _own_state_and_no_server(tmp_path, monkeypatch):
     for name in [name for name in os.environ if name.startswith("GPUWARDEN_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("GPUWARDEN_STATE_DIR", str(tmp_path))
-    monkeypatch.setattr(client, "SERVER_ADDRESS", f"127.0.0.1:{free_port()}")
+    monkeypatch.setattr(server, "SERVER_ADDRESS", f"127.0.0.1:{free_port()}")
 
 
 async def cli(*args):

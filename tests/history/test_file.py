@@ -14,8 +14,8 @@ from gpuwarden_sinks.history.database import (
     open_to_read,
     open_to_write,
 )
-from gpuwarden_sinks.history.formats import MIGRATIONS
 from gpuwarden_sinks.history.history import History
+from gpuwarden_sinks.history.migrations import MIGRATIONS
 from gpuwarden_sinks.history.settings import HistorySettings
 from tests.history.helpers import Server, holding, span
 from tests.support.processes import Process

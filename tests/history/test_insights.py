@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from gpuwarden_schemas import Counters, GpuUsage, Holder
-from gpuwarden_sinks.history.insights.shapes import Shape, smallest_shape
+from gpuwarden_sinks.history.insights.shapes import GpuFraction, smallest_shape
 from tests.history.helpers import SPAN_MS, holding, outcome, span
 from tests.support.messages import Timeline, facts, gpu, owned, pod
 
@@ -239,17 +239,17 @@ async def test_gpus_that_never_worked_are_advised_away_but_a_late_starter_is_not
 @pytest.mark.parametrize(
     ("device", "peak_mib", "activity", "shape"),
     [
-        (("NVIDIA A100-SXM4-40GB", "", 1, 40_960), 3000, 0.1, Shape("1g.5gb", 1 / 7)),
-        (("NVIDIA A100 80GB PCIe", "", 1, 81_920), 9900, 0.1, Shape("1g.20gb", 1 / 7)),
-        (("NVIDIA H100 NVL", "", 1, 95_830), 30_000, 0.1, Shape("3g.47gb", 3 / 7)),
-        (("NVIDIA H200", "", 1, 143_771), 1000, 0.2, Shape("2g.35gb", 2 / 7)),
-        (("NVIDIA GH200 480GB", "", 1, 97_871), 1000, 0.1, Shape("1g.12gb", 1 / 7)),
-        (("NVIDIA A30", "", 1, 24_576), 1000, 0.3, Shape("2g.12gb", 0.5)),
-        ((H100, "3g.40gb", 3 / 7, 40_192), 5000, 0.3, Shape("1g.10gb", 1 / 7)),
+        (("NVIDIA A100-SXM4-40GB", "", 1, 40_960), 3000, 0.1, GpuFraction("1g.5gb", 1 / 7)),
+        (("NVIDIA A100 80GB PCIe", "", 1, 81_920), 9900, 0.1, GpuFraction("1g.20gb", 1 / 7)),
+        (("NVIDIA H100 NVL", "", 1, 95_830), 30_000, 0.1, GpuFraction("3g.47gb", 3 / 7)),
+        (("NVIDIA H200", "", 1, 143_771), 1000, 0.2, GpuFraction("2g.35gb", 2 / 7)),
+        (("NVIDIA GH200 480GB", "", 1, 97_871), 1000, 0.1, GpuFraction("1g.12gb", 1 / 7)),
+        (("NVIDIA A30", "", 1, 24_576), 1000, 0.3, GpuFraction("2g.12gb", 0.5)),
+        ((H100, "3g.40gb", 3 / 7, 40_192), 5000, 0.3, GpuFraction("1g.10gb", 1 / 7)),
         ((H100, "1g.10gb", 1 / 7, 9984), 500, 0.1, None),
         ((H100, "", 1, 81_559), 70_000, 0.1, None),
-        (("Tesla T4", "", 1, 15_360), 4000, 0.1, Shape(None, 1 / 3)),
-        (("NVIDIA RTX A3000", "", 1, 24_576), 1000, 0.25, Shape(None, 1 / 4)),
+        (("Tesla T4", "", 1, 15_360), 4000, 0.1, GpuFraction(None, 1 / 3)),
+        (("NVIDIA RTX A3000", "", 1, 24_576), 1000, 0.25, GpuFraction(None, 1 / 4)),
     ],
 )
 def test_the_smallest_shape_fits_peak_memory_and_activity(device, peak_mib, activity, shape):

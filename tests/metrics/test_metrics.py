@@ -5,9 +5,9 @@ from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from gpuwarden_schemas import DeviceState, Holder, Holding, NodeFacts, NodeState, Workload
-from gpuwarden_sinks.metrics.parts import build
+from gpuwarden_sinks.fleet.totals import totals
+from gpuwarden_sinks.metrics.service import FleetMetrics
 from gpuwarden_sinks.metrics.settings import MetricSettings
-from gpuwarden_sinks.totals import totals
 from tests.support.prometheus import check_metrics
 from tests.support.sinks import T0, Server, finding
 
@@ -45,7 +45,9 @@ def node(name, *devices, **fields):
 @pytest.fixture
 def serve(tmp_path):
     def start(*nodes, caught_up=True, **caps):
-        server = Server(tmp_path, lambda c: build(c, MetricSettings(**caps)), caught_up=caught_up)
+        server = Server(
+            tmp_path, lambda c: [FleetMetrics(c, MetricSettings(**caps))], caught_up=caught_up
+        )
         for state in nodes:
             server.fleet.apply(state)
         return server

@@ -10,7 +10,7 @@ from gpuwarden_agent.holders.jobs import JobHolders
 from gpuwarden_agent.holders.labels import LabelHolders
 from gpuwarden_agent.holders.pods import PodHolders
 from gpuwarden_agent.holders.processes import ProcessTable
-from gpuwarden_agent.sources.shell import LocalShell
+from gpuwarden_common.shell import LocalShell
 from gpuwarden_schemas import KafkaSettings
 from tests.support.pod_resources import PodResources
 

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager, suppress
 
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 
-from gpuwarden_agent.sources.base import GpuProcess, Reading
+from gpuwarden_agent.sources.base import GpuProcess, NodeReading
 from gpuwarden_schemas import DEMAND, TELEMETRY, GpuSample, MigSample
 from tests.support.kafka import read_topic_async
 from tests.support.processes import eventually_async
@@ -48,7 +48,7 @@ def reading(count=4, minors=None, pids=None, instances=None, **fields):
     ]
     processes = [GpuProcess(pid, uuid(n)) for pid, n in pids.items()]
     numbers = {uuid(n): minor for n, minor in enumerate(minors or range(count))}
-    return Reading("nvml", gpus, True, processes, numbers)
+    return NodeReading("nvml", gpus, True, processes, numbers)
 
 
 def names(gpus):

@@ -8,8 +8,8 @@ from prometheus_client import CollectorRegistry
 from gpuwarden_agent.node.agent import NodeAgent, shells
 from gpuwarden_agent.prices.settings import PriceSettings
 from gpuwarden_agent.settings import AgentSettings
+from gpuwarden_common.errors import UserError
 from gpuwarden_schemas import Holder
-from gpuwarden_schemas._internal.errors import UserError
 from tests.node.helpers import create_topics, names, running, stored, until
 from tests.support.gpus.node import Gpus
 from tests.support.processes import Process, free_port, run_cli

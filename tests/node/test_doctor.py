@@ -3,13 +3,13 @@ import json
 
 import pytest
 
-from gpuwarden_agent.publisher import LosslessPublisher
+from gpuwarden_agent.kafka.publisher import LosslessPublisher
+from gpuwarden_cli.config.settings import Settings
 from gpuwarden_cli.doctor.check import clock_check
 from gpuwarden_cli.doctor.kafka import check_kafka
 from gpuwarden_cli.doctor.schedulers import check_kubernetes, check_slurm
-from gpuwarden_cli.settings import Settings
+from gpuwarden_common.kubernetes.settings import KubernetesSettings
 from gpuwarden_schemas import Acknowledgement
-from gpuwarden_schemas._internal.kubernetes import KubernetesSettings
 from gpuwarden_sinks.reclaim.settings import ReclaimSettings
 from tests.node.helpers import create_topics
 from tests.support.gpus.node import Gpus

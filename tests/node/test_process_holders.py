@@ -1,7 +1,7 @@
 import pytest
 
 from gpuwarden_agent.holders.processes import job_in
-from gpuwarden_cli.pipeline import Pipeline
+from gpuwarden_cli.replay.pipeline import Pipeline
 from gpuwarden_schemas import Holder, NodeSample
 from gpuwarden_stream.engine.settings import Rules
 from tests.node.helpers import names, reading

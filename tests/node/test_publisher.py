@@ -6,9 +6,9 @@ from aiokafka import AIOKafkaProducer
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from prometheus_client import CollectorRegistry
 
-from gpuwarden_agent.publisher import LosslessPublisher, Publisher
+from gpuwarden_agent.kafka.publisher import LosslessPublisher, Publisher
+from gpuwarden_common.errors import UserError
 from gpuwarden_schemas import DEMAND, TELEMETRY, Demand, GpuSample, KafkaSettings, NodeSample
-from gpuwarden_schemas._internal.errors import UserError
 from tests.node.helpers import create_topics, running, stored, until
 from tests.support.kafka import Kafka, read_topic_async
 from tests.support.processes import free_port

@@ -5,15 +5,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuwarden_agent.cluster.settings import ClusterAgentSettings
+from gpuwarden_agent.kubernetes.settings import ClusterAgentSettings
 from gpuwarden_agent.prices.settings import PriceSettings
 from gpuwarden_agent.slurm import gres, hostlist
 from gpuwarden_agent.slurm.demand import demand
 from gpuwarden_agent.slurm.facts import node_facts, outcomes
-from gpuwarden_agent.slurm.records import Job, parse_jobs, parse_nodes
+from gpuwarden_agent.slurm.records import SlurmJob, parse_jobs, parse_nodes
 from gpuwarden_agent.slurm.watcher import SlurmWatcher
+from gpuwarden_common.limits import MESSAGE_BYTES_MAX
 from gpuwarden_schemas import DEMAND, TELEMETRY, Demand, JobOutcome, NodeFacts, encode
-from gpuwarden_schemas._base import MESSAGE_BYTES_MAX
 from tests.node.helpers import running, until
 
 JOBS = Path(__file__).with_name("slurm-22.05").joinpath("jobs.txt").read_text()
@@ -21,7 +21,7 @@ JOBS = Path(__file__).with_name("slurm-22.05").joinpath("jobs.txt").read_text()
 
 def pending(**fields):
     waiting = {"JobId": "1", "JobState": "PENDING", "Reason": "Resources", "SubmitTime": "5"}
-    return Job(waiting | {"Partition": "p", "NumNodes": "1"} | fields)
+    return SlurmJob(waiting | {"Partition": "p", "NumNodes": "1"} | fields)
 
 
 def terms(request):

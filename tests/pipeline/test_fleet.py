@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from gpuwarden_schemas import Finding, NodeState
-from gpuwarden_sinks.fleet import RESOLVED_KEPT_MS, Fleet
+from gpuwarden_sinks.fleet.view import RESOLVED_KEPT_MS, Fleet
 
 KEY = "default/n1"
 

@@ -6,8 +6,8 @@ import time
 from lightkube.resources.core_v1 import Pod
 from msgspec.structs import replace
 
+from gpuwarden_common.text import rfc3339
 from gpuwarden_schemas import Holder
-from gpuwarden_schemas._internal.text import rfc3339
 from gpuwarden_sinks.events.objects import ANNOTATION, REASONS
 from tests.support.gpus.node import Gpus
 from tests.support.manifests import gpu_pod

@@ -3,7 +3,7 @@
 import pytest
 
 from gpuwarden_agent.sources.settings import SOURCE_NAMES
-from gpuwarden_cli.embedded import FILE_NAME
+from gpuwarden_cli.daemons.embedded import FILE_NAME
 from tests.support.gpus.node import Gpus
 from tests.support.processes import free_port
 from tests.support.prometheus import check_metrics

@@ -6,7 +6,7 @@ import signal
 import sys
 from pathlib import Path
 
-from gpuwarden_sinks.store import Store
+from gpuwarden_sinks.server.store import Store
 from tests.reclaim.world import World, is_stop
 
 

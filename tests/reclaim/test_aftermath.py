@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gpuwarden_schemas._internal.errors import UserError
+from gpuwarden_common.errors import UserError
 from gpuwarden_sinks.reclaim.savings import read_savings
 from tests.reclaim.test_owner_kinds import a_cron_job
 from tests.reclaim.world import GPU_USD_PER_HOUR

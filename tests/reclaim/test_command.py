@@ -8,7 +8,7 @@ import pytest
 from rich.text import Text
 
 from gpuwarden_cli.commands.reclaim import list_reclaims
-from gpuwarden_cli.daemon import serving
+from gpuwarden_cli.daemons.runtime import serving
 from gpuwarden_schemas import Secret
 from tests.support import loopback
 from tests.support.processes import run_cli

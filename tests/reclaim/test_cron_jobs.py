@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from gpuwarden_sinks.store import Store
+from gpuwarden_sinks.server.store import Store
 from tests.reclaim.test_owner_kinds import a_cron_job
 from tests.reclaim.world import is_stop
 

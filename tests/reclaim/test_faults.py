@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuwarden_sinks.store import Store, StoreError
+from gpuwarden_sinks.server.store import Store, StoreError
 from tests.reclaim.conftest import LEASE
 from tests.reclaim.world import is_stop
 from tests.support.processes import Process, eventually_async

@@ -4,14 +4,13 @@ import msgspec
 import pytest
 from prometheus_client import CollectorRegistry
 
+from gpuwarden_common.times import HOUR_MS
 from gpuwarden_schemas import Workload
-from gpuwarden_sinks.reclaim.answers import Entry
-from gpuwarden_sinks.reclaim.book import KEPT_MAX, Book
 from gpuwarden_sinks.reclaim.breaker import Breaker, breaker_limit
-from gpuwarden_sinks.reclaim.kubernetes.marks import comeback_of
+from gpuwarden_sinks.reclaim.kubernetes.annotations import comeback_of
 from gpuwarden_sinks.reclaim.metrics import ReclaimMetrics
+from gpuwarden_sinks.reclaim.models import LogEntry
 from gpuwarden_sinks.reclaim.savings import (
-    HOUR_MS,
     KEPT_MS,
     Accrual,
     Savings,
@@ -20,7 +19,8 @@ from gpuwarden_sinks.reclaim.savings import (
     read_savings,
 )
 from gpuwarden_sinks.reclaim.settings import OwnerKind, ReclaimSettings
-from gpuwarden_sinks.store import Store
+from gpuwarden_sinks.reclaim.store import KEPT_MAX, ReclaimStore
+from gpuwarden_sinks.server.store import Store
 
 SETTINGS = ReclaimSettings()
 
@@ -78,11 +78,11 @@ def test_the_savings_of_adjacent_spans_add_up():
 
 def test_a_flood_of_refusals_is_bounded_and_pushes_out_no_action():
     store, actions = Store(), ReclaimMetrics(CollectorRegistry()).actions
-    book = Book(store, actions)
-    book.write(entries=[Entry(at_ms=0, action="reclaimed", reason="")])
+    book = ReclaimStore(store, actions)
+    book.write(entries=[LogEntry(at_ms=0, action="reclaimed", reason="")])
     for at_ms in (1, 2):
-        book.write(entries=[Entry(at_ms=at_ms, action="refused", reason="")] * (KEPT_MAX + 1))
-    assert [entry.at_ms for entry in Book(store, actions).log(9999)] == [2] * KEPT_MAX + [0]
+        book.write(entries=[LogEntry(at_ms=at_ms, action="refused", reason="")] * (KEPT_MAX + 1))
+    assert [entry.at_ms for entry in ReclaimStore(store, actions).log(9999)] == [2] * KEPT_MAX + [0]
 
 
 @pytest.mark.parametrize(

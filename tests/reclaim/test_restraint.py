@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpuwarden_sinks.fleet import Fleet
+from gpuwarden_sinks.fleet.view import Fleet
 from gpuwarden_sinks.reclaim.settings import ReclaimSettings
 from tests.reclaim.test_owner_kinds import a_cron_job
 from tests.reclaim.world import OPT_IN, is_stop

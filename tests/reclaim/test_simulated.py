@@ -2,16 +2,13 @@
 
 from pathlib import Path
 
-import pytest
 from prometheus_client import CollectorRegistry
 
-from gpuwarden_schemas._internal.errors import UserError
-from gpuwarden_schemas._internal.kubernetes import KubernetesSettings
-from gpuwarden_sinks.reclaim.parts import build
+from gpuwarden_sinks.reclaim.reclaimer import Reclaimer
 from gpuwarden_sinks.reclaim.settings import ReclaimSettings
 from gpuwarden_sinks.reclaim.simulated import SimulatedCluster
-from gpuwarden_sinks.server import Context
-from gpuwarden_sinks.store import Store
+from gpuwarden_sinks.server.service import ServerContext
+from gpuwarden_sinks.server.store import Store
 from tests.reclaim.test_judgement import A, B, member, timeline
 from tests.support.messages import Timeline, facts, gpu
 
@@ -19,18 +16,13 @@ ENFORCE = ReclaimSettings(mode="enforce")
 
 
 def context(node, cluster="default"):
-    return Context(cluster, node.fleet, Store(), CollectorRegistry(), Path(), "", None)
-
-
-def test_enforcing_with_no_cluster_is_refused_at_the_start():
-    with pytest.raises(UserError, match="no Kubernetes to act on"):
-        build(context(timeline()), ENFORCE, KubernetesSettings())
+    return ServerContext(cluster, node.fleet, Store(), CollectorRegistry(), Path(), "", None)
 
 
 async def test_by_default_it_warns_after_thirty_minutes_and_stops_fifteen_later():
     node, stopped = timeline(member(A)), []
     cluster = SimulatedCluster(node.fleet.now_ms, lambda _, is_so: stopped.append(is_so))
-    (reclaimer,) = build(context(node), ENFORCE, KubernetesSettings(), cluster=cluster)
+    reclaimer = Reclaimer(context(node), ENFORCE, cluster)
     minutes = {}
     while not stopped and node.minute < 60:
         node.step([gpu(0.0, A)])
@@ -46,8 +38,7 @@ async def test_by_default_it_warns_after_thirty_minutes_and_stops_fifteen_later(
 
 def enforcer(node, cluster="default"):
     simulated = SimulatedCluster(node.fleet.now_ms, lambda *_: None)
-    (reclaimer,) = build(context(node, cluster), ENFORCE, KubernetesSettings(), cluster=simulated)
-    return reclaimer
+    return Reclaimer(context(node, cluster), ENFORCE, simulated)
 
 
 async def test_each_clusters_server_leaves_the_others_findings_open_while_that_cluster_lives():

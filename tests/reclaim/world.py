@@ -9,15 +9,15 @@ from pathlib import Path
 
 from prometheus_client import CollectorRegistry
 
-from gpuwarden_cli.pipeline import Pipeline
+from gpuwarden_cli.replay.pipeline import Pipeline
+from gpuwarden_common.kubernetes import live_objects, pods
+from gpuwarden_common.kubernetes.settings import KubernetesSettings
 from gpuwarden_schemas import HolderFacts
-from gpuwarden_schemas._internal import live_objects, pods
-from gpuwarden_schemas._internal.kubernetes import KubernetesSettings
 from gpuwarden_sinks.reclaim.kubernetes.cluster import KubernetesCluster
-from gpuwarden_sinks.reclaim.parts import build
+from gpuwarden_sinks.reclaim.reclaimer import Reclaimer
 from gpuwarden_sinks.reclaim.settings import ReclaimSettings
-from gpuwarden_sinks.server import Context
-from gpuwarden_sinks.store import Store
+from gpuwarden_sinks.server.service import ServerContext
+from gpuwarden_sinks.server.store import Store
 from gpuwarden_stream.engine.settings import Rules
 from tests.support import messages
 from tests.support.manifests import POOL
@@ -39,9 +39,11 @@ class Server:
         self.store = store or Store()
         self.registry = CollectorRegistry()
         self.client = KubernetesSettings(str(world.kubeconfig)).client()
-        context = Context(cluster_name, world.fleet, self.store, self.registry, Path(), "", None)
+        context = ServerContext(
+            cluster_name, world.fleet, self.store, self.registry, Path(), "", None
+        )
         cluster = KubernetesCluster(self.client, settings, world.fleet.now_ms)
-        (self.reclaimer,) = build(context, settings, KubernetesSettings(), unblocking, cluster)
+        self.reclaimer = Reclaimer(context, settings, cluster, unblocking)
         self.orders = self.reclaimer.orders
         self.status = self.reclaimer.status
 

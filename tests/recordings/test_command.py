@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import pytest
 
-from gpuwarden_cli.report.waste import name_stem
+from gpuwarden_sinks.backtest.waste import name_stem
 from tests.support.processes import GPUWARDEN, run_cli
 from tests.support.replay import START, column, refusal, replay, replay_text, series, write
 

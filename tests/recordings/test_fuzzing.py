@@ -11,10 +11,10 @@ from gpuwarden_agent.formats import dmon, smi
 from gpuwarden_agent.formats.exporter import LineParser, read_page
 from gpuwarden_agent.formats.fields import BY_NAME, FIELDS
 from gpuwarden_agent.formats.samples import gpu_sample
-from gpuwarden_agent.recordings.context import Context
+from gpuwarden_agent.recordings.context import ReadContext
 from gpuwarden_agent.recordings.files import read_files
+from gpuwarden_common.errors import UserError
 from gpuwarden_schemas import TELEMETRY, encode
-from gpuwarden_schemas._internal.errors import UserError
 from tests.support.messages import gpu, sample
 from tests.support.replay import START, labels, series, stamp, write
 
@@ -107,6 +107,6 @@ def test_damaged_files(tmp_path, text, damage, interval_ms):
         text = text[:place] + inserted + text[place + removed :]
     with suppress(UserError):
         for message, _ in read_files(
-            [str(write(tmp_path, text))], Context(interval_ms=interval_ms)
+            [str(write(tmp_path, text))], ReadContext(interval_ms=interval_ms)
         ):
             assert_valid(message)

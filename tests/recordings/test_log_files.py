@@ -6,7 +6,7 @@ import tracemalloc
 
 import pytest
 
-from gpuwarden_agent.recordings.context import Context
+from gpuwarden_agent.recordings.context import ReadContext
 from gpuwarden_agent.recordings.files import read_files
 from tests.support.replay import column, refusal, replay, replay_text, stamp, write
 
@@ -248,7 +248,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
         file.writelines(f"{stamp(n)}, 5, 0, {'x' * 10_000}\n" for n in range(4000, 0, -1))
     tracemalloc.start()
     try:
-        times = [delivery.message.at_ms for delivery in read_files([str(path)], Context())]
+        times = [delivery.message.at_ms for delivery in read_files([str(path)], ReadContext())]
         peak_bytes = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

@@ -4,9 +4,9 @@ from collections import Counter
 
 import pytest
 
-from gpuwarden_agent.recordings.context import Context
+from gpuwarden_agent.recordings.context import ReadContext
 from gpuwarden_agent.recordings.files import read_files
-from gpuwarden_cli.pipeline import Pipeline
+from gpuwarden_cli.replay.pipeline import Pipeline
 from gpuwarden_stream.engine.settings import Rules
 from tests.support.replay import column, holder_names, replay, write
 
@@ -17,7 +17,7 @@ LONG_LOG = (
 
 
 def samples(path, **hints):
-    return [delivery.message for delivery in read_files([str(path)], Context(**hints))]
+    return [delivery.message for delivery in read_files([str(path)], ReadContext(**hints))]
 
 
 def test_a_free_l4(recordings):

@@ -9,7 +9,7 @@ import pytest
 from gpuwarden_agent.prices.file import PriceFile
 from gpuwarden_agent.prices.settings import PriceSettings
 from gpuwarden_agent.prices.table import Offering
-from gpuwarden_cli.settings_loader import load_settings
+from gpuwarden_cli.config.loader import load_settings
 from tests.release.samples import V1, assert_includes
 from tests.support.messages import START_MS, gpu, sample
 

@@ -7,8 +7,8 @@ import sqlite3
 from contextlib import closing
 from datetime import UTC, datetime
 
-from gpuwarden_schemas._internal.kubernetes import KubernetesSettings
-from gpuwarden_sinks.events.parts import build
+from gpuwarden_common.kubernetes.settings import KubernetesSettings
+from gpuwarden_sinks.events.reporter import Reporter
 from gpuwarden_sinks.events.settings import EventSettings
 from tests.history.helpers import Server as HistoryServer
 from tests.release.samples import RUN_ENV, V1, assert_includes, read_json, receivers, unpack
@@ -84,7 +84,7 @@ async def test_an_event_is_not_repeated_and_its_end_is_reported(tmp_path, kubern
     reach = KubernetesSettings(kubeconfig=str(kubernetes.kubeconfig))
     news = finding("node_unclaimed", node=FAULTY_NODE)
     async with Server(
-        tmp_path, lambda c: build(c, EventSettings(), reach), [fault, news]
+        tmp_path, lambda c: [Reporter(c, EventSettings(), reach)], [fault, news]
     ) as server:
         await until(reasons)
         server.resolve(fault)

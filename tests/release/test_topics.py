@@ -7,7 +7,7 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from gpuwarden_agent.simulator.simulator import Simulator
-from gpuwarden_cli.demo import Demo
+from gpuwarden_cli.daemons.demo import Demo
 from gpuwarden_schemas import DEMAND, FINDINGS, REJECTED, STATE, TELEMETRY, USAGE, Demand, encode
 from tests.release.samples import V1, read_json
 from tests.release.telemetry import faults_timeline

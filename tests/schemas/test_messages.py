@@ -5,7 +5,7 @@ from jsonschema import Draft202012Validator
 
 import gpuwarden_schemas as schemas
 from gpuwarden_agent.simulator.simulator import Simulator
-from gpuwarden_cli.pipeline import Pipeline
+from gpuwarden_cli.replay.pipeline import Pipeline
 from gpuwarden_schemas import DEMAND, FINDINGS, REJECTED, STATE, TELEMETRY, USAGE, encode
 from gpuwarden_stream.engine.settings import Rules
 from tests.support.messages import START_MS, gpu, sample

@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 
 from gpuwarden_agent.simulator.simulator import Simulator
-from gpuwarden_cli.pipeline import Pipeline
+from gpuwarden_cli.replay.pipeline import Pipeline
 from gpuwarden_schemas import DEMAND, TELEMETRY, Demand, JobOutcome, NodeFacts, NodeSample, encode
 from gpuwarden_stream.engine.settings import Rules
 

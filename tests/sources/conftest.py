@@ -1,7 +1,7 @@
 import pytest
 
 from gpuwarden_agent.sources.choose import open_source
-from gpuwarden_agent.sources.ssh import SshShell
+from gpuwarden_common.ssh import SshShell
 from tests.support.gpus.node import Gpus
 from tests.support.sshd import Sshd
 

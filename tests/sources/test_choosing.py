@@ -5,7 +5,7 @@ from itertools import pairwise
 import psutil
 import pytest
 
-from gpuwarden_agent.sources.base import Reading
+from gpuwarden_agent.sources.base import NodeReading
 from gpuwarden_agent.sources.choose import try_sources
 from gpuwarden_agent.sources.continuity import Continuity
 from gpuwarden_agent.sources.merge import has_readings
@@ -148,11 +148,11 @@ async def test_an_xid_is_never_reported_twice_nor_missed_after_a_switch(a100s, p
 
 def events(*codes):
     gpu = GpuSample(uuid="GPU-a", power_watts=70, xids=codes)
-    return Reading("nvml", [gpu], lists_all_gpus=True, xids_watched=frozenset({"GPU-a"}))
+    return NodeReading("nvml", [gpu], lists_all_gpus=True, xids_watched=frozenset({"GPU-a"}))
 
 
 def gauge(code, source=EXPORTER):
-    return Reading(source, [GpuSample(uuid="GPU-a", power_watts=70, xid_gauge=code)], False)
+    return NodeReading(source, [GpuSample(uuid="GPU-a", power_watts=70, xid_gauge=code)], False)
 
 
 @pytest.mark.parametrize(

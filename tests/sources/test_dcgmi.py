@@ -6,7 +6,7 @@ import pytest
 
 from gpuwarden_agent.sources import dcgmi
 from gpuwarden_agent.sources.merge import has_readings
-from gpuwarden_agent.sources.shell import LocalShell
+from gpuwarden_common.shell import LocalShell
 from tests.sources.waiting import failure, until
 
 

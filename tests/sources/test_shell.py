@@ -7,14 +7,9 @@ import psutil
 import pytest
 
 from gpuwarden_agent.sources.base import GpuProcess
-from gpuwarden_agent.sources.shell import (
-    CommandTimedOut,
-    LocalShell,
-    NodeUnreachable,
-    ProgramNotFound,
-)
-from gpuwarden_agent.sources.ssh import SshShell
-from gpuwarden_schemas._internal.errors import UserError
+from gpuwarden_common.errors import UserError
+from gpuwarden_common.shell import CommandTimedOut, LocalShell, NodeUnreachable, ProgramNotFound
+from gpuwarden_common.ssh import SshShell
 from tests.sources.waiting import failure, until
 from tests.support.processes import eventually_async, free_port
 

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from gpuwarden_agent.sources.base import SourceUnavailable
+from gpuwarden_common.errors import SourceUnavailable
 from gpuwarden_schemas import GpuSample
 from tests.support.processes import eventually_async
 

@@ -10,8 +10,8 @@ import threading
 from contextlib import AsyncExitStack
 from urllib.parse import urlencode
 
-from gpuwarden_cli.settings import Settings
-from gpuwarden_cli.wiring import Server
+from gpuwarden_cli.config.settings import Settings
+from gpuwarden_cli.daemons.server import Server
 from tests.support import loopback
 from tests.support.processes import free_port, run_cli
 

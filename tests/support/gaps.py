@@ -25,7 +25,7 @@ from gpuwarden_schemas import (
     Requirement,
     Workload,
 )
-from gpuwarden_sinks.fleet import Fleet
+from gpuwarden_sinks.fleet.view import Fleet
 from gpuwarden_sinks.fragmentation.analysis import Analyst
 from gpuwarden_sinks.fragmentation.settings import FragmentationSettings
 from gpuwarden_sinks.fragmentation.supply import Snapshot

@@ -5,7 +5,7 @@ node.run(minutes=30, gpus=[gpu(0.0, pod("hog"), memory_used_mib=1144)])
 assert node.verdicts() == ["idle"]
 """
 
-from gpuwarden_cli.pipeline import Pipeline
+from gpuwarden_cli.replay.pipeline import Pipeline
 from gpuwarden_schemas import (
     GpuSample,
     Holder,
@@ -15,7 +15,7 @@ from gpuwarden_schemas import (
     NodeUsage,
     Workload,
 )
-from gpuwarden_sinks.totals import totals
+from gpuwarden_sinks.fleet.totals import totals
 from gpuwarden_stream.engine.settings import Rules
 
 START_MS = 1_767_225_600_000

@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 import pytest
 
 from gpuwarden_cli.main import build_app
-from gpuwarden_schemas._internal.errors import UserError
+from gpuwarden_common.errors import UserError
 
 START = 1_773_475_200
 """2026-03-14 08:00 UTC, in seconds."""

@@ -1,11 +1,11 @@
-"""A server's parts in this process, on a fleet view that the test fills by hand.
+"""A server's services in this process, on a fleet view that the test fills by hand.
 
-    async with Server(tmp_path, lambda context: parts.build(context, settings)) as server:
+    async with Server(tmp_path, lambda context: [Alerts(context, settings)]) as server:
         crit = server.open(finding("health", "critical"))
         server.resolve(crit)
         server.metric("gpuwarden_alerts_open", receiver="pagerduty.oncall")
 
-Leaving the block cancels the parts in mid-request, and they write nothing on the way out. So a
+Leaving the block cancels the services in mid-request, and they write nothing on the way out. So a
 second Server on the same folder finds what it would find after kill -9.
 """
 
@@ -16,11 +16,11 @@ from contextlib import suppress
 from msgspec.structs import replace
 from prometheus_client import CollectorRegistry
 
+from gpuwarden_common.findings import finding_id
 from gpuwarden_schemas import Finding, Holder, Workload
-from gpuwarden_schemas._internal.findings import finding_id
-from gpuwarden_sinks.fleet import Fleet
-from gpuwarden_sinks.server import Context, run_parts
-from gpuwarden_sinks.store import FILE_NAME, Store
+from gpuwarden_sinks.fleet.view import Fleet
+from gpuwarden_sinks.server.service import ServerContext, run_services
+from gpuwarden_sinks.server.store import FILE_NAME, Store
 
 MINUTE = 60_000
 T0 = 1_700_000_000_000
@@ -50,12 +50,12 @@ def finding(kind="health", severity="warning", *, node="n1", gpu=0, at=T0, **fie
 
 
 class Server:
-    def __init__(self, folder, build, findings=(), *, caught_up=True, simulated=False):
+    def __init__(self, folder, build, findings=(), *, caught_up=True):
         self.fleet = Fleet(lambda: int(time.time() * 1000))
         self.fleet.caught_up = caught_up
         self.store = Store(folder / FILE_NAME)
         self.registry = CollectorRegistry()
-        context = Context(
+        context = ServerContext(
             cluster="default",
             fleet=self.fleet,
             store=self.store,
@@ -63,9 +63,8 @@ class Server:
             state_dir=folder,
             public_url="https://gpus.example",
             acknowledge=None,
-            simulated=simulated,
         )
-        self.parts = build(context)
+        self.services = build(context)
         self.open(*findings)
 
     def open(self, *findings):
@@ -89,7 +88,7 @@ class Server:
         self.store.execute(f"PRAGMA query_only = {int(refuse)}")
 
     async def __aenter__(self):
-        self._task = asyncio.create_task(run_parts(self.parts, self.registry))
+        self._task = asyncio.create_task(run_services(self.services, self.registry))
         return self
 
     async def __aexit__(self, *_):

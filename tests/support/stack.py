@@ -22,7 +22,7 @@ from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 from prometheus_client.parser import text_string_to_metric_families
 
 from gpuwarden_schemas import FINDINGS, STATE, TELEMETRY, KafkaSettings, encode
-from gpuwarden_sinks.fleet import Fleet
+from gpuwarden_sinks.fleet.view import Fleet
 from gpuwarden_stream.settings import StreamSettings
 from gpuwarden_stream.worker.topics import create_topics
 from tests.support.kafka import read_topic

@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 import msgspec
 from prometheus_client import CollectorRegistry
 
+from gpuwarden_agent.kafka.publisher import Publisher
 from gpuwarden_agent.node.agent import NodeAgent
-from gpuwarden_agent.publisher import Publisher
-from gpuwarden_cli.schedulers import scheduler_watcher
-from gpuwarden_cli.settings import Settings
-from gpuwarden_cli.wiring import Server
-from gpuwarden_schemas._internal import clock
-from gpuwarden_sinks.fleet import Fleet
-from gpuwarden_sinks.kafka_parts import KafkaReader, KafkaWriter
-from gpuwarden_sinks.server import run_parts
+from gpuwarden_cli.config.settings import Settings
+from gpuwarden_cli.daemons.schedulers import scheduler_watcher
+from gpuwarden_cli.daemons.server import Server
+from gpuwarden_common import clock
+from gpuwarden_sinks.fleet.view import Fleet
+from gpuwarden_sinks.server.kafka import KafkaReader, KafkaWriter
+from gpuwarden_sinks.server.service import run_services
 from gpuwarden_stream.worker.worker import Worker
 from tools.docs.markdown import code, table
 
@@ -75,7 +75,7 @@ async def _registries(settings: Settings) -> dict[str, CollectorRegistry]:
     writer = KafkaWriter(settings.kafka, fleet)
     serve = Server(settings, fleet, writer.acknowledge, from_kafka=True).context.registry
     KafkaReader(settings.kafka, fleet, writer, serve)
-    supervisor = asyncio.create_task(run_parts([], serve))
+    supervisor = asyncio.create_task(run_services([], serve))
     await asyncio.sleep(0)
     supervisor.cancel()
     return {"serve": serve, "stream": stream, "agent": agent, "cluster-agent": cluster_agent}

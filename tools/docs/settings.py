@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import msgspec
 from msgspec import inspect
 
-from gpuwarden_cli.settings import Settings
+from gpuwarden_cli.config.settings import Settings
 from gpuwarden_schemas import Secret
 from tools.docs.markdown import code, table
 

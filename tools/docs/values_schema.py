@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from gpuwarden_cli.settings import Settings
+from gpuwarden_cli.config.settings import Settings
 
 Json = dict[str, Any]
 

@@ -16,8 +16,8 @@ from gpuwarden_agent.formats.samples import (
     mig_sample,
     whole_number,
 )
+from gpuwarden_common.limits import GPUS_PER_NODE_MAX, HOLDERS_PER_DEVICE_MAX
 from gpuwarden_schemas import GpuSample, Holder
-from gpuwarden_schemas._base import GPUS_PER_NODE_MAX, HOLDERS_PER_DEVICE_MAX
 
 UNUSED_BELOW_MIB: Final = 100
 LOST: Final = "lost"
@@ -27,7 +27,7 @@ _EXPORTER_NAME: Final = re.compile(r"dcgm[-_]?exporter|^nvidia-dcgm")
 _NODE_LABELS: Final = ("kubernetes_node", "node", "nodename", "node_name", "k8s_node_name")
 
 
-class Series(NamedTuple):
+class SeriesLabels(NamedTuple):
     """What a series' labels say. `scraper` is the exporter's own pod, where Prometheus names it."""
 
     node: str
@@ -46,7 +46,7 @@ class Point(NamedTuple):
     """One line of a page. `field` is None for a DCGM field that gpuwarden has no use for."""
 
     name: str
-    series: Series
+    series: SeriesLabels
     field: Field | None
     value: float
     timestamp: float | None
@@ -57,7 +57,7 @@ def field_named(name: str) -> Field | None:
     return BY_NAME.get(name) or BY_NAME.get(name.removesuffix("_total"))
 
 
-def identify(labels: Mapping[str, str | None]) -> Series | None:
+def identify(labels: Mapping[str, str | None]) -> SeriesLabels | None:
     """Return whom a series is about, or None where it is about no GPU, such as an NVSwitch."""
     label = {name: bounded(value) for name, value in labels.items() if value}.get
     index = whole_number(label("gpu", ""))
@@ -65,7 +65,7 @@ def identify(labels: Mapping[str, str | None]) -> Series | None:
     if not uuid:
         return None
     renamed = label("exported_pod") or label("pod_name")
-    return Series(
+    return SeriesLabels(
         cluster=label("cluster", "").replace("/", "-"),
         node=_node(label),
         uuid=uuid,
@@ -108,7 +108,7 @@ def _holder(label: Callable[[str, str], str], pod: str) -> Holder | None:
     return Holder(kind="job", name=job) if job else None
 
 
-def identify_text(labels: str) -> Series | None:
+def identify_text(labels: str) -> SeriesLabels | None:
     """Do as `identify`, for the text between a line's braces."""
     try:
         (family,) = text_string_to_metric_families(f"metric{{{labels}}} 0")
@@ -148,7 +148,7 @@ class LineParser:
 
 @dataclass(slots=True)
 class _Device:
-    series: Series
+    series: SeriesLabels
     readings: Readings = field(default_factory=dict)
     holders: dict[tuple[str, str, str], Holder] = field(default_factory=dict)
 
@@ -161,13 +161,13 @@ class Scrape:
         self._gpus: dict[str, dict[int | None, _Device]] = {}
         self._scrapers: set[str] = set()
 
-    def add(self, series: Series, field: Field | None, value: float) -> None:
+    def add(self, series: SeriesLabels, field: Field | None, value: float) -> None:
         """Take in one value as the exporter gave it."""
         if (device := self._device(series)) and field:
             owner = device if field.key in DEVICE_KEYS else self._gpus[series.uuid][None]
             field.store(value, owner.readings, self._dropped)
 
-    def merge(self, series: Series, readings: Readings) -> None:
+    def merge(self, series: SeriesLabels, readings: Readings) -> None:
         """Take in values that `Field.store` has passed. The scrape may keep `readings`."""
         device = self._device(series)
         if device and series.instance is None and not device.readings:
@@ -178,12 +178,12 @@ class Scrape:
                 kept = (device if key in DEVICE_KEYS else board).readings
                 kept[key] = max(value, kept.get(key, value))
 
-    def readings_of(self, series: Series) -> Readings | None:
+    def readings_of(self, series: SeriesLabels) -> Readings | None:
         """Return what a device has so far, or None if it has not appeared."""
         device = self._gpus.get(series.uuid, {}).get(series.instance)
         return device.readings if device else None
 
-    def _device(self, series: Series) -> _Device | None:
+    def _device(self, series: SeriesLabels) -> _Device | None:
         devices = self._gpus.get(series.uuid)
         if devices is None:
             if len(self._gpus) == GPUS_PER_NODE_MAX:

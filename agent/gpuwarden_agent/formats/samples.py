@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any, Final
 
 from gpuwarden_agent.formats.fields import FIELDS, RESCALED_FIELDS, Readings, in_usual_units
+from gpuwarden_common.limits import INSTANCES_PER_GPU_MAX, NAME_LENGTH_MAX
 from gpuwarden_schemas import Counters, GpuSample, Holder, Load, MigSample
-from gpuwarden_schemas._base import INSTANCES_PER_GPU_MAX, NAME_LENGTH_MAX
 
 _KEYS: Final = {field.key for field in FIELDS}
 _LOAD_KEYS: Final = tuple(key for key in Load.__struct_fields__ if key in _KEYS)

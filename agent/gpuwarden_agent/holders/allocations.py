@@ -14,9 +14,9 @@ from dataclasses import dataclass, field
 
 from gpuwarden_agent.slurm import gres
 from gpuwarden_agent.slurm.client import Slurm
-from gpuwarden_agent.slurm.records import Job, Node
-from gpuwarden_agent.sources.shell import Shell, ShellError
-from gpuwarden_agent.trouble import Trouble
+from gpuwarden_agent.slurm.records import SlurmJob, SlurmNode
+from gpuwarden_common.problem_log import ProblemLog
+from gpuwarden_common.shell import Shell, ShellError
 
 log = logging.getLogger(__name__)
 
@@ -27,14 +27,14 @@ _REVIEW_POLLS = 10
 class Allocations:
     """`jobs` has GPU jobs, and any other whose process is on a GPU. `asked` names the latter."""
 
-    node: Node
-    jobs: dict[str, Job] = field(default_factory=dict)
+    node: SlurmNode
+    jobs: dict[str, SlurmJob] = field(default_factory=dict)
     asked: frozenset[str] = frozenset()
 
-    def indexes(self, job: Job) -> frozenset[int] | None:
+    def indexes(self, job: SlurmJob) -> frozenset[int] | None:
         return gres.indexes(job.gres_by_node.get(self.node.name, ""))
 
-    def find(self, id_or_sluid: str) -> Job | None:
+    def find(self, id_or_sluid: str) -> SlurmJob | None:
         named = (job for job in self.jobs.values() if job["SLUID"] == id_or_sluid)
         return self.jobs.get(id_or_sluid) or next(named, None)
 
@@ -53,7 +53,7 @@ class AllocationTracker:
     ) -> None:
         self.current: Allocations | None = None
         self.known = False
-        self.trouble = Trouble(log, over=f"{node}: Slurm names the holders again")
+        self.trouble = ProblemLog(log, over=f"{node}: Slurm names the holders again")
         self._node = node
         self._slurm = Slurm(shell)
         self._poll_seconds = poll_seconds
@@ -122,7 +122,7 @@ class AllocationTracker:
         return now
 
     async def _gather(
-        self, node: Node, running: frozenset[str], last: Allocations | None
+        self, node: SlurmNode, running: frozenset[str], last: Allocations | None
     ) -> Allocations:
         found = Allocations(node, asked=running)
         tried: set[str] = set()

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gpuwarden_agent.sources.base import Reading
+from gpuwarden_agent.sources.base import NodeReading
 from gpuwarden_schemas import Holder, Load
 
 
-class Device(NamedTuple):
+class DeviceRef(NamedTuple):
     """A whole GPU, or one of its MIG instances."""
 
     uuid: str
@@ -22,25 +22,25 @@ class Claims:
     `alive` has every holder that exists, placed or not. It is None if the question failed.
     """
 
-    held: dict[Device, set[Holder]] = field(default_factory=dict)
-    doubtful: set[Device] = field(default_factory=set)
+    held: dict[DeviceRef, set[Holder]] = field(default_factory=dict)
+    doubtful: set[DeviceRef] = field(default_factory=set)
     alive: set[Holder] | None = None
 
-    def add(self, device: Device, holder: Holder) -> None:
+    def add(self, device: DeviceRef, holder: Holder) -> None:
         self.held.setdefault(device, set()).add(holder)
 
 
-def loads(reading: Reading) -> Iterator[tuple[Device, Load]]:
+def loads(reading: NodeReading) -> Iterator[tuple[DeviceRef, Load]]:
     for gpu in reading.gpus:
         if not gpu.instances:
-            yield Device(gpu.uuid), gpu
+            yield DeviceRef(gpu.uuid), gpu
         for instance in gpu.instances:
-            yield Device(gpu.uuid, instance.id), instance
+            yield DeviceRef(gpu.uuid, instance.id), instance
 
 
-def devices(reading: Reading) -> set[Device]:
+def devices(reading: NodeReading) -> set[DeviceRef]:
     return {device for device, _ in loads(reading)}
 
 
-def unavailable(reading: Reading) -> Claims:
+def unavailable(reading: NodeReading) -> Claims:
     return Claims(doubtful=devices(reading))

@@ -3,8 +3,8 @@
 import re
 from typing import NamedTuple
 
-from gpuwarden_agent.holders.claims import Device, devices
-from gpuwarden_agent.sources.base import Reading
+from gpuwarden_agent.holders.claims import DeviceRef, devices
+from gpuwarden_agent.sources.base import NodeReading
 from gpuwarden_schemas import GpuSample
 
 _GPU_UUID = re.compile(r"GPU-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
@@ -16,19 +16,19 @@ _DRA = re.compile(r"gpu-(\d{1,9})(?:-mig-([^-]+)-.*)?")
 class Match(NamedTuple):
     """The one device that an id means, or, when not `certain`, all that it may mean."""
 
-    devices: set[Device]
+    devices: set[DeviceRef]
     certain: bool = False
 
 
 class DeviceIds:
-    def __init__(self, reading: Reading) -> None:
+    def __init__(self, reading: NodeReading) -> None:
         self._all = devices(reading)
         self._gpus = {gpu.uuid: gpu for gpu in reading.gpus}
         self._by_minor = {
             minor: self._gpus[uuid] for uuid, minor in reading.minors.items() if uuid in self._gpus
         }
         self._instances = {
-            Device(gpu.uuid, instance.id): instance.uuid
+            DeviceRef(gpu.uuid, instance.id): instance.uuid
             for gpu in reading.gpus
             for instance in gpu.instances
         }
@@ -66,10 +66,10 @@ class DeviceIds:
 
 def _within(gpu: GpuSample, instance: int | None) -> Match:
     if not gpu.instances:
-        return Match({Device(gpu.uuid)}, certain=True)
+        return Match({DeviceRef(gpu.uuid)}, certain=True)
     if any(listed.id == instance for listed in gpu.instances):
-        return Match({Device(gpu.uuid, instance)}, certain=True)
-    return Match({Device(gpu.uuid, listed.id) for listed in gpu.instances if instance is None})
+        return Match({DeviceRef(gpu.uuid, instance)}, certain=True)
+    return Match({DeviceRef(gpu.uuid, listed.id) for listed in gpu.instances if instance is None})
 
 
 def _by_profile(gpu: GpuSample, profile: str) -> Match:
@@ -77,7 +77,7 @@ def _by_profile(gpu: GpuSample, profile: str) -> Match:
     if not gpu.instances:
         return _within(gpu, None)
     alike = {
-        Device(gpu.uuid, instance.id)
+        DeviceRef(gpu.uuid, instance.id)
         for instance in gpu.instances
         if _letters(instance.profile) == _letters(profile)
     }

@@ -6,16 +6,16 @@ from collections.abc import Iterable, Mapping
 from msgspec.structs import replace
 
 from gpuwarden_agent.holders.allocations import AllocationTracker
-from gpuwarden_agent.holders.claims import Claims, Device, devices, loads, unavailable
+from gpuwarden_agent.holders.claims import Claims, DeviceRef, devices, loads, unavailable
 from gpuwarden_agent.holders.jobs import JobHolders
 from gpuwarden_agent.holders.labels import LabelHolders
 from gpuwarden_agent.holders.pods import PodHolders
 from gpuwarden_agent.holders.processes import Process, ProcessTable
-from gpuwarden_agent.sources.base import Reading
-from gpuwarden_agent.sources.shell import Shell, ShellError
-from gpuwarden_agent.trouble import Trouble
+from gpuwarden_agent.sources.base import NodeReading
+from gpuwarden_common.limits import HOLDERS_PER_DEVICE_MAX
+from gpuwarden_common.problem_log import ProblemLog
+from gpuwarden_common.shell import Shell, ShellError
 from gpuwarden_schemas import GpuSample, Holder, Load, MigSample
-from gpuwarden_schemas._base import HOLDERS_PER_DEVICE_MAX
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +42,8 @@ class HolderFinder:
         self._jobs = jobs
         self._labels = labels
         self._processes = processes
-        self._trouble = Trouble(log)
-        self._last: dict[Device, _Holders] = {}
+        self._trouble = ProblemLog(log)
+        self._last: dict[DeviceRef, _Holders] = {}
 
     @classmethod
     def for_node(cls, node: str, shell: Shell, kubelet_socket: str) -> "HolderFinder":
@@ -56,7 +56,7 @@ class HolderFinder:
         troubles = [self._pods and self._pods.trouble, self._jobs.tracker.trouble, self._trouble]
         return [trouble.reason for trouble in troubles if trouble and trouble.reason]
 
-    async def with_holders(self, reading: Reading) -> tuple[GpuSample, ...]:
+    async def with_holders(self, reading: NodeReading) -> tuple[GpuSample, ...]:
         processes = await self._processes_by_device(reading)
         layers = await self._schedulers(reading, processes or {})
         if processes is not None:
@@ -80,16 +80,16 @@ class HolderFinder:
             self._pods.close()
         await self._jobs.tracker.close()
 
-    async def _services_only(self, uuid: str, load: Load, reading: Reading) -> bool:
+    async def _services_only(self, uuid: str, load: Load, reading: NodeReading) -> bool:
         if load.process_count is None or reading.processes is None:
             return False
-        device = Device(uuid, load.id if isinstance(load, MigSample) else None)
+        device = DeviceRef(uuid, load.id if isinstance(load, MigSample) else None)
         if pids := [p.pid for p in reading.processes if (p.uuid, p.instance) == device]:
             return all(map(self._processes.is_service, pids))
         return load.process_count == 0 and await self._processes.has_display_server()
 
     async def _schedulers(
-        self, reading: Reading, processes: Mapping[Device, list[Process]]
+        self, reading: NodeReading, processes: Mapping[DeviceRef, list[Process]]
     ) -> dict[str, Claims]:
         pods = await self._pods.claims(reading) if self._pods else None
         jobs = await self._jobs.claims(reading, processes)
@@ -108,7 +108,9 @@ class HolderFinder:
         layers = {"kubelet": pods, "slurm": jobs, "labels": labels}
         return {name: claims for name, claims in layers.items() if claims}
 
-    async def _processes_by_device(self, reading: Reading) -> dict[Device, list[Process]] | None:
+    async def _processes_by_device(
+        self, reading: NodeReading
+    ) -> dict[DeviceRef, list[Process]] | None:
         if reading.processes is None:
             return None
         try:
@@ -118,16 +120,16 @@ class HolderFinder:
             return None
         self._trouble.clear()
         listed = devices(reading)
-        found: dict[Device, list[Process]] = {}
+        found: dict[DeviceRef, list[Process]] = {}
         for each in reading.processes:
             if (process := described.get(each.pid)) and not self._processes.is_service(each.pid):
-                device = Device(each.uuid, each.instance)
-                found.setdefault(device if device in listed else Device(each.uuid), []).append(
+                device = DeviceRef(each.uuid, each.instance)
+                found.setdefault(device if device in listed else DeviceRef(each.uuid), []).append(
                     process
                 )
         return found
 
-    def _decide(self, device: Device, layers: Iterable[Claims]) -> _Holders:
+    def _decide(self, device: DeviceRef, layers: Iterable[Claims]) -> _Holders:
         for claims in layers:
             if held := claims.held.get(device):
                 ordered = sorted(held, key=lambda h: (h.namespace, h.name, h.uid))
@@ -141,7 +143,7 @@ class HolderFinder:
 
 
 def _process_claims(
-    reading: Reading, processes: Mapping[Device, list[Process]], alone: bool
+    reading: NodeReading, processes: Mapping[DeviceRef, list[Process]], alone: bool
 ) -> Claims:
     claims = Claims()
     for device, found in processes.items():
@@ -152,13 +154,13 @@ def _process_claims(
     if alone:
         for device, load in loads(reading):
             # A GPU that did not answer lists no process, and one in MIG mode may not say where.
-            if load.process_count is None or Device(device.uuid) in processes:
+            if load.process_count is None or DeviceRef(device.uuid) in processes:
                 claims.doubtful.add(device)
     return claims
 
 
-def _labelled(gpu: GpuSample, holders: Mapping[Device, _Holders]) -> GpuSample:
+def _labelled(gpu: GpuSample, holders: Mapping[DeviceRef, _Holders]) -> GpuSample:
     if not gpu.instances:
-        return replace(gpu, holders=holders[Device(gpu.uuid)])
-    instances = (replace(i, holders=holders[Device(gpu.uuid, i.id)]) for i in gpu.instances)
+        return replace(gpu, holders=holders[DeviceRef(gpu.uuid)])
+    instances = (replace(i, holders=holders[DeviceRef(gpu.uuid, i.id)]) for i in gpu.instances)
     return replace(gpu, holders=None, instances=tuple(instances))

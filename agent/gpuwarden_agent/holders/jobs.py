@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 
 from gpuwarden_agent.holders.allocations import Allocations, AllocationTracker
-from gpuwarden_agent.holders.claims import Claims, Device, devices, unavailable
+from gpuwarden_agent.holders.claims import Claims, DeviceRef, devices, unavailable
 from gpuwarden_agent.holders.processes import Process
-from gpuwarden_agent.sources.base import Reading
+from gpuwarden_agent.sources.base import NodeReading
 from gpuwarden_schemas import Holder
 
-_Order = tuple[Device, ...]
-_Seen = dict[str, set[Device]]
+_Order = tuple[DeviceRef, ...]
+_Seen = dict[str, set[DeviceRef]]
 
 
 class JobHolders:
@@ -19,7 +19,7 @@ class JobHolders:
         self._holders: dict[str, Holder] = {}
 
     async def claims(
-        self, reading: Reading, processes: Mapping[Device, list[Process]]
+        self, reading: NodeReading, processes: Mapping[DeviceRef, list[Process]]
     ) -> Claims | None:
         """Return None if there is no sign of Slurm."""
         in_jobs = [(device, p) for device, found in processes.items() for p in found if p.job]
@@ -47,7 +47,7 @@ class JobHolders:
         return claims
 
     def _add_allocated(
-        self, claims: Claims, reading: Reading, allocations: Allocations, seen: _Seen
+        self, claims: Claims, reading: NodeReading, allocations: Allocations, seen: _Seen
     ) -> None:
         places = {id: allocations.indexes(job) for id, job in allocations.jobs.items()}
         hidden = allocations.unexplained
@@ -67,7 +67,7 @@ class JobHolders:
 
     def _orders(
         self,
-        reading: Reading,
+        reading: NodeReading,
         allocations: Allocations,
         places: dict[str, frozenset[int]],
         seen: _Seen,
@@ -91,14 +91,14 @@ class JobHolders:
         return [order for order in fitting if order == self._proven] or fitting
 
 
-def _possible_orders(reading: Reading) -> set[_Order]:
+def _possible_orders(reading: NodeReading) -> set[_Order]:
     """Slurm numbers GPUs as NVML does if it detects them itself, and else by /dev/nvidiaN."""
     if any(gpu.instances for gpu in reading.gpus):
         return set()
     by_index = {gpu.uuid: gpu.index for gpu in reading.gpus if gpu.index is not None}
     uuids = [gpu.uuid for gpu in reading.gpus]
     return {
-        tuple(Device(uuid) for uuid in sorted(uuids, key=numbers.__getitem__))
+        tuple(DeviceRef(uuid) for uuid in sorted(uuids, key=numbers.__getitem__))
         for numbers in (by_index, reading.minors)
         if all(uuid in numbers for uuid in uuids)
     }

@@ -3,7 +3,7 @@
 import time
 
 from gpuwarden_agent.holders.claims import Claims, loads
-from gpuwarden_agent.sources.base import Reading
+from gpuwarden_agent.sources.base import NodeReading
 
 # The exporter drops its labels both when its own call to the kubelet fails and when the node's last
 # pod ends. Only time tells the two apart. Waiting for ever would leave a dead pod holding the GPU.
@@ -15,7 +15,7 @@ class LabelHolders:
         self._patience_seconds = patience_seconds
         self._named_at: float | None = None
 
-    def claims(self, reading: Reading) -> Claims | None:
+    def claims(self, reading: NodeReading) -> Claims | None:
         """Return None if the source has never named a holder."""
         claims = Claims()
         for device, load in loads(reading):

@@ -7,20 +7,20 @@ from pathlib import Path
 from gpuwarden_agent.holders.claims import Claims, unavailable
 from gpuwarden_agent.holders.device_ids import DeviceIds
 from gpuwarden_agent.holders.kubelet import DRA_DRIVER, Grant, Kubelet, KubeletUnavailable
-from gpuwarden_agent.sources.base import Reading
-from gpuwarden_agent.trouble import Trouble
-from gpuwarden_schemas._internal.pods import is_gpu_resource
+from gpuwarden_agent.sources.base import NodeReading
+from gpuwarden_common.kubernetes.pods import is_gpu_resource
+from gpuwarden_common.problem_log import ProblemLog
 
 log = logging.getLogger(__name__)
 
 
 class PodHolders:
     def __init__(self, socket: str) -> None:
-        self.trouble = Trouble(log, over="The kubelet names the holders again")
+        self.trouble = ProblemLog(log, over="The kubelet names the holders again")
         self.has_answered = False
         self._kubelet = Kubelet(socket)
 
-    async def claims(self, reading: Reading) -> Claims | None:
+    async def claims(self, reading: NodeReading) -> Claims | None:
         """Return None if this is no Kubernetes node."""
         if not (self.has_answered or self._expected()):
             return None
@@ -44,7 +44,7 @@ class PodHolders:
             return "KUBERNETES_SERVICE_HOST" in os.environ
         return True
 
-    def _place(self, grants: list[Grant], reading: Reading) -> Claims:
+    def _place(self, grants: list[Grant], reading: NodeReading) -> Claims:
         claims = Claims(alive={grant.holder for grant in grants})
         ids = DeviceIds(reading)
         unplaced = None

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpuwarden_agent.formats.samples import bounded
-from gpuwarden_agent.sources.shell import Shell, ShellError
+from gpuwarden_common.shell import Shell, ShellError
 from gpuwarden_schemas import Holder
 
 _TIMEOUT_SECONDS = 3

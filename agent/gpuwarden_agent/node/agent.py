@@ -21,12 +21,11 @@ from gpuwarden_agent.prices.file import PriceFile
 from gpuwarden_agent.prices.settings import PriceSettings
 from gpuwarden_agent.settings import AgentSettings
 from gpuwarden_agent.slurm.hostlist import expand
-from gpuwarden_agent.sources.base import SourceUnavailable
 from gpuwarden_agent.sources.settings import SourceSettings
-from gpuwarden_agent.sources.shell import LocalShell, Shell
-from gpuwarden_agent.sources.ssh import SshShell
+from gpuwarden_common.errors import SourceUnavailable, UserError
+from gpuwarden_common.shell import LocalShell, Shell
+from gpuwarden_common.ssh import SshShell
 from gpuwarden_schemas import NodeSample
-from gpuwarden_schemas._internal.errors import UserError
 
 log = logging.getLogger(__name__)
 

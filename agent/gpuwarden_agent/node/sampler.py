@@ -8,11 +8,11 @@ from gpuwarden_agent.prices.file import PriceFile
 from gpuwarden_agent.settings import AgentSettings
 from gpuwarden_agent.sources.choose import open_source
 from gpuwarden_agent.sources.settings import SourceSettings
-from gpuwarden_agent.sources.shell import Shell
-from gpuwarden_agent.trouble import Trouble
+from gpuwarden_common import clock
+from gpuwarden_common.problem_log import ProblemLog
+from gpuwarden_common.shell import Shell
+from gpuwarden_common.text import counted
 from gpuwarden_schemas import NodeSample
-from gpuwarden_schemas._internal import clock
-from gpuwarden_schemas._internal.text import counted
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ class Sampler:
     ) -> None:
         self.node = shell.host or settings.node_name
         self.holders = HolderFinder.for_node(self.node, shell, settings.kubelet_socket)
-        self.trouble = Trouble(log, over=f"{self.node}: the GPUs can be read again")
+        self.trouble = ProblemLog(log, over=f"{self.node}: the GPUs can be read again")
         self.last: NodeSample | None = None
         self._cluster = cluster
         self._shell = shell

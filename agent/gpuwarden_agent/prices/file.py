@@ -13,8 +13,8 @@ from msgspec.structs import replace
 
 from gpuwarden_agent.prices.settings import PriceSettings
 from gpuwarden_agent.prices.table import NodeEntry, Offering, PriceTable, read_table
+from gpuwarden_common.errors import UserError
 from gpuwarden_schemas import NodeSample
-from gpuwarden_schemas._internal.errors import UserError
 
 log = logging.getLogger(__name__)
 

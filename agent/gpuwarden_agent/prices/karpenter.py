@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from gpuwarden_agent.prices.settings import PriceSettings
 from gpuwarden_agent.prices.table import USD_PER_HOUR_MAX, Offering
-from gpuwarden_schemas._internal.errors import UserError
+from gpuwarden_common.errors import UserError
 
 log = logging.getLogger(__name__)
 

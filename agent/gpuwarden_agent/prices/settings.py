@@ -2,7 +2,8 @@
 
 from typing import Annotated
 
-from gpuwarden_schemas._internal.settings import Secret, Section, about
+from gpuwarden_common.settings import Section, about
+from gpuwarden_schemas import Secret
 
 _URL = r"^(https?://[^/\s]+\S*)?$"
 

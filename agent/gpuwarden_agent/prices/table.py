@@ -7,10 +7,10 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
-from gpuwarden_schemas._base import GPUS_PER_NODE_MAX
-from gpuwarden_schemas._internal.errors import UserError
-from gpuwarden_schemas._internal.settings import Section
-from gpuwarden_schemas._internal.toml import read_toml
+from gpuwarden_common.errors import UserError
+from gpuwarden_common.limits import GPUS_PER_NODE_MAX
+from gpuwarden_common.settings import Section
+from gpuwarden_common.toml import read_toml
 
 USD_PER_HOUR_MAX = 1e6
 _REMEDY = (

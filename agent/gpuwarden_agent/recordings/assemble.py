@@ -8,12 +8,12 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from gpuwarden_agent.formats.exporter import Scrape, Series
+from gpuwarden_agent.formats.exporter import Scrape, SeriesLabels
 from gpuwarden_agent.formats.fields import Readings
-from gpuwarden_agent.recordings.context import SPREAD_MS, STRETCH, UNNAMED_NODE, Context, Row
+from gpuwarden_agent.recordings.context import SPREAD_MS, STRETCH, UNNAMED_NODE, ReadContext, Row
+from gpuwarden_common.limits import GPUS_PER_NODE_MAX
+from gpuwarden_common.text import duration
 from gpuwarden_schemas import GpuSample, NodeSample
-from gpuwarden_schemas._base import GPUS_PER_NODE_MAX
-from gpuwarden_schemas._internal.text import duration
 
 EXPORTER: Final = "exporter"
 
@@ -30,7 +30,7 @@ _NodeKey = tuple[str, str]
 
 
 @dataclass(slots=True)
-class _Round:
+class _PendingSample:
     node: _NodeKey
     at_ms: int
     last_ms: int
@@ -39,7 +39,7 @@ class _Round:
 
 
 @dataclass(slots=True)
-class _Node:
+class _NodeTiming:
     gaps_ms: deque[int]
     at_ms: int | None = None
     named_at_ms: int | None = None
@@ -47,7 +47,7 @@ class _Node:
     stretches: dict[str, float | None] = field(default_factory=dict)
 
 
-def assemble(rows: Iterable[Row], source: str, context: Context) -> Iterator[NodeSample]:
+def assemble(rows: Iterable[Row], source: str, context: ReadContext) -> Iterator[NodeSample]:
     """Yield samples in order of time, each with the interval that its node shows around it."""
     rounds = _rounds(rows, source == EXPORTER, context)
     first, usual_ms = _look_ahead(rounds)
@@ -55,12 +55,12 @@ def assemble(rows: Iterable[Row], source: str, context: Context) -> Iterator[Nod
     most_ms = max(_INTERVAL_MS_MAX, context.interval_ms or 0)
     if usual_ms > _INTERVAL_MS_MAX * 1.1:
         context.note(f"Samples are {duration(usual_ms)} apart, which may be too far to judge by.")
-    nodes: dict[_NodeKey, _Node] = {}
+    nodes: dict[_NodeKey, _NodeTiming] = {}
     names_holders = False
     for round_ in chain(first, rounds):
         node = nodes.get(round_.node)
         if node is None:
-            node = nodes[round_.node] = _Node(deque([usual_ms] * _GAPS_KEPT, _GAPS_KEPT))
+            node = nodes[round_.node] = _NodeTiming(deque([usual_ms] * _GAPS_KEPT, _GAPS_KEPT))
         if node.at_ms is not None:
             node.gaps_ms.append(round_.at_ms - node.at_ms)
         node.at_ms = round_.at_ms
@@ -84,9 +84,9 @@ def assemble(rows: Iterable[Row], source: str, context: Context) -> Iterator[Nod
         )
 
 
-def _rounds(rows: Iterable[Row], by_metric: bool, context: Context) -> Iterator[_Round]:
-    waiting: deque[_Round] = deque()
-    latest: dict[_NodeKey, _Round] = {}
+def _rounds(rows: Iterable[Row], by_metric: bool, context: ReadContext) -> Iterator[_PendingSample]:
+    waiting: deque[_PendingSample] = deque()
+    latest: dict[_NodeKey, _PendingSample] = {}
     for at_ms, series, readings in rows:
         while waiting and at_ms - waiting[0].at_ms > SPREAD_MS:
             yield waiting.popleft()
@@ -95,7 +95,7 @@ def _rounds(rows: Iterable[Row], by_metric: bool, context: Context) -> Iterator[
         if round_ is None or (
             at_ms != round_.last_ms and _is_over(round_, at_ms, series, readings, by_metric)
         ):
-            round_ = latest[key] = _Round(key, at_ms, at_ms, Scrape(context.dropped))
+            round_ = latest[key] = _PendingSample(key, at_ms, at_ms, Scrape(context.dropped))
             waiting.append(round_)
         round_.last_ms = at_ms
         if not by_metric:
@@ -105,7 +105,7 @@ def _rounds(rows: Iterable[Row], by_metric: bool, context: Context) -> Iterator[
 
 
 def _is_over(
-    round_: _Round, at_ms: int, series: Series, readings: Readings, by_metric: bool
+    round_: _PendingSample, at_ms: int, series: SeriesLabels, readings: Readings, by_metric: bool
 ) -> bool:
     if at_ms - round_.at_ms > SPREAD_MS:
         return True
@@ -113,9 +113,9 @@ def _is_over(
     return held is not None and not (by_metric and held.keys().isdisjoint(readings))
 
 
-def _look_ahead(rounds: Iterator[_Round]) -> tuple[list[_Round], int | None]:
+def _look_ahead(rounds: Iterator[_PendingSample]) -> tuple[list[_PendingSample], int | None]:
     """Read far enough to know the interval, so that an outage at the start is not taken for it."""
-    first: list[_Round] = []
+    first: list[_PendingSample] = []
     seen_at_ms: dict[_NodeKey, int] = {}
     gaps_ms = []
     for round_ in rounds:
@@ -134,7 +134,7 @@ def _usual(gaps_ms: Iterable[int]) -> int:
     return ordered[(len(ordered) - 1) * 3 // 4]
 
 
-def _lately_named(node: _Node, at_ms: int) -> bool:
+def _lately_named(node: _NodeTiming, at_ms: int) -> bool:
     """Tell a failed call to the kubelet, which passes, from the end of a node's last pod."""
     return node.named_at_ms is not None and at_ms - node.named_at_ms <= _LABELS_AWAY_MS
 
@@ -145,7 +145,7 @@ def _with_no_holder(gpu: GpuSample) -> GpuSample:
     return replace(gpu, holders=())
 
 
-def _lists_all(round_: _Round, node: _Node, interval_ms: int) -> bool:
+def _lists_all(round_: _PendingSample, node: _NodeTiming, interval_ms: int) -> bool:
     """Tell whether every absent GPU dropped out of a loop that still writes.
 
     A log may be of any choice of GPUs, so absence from another loop means nothing.
@@ -157,7 +157,7 @@ def _lists_all(round_: _Round, node: _Node, interval_ms: int) -> bool:
     return len(stretches) == 1 and None not in stretches
 
 
-def _with_absent(gpus: list[GpuSample], node: _Node) -> list[GpuSample]:
+def _with_absent(gpus: list[GpuSample], node: _NodeTiming) -> list[GpuSample]:
     """List a GPU without readings for one round, so that a broken row ends no holding."""
     present = {gpu.uuid for gpu in gpus}
     absent = [gpu for gpu in node.listed if gpu.uuid not in present]

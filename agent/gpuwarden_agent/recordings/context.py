@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Final, NamedTuple
 
-from gpuwarden_agent.formats.exporter import Series
+from gpuwarden_agent.formats.exporter import SeriesLabels
 from gpuwarden_agent.formats.fields import Dropped, Readings
 from gpuwarden_schemas import Telemetry
 
@@ -17,7 +17,7 @@ SPREAD_MS: Final = 2000
 _LINES_KEPT: Final = 5
 _REASONS_KEPT: Final = 8
 
-Row = tuple[int, Series, Readings]
+Row = tuple[int, SeriesLabels, Readings]
 """Some of one device's readings at one time, in milliseconds."""
 
 
@@ -37,7 +37,7 @@ class Skips:
 
 
 @dataclass
-class Context:
+class ReadContext:
     """`progress` is called with what is being done and the share done, where that is known."""
 
     cluster: str = "default"

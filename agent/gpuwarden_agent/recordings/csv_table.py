@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Final
 
 from gpuwarden_agent.formats.smi import COLUMNS, IDENTITY_COLUMNS, RowParser, column_name
-from gpuwarden_schemas._internal.errors import UserError
+from gpuwarden_common.errors import UserError
 
 _DELIMITERS: Final = ";\t|,"
 _TIME_COLUMNS: Final = ("timestamp", "time", "datetime", "date")
@@ -26,7 +26,7 @@ def split(line: str, delimiter: str) -> list[str]:
     return line.split(delimiter)
 
 
-class Table:
+class CsvLayout:
     """The columns of a file, and what lies between its cells."""
 
     def __init__(self, headings: Sequence[str], delimiter: str) -> None:
@@ -41,7 +41,7 @@ class Table:
         self.names_gpus = not {"uuid", "index", "pci.bus_id"}.isdisjoint(self.names)
 
     @classmethod
-    def headed_by(cls, line: str) -> "Table | None":
+    def headed_by(cls, line: str) -> "CsvLayout | None":
         """Return the table that this line is the header of, if it is one."""
         if not _READING_HINT.search(line):
             return None
@@ -51,7 +51,7 @@ class Table:
         return best if best.parser.readings else None
 
     @classmethod
-    def named(cls, columns: Sequence[str], lines: Sequence[str]) -> "Table":
+    def named(cls, columns: Sequence[str], lines: Sequence[str]) -> "CsvLayout":
         """Return the table with these columns, and the delimiter that best fits the lines."""
         fits = Counter(
             delimiter

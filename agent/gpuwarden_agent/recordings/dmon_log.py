@@ -3,17 +3,17 @@
 from typing import Final
 
 from gpuwarden_agent.formats import dmon
-from gpuwarden_agent.formats.exporter import Series
+from gpuwarden_agent.formats.exporter import SeriesLabels
 from gpuwarden_agent.formats.fields import Field
-from gpuwarden_agent.recordings.shelf import Shelf
-from gpuwarden_agent.recordings.text import Text
+from gpuwarden_agent.recordings.sort_buffer import SortBuffer
+from gpuwarden_agent.recordings.text import TextFile
 from gpuwarden_agent.recordings.times import Rounds
 
 _INSTANCES_MAX: Final = 7
 _REMEDY: Final = "Record with `dcgmi dmon -e 1001,1002,1004,1005,203,252`, and keep the header"
 
 
-def read_dmon(text: Text, shelf: Shelf, node: str) -> None:
+def read_dmon(text: TextFile, shelf: SortBuffer, node: str) -> None:
     spool, found = shelf.undated["dcgmi"], False
     rounds = Rounds(text, "--interval SECONDS, which is dmon's -d over 1000, and 1 by default")
     parent = _only_gpu(text)
@@ -39,7 +39,7 @@ def read_dmon(text: Text, shelf: Shelf, node: str) -> None:
         raise text.nothing_read(_REMEDY)
 
 
-def _only_gpu(text: Text) -> int | None:
+def _only_gpu(text: TextFile) -> int | None:
     """Return the GPU that the log's MIG instances must belong to, if there is just one."""
     entities = {entity for line in text.head_lines() if (entity := dmon.row_entity(line))}
     gpus = [id for kind, id in entities if kind == "GPU"] or [0]
@@ -47,11 +47,11 @@ def _only_gpu(text: Text) -> int | None:
     return gpus[0] if len(gpus) == 1 and instances <= _INSTANCES_MAX else None
 
 
-def _series(node: str, kind: str, id: int, parent: int | None) -> Series:
+def _series(node: str, kind: str, id: int, parent: int | None) -> SeriesLabels:
     if kind == "GPU":
-        return Series(node, f"gpu-{id}", id)
+        return SeriesLabels(node, f"gpu-{id}", id)
     if kind != "GPU-I":
         raise ValueError("a compute instance is part of a GPU instance, and not a device")
     if parent is None:
         raise ValueError("dmon does not say which GPU a MIG instance is part of")
-    return Series(node, f"gpu-{parent}", parent, instance=id)
+    return SeriesLabels(node, f"gpu-{parent}", parent, instance=id)

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Final
 
-from gpuwarden_agent.formats.exporter import LineParser, Point, Series
+from gpuwarden_agent.formats.exporter import LineParser, Point, SeriesLabels
 from gpuwarden_agent.formats.fields import Readings
 from gpuwarden_agent.recordings.assemble import EXPORTER
-from gpuwarden_agent.recordings.shelf import Shelf
+from gpuwarden_agent.recordings.sort_buffer import SortBuffer
 from gpuwarden_agent.recordings.spool import RowSpool, Spool
-from gpuwarden_agent.recordings.text import Text
-from gpuwarden_agent.recordings.times import LATEST_MS, epoch_ms
+from gpuwarden_agent.recordings.text import TextFile
+from gpuwarden_common.times import LATEST_MS, epoch_ms
 from gpuwarden_schemas import Holder
 
 _ROWS_GATHERED_MAX: Final = 20_000
@@ -27,7 +27,7 @@ class _Pages:
 
     count: int = 1
     seen: dict[object, tuple[int, set[Holder | None]]] = field(default_factory=dict)
-    first: dict[tuple[str, Series], str] = field(default_factory=dict)
+    first: dict[tuple[str, SeriesLabels], str] = field(default_factory=dict)
 
     def take(self, point: Point, block: int) -> None:
         series = point.series
@@ -49,13 +49,13 @@ class _Pages:
 class ExporterText:
     """Reads any number of files. A node's undated pages follow each other, across files too."""
 
-    def __init__(self, shelf: Shelf) -> None:
+    def __init__(self, shelf: SortBuffer) -> None:
         self._shelf = shelf
         self._parser = LineParser(1 << 16)
         self._pages: dict[str, _Pages] = {}
         self._block = 0
 
-    def read(self, text: Text) -> None:
+    def read(self, text: TextFile) -> None:
         self._block += 1
         lines = text.lines()
         number, line, first = self._first(text, lines)
@@ -67,13 +67,13 @@ class ExporterText:
         else:
             self._read_counted_from_zero(text, rest)
 
-    def _first(self, text: Text, lines: _Lines) -> tuple[int, str, Point]:
+    def _first(self, text: TextFile, lines: _Lines) -> tuple[int, str, Point]:
         for number, line in lines:
             if point := self._parse(text, number, line):
                 return number, line, point
         raise text.nothing_read("Save dcgm-exporter's /metrics page with its labels")
 
-    def _read_counted_from_zero(self, text: Text, lines: _Lines) -> None:
+    def _read_counted_from_zero(self, text: TextFile, lines: _Lines) -> None:
         """Small timestamps are seconds in OpenMetrics, which only its last line gives away."""
         unit_ms = 1
         with closing(Spool()) as kept:
@@ -82,7 +82,9 @@ class ExporterText:
                 unit_ms = 1000 if line == "# EOF" else unit_ms
             _gather(text, self._dated(text, kept, unit_ms), self._shelf.dated[EXPORTER])
 
-    def _dated(self, text: Text, lines: _Lines, unit_ms: int | None) -> Iterator[tuple[int, Point]]:
+    def _dated(
+        self, text: TextFile, lines: _Lines, unit_ms: int | None
+    ) -> Iterator[tuple[int, Point]]:
         digits = 0
         for number, line in lines:
             if not (point := self._parse(text, number, line)):
@@ -99,7 +101,7 @@ class ExporterText:
             except ValueError as error:
                 text.skip(number, str(error))
 
-    def _undated(self, text: Text, lines: _Lines) -> Iterator[tuple[int, Point]]:
+    def _undated(self, text: TextFile, lines: _Lines) -> Iterator[tuple[int, Point]]:
         interval_ms = text.context.interval_ms
         for number, line in lines:
             if not (point := self._parse(text, number, line)):
@@ -126,7 +128,7 @@ class ExporterText:
                     "--interval SECONDS makes them a series."
                 )
 
-    def _parse(self, text: Text, number: int, line: str) -> Point | None:
+    def _parse(self, text: TextFile, number: int, line: str) -> Point | None:
         try:
             return self._parser.parse(line)
         except ValueError as error:
@@ -134,9 +136,9 @@ class ExporterText:
             return None
 
 
-def _gather(text: Text, points: Iterable[tuple[int, Point]], spool: RowSpool) -> None:
+def _gather(text: TextFile, points: Iterable[tuple[int, Point]], spool: RowSpool) -> None:
     """Join the points that lie near each other in the file, which leaves far less to sort."""
-    rows: dict[tuple[int, Series], Readings] = {}
+    rows: dict[tuple[int, SeriesLabels], Readings] = {}
     for at_ms, point in points:
         readings = rows.setdefault((at_ms, point.series), {})
         if point.field:
@@ -146,7 +148,7 @@ def _gather(text: Text, points: Iterable[tuple[int, Point]], spool: RowSpool) ->
     _store(rows, spool)
 
 
-def _store(rows: dict[tuple[int, Series], Readings], spool: RowSpool) -> None:
+def _store(rows: dict[tuple[int, SeriesLabels], Readings], spool: RowSpool) -> None:
     for (at_ms, series), readings in rows.items():
         spool.add_row(at_ms, series, readings)
     rows.clear()

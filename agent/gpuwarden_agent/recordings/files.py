@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Final
 
 from gpuwarden_agent.formats.samples import bounded
-from gpuwarden_agent.recordings.context import UNNAMED_NODE, Context, Delivery
-from gpuwarden_agent.recordings.csv_table import Table, check_columns
+from gpuwarden_agent.recordings.context import UNNAMED_NODE, Delivery, ReadContext
+from gpuwarden_agent.recordings.csv_table import CsvLayout, check_columns
 from gpuwarden_agent.recordings.dmon_log import read_dmon
 from gpuwarden_agent.recordings.exporter_text import ExporterText
 from gpuwarden_agent.recordings.prometheus_json import read_answers
-from gpuwarden_agent.recordings.shelf import Shelf
 from gpuwarden_agent.recordings.smi_log import SmiLog
+from gpuwarden_agent.recordings.sort_buffer import SortBuffer
 from gpuwarden_agent.recordings.telemetry_dump import read_dump
-from gpuwarden_agent.recordings.text import Text, open_text
+from gpuwarden_agent.recordings.text import TextFile, open_text
 
 _SIGNS: Final = {
     "telemetry": r'"type\\?" ?: ?\\?"(sample|facts|outcome|ack|tick)\\?"',
@@ -28,11 +28,11 @@ _QUERY: Final = (
 _OTHER_VIEWS: Final = r"NVIDIA-SMI \d|NVSMI LOG|<nvidia_smi_log|^# *(gpu|Date|Time) +\w+ +\w+"
 
 
-def read_files(paths: Sequence[str], context: Context) -> Iterator[Delivery]:
+def read_files(paths: Sequence[str], context: ReadContext) -> Iterator[Delivery]:
     """Yield all the files' messages by time. Nothing is yielded unless every file can be read."""
     check_columns(context.columns)
     paths = list(dict.fromkeys(paths))
-    with Shelf(context) as shelf:
+    with SortBuffer(context) as shelf:
         exporter = ExporterText(shelf)
         nodes_by_uuid: dict[str, str] = {}
         for path, node in zip(paths, _node_names(paths), strict=True):
@@ -51,14 +51,14 @@ def read_files(paths: Sequence[str], context: Context) -> Iterator[Delivery]:
         yield from shelf.deliveries()
 
 
-def _format_of(text: Text) -> str:
+def _format_of(text: TextFile) -> str:
     if not text.head.strip():
         raise text.error(None, "it is empty. Check the command that wrote it")
     for name, sign in _SIGNS.items():
         if re.search(sign, text.head, re.MULTILINE):
             return name
     lines = [line for line in text.head_lines()[:1000] if line]
-    if any(map(Table.headed_by, lines)):
+    if any(map(CsvLayout.headed_by, lines)):
         return "csv"
     if re.search(_OTHER_VIEWS, text.head, re.MULTILINE):
         raise text.error(1, f"this view of nvidia-smi is not read. Record with `{_QUERY}`")

@@ -10,16 +10,16 @@ from typing import Any, Final
 from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.errors import KafkaError
 
-from gpuwarden_agent.recordings.context import Context, Delivery
+from gpuwarden_agent.recordings.context import Delivery, ReadContext
+from gpuwarden_common.errors import UserError
+from gpuwarden_common.kafka import stop_consumer
 from gpuwarden_schemas import TELEMETRY, KafkaSettings
-from gpuwarden_schemas._internal.brokers import stop_consumer
-from gpuwarden_schemas._internal.errors import UserError
 
 _PATIENCE_SECONDS: Final = 60
 
 
 def read_kafka(
-    settings: KafkaSettings, from_ms: int, to_ms: int | None, context: Context
+    settings: KafkaSettings, from_ms: int, to_ms: int | None, context: ReadContext
 ) -> Iterator[Delivery]:
     """Yield what the topic held at the start, with its partitions merged by the broker's time."""
     # The library logs each failure that it then raises, which would bury our one line.
@@ -40,7 +40,9 @@ def read_kafka(
 class _Reader:
     """The loop runs only while a partition is fetched, so memory holds one batch of each."""
 
-    def __init__(self, runner: asyncio.Runner, settings: KafkaSettings, context: Context) -> None:
+    def __init__(
+        self, runner: asyncio.Runner, settings: KafkaSettings, context: ReadContext
+    ) -> None:
         self.topic = TELEMETRY.name(settings.prefix)
         self._run = runner.run
         self._settings = settings

@@ -10,11 +10,11 @@ from typing import Final
 
 from gpuwarden_agent.formats.fields import BY_NAME
 from gpuwarden_agent.recordings.assemble import EXPORTER, assemble
-from gpuwarden_agent.recordings.context import Context, Delivery, Row
+from gpuwarden_agent.recordings.context import Delivery, ReadContext, Row
 from gpuwarden_agent.recordings.prometheus_api import PrometheusApi, TooMuch
 from gpuwarden_agent.recordings.prometheus_json import Result, rows_of
-from gpuwarden_schemas._internal.errors import UserError
-from gpuwarden_schemas._internal.text import duration, rfc3339
+from gpuwarden_common.errors import UserError
+from gpuwarden_common.text import duration, rfc3339
 
 _NAMES: Final = "|".join(name.removeprefix("DCGM_FI_") for name in BY_NAME)
 _SELECTOR: Final = f'{{__name__=~"DCGM_FI_({_NAMES})(_total)?"}}'
@@ -23,7 +23,7 @@ _PAGE_MS_FIRST: Final = 60_000
 _PAGE_MS_MAX: Final = 2 * 3_600_000
 
 
-def read_prometheus(url: str, from_ms: int, to_ms: int, context: Context) -> Iterator[Delivery]:
+def read_prometheus(url: str, from_ms: int, to_ms: int, context: ReadContext) -> Iterator[Delivery]:
     """Yield samples by time. With an interval, only the last point of each interval is read."""
     api = PrometheusApi(url, context)
     first_ms = None
@@ -40,7 +40,7 @@ def read_prometheus(url: str, from_ms: int, to_ms: int, context: Context) -> Ite
         context.note(f"{api.name} has no GPU metrics for the first {duration(first_ms - from_ms)}.")
 
 
-def _rows(api: PrometheusApi, from_ms: int, to_ms: int, context: Context) -> Iterator[Row]:
+def _rows(api: PrometheusApi, from_ms: int, to_ms: int, context: ReadContext) -> Iterator[Row]:
     step_ms = context.interval_ms or 1000
     steps, steps_max = max(1, _PAGE_MS_FIRST // step_ms), max(1, _PAGE_MS_MAX // step_ms)
     # Pages are open at their start, and are whole steps back from the end.

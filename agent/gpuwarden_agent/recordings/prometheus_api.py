@@ -15,9 +15,9 @@ from urllib.request import Request, urlopen
 
 import msgspec
 
-from gpuwarden_agent.recordings.context import Context
+from gpuwarden_agent.recordings.context import ReadContext
 from gpuwarden_agent.recordings.prometheus_json import Result
-from gpuwarden_schemas._internal.errors import UserError
+from gpuwarden_common.errors import UserError
 
 TOKEN_VARIABLE: Final = "GPUWARDEN_PROMETHEUS_TOKEN"
 _RETRY_SECONDS: Final = (0.5, 2, 8, 20)
@@ -46,7 +46,7 @@ class _Answer(msgspec.Struct):
 class PrometheusApi:
     """It only reads. `name` is the URL without its credentials, and is all that is ever shown."""
 
-    def __init__(self, url: str, context: Context) -> None:
+    def __init__(self, url: str, context: ReadContext) -> None:
         try:
             parts = urlsplit(url if "://" in url else f"http://{url}")
             if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:

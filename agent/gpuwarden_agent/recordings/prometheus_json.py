@@ -8,13 +8,13 @@ from typing import Any, Final
 
 import msgspec
 
-from gpuwarden_agent.formats.exporter import Series, field_named, identify
+from gpuwarden_agent.formats.exporter import SeriesLabels, field_named, identify
 from gpuwarden_agent.formats.fields import Dropped, Field, Readings
 from gpuwarden_agent.recordings.assemble import EXPORTER
 from gpuwarden_agent.recordings.context import Row
-from gpuwarden_agent.recordings.shelf import Shelf
-from gpuwarden_agent.recordings.text import Text
-from gpuwarden_agent.recordings.times import LATEST_MS
+from gpuwarden_agent.recordings.sort_buffer import SortBuffer
+from gpuwarden_agent.recordings.text import TextFile
+from gpuwarden_common.times import LATEST_MS
 
 _LIST_START: Final = re.compile(r'"result"\s*:\s*\[|\[(?=\s*\{\s*"metric")')
 _BETWEEN: Final = re.compile(r"[\s,]*")
@@ -33,7 +33,7 @@ class Result(msgspec.Struct, gc=False):
 def rows_of(results: Iterable[Result], dropped: Dropped) -> Iterator[Row]:
     """Yield the series' rows, in no order. Raise ValueError for a broken time or value."""
     # A device's metrics are scraped together, so a table of them makes few rows of many points.
-    tables: defaultdict[tuple[Series, tuple[float, ...]], list[tuple[Field, list[float]]]]
+    tables: defaultdict[tuple[SeriesLabels, tuple[float, ...]], list[tuple[Field, list[float]]]]
     tables = defaultdict(list)
     for result in results:
         points = [result.value] if result.value else result.values
@@ -52,7 +52,7 @@ def rows_of(results: Iterable[Result], dropped: Dropped) -> Iterator[Row]:
             yield round(at * 1000), series, readings
 
 
-def read_answers(text: Text, shelf: Shelf) -> None:
+def read_answers(text: TextFile, shelf: SortBuffer) -> None:
     """Read a file of one answer or several, a series at a time."""
     if refusal := re.search(r'"error"\s*:\s*"((?:[^"\\]|\\.){0,200})', text.head[:1000]):
         raise text.error(None, f"Prometheus refused this query: {refusal[1]}. {_REMEDY}")
@@ -81,7 +81,7 @@ def read_answers(text: Text, shelf: Shelf) -> None:
 class _Items:
     """The items of every `result` list. A week's answer is one line, and larger than memory."""
 
-    def __init__(self, text: Text) -> None:
+    def __init__(self, text: TextFile) -> None:
         self._text = text
         self._chunks = text.chunks()
         self._buffer = ""

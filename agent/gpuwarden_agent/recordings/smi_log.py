@@ -5,23 +5,23 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import Final, NamedTuple
 
-from gpuwarden_agent.formats.exporter import LOST, Series
+from gpuwarden_agent.formats.exporter import LOST, SeriesLabels
 from gpuwarden_agent.formats.samples import bounded
 from gpuwarden_agent.formats.smi import SmiRow, is_missing
 from gpuwarden_agent.recordings.context import SPREAD_MS, STRETCH
 from gpuwarden_agent.recordings.csv_order import Order, order_by_times
-from gpuwarden_agent.recordings.csv_table import Table
-from gpuwarden_agent.recordings.shelf import Shelf
-from gpuwarden_agent.recordings.text import Text
+from gpuwarden_agent.recordings.csv_table import CsvLayout
+from gpuwarden_agent.recordings.sort_buffer import SortBuffer
+from gpuwarden_agent.recordings.text import TextFile
 from gpuwarden_agent.recordings.times import Rounds, is_day_first, parse_stamp
-from gpuwarden_schemas._internal.text import counted
+from gpuwarden_common.text import counted
 
 _ROWS_STUDIED: Final = 1000
 _INTERVAL: Final = "--interval SECONDS, the time between two rows of one GPU"
 _ORDER: Final = "Add --gpus N, the number of GPUs in each round"
 
 
-class _Entry(NamedTuple):
+class _LogRow(NamedTuple):
     """A row, or with no `row` the place of a broken one. `block` counts the headers above it."""
 
     line: int
@@ -34,7 +34,7 @@ class _Entry(NamedTuple):
 class SmiLog:
     """One file. `nodes` is shared among files, so that a rotated log stays on its node."""
 
-    def __init__(self, text: Text, node: str, nodes: dict[str, str]) -> None:
+    def __init__(self, text: TextFile, node: str, nodes: dict[str, str]) -> None:
         self._text = text
         self._context = text.context
         self._node = node
@@ -45,13 +45,13 @@ class SmiLog:
         self._day_first: bool | None = None
         self._dated = self._has_times()
 
-    def read(self, shelf: Shelf) -> None:
+    def read(self, shelf: SortBuffer) -> None:
         spool = (shelf.dated if self._dated else shelf.undated)["nvidia-smi"]
         remedy = _INTERVAL
         if not self._table.names_gpus and not self._context.gpus:
             remedy += ", and --gpus N if there are several"
         rounds = Rounds(self._text, remedy)
-        latest_ms: dict[Series, int] = {}
+        latest_ms: dict[SeriesLabels, int] = {}
         entries = self._entries()
         stretch, before_ms = next(shelf.stretches), 0
         for entry in entries if self._table.names_gpus else self._numbered(entries):
@@ -78,10 +78,10 @@ class SmiLog:
             given = "--columns" if self._context.columns else "the header"
             raise self._text.nothing_read(f"Check that there are rows, and that {given} fits them")
 
-    def _first_table(self) -> Table:
-        headed = next(filter(None, map(Table.headed_by, self._lines)), None)
+    def _first_table(self) -> CsvLayout:
+        headed = next(filter(None, map(CsvLayout.headed_by, self._lines)), None)
         if self._context.columns:
-            named = Table.named(self._context.columns, self._lines[:100])
+            named = CsvLayout.named(self._context.columns, self._lines[:100])
             return headed if headed and headed.known >= named.known else named
         if headed is None:
             raise self._text.error(
@@ -121,7 +121,7 @@ class SmiLog:
         )
         return False
 
-    def _entries(self) -> Iterator[_Entry]:
+    def _entries(self) -> Iterator[_LogRow]:
         last_cells: deque[str] = deque(maxlen=32)
         block = 0
         for number, line in self._text.lines():
@@ -134,30 +134,30 @@ class SmiLog:
                 entry = self._entry(number, block, cells)
             except ValueError as error:
                 looks_like_row = line.lstrip('"')[:1].isdigit() or line.startswith("GPU-")
-                if headed := Table.headed_by(line):
+                if headed := CsvLayout.headed_by(line):
                     block += 1
                     self._table = headed if headed.known >= self._table.known else self._table
                 elif looks_like_row or (last_cells and not line.startswith("#")):
                     self._text.skip(number, str(error))
-                    yield from [_Entry(number, block)] * looks_like_row
+                    yield from [_LogRow(number, block)] * looks_like_row
                 continue
             last_cells.append(cells[-1])
             yield entry
 
-    def _entry(self, number: int, block: int, cells: list[str]) -> _Entry:
+    def _entry(self, number: int, block: int, cells: list[str]) -> _LogRow:
         table = self._table
         row = table.parser.parse(cells, self._context.dropped)
         at_ms = 0
         if self._dated:
             at_ms = parse_stamp("" if table.time is None else cells[table.time], self._day_first)
         host = cells[table.names.index("hostname")] if "hostname" in table.names else ""
-        return _Entry(number, block, row, at_ms, "" if is_missing(host) else bounded(host))
+        return _LogRow(number, block, row, at_ms, "" if is_missing(host) else bounded(host))
 
-    def _numbered(self, entries: Iterator[_Entry]) -> Iterator[_Entry]:
+    def _numbered(self, entries: Iterator[_LogRow]) -> Iterator[_LogRow]:
         """Give each row its place in its round as an index."""
         first = list(islice(entries, _ROWS_STUDIED))
         gpus, parted_by_ms = self._order([entry for entry in first if entry.row])
-        waiting: list[_Entry] = []
+        waiting: list[_LogRow] = []
         for entry in chain(first, entries):
             if parted_by_ms is not None:
                 if entry.row is None:
@@ -167,17 +167,17 @@ class SmiLog:
             waiting.append(entry)
             if len(waiting) == gpus:
                 for index, (line, block, row, at_ms, host) in enumerate(waiting):
-                    yield _Entry(line, block, row and row._replace(index=index), at_ms, host)
+                    yield _LogRow(line, block, row and row._replace(index=index), at_ms, host)
                 waiting.clear()
         self._skip_round(waiting, gpus)
 
-    def _skip_round(self, entries: list[_Entry], gpus: int) -> None:
+    def _skip_round(self, entries: list[_LogRow], gpus: int) -> None:
         for entry in entries:
             if entry.row:
                 self._text.skip(entry.line, f"its round lacks one of the {gpus} GPUs")
         entries.clear()
 
-    def _order(self, entries: list[_Entry]) -> Order:
+    def _order(self, entries: list[_LogRow]) -> Order:
         given = self._context.gpus
         found = order_by_times([entry.at_ms for entry in entries]) if self._dated else None
         if given:
@@ -196,16 +196,16 @@ class SmiLog:
             )
         return found
 
-    def _series(self, row: SmiRow, host: str) -> Series | None:
+    def _series(self, row: SmiRow, host: str) -> SeriesLabels | None:
         place = row.bus_id or ("" if row.index is None else str(row.index))
         if row.uuid:
             self._uuids[host, place] = row.uuid
-            return Series(host or self._node_of(row.uuid), row.uuid, row.index, row.model)
+            return SeriesLabels(host or self._node_of(row.uuid), row.uuid, row.index, row.model)
         if not place:
             return None
         # A GPU that fell off the bus may no longer give its UUID.
         uuid = self._uuids.get((host, place), f"gpu-{place}")
-        return Series(host or self._nodes.get(uuid, self._node), uuid, row.index, row.model)
+        return SeriesLabels(host or self._nodes.get(uuid, self._node), uuid, row.index, row.model)
 
     def _node_of(self, uuid: str) -> str:
         return self._nodes.setdefault(uuid, self._node)

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Final
 
-from gpuwarden_agent.formats.exporter import Series
+from gpuwarden_agent.formats.exporter import SeriesLabels
 from gpuwarden_agent.formats.fields import Readings
 from gpuwarden_agent.recordings.context import Row
-from gpuwarden_schemas._internal.errors import UserError
+from gpuwarden_common.errors import UserError
 
 _BATCH: Final = 20_000
 
@@ -66,9 +66,9 @@ class RowSpool(Spool):
 
     def __init__(self) -> None:
         super().__init__()
-        self._numbers: dict[Series, int] = {}
+        self._numbers: dict[SeriesLabels, int] = {}
 
-    def add_row(self, at_ms: int, series: Series, readings: Readings) -> None:
+    def add_row(self, at_ms: int, series: SeriesLabels, readings: Readings) -> None:
         self.add(at_ms, (self._numbers.setdefault(series, len(self._numbers)), readings))
 
     def rows(self, shift_ms: int = 0) -> Iterator[Row]:

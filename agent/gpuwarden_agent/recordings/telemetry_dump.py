@@ -4,9 +4,9 @@ from typing import Annotated
 
 import msgspec
 
-from gpuwarden_agent.recordings.shelf import Shelf
-from gpuwarden_agent.recordings.text import Text
-from gpuwarden_agent.recordings.times import LATEST_MS
+from gpuwarden_agent.recordings.sort_buffer import SortBuffer
+from gpuwarden_agent.recordings.text import TextFile
+from gpuwarden_common.times import LATEST_MS
 from gpuwarden_schemas import TELEMETRY, JobOutcome, NodeSample, Telemetry
 
 
@@ -22,7 +22,7 @@ def time_of(message: Telemetry) -> int:
     return (isinstance(message, NodeSample) and message.sent_at_ms) or message.at_ms
 
 
-def read_dump(text: Text, shelf: Shelf) -> None:
+def read_dump(text: TextFile, shelf: SortBuffer) -> None:
     found = False
     for number, line in text.lines():
         if not line or line.startswith("% "):  # kcat's own remarks.

@@ -12,8 +12,8 @@ from itertools import chain
 from pathlib import Path
 from typing import IO, Final
 
-from gpuwarden_agent.recordings.context import Context
-from gpuwarden_schemas._internal.errors import UserError
+from gpuwarden_agent.recordings.context import ReadContext
+from gpuwarden_common.errors import UserError
 
 STDIN: Final = "-"
 _CHUNK_BYTES: Final = 1 << 18
@@ -26,10 +26,10 @@ _OTHER_PACKINGS: Final = {
 }
 
 
-class Text:
+class TextFile:
     """One input. `head` is its start, and `chunks` or `lines` then give all of it, once."""
 
-    def __init__(self, name: str, raw: IO[bytes], context: Context) -> None:
+    def __init__(self, name: str, raw: IO[bytes], context: ReadContext) -> None:
         self.name = name
         self.context = context
         self.unterminated_line: int | None = None
@@ -151,7 +151,7 @@ class _Blocks(io.RawIOBase):
 
 
 @contextmanager
-def open_text(path: str, context: Context) -> Iterator[Text]:
+def open_text(path: str, context: ReadContext) -> Iterator[TextFile]:
     """Open a file, or standard input for `-`."""
     with ExitStack() as stack:
         try:
@@ -160,4 +160,4 @@ def open_text(path: str, context: Context) -> Iterator[Text]:
             folder = isinstance(error, IsADirectoryError)
             remedy = "Name the files in it" if folder else "Check the path and its permissions"
             raise UserError(f"Cannot read {path}: {error.strerror}. {remedy}.") from None
-        yield Text("standard input" if path == STDIN else path, raw, context)
+        yield TextFile("standard input" if path == STDIN else path, raw, context)

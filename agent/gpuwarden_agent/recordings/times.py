@@ -2,15 +2,12 @@
 
 import re
 from collections.abc import Iterable
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Final
 
-from gpuwarden_agent.recordings.text import Text
-from gpuwarden_schemas._internal.errors import UserError
+from gpuwarden_agent.recordings.text import TextFile
+from gpuwarden_common.times import LATEST_MS, epoch_ms
 
-LATEST_MS: Final = 4_102_444_800_000  # The year 2100.
-_DAY_MS: Final = 86_400_000
-_UNIT_MS: Final = {"s": 1000, "m": 60_000, "h": 3_600_000, "d": _DAY_MS, "w": 7 * _DAY_MS}
 _STAMP: Final = re.compile(
     r"(\d{1,4})([-/.])(\d\d?)\2(\d{1,4})[T_,\s]+(\d\d?)(:\d\d:\d\d(?:[.,]\d+)?)"
     r"\s*([AP]M)?\s*(Z|UTC|[-+]\d\d:?\d\d|[-+]\d\d)?",
@@ -19,15 +16,6 @@ _STAMP: Final = re.compile(
 _EPOCH_COUNT: Final = re.compile(r"\d{9,19}([.,]\d+)?", re.ASCII)
 _SPREADSHEET_DAYS: Final = re.compile(r"[45]\d{4}([.,]\d+)?", re.ASCII)
 _SPREADSHEET_DAYS_AT_EPOCH: Final = 25_569
-
-
-def epoch_ms(count: float, small_unit_ms: int = 1000) -> int:
-    """Return a Unix time in any unit, which its size tells from 1973 on, or raise ValueError."""
-    units = ((1e17, 1e-6), (1e14, 1e-3), (1e11, 1), (1e8, 1000))
-    at_ms = count * next((unit for least, unit in units if count >= least), small_unit_ms)
-    if not 0 <= at_ms < LATEST_MS:
-        raise ValueError("its time is impossible")
-    return round(at_ms)
 
 
 def is_day_first(stamps: Iterable[str]) -> bool | None:
@@ -69,25 +57,10 @@ def parse_stamp(stamp: str, day_first: bool | None = None) -> int:
     return epoch_ms(moment.timestamp())
 
 
-def parse_moment(flag: str, text: str, now_ms: int) -> int:
-    """Return the time that a flag gives as a span before now, such as `7d`, or as a date."""
-    if re.fullmatch(r"(\d{1,9}(\.\d+)?[smhdw])+", text):
-        spans = re.findall(r"([\d.]+)(\w)", text)
-        return max(0, now_ms - round(sum(float(count) * _UNIT_MS[unit] for count, unit in spans)))
-    try:
-        moment = datetime.fromisoformat(text)
-        return epoch_ms(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp())
-    except ValueError:
-        raise UserError(
-            f"{flag} {text} is not a time. Write a span such as 7d, 12h or 90m, or a time in UTC "
-            "such as 2026-03-01 or 2026-03-01T08:00."
-        ) from None
-
-
 class Rounds:
     """Dates a log that has no times: a round ends where a device comes again."""
 
-    def __init__(self, text: Text, remedy: str) -> None:
+    def __init__(self, text: TextFile, remedy: str) -> None:
         self._text = text
         self._remedy = remedy
         self._at_ms = 0

@@ -5,10 +5,10 @@ from random import Random
 
 from gpuwarden_agent.simulator import faults, showcase
 from gpuwarden_agent.simulator import profiles as p
-from gpuwarden_agent.simulator.faults import Fault
+from gpuwarden_agent.simulator.faults import SimulatedFault
 from gpuwarden_agent.simulator.hardware import A100, H100, L40S
-from gpuwarden_agent.simulator.jobs import Job
-from gpuwarden_agent.simulator.nodes import Node, Pod
+from gpuwarden_agent.simulator.jobs import SimulatedJob
+from gpuwarden_agent.simulator.nodes import SimulatedNode, SimulatedPod
 
 _GPUS_PER_NODE = 8
 _MODELS = (("h100", H100), ("a100", A100), ("h100", H100), ("l40s", L40S))
@@ -28,26 +28,26 @@ _CHURNING_IDLE_SHARE = 0.25
 _WORN_SHARE = 0.004
 
 
-def nodes(random: Random, *, churn: bool) -> Iterator[Node]:
+def nodes(random: Random, *, churn: bool) -> Iterator[SimulatedNode]:
     """Yield nodes without end. With `churn`, pods last minutes and nodes a few hours."""
     number = 0
     while True:
         prefix, model = _MODELS[number % len(_MODELS)]
-        node = Node(f"{prefix}-{100 + number}", model, _GPUS_PER_NODE)
+        node = SimulatedNode(f"{prefix}-{100 + number}", model, _GPUS_PER_NODE)
         first = 0
         for size in random.choice(_SHAPES):
             job = _job(f"{number}{'abcdefgh'[first]}", random, churn=churn)
-            node.pods.append(Pod(job, range(first, first + size)))
+            node.pods.append(SimulatedPod(job, range(first, first + size)))
             first += size
         if random.random() < _WORN_SHARE:
-            node.faults.append(Fault(0, random.uniform(-300, -20), faults.replay_pcie))
+            node.faults.append(SimulatedFault(0, random.uniform(-300, -20), faults.replay_pcie))
         if churn:
             node.life_minutes = random.uniform(60, 240)
         yield node
         number += 1
 
 
-def _job(suffix: str, random: Random, *, churn: bool) -> Job:
+def _job(suffix: str, random: Random, *, churn: bool) -> SimulatedJob:
     kind, verb, profile = random.choice(_WORK)
     namespace = random.choice(showcase.NAMESPACES)
     job = showcase.job(f"{namespace}/{'Job' if churn else kind}/{verb}-{suffix}", profile)

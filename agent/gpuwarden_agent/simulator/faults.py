@@ -23,7 +23,7 @@ _GSP_TIMEOUT_XID = 119
 
 
 @dataclass(slots=True)
-class Fault:
+class SimulatedFault:
     """`spoil` is given the sample, the fault's age in minutes, and whether it has just begun."""
 
     gpu: int

@@ -28,7 +28,7 @@ def made_up_uuid(*parts: object) -> str:
 
 
 @dataclass(slots=True, eq=False)
-class Job:
+class SimulatedJob:
     """A workload that does `profile`, and from each minute in `changes` something else.
 
     With `run_minutes` it ends and starts again for ever, and its runs end as `results` say in
@@ -46,7 +46,7 @@ class Job:
     results: tuple[JobResult, ...] = ("succeeded",)
     reapable: bool = False
     stopped: bool = False
-    waits_for: "Job | None" = None
+    waits_for: "SimulatedJob | None" = None
     _phase: int = field(init=False)
 
     def __post_init__(self) -> None:

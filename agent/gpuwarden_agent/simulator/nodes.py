@@ -9,9 +9,9 @@ from random import Random
 from msgspec.structs import replace
 
 from gpuwarden_agent.simulator import profiles
-from gpuwarden_agent.simulator.faults import HEALTHY, Fault
+from gpuwarden_agent.simulator.faults import HEALTHY, SimulatedFault
 from gpuwarden_agent.simulator.hardware import MIG_MEMORY_MIB, PRODUCT_LABEL, Model
-from gpuwarden_agent.simulator.jobs import Job, made_up_uuid
+from gpuwarden_agent.simulator.jobs import SimulatedJob, made_up_uuid
 from gpuwarden_schemas import (
     GpuSample,
     Holder,
@@ -33,10 +33,10 @@ _OUTAGE_MINUTES, _OUTAGE_EVERY_MINUTES = 55, 60
 
 
 @dataclass(slots=True)
-class Pod:
+class SimulatedPod:
     """One replica of a job, on some of its node's devices. Only the first `working` do any work."""
 
-    job: Job
+    job: SimulatedJob
     devices: Sequence[int]
     replica: int = 0
     working: int | None = None
@@ -45,7 +45,7 @@ class Pod:
 
 
 @dataclass(slots=True)
-class Node:
+class SimulatedNode:
     """With `mig`, each GPU has those instances, and devices are numbered through all of them.
 
     A node with `life_minutes` is replaced that often by one with a new name and new GPUs.
@@ -54,8 +54,8 @@ class Node:
     name: str
     model: Model
     gpus: int
-    pods: list[Pod] = field(default_factory=list)
-    faults: list[Fault] = field(default_factory=list)
+    pods: list[SimulatedPod] = field(default_factory=list)
+    faults: list[SimulatedFault] = field(default_factory=list)
     mig: tuple[str, ...] = ()
     time_slices: int = 1
     drain_blockers: tuple[str, ...] = ()
@@ -127,7 +127,7 @@ class Node:
                     p.facts.holder for p in self.pods if p.facts and device in p.devices
                 )
 
-    def _pod_facts(self, pod: Pod, run: int) -> HolderFacts:
+    def _pod_facts(self, pod: SimulatedPod, run: int) -> HolderFacts:
         return HolderFacts(
             holder=pod.job.holder(run, pod.replica),
             workload=pod.job.workload(run),

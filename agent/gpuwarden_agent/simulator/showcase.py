@@ -2,10 +2,10 @@
 
 from gpuwarden_agent.simulator import faults
 from gpuwarden_agent.simulator import profiles as p
-from gpuwarden_agent.simulator.faults import Fault
+from gpuwarden_agent.simulator.faults import SimulatedFault
 from gpuwarden_agent.simulator.hardware import A100, H100, L4, L40S, PRODUCT_LABEL, T4
-from gpuwarden_agent.simulator.jobs import Job
-from gpuwarden_agent.simulator.nodes import Node, Pod
+from gpuwarden_agent.simulator.jobs import SimulatedJob
+from gpuwarden_agent.simulator.nodes import SimulatedNode, SimulatedPod
 from gpuwarden_schemas import PendingRequest, Requirement
 
 _TEAMS = {
@@ -19,13 +19,15 @@ _TEAMS = {
 NAMESPACES = tuple(_TEAMS)
 
 
-def job(path: str, profile: p.Profile, changes: dict[float, p.Profile] | None = None) -> Job:
+def job(
+    path: str, profile: p.Profile, changes: dict[float, p.Profile] | None = None
+) -> SimulatedJob:
     """Return the job with the key `namespace/kind/name`."""
     namespace, kind, name = path.split("/")
-    return Job(kind, namespace, name, _TEAMS[namespace], profile, changes or {})
+    return SimulatedJob(kind, namespace, name, _TEAMS[namespace], profile, changes or {})
 
 
-def nodes() -> list[Node]:
+def nodes() -> list[SimulatedNode]:
     return [*_training_nodes(), *_batch_nodes(), *_serving_nodes()]
 
 
@@ -43,7 +45,7 @@ def waiting_request(now_ms: int) -> PendingRequest:
     )
 
 
-def _training_nodes() -> list[Node]:
+def _training_nodes() -> list[SimulatedNode]:
     finetune = job("research/PyTorchJob/finetune-8b", p.TENSOR_HEAVY)
     notebook = job("notebooks/Notebook/churn-study", p.MIXED, {-410: p.PARKED})
     chat = job("serving/Deployment/chat-70b", p.MEMORY_BOUND)
@@ -51,76 +53,111 @@ def _training_nodes() -> list[Node]:
     pretrain.changes = {-250: p.IO, -235: p.TENSOR_HEAVY}
     forgotten = job("staging/Deployment/chat-canary", p.TENSOR, {-150: p.PARKED})
     hung = job("vision/PyTorchJob/video-diffusion", p.TENSOR_HEAVY, {-75: p.HUNG})
-    first = [Pod(finetune, range(4)), Pod(notebook, [4]), Pod(chat, [5, 6])]
-    hot = Fault(5, -32, faults.overheat)
+    first = [
+        SimulatedPod(finetune, range(4)),
+        SimulatedPod(notebook, [4]),
+        SimulatedPod(chat, [5, 6]),
+    ]
+    hot = SimulatedFault(5, -32, faults.overheat)
     return [
-        Node("h100-01", H100, 8, first),
-        Node("h100-02", H100, 8, [Pod(pretrain, range(8))]),
-        Node("h100-03", H100, 8, [Pod(pretrain, range(8), 1)], [hot]),
-        Node("h100-04", H100, 8, [Pod(forgotten, [0, 1]), Pod(forgotten, [2, 3], 1)]),
-        Node("h100-05", H100, 8, [Pod(hung, range(4)), Pod(chat, [4], 1)]),
+        SimulatedNode("h100-01", H100, 8, first),
+        SimulatedNode("h100-02", H100, 8, [SimulatedPod(pretrain, range(8))]),
+        SimulatedNode("h100-03", H100, 8, [SimulatedPod(pretrain, range(8), 1)], [hot]),
+        SimulatedNode(
+            "h100-04",
+            H100,
+            8,
+            [SimulatedPod(forgotten, [0, 1]), SimulatedPod(forgotten, [2, 3], 1)],
+        ),
+        SimulatedNode(
+            "h100-05", H100, 8, [SimulatedPod(hung, range(4)), SimulatedPod(chat, [4], 1)]
+        ),
     ]
 
 
-def _batch_nodes() -> list[Node]:
+def _batch_nodes() -> list[SimulatedNode]:
     first = [
-        Pod(job("science/Job/ocean-model", p.FP64), range(4)),
-        Pod(job("science/Job/molecular-dynamics", p.COMPUTE_HEAVY), [4, 5]),
-        Pod(job("vision/Job/render-scenes", p.COMPUTE_ACTIVE), [6, 7]),
+        SimulatedPod(job("science/Job/ocean-model", p.FP64), range(4)),
+        SimulatedPod(job("science/Job/molecular-dynamics", p.COMPUTE_HEAVY), [4, 5]),
+        SimulatedPod(job("vision/Job/render-scenes", p.COMPUTE_ACTIVE), [6, 7]),
     ]
     second = [
-        Pod(job("vision/Job/decode-archive", p.IO), [0, 1]),
-        Pod(job("research/Job/embed-corpus", p.MEMORY_ACTIVE), [2, 3]),
-        Pod(job("research/Job/rl-rollouts", p.BUSY_LOW_SM), [4]),
-        Pod(job("vision/Job/segmenter", p.TENSOR, {-55: p.STUCK_COUNTER}), [5]),
+        SimulatedPod(job("vision/Job/decode-archive", p.IO), [0, 1]),
+        SimulatedPod(job("research/Job/embed-corpus", p.MEMORY_ACTIVE), [2, 3]),
+        SimulatedPod(job("research/Job/rl-rollouts", p.BUSY_LOW_SM), [4]),
+        SimulatedPod(job("vision/Job/segmenter", p.TENSOR, {-55: p.STUCK_COUNTER}), [5]),
     ]
-    broken = [Fault(6, -130, faults.fail_remap), Fault(7, -21, faults.time_out_firmware)]
-    third = [Pod(job("notebooks/Job/boosted-trees", p.COMPUTE_ACTIVE), range(4), working=1)]
+    broken = [
+        SimulatedFault(6, -130, faults.fail_remap),
+        SimulatedFault(7, -21, faults.time_out_firmware),
+    ]
+    third = [
+        SimulatedPod(job("notebooks/Job/boosted-trees", p.COMPUTE_ACTIVE), range(4), working=1)
+    ]
     for device, minutes in enumerate((22, 31, 38, 47), start=4):
         sweep = job(f"research/CronJob/sweep-{device - 3}", p.TENSOR)
         sweep.run_minutes = minutes
         sweep.results = ("succeeded", "failed", "succeeded", "succeeded", "failed")
         if minutes > 40:
             sweep.results = ("succeeded", "out_of_memory", "succeeded")
-        third.append(Pod(sweep, [device]))
+        third.append(SimulatedPod(sweep, [device]))
     return [
-        Node("a100-01", A100, 8, first, [Fault(2, -95, faults.replay_pcie)]),
-        Node("a100-02", A100, 8, second, broken),
-        Node("a100-03", A100, 8, third),
+        SimulatedNode("a100-01", A100, 8, first, [SimulatedFault(2, -95, faults.replay_pcie)]),
+        SimulatedNode("a100-02", A100, 8, second, broken),
+        SimulatedNode("a100-03", A100, 8, third),
     ]
 
 
-def _serving_nodes() -> list[Node]:
+def _serving_nodes() -> list[SimulatedNode]:
     speech = job("serving/Deployment/speech-to-text", p.TENSOR)
     rerank = job("serving/Deployment/reranker", p.MIXED)
     sliced = [
-        Pod(speech, [0]),
-        Pod(rerank, [1]),
-        Pod(job("notebooks/Notebook/onboarding", p.MIXED, {-200: p.PARKED}), [2]),
-        Pod(speech, [4], 1),
-        Pod(rerank, [5], 1),
-        Pod(job("notebooks/Notebook/plots", p.LOW_UTILIZATION), [6]),
+        SimulatedPod(speech, [0]),
+        SimulatedPod(rerank, [1]),
+        SimulatedPod(job("notebooks/Notebook/onboarding", p.MIXED, {-200: p.PARKED}), [2]),
+        SimulatedPod(speech, [4], 1),
+        SimulatedPod(rerank, [5], 1),
+        SimulatedPod(job("notebooks/Notebook/plots", p.LOW_UTILIZATION), [6]),
     ]
     images = job("serving/Deployment/image-search", p.TENSOR)
     whole = [
-        *(Pod(images, [n], n) for n in range(4)),
-        Pod(job("serving/Deployment/spam-filter", p.LOW_UTILIZATION), [4]),
-        Pod(job("serving/Deployment/queue-worker", p.MIXED, {-100: p.POLLING}), [5]),
+        *(SimulatedPod(images, [n], n) for n in range(4)),
+        SimulatedPod(job("serving/Deployment/spam-filter", p.LOW_UTILIZATION), [4]),
+        SimulatedPod(job("serving/Deployment/queue-worker", p.MIXED, {-100: p.POLLING}), [5]),
     ]
-    shared = [Pod(job(f"notebooks/Notebook/course-{n}", p.MIXED), [n // 3]) for n in range(6)]
+    shared = [
+        SimulatedPod(job(f"notebooks/Notebook/course-{n}", p.MIXED), [n // 3]) for n in range(6)
+    ]
     preview = job("staging/Deployment/preview-api", p.MIXED, {-300: p.PARKED})
     load_test = job("staging/StatefulSet/load-test", p.TENSOR, {-34: p.PARKED})
     preview.reapable = load_test.reapable = True
     backlog = job("vision/Job/label-backlog", p.TENSOR)
     backlog.waits_for = preview
-    whole += [Pod(preview, [6]), Pod(preview, [7], 1), Pod(backlog, [6, 7])]
+    whole += [
+        SimulatedPod(preview, [6]),
+        SimulatedPod(preview, [7], 1),
+        SimulatedPod(backlog, [6, 7]),
+    ]
     captions = job("serving/Deployment/captions", p.MIXED)
     blocker = "pod staging/debug-shell has no controller"
     return [
-        Node("a100-mig-01", A100, 2, sliced, mig=("3g.40gb", "2g.20gb", "1g.10gb", "1g.10gb")),
-        Node("l40s-01", L40S, 8, whole),
-        Node("t4-01", T4, 2, shared, time_slices=4),
-        Node("l4-01", L4, 4, [Pod(load_test, [0]), *(Pod(captions, [n], n) for n in (1, 2, 3))]),
-        Node("l4-02", L4, 2, [Pod(captions, [n], 4 + n) for n in (0, 1)], silent_from_minute=-14),
-        Node("l4-03", L4, 2, drain_blockers=(blocker,)),
+        SimulatedNode(
+            "a100-mig-01", A100, 2, sliced, mig=("3g.40gb", "2g.20gb", "1g.10gb", "1g.10gb")
+        ),
+        SimulatedNode("l40s-01", L40S, 8, whole),
+        SimulatedNode("t4-01", T4, 2, shared, time_slices=4),
+        SimulatedNode(
+            "l4-01",
+            L4,
+            4,
+            [SimulatedPod(load_test, [0]), *(SimulatedPod(captions, [n], n) for n in (1, 2, 3))],
+        ),
+        SimulatedNode(
+            "l4-02",
+            L4,
+            2,
+            [SimulatedPod(captions, [n], 4 + n) for n in (0, 1)],
+            silent_from_minute=-14,
+        ),
+        SimulatedNode("l4-03", L4, 2, drain_blockers=(blocker,)),
     ]

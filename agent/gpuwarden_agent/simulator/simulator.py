@@ -11,7 +11,7 @@ from itertools import chain
 from random import Random
 
 from gpuwarden_agent.simulator import crowd, showcase
-from gpuwarden_agent.simulator.nodes import CLUSTER, Node, NodeMessage
+from gpuwarden_agent.simulator.nodes import CLUSTER, NodeMessage, SimulatedNode
 from gpuwarden_schemas import Demand, Workload
 
 
@@ -26,7 +26,7 @@ class Simulator:
         self._now_ms = now_ms
         self._random = Random(seed)
         self._request = showcase.waiting_request(now_ms)
-        self.nodes: list[Node] = []
+        self.nodes: list[SimulatedNode] = []
         for node in chain(showcase.nodes(), crowd.nodes(self._random, churn=churn)):
             if gpus <= 0:
                 break
@@ -52,7 +52,7 @@ class Simulator:
                     pod.job.stopped = stopped
 
 
-def _cut(node: Node, gpus: int) -> Node:
+def _cut(node: SimulatedNode, gpus: int) -> SimulatedNode:
     devices = gpus * max(1, len(node.mig))
     node.gpus = gpus
     for pod in node.pods:

@@ -3,8 +3,8 @@
 import subprocess
 
 from gpuwarden_agent.slurm import records
-from gpuwarden_agent.slurm.records import Job, Node
-from gpuwarden_agent.sources.shell import Shell, ShellError
+from gpuwarden_agent.slurm.records import SlurmJob, SlurmNode
+from gpuwarden_common.shell import Shell, ShellError
 
 _TIMEOUT_SECONDS = 60
 _NO_SUCH = ("Invalid job id", " not found")
@@ -39,10 +39,10 @@ class Slurm:
     async def is_configured(self) -> bool:
         return (await self._shell.run(["sh", "-c", _IS_CONFIGURED], _TIMEOUT_SECONDS)).status == 0
 
-    async def nodes(self, *name: str) -> list[Node]:
+    async def nodes(self, *name: str) -> list[SlurmNode]:
         return list(records.parse_nodes(await self._show("node", *name)))
 
-    async def jobs(self, *id: str) -> list[Job]:
+    async def jobs(self, *id: str) -> list[SlurmJob]:
         return list(records.parse_jobs(await self._show("job", *id)))
 
     async def job_ids_on(self, node: str) -> list[str]:
@@ -56,7 +56,7 @@ class Slurm:
         ids = (path.rpartition("/job_")[2] for path in done.stdout.split())
         return [id for id in ids if id.isdecimal()]
 
-    async def ended_jobs(self, within_seconds: float) -> list[Job]:
+    async def ended_jobs(self, within_seconds: float) -> list[SlurmJob]:
         text = await self._run(
             *("sacct", "--allusers", "--allocations", "--noheader", "--parsable2"),
             f"--starttime=now-{round(within_seconds)}",

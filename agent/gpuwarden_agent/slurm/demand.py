@@ -9,9 +9,9 @@ from collections.abc import Iterable
 
 from gpuwarden_agent.slurm import gres
 from gpuwarden_agent.slurm.facts import label, resource_of
-from gpuwarden_agent.slurm.records import Job, names_in
+from gpuwarden_agent.slurm.records import SlurmJob, names_in
+from gpuwarden_common.limits import MESSAGE_BYTES_MAX
 from gpuwarden_schemas import Demand, PendingRequest, Requirement, encode
-from gpuwarden_schemas._base import MESSAGE_BYTES_MAX
 
 # The last three stand in for Resources whenever some node of the partition is out of service.
 _WAITS_FOR_RESOURCES = re.compile(
@@ -21,7 +21,7 @@ _DEMAND_BYTES_MAX = MESSAGE_BYTES_MAX * 9 // 10
 _TERMS_MAX = 64
 
 
-def demand(cluster: str, jobs: Iterable[Job], at_ms: int) -> Demand:
+def demand(cluster: str, jobs: Iterable[SlurmJob], at_ms: int) -> Demand:
     requests = sorted(filter(None, map(_request, jobs)), key=lambda request: request.since_ms)
     kept, room = [], _DEMAND_BYTES_MAX
     for request in requests:
@@ -32,7 +32,7 @@ def demand(cluster: str, jobs: Iterable[Job], at_ms: int) -> Demand:
     return Demand(cluster=cluster, at_ms=at_ms, requests=tuple(kept), omitted=omitted)
 
 
-def _request(job: Job) -> PendingRequest | None:
+def _request(job: SlurmJob) -> PendingRequest | None:
     if job["JobState"] != "PENDING" or not _WAITS_FOR_RESOURCES.match(job["Reason"]):
         return None
     since_ms = job.time_ms("EligibleTime") or job.time_ms("SubmitTime")
@@ -50,7 +50,7 @@ def _request(job: Job) -> PendingRequest | None:
     )
 
 
-def _shape(job: Job) -> tuple[gres.Gres, int, int] | None:
+def _shape(job: SlurmJob) -> tuple[gres.Gres, int, int] | None:
     """Return the kind of GPU, how many on each node, and on how many nodes."""
     least, _, most = job["NumNodes"].partition("-")
     nodes = _positive(least)
@@ -70,7 +70,7 @@ def _shape(job: Job) -> tuple[gres.Gres, int, int] | None:
     return max(named, key=lambda entry: bool(entry.type)), max([1, *counts]), nodes
 
 
-def _terms(job: Job, wanted: gres.Gres, nodes: int) -> tuple[tuple[Requirement, ...], ...]:
+def _terms(job: SlurmJob, wanted: gres.Gres, nodes: int) -> tuple[tuple[Requirement, ...], ...]:
     always = [_has("gres", wanted.type.lower())] if wanted.type else []
     # A list shorter than the job names only some of its nodes.
     if len(required := names_in(job["ReqNodeList"])) >= nodes:

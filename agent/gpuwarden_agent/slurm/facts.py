@@ -7,9 +7,9 @@ from typing import Final
 
 from gpuwarden_agent.formats.samples import bounded
 from gpuwarden_agent.slurm import gres
-from gpuwarden_agent.slurm.records import Job, Node, names_in
+from gpuwarden_agent.slurm.records import SlurmJob, SlurmNode, names_in
+from gpuwarden_common.kubernetes.pods import GPU_RESOURCE, MIG_PREFIX
 from gpuwarden_schemas import HolderFacts, JobOutcome, NodeFacts
-from gpuwarden_schemas._internal.pods import GPU_RESOURCE, MIG_PREFIX
 from gpuwarden_schemas.facts import JobResult
 
 _CORDONING: Final = frozenset(
@@ -44,7 +44,9 @@ def label(kind: str, name: str) -> str:
     return bounded(f"{kind}/{name}")
 
 
-def node_facts(cluster: str, node: Node, jobs: Iterable[Job], price: float | None) -> NodeFacts:
+def node_facts(
+    cluster: str, node: SlurmNode, jobs: Iterable[SlurmJob], price: float | None
+) -> NodeFacts:
     """Return the facts with `at_ms` at 0, so that they can be compared with the last."""
     allocatable = _resources(node.gres)
     keys = [
@@ -77,7 +79,7 @@ def node_facts(cluster: str, node: Node, jobs: Iterable[Job], price: float | Non
     )
 
 
-def outcomes(cluster: str, job: Job) -> Iterator[JobOutcome]:
+def outcomes(cluster: str, job: SlurmJob) -> Iterator[JobOutcome]:
     """Yield one for each node of a GPU job that has ended."""
     result, ended_at_ms = _RESULTS.get(job["JobState"]), job.time_ms("EndTime")
     if result and ended_at_ms and job.uses_gpus:

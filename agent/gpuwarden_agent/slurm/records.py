@@ -27,7 +27,7 @@ _YEAR_2100_SECONDS = 4_102_444_800
 
 
 @dataclass(frozen=True)
-class Job:
+class SlurmJob:
     """`allocations` pairs a list of nodes with the GRES that the job has on each of them."""
 
     fields: Mapping[str, str]
@@ -82,7 +82,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Node:
+class SlurmNode:
     name: str
     states: frozenset[str]
     gres: str
@@ -96,23 +96,23 @@ class Node:
         return sum(entry.amount for entry in gres.gpus(self.gres))
 
 
-def parse_jobs(text: str) -> Iterator[Job]:
+def parse_jobs(text: str) -> Iterator[SlurmJob]:
     for record in _JOB_START.split(text)[1:]:
         head, _, body = record.partition("\n")
         ids, _, name = head.partition(" JobName=")
         fields = _fields(body) | _fields(ids) | {"JobName": name}
         # Everything that a user writes, but for the name, comes after MinCPUsNode.
         details = body.partition("\n   NumNodes=")[2].partition("\n   MinCPUsNode=")[0]
-        yield Job(fields, tuple(_ALLOCATION.findall(details)))
+        yield SlurmJob(fields, tuple(_ALLOCATION.findall(details)))
 
 
-def parse_accounting(text: str) -> Iterator[Job]:
+def parse_accounting(text: str) -> Iterator[SlurmJob]:
     """Read `sacct --parsable2` with SACCT_FIELDS. The name is last, because it may hold a `|`."""
     for line in text.split("\n"):
         cells = line.split("|", SACCT_FIELDS.count(","))
         if len(cells) > SACCT_FIELDS.count(",") and cells[0].isdecimal():
             id, spelled, state, end, user, account, nodes, tres, name = cells
-            yield Job(
+            yield SlurmJob(
                 {
                     "JobId": id,
                     "ArrayJobId": re.split(r"[_+]", spelled)[0],
@@ -127,10 +127,10 @@ def parse_accounting(text: str) -> Iterator[Job]:
             )
 
 
-def parse_nodes(text: str) -> Iterator[Node]:
+def parse_nodes(text: str) -> Iterator[SlurmNode]:
     for record in _NODE_START.split(text)[1:]:
         fields = {key: value for key, value in _fields(record).items() if value not in _NOTHING}
-        yield Node(
+        yield SlurmNode(
             name=bounded(fields.get("NodeName", "None")),
             # Older versions mark flags with a sign, as in `IDLE*` and `IDLE~`.
             states=frozenset(re.findall(r"[A-Z_]+|[^A-Z_+]", fields.get("State", ""))),

@@ -12,17 +12,17 @@ from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
-from gpuwarden_agent.cluster.settings import ClusterAgentSettings
+from gpuwarden_agent.kubernetes.settings import ClusterAgentSettings
 from gpuwarden_agent.prices.file import PriceFile
 from gpuwarden_agent.prices.settings import PriceSettings
 from gpuwarden_agent.slurm.client import Slurm
 from gpuwarden_agent.slurm.demand import demand
 from gpuwarden_agent.slurm.facts import node_facts, outcomes
-from gpuwarden_agent.slurm.records import Job, Node
-from gpuwarden_agent.sources.shell import LocalShell, ShellError
-from gpuwarden_agent.trouble import Trouble
+from gpuwarden_agent.slurm.records import SlurmJob, SlurmNode
+from gpuwarden_common.clock import now_ms
+from gpuwarden_common.problem_log import ProblemLog
+from gpuwarden_common.shell import LocalShell, ShellError
 from gpuwarden_schemas import Demand, Holder, JobOutcome, NodeFacts
-from gpuwarden_schemas._internal.clock import now_ms
 
 log = logging.getLogger(__name__)
 
@@ -51,8 +51,8 @@ class SlurmWatcher:
         self._accounting_seconds = min(_ACCOUNTING_SECONDS, settings.repeat_seconds)
         self._shell = LocalShell()
         self._slurm = Slurm(self._shell)
-        self._controller = Trouble(log, over="Slurm answers again")
-        self._accounting = Trouble(log, over="sacct answers again")
+        self._controller = ProblemLog(log, over="Slurm answers again")
+        self._accounting = ProblemLog(log, over="sacct answers again")
         self._polled = False
         self._facts: dict[str, tuple[NodeFacts, float]] = {}
         self._holders: dict[str, Holder] = {}
@@ -104,7 +104,7 @@ class SlurmWatcher:
                 self._accounting.clear()
             await asyncio.sleep(self._accounting_seconds)
 
-    def _send_facts(self, nodes: list[Node], jobs: list[Job]) -> None:
+    def _send_facts(self, nodes: list[SlurmNode], jobs: list[SlurmJob]) -> None:
         jobs_by_node = defaultdict(list)
         for job in jobs:
             for name in job.gres_by_node:
@@ -133,7 +133,7 @@ class SlurmWatcher:
                 )
             )
 
-    def _send_outcomes(self, jobs: Iterable[Job]) -> None:
+    def _send_outcomes(self, jobs: Iterable[SlurmJob]) -> None:
         now = time.monotonic()
         for job in jobs:
             ended = [each for each in outcomes(self._cluster, job) if each.node in self._facts]

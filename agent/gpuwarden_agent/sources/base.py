@@ -7,10 +7,6 @@ from typing import Protocol
 from gpuwarden_schemas import GpuSample
 
 
-class SourceUnavailable(Exception):
-    """The source cannot read now. The message names the cause and the remedy."""
-
-
 @dataclass(frozen=True)
 class GpuProcess:
     """A process with a context on a GPU, or on its MIG instance."""
@@ -21,7 +17,7 @@ class GpuProcess:
 
 
 @dataclass
-class Reading:
+class NodeReading:
     """One look at a node's GPUs, with the clues that holder sources need.
 
     `processes` is None where the source cannot list them. `minors` gives each UUID's number in
@@ -45,7 +41,7 @@ class Source(Protocol):
 
     name: str
 
-    async def read(self) -> Reading:
+    async def read(self) -> NodeReading:
         """Return a new reading, or raise SourceUnavailable.
 
         Every source has a time limit. After its first read, the one from `open_source` keeps

@@ -5,7 +5,8 @@ import logging
 import time
 from typing import Final
 
-from gpuwarden_agent.sources.base import Reading, Source, SourceUnavailable
+from gpuwarden_agent.sources.base import NodeReading, Source
+from gpuwarden_common.errors import SourceUnavailable
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +27,8 @@ class Candidate:
         self.works: bool | None = None
         self.reason = "It has not answered yet."
         self.task: asyncio.Task[None] | None = None
-        self.reading: Reading | None = None
-        self.replaced: list[Reading] = []
+        self.reading: NodeReading | None = None
+        self.replaced: list[NodeReading] = []
         self.rounds_to_skip = 0
         self._source = source
         self._interval_seconds = interval_seconds
@@ -49,7 +50,7 @@ class Candidate:
         if not self.reading_now:
             self.task = asyncio.create_task(self._read())
 
-    def take(self) -> Reading | None:
+    def take(self) -> NodeReading | None:
         """Return the latest reading, once, unless it is too old to pass for the present."""
         if time.monotonic() - self._read_at > max(1.5 * self._interval_seconds, 1):
             self._put(None)
@@ -83,7 +84,7 @@ class Candidate:
             if self.name in _CACHING:
                 self._follow_energy(reading)
 
-    def _put(self, reading: Reading | None) -> None:
+    def _put(self, reading: NodeReading | None) -> None:
         if self.reading:
             self.replaced.append(self.reading)
         self.reading = reading
@@ -93,7 +94,7 @@ class Candidate:
         self.rounds_to_skip = min(2 ** min(self._failures, 8) - 1, _RETRY_ROUNDS_MAX - 1)
         self._failures += 1
 
-    def _follow_energy(self, reading: Reading) -> None:
+    def _follow_energy(self, reading: NodeReading) -> None:
         earlier, self._energy = self._energy, {}
         for gpu in reading.gpus:
             if (energy := gpu.energy_millijoules) is not None:

@@ -6,12 +6,13 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Final
 
-from gpuwarden_agent.sources.base import Reading, Source, SourceUnavailable
+from gpuwarden_agent.sources.base import NodeReading, Source
 from gpuwarden_agent.sources.candidate import Candidate
 from gpuwarden_agent.sources.continuity import Continuity
 from gpuwarden_agent.sources.merge import devices, has_readings
 from gpuwarden_agent.sources.settings import SOURCE_NAMES, SourceName, SourceSettings
-from gpuwarden_agent.sources.shell import LocalShell, Shell
+from gpuwarden_common.errors import SourceUnavailable
+from gpuwarden_common.shell import LocalShell, Shell
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ class Trial:
     """What one source gave when tried alone: a reading, or else the reason why not."""
 
     name: SourceName
-    reading: Reading | None
+    reading: NodeReading | None
     reason: str = ""
 
 
@@ -108,7 +109,7 @@ class _Chooser:
         self._first = True
         self._dropped: Counter[str] = Counter()
 
-    async def read(self) -> Reading:
+    async def read(self) -> NodeReading:
         everyone = list(self._candidates.values())
         await self._ask(everyone)
         # A slow start or login must not pass for a node without GPUs.
@@ -163,7 +164,7 @@ class _Chooser:
             self._dcgmi_useless_rounds = 0
         return self._dcgmi_useless_rounds < _USELESS_ROUNDS_MAX
 
-    def _join(self, everyone: list[Candidate]) -> Reading:
+    def _join(self, everyone: list[Candidate]) -> NodeReading:
         readings = [reading for each in everyone if (reading := each.take())]
         for candidate in everyone:
             while candidate.replaced:
@@ -177,7 +178,7 @@ class _Chooser:
         self._count_dropped(joined)
         return joined
 
-    def _count_dropped(self, reading: Reading) -> None:
+    def _count_dropped(self, reading: NodeReading) -> None:
         """Log the first of each kind, and then each time that its count gains a digit."""
         for kind, count in reading.dropped.items():
             before = self._dropped[kind]
@@ -185,7 +186,7 @@ class _Chooser:
             if not before or len(str(total)) > len(str(before)):
                 log.warning("Unusable %s dropped so far%s: %d.", kind, self._place, total)
 
-    def _judge_dcgmi(self, readings: list[Reading]) -> None:
+    def _judge_dcgmi(self, readings: list[NodeReading]) -> None:
         own = next((reading for reading in readings if reading.source == "dcgmi"), None)
         loads = [device for gpu in (own.gpus if own else ()) for device in devices(gpu)]
         if any(device.engine_ratio is not None for device in loads):
@@ -222,7 +223,7 @@ async def _wait(candidates: list[Candidate], deadline: float) -> None:
         await asyncio.wait(tasks, timeout=max(0, deadline - asyncio.get_running_loop().time()))
 
 
-def _profiled(readings: list[Reading], frozen: set[tuple[str, str]]) -> bool:
+def _profiled(readings: list[NodeReading], frozen: set[tuple[str, str]]) -> bool:
     """Tell whether some source gives live engine activity for each GPU that answers."""
     gpus = [(each.source, gpu) for each in readings for gpu in each.gpus if has_readings(gpu)]
     profiled = {

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, Final
 
 from gpuwarden_agent.sources import merge
-from gpuwarden_agent.sources.base import Reading
+from gpuwarden_agent.sources.base import NodeReading
+from gpuwarden_common.limits import GPUS_PER_NODE_MAX, INSTANCES_PER_GPU_MAX
 from gpuwarden_schemas import Counters, GpuSample, MigSample
-from gpuwarden_schemas._base import GPUS_PER_NODE_MAX, INSTANCES_PER_GPU_MAX
 
 # Longer than the exporter's 30 s lag at any usual interval.
 _CATCH_UP_READS: Final = 12
@@ -84,7 +84,7 @@ class _Xids:
 
 
 @dataclass
-class _Gpu:
+class _RememberedGpu:
     """What is remembered of one GPU."""
 
     seen_by: set[str] = field(default_factory=set)
@@ -158,18 +158,18 @@ class Continuity:
     """Turns each round's readings of one node into one reading."""
 
     def __init__(self) -> None:
-        self._gpus: dict[str, _Gpu] = {}
+        self._gpus: dict[str, _RememberedGpu] = {}
 
-    def keep_xids(self, unused: Reading) -> None:
+    def keep_xids(self, unused: NodeReading) -> None:
         """Carry the events of a reading that a newer one has replaced into the next sample."""
         for gpu in unused.gpus:
             if gpu.xids:
                 pending = self._remembered(gpu.uuid).xids.pending
                 pending[:] = [*pending, *gpu.xids][-_XIDS_MAX:]
 
-    def join(self, readings: list[Reading], frozen: Collection[tuple[str, str]]) -> Reading:
+    def join(self, readings: list[NodeReading], frozen: Collection[tuple[str, str]]) -> NodeReading:
         """`readings` are best first. `frozen` has the source and UUID of stale values."""
-        joined = Reading("", [], lists_all_gpus=False)
+        joined = NodeReading("", [], lists_all_gpus=False)
         used: set[str] = set()
         for uuid, views in merge.gather(readings, frozen).items():
             gpu, memory = merge.combine(views, used), self._remembered(uuid)
@@ -187,14 +187,14 @@ class Continuity:
             joined.dropped.update(reading.dropped)
         return joined
 
-    def _absence_means_lost(self, readings: list[Reading], joined: Reading) -> bool:
+    def _absence_means_lost(self, readings: list[NodeReading], joined: NodeReading) -> bool:
         """A source cannot have lost a GPU that only another one ever saw."""
         whole = {reading.source for reading in readings if reading.lists_all_gpus}
         absent = self._gpus.keys() - {gpu.uuid for gpu in joined.gpus}
         return bool(whole) and all(whole & self._gpus[uuid].seen_by for uuid in absent)
 
-    def _remembered(self, uuid: str) -> _Gpu:
-        memory = self._gpus[uuid] = self._gpus.pop(uuid) if uuid in self._gpus else _Gpu()
+    def _remembered(self, uuid: str) -> _RememberedGpu:
+        memory = self._gpus[uuid] = self._gpus.pop(uuid) if uuid in self._gpus else _RememberedGpu()
         if len(self._gpus) > 2 * GPUS_PER_NODE_MAX:
             del self._gpus[next(iter(self._gpus))]
         return memory

@@ -12,10 +12,11 @@ from typing import Final
 from gpuwarden_agent.formats.dmon import parse_row, row_entity
 from gpuwarden_agent.formats.fields import BY_ID, PROFILING_IDS, Dropped, Readings
 from gpuwarden_agent.formats.samples import gpu_sample, mig_sample
-from gpuwarden_agent.sources.base import Reading, SourceUnavailable
-from gpuwarden_agent.sources.shell import Child, Shell, ShellError
+from gpuwarden_agent.sources.base import NodeReading
+from gpuwarden_common.errors import SourceUnavailable
+from gpuwarden_common.limits import GPUS_PER_NODE_MAX
+from gpuwarden_common.shell import Child, Shell, ShellError
 from gpuwarden_schemas import GpuSample
-from gpuwarden_schemas._base import GPUS_PER_NODE_MAX
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +53,7 @@ _INSTANCE: Final = re.compile(r"\| *-> I \d+/(\d+) *\|.*\(EntityID: (\d+)\)")
 
 
 @dataclass
-class _Gpu:
+class _DcgmGpu:
     """`id` is DCGM's, and `instances` gives DCGM's id for each of NVML's instance ids."""
 
     id: int
@@ -149,14 +150,14 @@ class DcgmiSource:
         self._shell = shell
         # At the interval itself, dmon's drift would now and then leave a sample with no row.
         self._period_seconds = max(interval_seconds / 2, 0.1)
-        self._gpus: list[_Gpu] = []
+        self._gpus: list[_DcgmGpu] = []
         self._knows_instances = False
         self._reads_until_discovery = 0
         self._plan = 0
         self._command: list[str] = []
         self._monitor: _Monitor | None = None
 
-    async def read(self) -> Reading:
+    async def read(self) -> NodeReading:
         try:
             if self._monitor and self._monitor.ending.done():
                 await self.close()
@@ -169,7 +170,7 @@ class DcgmiSource:
             raise
         if not any(rows.values()):
             raise SourceUnavailable(f"dcgmi dmon prints no readable value. {_REMEDY}")
-        return Reading(
+        return NodeReading(
             self.name,
             [_sample(gpu, rows) for gpu in self._gpus],
             lists_all_gpus=True,
@@ -189,7 +190,7 @@ class DcgmiSource:
         if done.status:
             raise SourceUnavailable(f"dcgmi failed: {done.complaint}. {_REMEDY}")
         found = _GPU.findall(done.stdout)[:GPUS_PER_NODE_MAX]
-        gpus = [_Gpu(int(id), model, uuid) for id, model, uuid in found]
+        gpus = [_DcgmGpu(int(id), model, uuid) for id, model, uuid in found]
         if not gpus:
             raise SourceUnavailable("dcgmi finds no GPU. Check `dcgmi discovery -l` on the node.")
         done = await self._shell.run(["dcgmi", "discovery", "-c"], _TIMEOUT_SECONDS)
@@ -238,7 +239,7 @@ class DcgmiSource:
         return _Monitor(child, fields, entities)
 
 
-def _add_instances(gpus: list[_Gpu], hierarchy: str) -> None:
+def _add_instances(gpus: list[_DcgmGpu], hierarchy: str) -> None:
     by_id = {gpu.id: gpu for gpu in gpus}
     parent = None
     for line in hierarchy.splitlines():
@@ -256,7 +257,7 @@ def _combine(rows: list[Readings]) -> Readings:
     return latest
 
 
-def _sample(gpu: _Gpu, rows: dict[Entity, Readings]) -> GpuSample:
+def _sample(gpu: _DcgmGpu, rows: dict[Entity, Readings]) -> GpuSample:
     instances = [mig_sample(id, rows["GPU-I", gpu.instances[id]]) for id in sorted(gpu.instances)]
     return gpu_sample(
         gpu.uuid, rows["GPU", gpu.id], index=gpu.id, model=gpu.model, instances=instances

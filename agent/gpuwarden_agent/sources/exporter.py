@@ -7,7 +7,8 @@ import aiohttp
 
 from gpuwarden_agent.formats.exporter import LineParser, read_page
 from gpuwarden_agent.formats.fields import Dropped
-from gpuwarden_agent.sources.base import Reading, SourceUnavailable
+from gpuwarden_agent.sources.base import NodeReading
+from gpuwarden_common.errors import SourceUnavailable
 
 _TIMEOUT_SECONDS: Final = 5
 _PAGE_BYTES_MAX: Final = 8 << 20
@@ -26,7 +27,7 @@ class ExporterSource:
         self._session: aiohttp.ClientSession | None = None
         self._is_exporter = False
 
-    async def read(self) -> Reading:
+    async def read(self) -> NodeReading:
         text = await self._fetch()
         dropped = Dropped()
         scrape = read_page(text, self._parser, dropped)
@@ -37,7 +38,9 @@ class ExporterSource:
             dropped or (text.strip() and not self._is_exporter and "DCGM" not in text)
         ):
             raise SourceUnavailable(f"{self._place} serves no readable DCGM metrics. {_REMEDY}")
-        return Reading(self.name, gpus, lists_all_gpus=False, minors=scrape.minors, dropped=dropped)
+        return NodeReading(
+            self.name, gpus, lists_all_gpus=False, minors=scrape.minors, dropped=dropped
+        )
 
     async def close(self) -> None:
         if self._session:

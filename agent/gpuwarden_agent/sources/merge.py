@@ -5,7 +5,7 @@ from typing import Final
 
 from gpuwarden_agent.formats.exporter import UNUSED_BELOW_MIB
 from gpuwarden_agent.formats.samples import DEVICE_KEYS
-from gpuwarden_agent.sources.base import Reading
+from gpuwarden_agent.sources.base import NodeReading
 from gpuwarden_schemas import GpuSample, Load, MigSample
 
 _LOAD: Final = (*(key for key in Load.__struct_fields__ if key in DEVICE_KEYS), "process_count")
@@ -18,7 +18,7 @@ _BOARD: Final = (
     "throttle_reasons",
 )
 
-Views = list[tuple[Reading, GpuSample]]
+Views = list[tuple[NodeReading, GpuSample]]
 """One GPU as each source gave it, best first."""
 
 
@@ -43,7 +43,7 @@ def without_readings(gpu: GpuSample) -> GpuSample:
     )
 
 
-def gather(readings: list[Reading], frozen: Collection[tuple[str, str]]) -> dict[str, Views]:
+def gather(readings: list[NodeReading], frozen: Collection[tuple[str, str]]) -> dict[str, Views]:
     """Return each GPU's views. `frozen` has the source and UUID of those that stand still."""
     # DCGM goes on serving a GPU that has gone, so the newest whole list decides which there are.
     whole = [reading for reading in readings if reading.lists_all_gpus]
@@ -99,7 +99,7 @@ def combine(views: Views, used: set[str]) -> GpuSample:
     return gpu
 
 
-def knows_layout(reading: Reading, gpu: GpuSample) -> bool:
+def knows_layout(reading: NodeReading, gpu: GpuSample) -> bool:
     """GPU util exists only where MIG is off, so it too tells the layout."""
     listed = reading.lists_all_instances and (bool(gpu.instances) or has_readings(gpu))
     return listed or (not gpu.instances and gpu.gpu_util_percent is not None)
@@ -144,7 +144,7 @@ def _fill(into: Load, other: Load, keys: Sequence[str]) -> bool:
     return filled
 
 
-def _fill_holders(into: Load, other: Load, reading: Reading) -> bool:
+def _fill_holders(into: Load, other: Load, reading: NodeReading) -> bool:
     if into.holders is not None or other.holders is None:
         return False
     in_use = into.process_count or (into.memory_used_mib or 0) >= UNUSED_BELOW_MIB

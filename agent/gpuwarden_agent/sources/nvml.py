@@ -11,10 +11,11 @@ from typing import Any, Final
 
 import pynvml
 
-from gpuwarden_agent.sources.base import Reading, SourceUnavailable
-from gpuwarden_agent.sources.nvml_gpu import Look, NvmlGpu
-from gpuwarden_agent.sources.worker import Worker
-from gpuwarden_schemas._base import GPUS_PER_NODE_MAX
+from gpuwarden_agent.sources.base import NodeReading
+from gpuwarden_agent.sources.call_thread import CallThread
+from gpuwarden_agent.sources.nvml_gpu import GpuReading, NvmlGpu
+from gpuwarden_common.errors import SourceUnavailable
+from gpuwarden_common.limits import GPUS_PER_NODE_MAX
 
 log = logging.getLogger(__name__)
 
@@ -44,9 +45,9 @@ class NvmlSource:
     def __init__(self, interval_seconds: float) -> None:
         self._interval_seconds = interval_seconds
         self._patience_seconds = min(max(0.3 * interval_seconds, 2), 5)
-        self._library = Worker("nvml")
-        self._topology = Worker("nvml-topology")
-        self._workers: list[Worker] = []
+        self._library = CallThread("nvml")
+        self._topology = CallThread("nvml-topology")
+        self._workers: list[CallThread] = []
         self._gpus: list[NvmlGpu] = []
         self._opened_with: tuple[int, list[str]] | None = None
         self._events: Any = None
@@ -56,7 +57,7 @@ class NvmlSource:
         self._islands_due = 0
         self._errors: dict[int, str] = {}
 
-    async def read(self) -> Reading:
+    async def read(self) -> NodeReading:
         await self._refresh()
         looks = await asyncio.gather(*map(self._look, self._gpus, self._workers))
         self._log_changes(looks)
@@ -73,7 +74,7 @@ class NvmlSource:
         for sample in samples:
             sample.xids = tuple(self._xids.pop(sample.uuid, ()))
             sample.nvlink_island = self._islands.get(sample.uuid)
-        reading = Reading(
+        reading = NodeReading(
             self.name,
             samples,
             lists_all_gpus=len(samples) == len(looks),
@@ -118,20 +119,20 @@ class NvmlSource:
     def _resize(self, count: int) -> None:
         if count != len(self._gpus):
             self._gpus = [NvmlGpu(index, self._interval_seconds) for index in range(count)]
-        self._workers += [Worker(f"nvml-{index}") for index in range(len(self._workers), count)]
+        self._workers += [CallThread(f"nvml-{index}") for index in range(len(self._workers), count)]
 
     def _quiet(self) -> bool:
         """Shutting the library down under a call that is still inside it could crash."""
         return not any(worker.busy for worker in (self._topology, *self._workers))
 
-    async def _look(self, gpu: NvmlGpu, worker: Worker) -> Look:
+    async def _look(self, gpu: NvmlGpu, worker: CallThread) -> GpuReading:
         read = partial(gpu.read, self._events, had_xid=gpu.uuid in self._xids)
         try:
             return await worker.call(read, self._patience_seconds)
         except TimeoutError:
             return gpu.unanswered("a call to the driver hangs")
 
-    async def _refresh_islands(self, looks: list[Look]) -> None:
+    async def _refresh_islands(self, looks: list[GpuReading]) -> None:
         self._islands_due -= 1
         if self._islands_due > 0:
             return
@@ -141,7 +142,7 @@ class NvmlSource:
             find = partial(_find_islands, healthy)
             self._islands = await self._topology.call(find, self._patience_seconds)
 
-    def _log_changes(self, looks: list[Look]) -> None:
+    def _log_changes(self, looks: list[GpuReading]) -> None:
         errors = {index: look.error for index, look in enumerate(looks) if look.error}
         for index in errors.keys() | self._errors.keys():
             if index not in errors:

@@ -43,7 +43,7 @@ class _Instance:
 
 
 @dataclass
-class Look:
+class GpuReading:
     """What one GPU said. `sample` is None while its UUID is unknown, and `error` says why."""
 
     sample: GpuSample | None
@@ -74,7 +74,7 @@ class NvmlGpu:
         self._ecc: tuple[float | None, ...] = ()
         self._dropped = Dropped()
 
-    def read(self, events: Any, had_xid: bool) -> Look:
+    def read(self, events: Any, had_xid: bool) -> GpuReading:
         """Look at the GPU, and register it with the event set `events` if it is not yet."""
         self._dropped = Dropped()
         try:
@@ -83,7 +83,7 @@ class NvmlGpu:
             look = self._look(events, had_xid)
         except (_Lost, pynvml.NVMLError) as error:
             self._lost |= isinstance(error, _Lost) or error.value in _LOST
-            look = Look(None, error="the driver has lost it" if self._lost else str(error))
+            look = GpuReading(None, error="the driver has lost it" if self._lost else str(error))
         if look.answered:
             self._lost = False
             return look
@@ -91,14 +91,14 @@ class NvmlGpu:
         self._identified = False
         return self.unanswered(look.error)
 
-    def unanswered(self, error: str) -> Look:
+    def unanswered(self, error: str) -> GpuReading:
         """List the GPU and its instances without readings. This makes no library call."""
         if not self.uuid:
-            return Look(None, error=error)
+            return GpuReading(None, error=error)
         instances = [
             MigSample(id=each.id, profile=each.profile, uuid=each.uuid) for each in self._layout()
         ]
-        return Look(self._sample({}, instances, self._lost), error=error)
+        return GpuReading(self._sample({}, instances, self._lost), error=error)
 
     def release(self) -> None:
         """Let go of all that belongs to the library, which is about to shut down."""
@@ -115,14 +115,14 @@ class NvmlGpu:
         self.minor = _ask(pynvml.nvmlDeviceGetMinorNumber, handle)
         self.uuid, self.handle, self._identified, self._reads_until_slow = uuid, handle, True, 0
 
-    def _look(self, events: Any, had_xid: bool) -> Look:
+    def _look(self, events: Any, had_xid: bool) -> GpuReading:
         readings = self._query(self.handle, BOARD)
         ecc = (readings.get("ecc_corrected_volatile"), readings.get("ecc_uncorrected_volatile"))
         if self._reads_until_slow <= 0 or had_xid or ecc != self._ecc:
             self._read_slow(events)
         self._reads_until_slow -= 1
         self._ecc = ecc
-        look = Look(None, dropped=self._dropped)
+        look = GpuReading(None, dropped=self._dropped)
         if self._mig_enabled():
             instances = self._read_instances(look.processes)
             look.answered = bool(readings) or any(i.memory_total_mib for i in instances)

@@ -3,7 +3,7 @@
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
-from gpuwarden_schemas._internal.settings import Section, about
+from gpuwarden_common.settings import Section, about
 
 SourceName = Literal["nvml", "dcgm-exporter", "dcgmi", "nvidia-smi"]
 

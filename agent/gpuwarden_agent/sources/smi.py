@@ -11,10 +11,11 @@ from typing import Final
 from gpuwarden_agent.formats.fields import Dropped, Readings
 from gpuwarden_agent.formats.samples import gpu_sample, whole_number
 from gpuwarden_agent.formats.smi import COLUMNS, IDENTITY_COLUMNS, RowParser, SmiRow
-from gpuwarden_agent.sources.base import GpuProcess, Reading, SourceUnavailable
-from gpuwarden_agent.sources.shell import CommandTimedOut, Completed, Shell, ShellError
+from gpuwarden_agent.sources.base import GpuProcess, NodeReading
 from gpuwarden_agent.sources.smi_details import Details, MigNames, parse_listing, parse_report
-from gpuwarden_schemas._base import GPUS_PER_NODE_MAX
+from gpuwarden_common.errors import SourceUnavailable
+from gpuwarden_common.limits import GPUS_PER_NODE_MAX
+from gpuwarden_common.shell import CommandTimedOut, Completed, Shell, ShellError
 
 _CSV: Final = "--format=csv,noheader,nounits"
 _TIMEOUT_SECONDS_MIN: Final = 4
@@ -33,7 +34,7 @@ _LOST: Final = re.compile(
 
 
 @dataclass
-class _Answer:
+class _QueryResult:
     """The rows of one query, by UUID. `complete` is whether it ended well and all could be read."""
 
     rows: dict[str, SmiRow] = field(default_factory=dict)
@@ -53,7 +54,7 @@ class SmiSource:
         self._columns: list[str] = []
         self._timeout_seconds: float = _TIMEOUT_SECONDS_MAX
         self._known: dict[str, SmiRow] = {}
-        self._suspects: dict[str, asyncio.Task[_Answer]] = {}
+        self._suspects: dict[str, asyncio.Task[_QueryResult]] = {}
         self._lost: set[str] = set()
         self._details: dict[str, Details] = {}
         self._tried: set[str] = set()
@@ -62,7 +63,7 @@ class SmiSource:
         self._reads = 0
         self._dropped = Dropped()
 
-    async def read(self) -> Reading:
+    async def read(self) -> NodeReading:
         self._dropped = Dropped()
         if not self._columns:
             self._columns = await self._supported_columns()
@@ -77,7 +78,7 @@ class SmiSource:
                 self._list_processes(only), self._describe(rows, only), self._read_remapped(only)
             )
         self._reads += 1
-        reading = Reading(
+        reading = NodeReading(
             self.name,
             [],
             # An SSH login can land in a Slurm job's cgroup, and see only that job's GPUs.
@@ -97,7 +98,7 @@ class SmiSource:
 
     def _add_gpu(
         self,
-        reading: Reading,
+        reading: NodeReading,
         uuid: str,
         row: SmiRow | None,
         details: Details | None,
@@ -128,13 +129,15 @@ class SmiSource:
         names = (name if name in offered else _OLDER_NAMES.get(name, "") for name in wanted)
         return [name for name in names if name in offered]
 
-    async def _ask_healthy(self) -> _Answer:
+    async def _ask_healthy(self) -> _QueryResult:
         self._review_suspects()
         healthy = [uuid for uuid in self._known if uuid not in self._suspects]
         if not self._suspects:
             answer = await self._ask([])
         else:
-            answer = await self._ask(healthy) if healthy else _Answer(complaint="no GPU answers")
+            answer = (
+                await self._ask(healthy) if healthy else _QueryResult(complaint="no GPU answers")
+            )
             answer.complete = False
         self._lost = (self._lost | answer.lost) - answer.rows.keys()
         missing = [uuid for uuid in healthy if uuid not in answer.rows]
@@ -153,7 +156,7 @@ class SmiSource:
         for uuid, task in list(self._suspects.items()):
             if not task.done():
                 continue
-            answer = _Answer() if isinstance(task.exception(), ShellError) else task.result()
+            answer = _QueryResult() if isinstance(task.exception(), ShellError) else task.result()
             if answer.hung or uuid in answer.lost:
                 self._lost |= answer.lost
                 self._suspects[uuid] = asyncio.create_task(self._ask([uuid]))
@@ -163,7 +166,7 @@ class SmiSource:
                 rows |= answer.rows
         return rows
 
-    async def _ask(self, only: Sequence[str]) -> _Answer:
+    async def _ask(self, only: Sequence[str]) -> _QueryResult:
         started, parser = time.monotonic(), RowParser(self._columns)
         try:
             done = await self._run([f"--query-gpu={','.join(self._columns)}", _CSV], only)
@@ -172,11 +175,11 @@ class SmiSource:
                 raise
             if not only:  # It may be slow, not hung.
                 self._set_timeout(self._timeout_seconds * 1.25)
-            return _Answer(hung=True, complaint=str(error).partition(". ")[0])
+            return _QueryResult(hung=True, complaint=str(error).partition(". ")[0])
         if done.status == _BAD_ARGUMENT and not only:
             self._columns = []
             raise _failure(done.complaint)
-        answer = _Answer(complete=done.status in _USABLE_STATUSES, complaint=done.complaint)
+        answer = _QueryResult(complete=done.status in _USABLE_STATUSES, complaint=done.complaint)
         by_bus = {_bus(row.bus_id): uuid for uuid, row in self._known.items() if row.bus_id}
         for bus in _LOST.findall(done.stdout + done.stderr):
             answer.complete = False
@@ -197,7 +200,7 @@ class SmiSource:
     def _set_timeout(self, seconds: float) -> None:
         self._timeout_seconds = round(min(max(seconds, _TIMEOUT_SECONDS_MIN), _TIMEOUT_SECONDS_MAX))
 
-    def _parse(self, text: str, parser: RowParser, answer: _Answer) -> list[SmiRow]:
+    def _parse(self, text: str, parser: RowParser, answer: _QueryResult) -> list[SmiRow]:
         rows = []
         for line in text.splitlines():
             if "," in line:  # The rest are warnings, such as that of a corrupt infoROM.
@@ -239,7 +242,7 @@ class SmiSource:
         if _REMAPPED_ROWS[1] not in self._columns and self._reads % _SLOW_EVERY_READS == 0:
             query = f"--query-remapped-rows={','.join(_REMAPPED_ROWS)}"
             text = await self._try([query, _CSV], only) or ""
-            rows = self._parse(text, RowParser(_REMAPPED_ROWS), _Answer())
+            rows = self._parse(text, RowParser(_REMAPPED_ROWS), _QueryResult())
             self._remapped = {row.uuid: row.readings for row in rows}
 
     async def _try(self, arguments: list[str], only: Sequence[str]) -> str | None:

@@ -7,8 +7,8 @@ from xml.etree import ElementTree
 from gpuwarden_agent.formats.fields import BY_KEY, Dropped, Readings
 from gpuwarden_agent.formats.samples import bounded, mig_sample, whole_number
 from gpuwarden_agent.sources.base import GpuProcess
+from gpuwarden_common.limits import INSTANCES_PER_GPU_MAX
 from gpuwarden_schemas import MigSample
-from gpuwarden_schemas._base import INSTANCES_PER_GPU_MAX
 
 MigNames = dict[tuple[str, int], tuple[str, str]]
 """The profile and UUID of each MIG device, by its GPU's UUID and its own index."""

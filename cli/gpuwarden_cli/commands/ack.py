@@ -7,13 +7,13 @@ from typing import Annotated
 
 from typer import Argument
 
-from gpuwarden_cli.client import Client
-from gpuwarden_cli.fleet_text import gpu_name
-from gpuwarden_cli.options import Config, Json, Server
-from gpuwarden_cli.settings_loader import load_settings
-from gpuwarden_cli.terminal import print_json, say
-from gpuwarden_schemas._internal.errors import UserError
-from gpuwarden_sinks.api.answers import AckRequest, AckResult, Selection, SickGpu
+from gpuwarden_cli.client.server import Client
+from gpuwarden_cli.config.loader import load_settings
+from gpuwarden_cli.config.options import Config, Json, Server
+from gpuwarden_cli.output.fleet import gpu_name
+from gpuwarden_cli.output.terminal import print_json, say
+from gpuwarden_common.errors import UserError
+from gpuwarden_sinks.api.models import AckRequest, AckResult, Selection, SickGpu
 
 _PATIENCE_SECONDS = 20
 

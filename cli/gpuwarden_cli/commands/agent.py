@@ -2,9 +2,9 @@
 
 import asyncio
 
-from gpuwarden_cli.options import AGENT_ADDRESS, Config, Kafka, Listen, Nodes, SshUser
-from gpuwarden_cli.settings import Settings
-from gpuwarden_cli.settings_loader import load_settings
+from gpuwarden_cli.config.loader import load_settings
+from gpuwarden_cli.config.options import AGENT_ADDRESS, Config, Kafka, Listen, Nodes, SshUser
+from gpuwarden_cli.config.settings import Settings
 
 
 def command(
@@ -15,16 +15,16 @@ def command(
     ssh_user: SshUser = None,
 ) -> None:
     """Sample this node's GPUs, or other nodes' over SSH, and publish to Kafka."""
-    from gpuwarden_cli.daemon import run_daemon
+    from gpuwarden_cli.daemons.runtime import run_daemon
 
     settings = load_settings(config, kafka=kafka).over_ssh(nodes, ssh_user)
     run_daemon(settings, _work(settings, listen))
 
 
 async def _work(settings: Settings, listen: str) -> None:
+    from gpuwarden_agent.kafka.publisher import Publisher
     from gpuwarden_agent.node.agent import NodeAgent, shells
-    from gpuwarden_agent.publisher import Publisher
-    from gpuwarden_cli.daemon import new_registry, serving
+    from gpuwarden_cli.daemons.runtime import new_registry, serving
 
     registry = new_registry()
     buffer_bytes = int(settings.agent.buffer_mib * 2**20) * len(shells(settings.agent))

@@ -2,26 +2,26 @@
 
 import asyncio
 
-from gpuwarden_cli.options import CLUSTER_AGENT_ADDRESS, Config, Kafka, Listen
-from gpuwarden_cli.settings import Settings
-from gpuwarden_cli.settings_loader import load_settings
-from gpuwarden_schemas._internal.errors import UserError
+from gpuwarden_cli.config.loader import load_settings
+from gpuwarden_cli.config.options import CLUSTER_AGENT_ADDRESS, Config, Kafka, Listen
+from gpuwarden_cli.config.settings import Settings
+from gpuwarden_common.errors import UserError
 
 
 def command(
     config: Config = None, kafka: Kafka = None, listen: Listen = CLUSTER_AGENT_ADDRESS
 ) -> None:
     """Publish what Kubernetes or Slurm knows: owners, prices, waiting requests and outcomes."""
-    from gpuwarden_cli.daemon import run_daemon
+    from gpuwarden_cli.daemons.runtime import run_daemon
 
     settings = load_settings(config, kafka=kafka)
     run_daemon(settings, _work(settings, listen))
 
 
 async def _work(settings: Settings, listen: str) -> None:
-    from gpuwarden_agent.publisher import Publisher
-    from gpuwarden_cli.daemon import new_registry, serving
-    from gpuwarden_cli.schedulers import scheduler_watcher
+    from gpuwarden_agent.kafka.publisher import Publisher
+    from gpuwarden_cli.daemons.runtime import new_registry, serving
+    from gpuwarden_cli.daemons.schedulers import scheduler_watcher
 
     registry = new_registry()
     publisher = Publisher(settings.kafka, registry)

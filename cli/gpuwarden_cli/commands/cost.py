@@ -4,15 +4,15 @@ from typing import Annotated
 
 from typer import Option
 
-from gpuwarden_cli.history_client import HistoryClient, hours_of, until_ms
-from gpuwarden_cli.history_text import JSON_ROWS, Until, length, say_empty, utc_minute
-from gpuwarden_cli.options import Config, Json, Server
-from gpuwarden_cli.report.words import hours
-from gpuwarden_cli.settings_loader import load_settings
-from gpuwarden_cli.terminal import Cell, print_json, print_table, say, styled
-from gpuwarden_schemas._internal.text import cents, counted, duration
-from gpuwarden_sinks.history.answers import CostReport, CostRow, Costs, Period
-from gpuwarden_sinks.history.questions import CostBy, CostQuestion
+from gpuwarden_cli.client.history import HistoryClient, hours_of, until_ms
+from gpuwarden_cli.config.loader import load_settings
+from gpuwarden_cli.config.options import Config, Json, Server
+from gpuwarden_cli.output.history import JSON_ROWS, Until, length, say_empty, utc_minute
+from gpuwarden_cli.output.numbers import hours
+from gpuwarden_cli.output.terminal import Cell, print_json, print_table, say, styled
+from gpuwarden_common.text import cents, counted, duration
+from gpuwarden_sinks.history.models import CostReport, CostRow, Costs, Period
+from gpuwarden_sinks.history.requests import CostBy, CostRequest
 
 _ROWS = 25
 
@@ -28,7 +28,7 @@ def command(
     config: Config = None,
 ) -> None:
     """Show spend, waste and verified savings, beside the period before."""
-    question = CostQuestion(
+    question = CostRequest(
         by=by,
         hours=hours_of(days, "--days"),
         until_ms=until_ms(until),

@@ -11,12 +11,12 @@ from typing import Annotated
 from msgspec.structs import replace
 from typer import Option
 
-from gpuwarden_cli.options import SERVER_ADDRESS, Config, Listen
-from gpuwarden_cli.settings import Settings
-from gpuwarden_cli.settings_loader import load_settings
-from gpuwarden_cli.terminal import say
-from gpuwarden_schemas._internal.errors import UserError
-from gpuwarden_schemas._internal.text import counted
+from gpuwarden_cli.config.loader import load_settings
+from gpuwarden_cli.config.options import SERVER_ADDRESS, Config, Listen
+from gpuwarden_cli.config.settings import Settings
+from gpuwarden_cli.output.terminal import say
+from gpuwarden_common.errors import UserError
+from gpuwarden_common.text import counted
 
 _TRY_THESE = ("status", "explain churn-study", "cost --by team", "insights", "fragmentation")
 _TREATED_AS_REAL = (
@@ -41,7 +41,7 @@ def command(
     config: Config = None,
 ) -> None:
     """Try gpuwarden on a simulated fleet. It needs no GPU, and no settings."""
-    from gpuwarden_cli.daemon import run_daemon
+    from gpuwarden_cli.daemons.runtime import run_daemon
 
     if as_json and kafka is not None:
         raise UserError("With --kafka the demo only publishes, and has no report. Drop one flag.")
@@ -59,15 +59,15 @@ def command(
 
 
 async def _report(gpus: int, seed: int, folder: Path) -> None:
-    from gpuwarden_cli.demo import Demo
+    from gpuwarden_cli.daemons.demo import Demo
 
     await Demo(gpus, seed, folder).report_past(as_json=True)
 
 
 async def _serve(settings: Settings, gpus: int, seed: int, folder: Path, listen: str) -> None:
-    from gpuwarden_cli.client import server_urls
-    from gpuwarden_cli.demo import Demo
-    from gpuwarden_cli.tokens import server_token
+    from gpuwarden_cli.client.server import server_urls
+    from gpuwarden_cli.daemons.demo import Demo
+    from gpuwarden_cli.daemons.tokens import server_token
 
     # The token is the user's own, in the usual place, so that `ack` and `reclaim undo` find it.
     demo = Demo(gpus, seed, folder, server_token(settings))
@@ -83,11 +83,11 @@ async def _serve(settings: Settings, gpus: int, seed: int, folder: Path, listen:
 
 
 async def _publish(settings: Settings, gpus: int, seed: int, listen: str) -> None:
-    from gpuwarden_agent.publisher import Publisher
+    from gpuwarden_agent.kafka.publisher import Publisher
     from gpuwarden_agent.simulator.simulator import Simulator
-    from gpuwarden_cli.backfill import backfilling
-    from gpuwarden_cli.daemon import new_registry, serving
-    from gpuwarden_cli.demo import clock_ms, live_steps, past_steps
+    from gpuwarden_cli.daemons.demo import clock_ms, live_steps, past_steps
+    from gpuwarden_cli.daemons.runtime import new_registry, serving
+    from gpuwarden_cli.replay.backfill import backfilling
 
     registry, now_ms = new_registry(), clock_ms()
     simulator = Simulator(now_ms, gpus=gpus, seed=seed)

@@ -4,14 +4,21 @@ from typing import Annotated
 
 from typer import Option
 
-from gpuwarden_cli.history_client import HistoryClient, hours_of
-from gpuwarden_cli.history_text import JSON_ROWS, Hours, Node, heading, say_empty
-from gpuwarden_cli.options import Config, Json, Server
-from gpuwarden_cli.report.words import percent
-from gpuwarden_cli.settings_loader import load_settings
-from gpuwarden_cli.terminal import SEVERITY_STYLES, Cell, print_json, print_table, say, styled
-from gpuwarden_sinks.history.answers import DeviceDiag, Diag, GpuDiag, Utilization
-from gpuwarden_sinks.history.questions import DiagQuestion
+from gpuwarden_cli.client.history import HistoryClient, hours_of
+from gpuwarden_cli.config.loader import load_settings
+from gpuwarden_cli.config.options import Config, Json, Server
+from gpuwarden_cli.output.history import JSON_ROWS, Hours, Node, heading, say_empty
+from gpuwarden_cli.output.numbers import percent
+from gpuwarden_cli.output.terminal import (
+    SEVERITY_STYLES,
+    Cell,
+    print_json,
+    print_table,
+    say,
+    styled,
+)
+from gpuwarden_sinks.history.models import DeviceDiag, Diag, GpuDiag, Utilization
+from gpuwarden_sinks.history.requests import DiagRequest
 
 _ROWS = 16
 _HEALTH_STYLES = {
@@ -34,7 +41,7 @@ def command(
 ) -> None:
     """Show how well GPUs were used, how hot they ran, and their hardware counters."""
     limit = JSON_ROWS if as_json or node else _ROWS
-    question = DiagQuestion(node=node, hours=hours_of(hours, "--hours"), limit=limit)
+    question = DiagRequest(node=node, hours=hours_of(hours, "--hours"), limit=limit)
     history = HistoryClient(load_settings(config), server)
     diag = history.ask(question, Diag)
     if as_json:

@@ -7,13 +7,13 @@ from itertools import groupby
 
 import typer
 
-from gpuwarden_cli import terminal
+from gpuwarden_cli.config.loader import load_settings
+from gpuwarden_cli.config.options import Config, Json, Kafka, Nodes, SshUser
+from gpuwarden_cli.config.settings import Settings
 from gpuwarden_cli.doctor.check import Check
-from gpuwarden_cli.options import Config, Json, Kafka, Nodes, SshUser
-from gpuwarden_cli.settings import Settings
-from gpuwarden_cli.settings_loader import load_settings
-from gpuwarden_schemas._internal.errors import UserError
-from gpuwarden_schemas._internal.text import counted
+from gpuwarden_cli.output import terminal
+from gpuwarden_common.errors import UserError
+from gpuwarden_common.text import counted
 
 _STYLES = {"ok": "green", "note": "dim", "warning": "yellow", "problem": "bold red"}
 

@@ -7,19 +7,25 @@ from typing import Annotated, Final
 from msgspec import Struct
 from typer import Argument
 
-from gpuwarden_cli.client import Client
-from gpuwarden_cli.fleet_text import gpu_name, health_cell, print_caveats, print_findings, say_more
-from gpuwarden_cli.options import Config, Json, Server
-from gpuwarden_cli.settings_loader import load_settings
-from gpuwarden_cli.terminal import print_json, print_table, say
-from gpuwarden_cli.visible_devices import deciding_variable, listed_uuids, visible
+from gpuwarden_cli.client.server import Client
+from gpuwarden_cli.client.visible_devices import deciding_variable, listed_uuids, visible
+from gpuwarden_cli.config.loader import load_settings
+from gpuwarden_cli.config.options import Config, Json, Server
+from gpuwarden_cli.output.fleet import (
+    gpu_name,
+    health_cell,
+    print_caveats,
+    print_findings,
+    say_more,
+)
+from gpuwarden_cli.output.terminal import print_json, print_table, say
+from gpuwarden_common.errors import UserError
+from gpuwarden_common.text import dollars, duration, workload_label
 from gpuwarden_schemas import Workload
-from gpuwarden_schemas._internal.errors import UserError
-from gpuwarden_schemas._internal.text import dollars, duration, workload_label
-from gpuwarden_sinks.api.answers import Explanation, Findings, Selection, ServerState
 from gpuwarden_sinks.api.evidence import began_ms, percent
-from gpuwarden_sinks.reclaim.answers import ROUTE as RECLAIMS_ROUTE
-from gpuwarden_sinks.reclaim.answers import Reclaimability
+from gpuwarden_sinks.api.models import Explanation, Findings, Selection, ServerState
+from gpuwarden_sinks.reclaim.models import ROUTE as RECLAIMS_ROUTE
+from gpuwarden_sinks.reclaim.models import Reclaimability
 
 _CASES_MAX: Final = 8
 
@@ -30,7 +36,7 @@ class _Reclaiming(Struct):
     answer: Reclaimability
 
 
-class _Answer(Struct):
+class _ExplainOutput(Struct):
     """`narrowed_by` is the environment variable that chose the devices."""
 
     server: ServerState
@@ -60,7 +66,9 @@ def command(
     found = _named(client, subject) if subject else _here(client, variable)
     cases = _cases(found.devices)[:_CASES_MAX]
     reclaiming = _reclaiming(client, cases)
-    answer = _Answer(state, variable, found.devices, found.omitted, found.findings, reclaiming)
+    answer = _ExplainOutput(
+        state, variable, found.devices, found.omitted, found.findings, reclaiming
+    )
     if as_json:
         print_json(answer)
     else:
@@ -138,7 +146,7 @@ def _reclaiming(client: Client, cases: list[list[Explanation]]) -> list[_Reclaim
     ]
 
 
-def _print(answer: _Answer, cases: list[list[Explanation]]) -> None:
+def _print(answer: _ExplainOutput, cases: list[list[Explanation]]) -> None:
     print_caveats(answer.server)
     if answer.narrowed_by:
         setting = f"{answer.narrowed_by}={os.environ[answer.narrowed_by]}"
@@ -169,7 +177,7 @@ def _name(each: Explanation) -> str:
     return gpu if device.instance is None else f"{gpu} MIG {device.instance}"
 
 
-def _print_devices(answer: _Answer) -> None:
+def _print_devices(answer: _ExplainOutput) -> None:
     rows = (
         (
             _name(each),

@@ -9,14 +9,14 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from gpuwarden_cli.history_client import HistoryClient, hours_of, until_ms
-from gpuwarden_cli.history_text import Until
-from gpuwarden_cli.options import Config, Json, Server
-from gpuwarden_cli.settings_loader import load_settings
-from gpuwarden_cli.terminal import print_json, say
-from gpuwarden_schemas._internal.errors import UserError
-from gpuwarden_schemas._internal.text import counted
-from gpuwarden_sinks.history.questions import HOURS_MAX, ExportFormat, ExportQuestion, ExportTable
+from gpuwarden_cli.client.history import HistoryClient, hours_of, until_ms
+from gpuwarden_cli.config.loader import load_settings
+from gpuwarden_cli.config.options import Config, Json, Server
+from gpuwarden_cli.output.history import Until
+from gpuwarden_cli.output.terminal import print_json, say
+from gpuwarden_common.errors import UserError
+from gpuwarden_common.text import counted
+from gpuwarden_sinks.history.requests import HOURS_MAX, ExportFormat, ExportRequest, ExportTable
 
 _FORMATS: dict[str, ExportFormat] = {".csv": "csv", ".parquet": "parquet"}
 
@@ -38,7 +38,7 @@ def command(
     piped = str(file) == "-"
     if not piped and file.suffix.lower() not in _FORMATS:
         raise UserError(f"Cannot tell the format of {file}. End its name in .csv or .parquet.")
-    question = ExportQuestion(
+    question = ExportRequest(
         table=table,
         format=_FORMATS.get(file.suffix.lower(), "csv"),
         hours=HOURS_MAX if days is None else hours_of(days, "--days"),

@@ -6,20 +6,20 @@ from typing import Annotated
 
 from typer import Option
 
-from gpuwarden_cli.client import Client
-from gpuwarden_cli.options import Config, Json, Server
-from gpuwarden_cli.settings_loader import load_settings
-from gpuwarden_cli.terminal import Cell, print_json, print_table, say, styled
-from gpuwarden_schemas._internal.errors import UserError
-from gpuwarden_schemas._internal.text import counted, dollars, duration, workload_label
-from gpuwarden_sinks.fragmentation.answers import (
+from gpuwarden_cli.client.server import Client
+from gpuwarden_cli.config.loader import load_settings
+from gpuwarden_cli.config.options import Config, Json, Server
+from gpuwarden_cli.output.terminal import Cell, print_json, print_table, say, styled
+from gpuwarden_common.errors import UserError
+from gpuwarden_common.text import counted, dollars, duration, workload_label
+from gpuwarden_sinks.fragmentation.arithmetic import gaps
+from gpuwarden_sinks.fragmentation.models import (
     Fragmentation,
     ModelMeasure,
     NodeMap,
     SizeMeasure,
     Waiting,
 )
-from gpuwarden_sinks.fragmentation.arithmetic import gaps
 
 _ROWS_SHOWN = 20
 _MARKS = {"free": ".", "taken": "#", "idle": "i", "sick": "!", "closed": "x"}

@@ -5,13 +5,13 @@ from typing import Annotated
 
 from typer import Option
 
-from gpuwarden_cli.history_client import HistoryClient, hours_of
-from gpuwarden_cli.history_text import JSON_ROWS, Hours, Node, heading, say_empty
-from gpuwarden_cli.options import Config, Json, Server
-from gpuwarden_cli.settings_loader import load_settings
-from gpuwarden_cli.terminal import SEVERITY_STYLES, print_hanging, print_json, say, styled
-from gpuwarden_sinks.history.answers import Insight, Insights, Signal
-from gpuwarden_sinks.history.questions import InsightsQuestion
+from gpuwarden_cli.client.history import HistoryClient, hours_of
+from gpuwarden_cli.config.loader import load_settings
+from gpuwarden_cli.config.options import Config, Json, Server
+from gpuwarden_cli.output.history import JSON_ROWS, Hours, Node, heading, say_empty
+from gpuwarden_cli.output.terminal import SEVERITY_STYLES, print_hanging, print_json, say, styled
+from gpuwarden_sinks.history.models import Insight, Insights, Signal
+from gpuwarden_sinks.history.requests import InsightsRequest
 
 _EACH_KIND = 5
 _TITLES: dict[Signal, str] = {
@@ -37,7 +37,7 @@ def command(
 ) -> None:
     """Say in plain sentences what history shows, and what to do about it."""
     limit = JSON_ROWS if as_json or node else _EACH_KIND
-    question = InsightsQuestion(node=node, hours=hours_of(hours, "--hours"), limit=limit)
+    question = InsightsRequest(node=node, hours=hours_of(hours, "--hours"), limit=limit)
     history = HistoryClient(load_settings(config), server)
     found = history.ask(question, Insights)
     if as_json:

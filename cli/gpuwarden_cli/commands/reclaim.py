@@ -6,16 +6,16 @@ from typing import Annotated
 
 import typer
 
-from gpuwarden_cli import terminal
-from gpuwarden_cli.client import Client
-from gpuwarden_cli.options import Config, Json, Server
-from gpuwarden_cli.settings_loader import load_settings
-from gpuwarden_schemas._internal.errors import UserError
-from gpuwarden_schemas._internal.text import cents, counted, dollars, duration, moment
-from gpuwarden_sinks.reclaim.answers import (
+from gpuwarden_cli.client.server import Client
+from gpuwarden_cli.config.loader import load_settings
+from gpuwarden_cli.config.options import Config, Json, Server
+from gpuwarden_cli.output import terminal
+from gpuwarden_common.errors import UserError
+from gpuwarden_common.text import cents, counted, dollars, duration, moment
+from gpuwarden_sinks.reclaim.models import (
     ROUTE,
     SNOOZE_HOURS_MAX,
-    Entry,
+    LogEntry,
     Outcome,
     Reclaim,
     Reclaims,
@@ -124,6 +124,6 @@ def _done(reclaim: Reclaim) -> tuple[int, str]:
     return reclaim.reclaimed_at_ms or 0, text
 
 
-def _logged(entry: Entry) -> tuple[int, str]:
+def _logged(entry: LogEntry) -> tuple[int, str]:
     about = f" {entry.workload.key}" if entry.workload else ""
     return entry.at_ms, f"{entry.action}{about}: {entry.reason}"

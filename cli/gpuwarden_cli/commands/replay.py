@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from gpuwarden_cli import options
-from gpuwarden_cli.settings import Settings
-from gpuwarden_cli.settings_loader import load_settings
-from gpuwarden_schemas._internal import clock
-from gpuwarden_schemas._internal.errors import UserError
+from gpuwarden_cli.config import options
+from gpuwarden_cli.config.loader import load_settings
+from gpuwarden_cli.config.settings import Settings
+from gpuwarden_common import clock
+from gpuwarden_common.errors import UserError
 
 if TYPE_CHECKING:
-    from gpuwarden_agent.recordings.context import Context, Delivery
+    from gpuwarden_agent.recordings.context import Delivery, ReadContext
 
 _OTHER, _HINTS = "Other inputs", "What a file does not say"
 
@@ -76,8 +76,8 @@ def command(
 
     It changes nothing and alerts nobody. To try other settings on the past, add --config.
     """
-    from gpuwarden_agent.recordings.context import Context
-    from gpuwarden_cli.report import replaying
+    from gpuwarden_agent.recordings.context import ReadContext
+    from gpuwarden_cli.replay import replaying
 
     _check_range("--price", price, 0, 1e6)
     _check_range("--interval", interval, *((1, 300) if prometheus else (0.001, 86_400)))
@@ -85,7 +85,7 @@ def command(
     if kafka is not None and from_kafka is not None:
         raise UserError("--kafka publishes and --from-kafka reads. Give one of them.")
     settings = load_settings(config, kafka=from_kafka if kafka is None else kafka)
-    context = Context(
+    context = ReadContext(
         cluster=settings.cluster,
         columns=tuple(columns.removeprefix("--query-gpu=").split(",")) if columns else (),
         interval_ms=None if interval is None else round(interval * 1000),
@@ -110,7 +110,7 @@ def _read(
     from_kafka: str | None,
     span: tuple[str | None, str | None],
     settings: Settings,
-    context: "Context",
+    context: "ReadContext",
 ) -> Iterator["Delivery"]:
     inputs = bool(files) + (prometheus is not None) + (from_kafka is not None)
     if inputs > 1 or (not inputs and sys.stdin.isatty()):
@@ -132,7 +132,7 @@ def _read(
 
 
 def _times(since: str | None, until: str | None) -> tuple[int, int]:
-    from gpuwarden_agent.recordings.times import parse_moment
+    from gpuwarden_common.times import parse_moment
 
     now_ms = clock.now_ms()
     to_ms = parse_moment("--until", until, now_ms) if until else now_ms

@@ -3,12 +3,12 @@
 import asyncio
 import logging
 
-from gpuwarden_cli import options
-from gpuwarden_cli.settings import Settings
-from gpuwarden_cli.settings_loader import load_settings
+from gpuwarden_cli.config import options
+from gpuwarden_cli.config.loader import load_settings
+from gpuwarden_cli.config.settings import Settings
+from gpuwarden_common import clock
+from gpuwarden_common.errors import UserError
 from gpuwarden_schemas import Demand, Telemetry, Tick
-from gpuwarden_schemas._internal import clock
-from gpuwarden_schemas._internal.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ def command(
     ssh_user: options.SshUser = None,
 ) -> None:
     """Run agent, engine and server in one process, with no Kafka."""
-    from gpuwarden_cli.daemon import run_daemon
+    from gpuwarden_cli.daemons.runtime import run_daemon
 
     settings = load_settings(config).over_ssh(nodes, ssh_user)
     run_daemon(settings, _work(settings, listen))
@@ -28,16 +28,16 @@ def command(
 
 async def _work(settings: Settings, listen: str) -> None:
     from gpuwarden_agent.node.agent import NodeAgent
-    from gpuwarden_cli.embedded import EmbeddedEngine
-    from gpuwarden_cli.schedulers import scheduler_watcher
-    from gpuwarden_cli.wiring import Server
-    from gpuwarden_sinks.fleet import Fleet
+    from gpuwarden_cli.daemons.embedded import EmbeddedEngine
+    from gpuwarden_cli.daemons.schedulers import scheduler_watcher
+    from gpuwarden_cli.daemons.server import Server
+    from gpuwarden_sinks.fleet.view import Fleet
 
     fleet = Fleet(clock.now_ms)
     engine = EmbeddedEngine(settings, fleet)
     server = Server(settings, fleet, engine.acknowledge)
     engine.keep_usage, engine.flush_usage = server.history.add, server.history.flush
-    server.parts.append(engine)
+    server.services.append(engine)
     agent = NodeAgent(
         settings.cluster,
         settings.agent,

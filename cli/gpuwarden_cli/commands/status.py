@@ -4,13 +4,19 @@ from typing import Annotated
 
 from typer import Option
 
-from gpuwarden_cli.client import Client
-from gpuwarden_cli.fleet_text import gpu_name, health_cell, print_caveats, print_findings, say_more
-from gpuwarden_cli.options import Config, Json, Server
-from gpuwarden_cli.settings_loader import load_settings
-from gpuwarden_cli.terminal import print_json, print_table, say
-from gpuwarden_schemas._internal.text import counted, dollars, duration, workload_label
-from gpuwarden_sinks.api.answers import LIST_LENGTH_MAX, Status
+from gpuwarden_cli.client.server import Client
+from gpuwarden_cli.config.loader import load_settings
+from gpuwarden_cli.config.options import Config, Json, Server
+from gpuwarden_cli.output.fleet import (
+    gpu_name,
+    health_cell,
+    print_caveats,
+    print_findings,
+    say_more,
+)
+from gpuwarden_cli.output.terminal import print_json, print_table, say
+from gpuwarden_common.text import counted, dollars, duration, workload_label
+from gpuwarden_sinks.api.models import LIST_LENGTH_MAX, Status
 
 
 def command(

@@ -1,7 +1,7 @@
 """`gpuwarden stream`."""
 
-from gpuwarden_cli import options
-from gpuwarden_cli.settings_loader import load_settings
+from gpuwarden_cli.config import options
+from gpuwarden_cli.config.loader import load_settings
 
 
 def command(
@@ -10,7 +10,7 @@ def command(
     listen: options.Listen = options.STREAM_ADDRESS,
 ) -> None:
     """Run a stream worker, which turns telemetry into state, findings and usage."""
-    from gpuwarden_cli.daemon import new_registry, run_daemon, serving
+    from gpuwarden_cli.daemons.runtime import new_registry, run_daemon, serving
     from gpuwarden_stream.worker.worker import Worker
 
     settings = load_settings(config, kafka=kafka)

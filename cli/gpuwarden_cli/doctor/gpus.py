@@ -9,39 +9,39 @@ from gpuwarden_agent.node.agent import shells
 from gpuwarden_agent.node.sampler import Sampler
 from gpuwarden_agent.prices.file import PriceFile
 from gpuwarden_agent.prices.settings import PriceSettings
-from gpuwarden_agent.sources.base import Reading, SourceUnavailable
+from gpuwarden_agent.sources.base import NodeReading
 from gpuwarden_agent.sources.choose import Trial, try_sources
 from gpuwarden_agent.sources.settings import SourceSettings
-from gpuwarden_agent.sources.shell import Shell
+from gpuwarden_cli.config.settings import Settings
 from gpuwarden_cli.doctor.check import Check, Status
-from gpuwarden_cli.settings import Settings
+from gpuwarden_common.errors import SourceUnavailable, UserError
+from gpuwarden_common.shell import Shell
+from gpuwarden_common.text import counted, dollars
 from gpuwarden_schemas import GpuSample, NodeSample
-from gpuwarden_schemas._internal.errors import UserError
-from gpuwarden_schemas._internal.text import counted, dollars
 
 _NODES_AT_ONCE = 32
 
 
 class _Need(NamedTuple):
     reading: str
-    given: Callable[[GpuSample, Reading], bool]
+    given: Callable[[GpuSample, NodeReading], bool]
     without: str
     remedy: str
 
 
-def _load(field: str) -> Callable[[GpuSample, Reading], bool]:
+def _load(field: str) -> Callable[[GpuSample, NodeReading], bool]:
     return lambda gpu, _: all(getattr(load, field) is not None for load in gpu.instances or (gpu,))
 
 
-def _board(field: str) -> Callable[[GpuSample, Reading], bool]:
+def _board(field: str) -> Callable[[GpuSample, NodeReading], bool]:
     return lambda gpu, _: getattr(gpu, field) is not None
 
 
-def _counter(field: str) -> Callable[[GpuSample, Reading], bool]:
+def _counter(field: str) -> Callable[[GpuSample, NodeReading], bool]:
     return lambda gpu, _: gpu.counters is not None and getattr(gpu.counters, field) is not None
 
 
-def _xids(gpu: GpuSample, reading: Reading) -> bool:
+def _xids(gpu: GpuSample, reading: NodeReading) -> bool:
     return gpu.xid_gauge is not None or gpu.uuid in reading.xids_watched
 
 
@@ -126,7 +126,7 @@ def _source_check(area: str, trial: Trial) -> Check:
     return Check(area, trial.name, "ok", detail + (f" It lacks {lacking}." if lacking else ""))
 
 
-def _lacking(readings: Sequence[Reading]) -> list[_Need]:
+def _lacking(readings: Sequence[NodeReading]) -> list[_Need]:
     """Return what, for some GPU, no source gives."""
     pairs = [(gpu, reading) for reading in readings for gpu in reading.gpus if not gpu.lost]
     everyone = {gpu.uuid for gpu, _ in pairs}
@@ -137,7 +137,7 @@ def _lacking(readings: Sequence[Reading]) -> list[_Need]:
     ]
 
 
-def _reading_checks(area: str, readings: Sequence[Reading]) -> Iterator[Check]:
+def _reading_checks(area: str, readings: Sequence[NodeReading]) -> Iterator[Check]:
     for uuid in sorted({gpu.uuid for reading in readings for gpu in reading.gpus if gpu.lost}):
         yield Check(area, uuid, "problem", "The driver has lost this GPU. Reset it, or reboot.")
     lacking = _lacking(readings)

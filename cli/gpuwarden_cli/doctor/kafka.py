@@ -7,12 +7,12 @@ from contextlib import closing
 from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.errors import KafkaError
 
-from gpuwarden_agent.kafka_link import KafkaLink, KafkaTrouble, TopicRefused
+from gpuwarden_agent.kafka.connections import KafkaConnections, KafkaUnavailable, TopicRefused
+from gpuwarden_cli.config.settings import Settings
 from gpuwarden_cli.doctor.check import Check, clock_check
-from gpuwarden_cli.settings import Settings
+from gpuwarden_common.kafka import stop_consumer
+from gpuwarden_common.text import counted
 from gpuwarden_schemas import DEMAND, FINDINGS, REJECTED, STATE, TELEMETRY, USAGE, KafkaSettings
-from gpuwarden_schemas._internal.brokers import stop_consumer
-from gpuwarden_schemas._internal.text import counted
 
 _LOG_APPEND_TIME = 1
 _PATIENCE_SECONDS = 3
@@ -22,7 +22,7 @@ async def check_kafka(settings: Settings) -> list[Check]:
     kafka = settings.kafka
     partitions: dict[str, int] = {}
     checks = []
-    with closing(KafkaLink(kafka)) as link:
+    with closing(KafkaConnections(kafka)) as link:
         for topic in (TELEMETRY, DEMAND, STATE, FINDINGS, USAGE, REJECTED):
             name = topic.name(kafka.prefix)
             try:
@@ -30,7 +30,7 @@ async def check_kafka(settings: Settings) -> list[Check]:
             except TopicRefused as refusal:
                 checks.append(Check("kafka", topic.role, "warning", str(refusal)))
                 continue
-            except KafkaTrouble as trouble:
+            except KafkaUnavailable as trouble:
                 if kafka == KafkaSettings():
                     detail = "None is set or running here. Only `gpuwarden run` works without."
                     return [Check("kafka", "brokers", "note", detail)]

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from gpuwarden_agent.slurm.client import Slurm
-from gpuwarden_agent.sources.shell import LocalShell, ShellError
+from gpuwarden_cli.config.settings import Settings
 from gpuwarden_cli.doctor.check import Check
-from gpuwarden_cli.settings import Settings
-from gpuwarden_schemas._internal.live_objects import json_resource
-from gpuwarden_schemas._internal.text import counted
+from gpuwarden_common.kubernetes.live_objects import json_resource
+from gpuwarden_common.shell import LocalShell, ShellError
+from gpuwarden_common.text import counted
 from gpuwarden_sinks.reclaim.settings import LEASE_NAME
 
 if TYPE_CHECKING:

@@ -5,12 +5,12 @@ import shutil
 from collections.abc import Iterator
 
 from gpuwarden_agent.prices.karpenter import KarpenterPrices
+from gpuwarden_cli.config.settings import Settings
 from gpuwarden_cli.doctor.check import Check, Status
-from gpuwarden_cli.settings import Settings
+from gpuwarden_common.errors import UserError
+from gpuwarden_common.settings import Section
+from gpuwarden_common.text import counted
 from gpuwarden_schemas import Secret
-from gpuwarden_schemas._internal.errors import UserError
-from gpuwarden_schemas._internal.settings import Section
-from gpuwarden_schemas._internal.text import counted
 from gpuwarden_sinks.alerts.settings import is_http_url
 
 _FREE_GIB_MIN = 1

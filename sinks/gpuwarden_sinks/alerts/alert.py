@@ -15,20 +15,20 @@ from typing import Final
 
 from msgspec import Struct
 
+from gpuwarden_common.findings import SEVERITY_RANK
+from gpuwarden_common.text import counted, dollars, duration, printable, workload_label
 from gpuwarden_schemas import Finding, FindingKind, Severity
-from gpuwarden_schemas._internal.findings import SEVERITY_RANK
-from gpuwarden_schemas._internal.text import counted, dollars, duration, printable, workload_label
 from gpuwarden_sinks.alerts.grouping import (
+    Category,
     Group,
     Span,
-    Topic,
     group_subject,
     identity,
     subject_of,
     team_of,
 )
 from gpuwarden_sinks.alerts.settings import Route
-from gpuwarden_sinks.links import finding_page
+from gpuwarden_sinks.fleet.links import finding_page
 
 SUMMARY_LENGTH_MAX: Final = 1024
 _NAMES_SHOWN: Final = 3
@@ -43,7 +43,7 @@ class Alert(Struct, frozen=True, kw_only=True):
 
     key: str
     subject: str
-    topic: Topic
+    topic: Category
     severity: Severity
     summary: str
     names: dict[str, str]

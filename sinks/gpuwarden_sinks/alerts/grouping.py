@@ -9,17 +9,17 @@ from urllib.parse import quote
 
 from msgspec import Struct
 
+from gpuwarden_common.findings import SEVERITY_RANK
 from gpuwarden_schemas import Finding, FindingKind, Severity
-from gpuwarden_schemas._internal.findings import SEVERITY_RANK
 from gpuwarden_sinks.alerts.settings import Route
 
-Topic = Literal[
+Category = Literal[
     "waste", "health", "telemetry_fault", "node_silent", "node_unclaimed", "stranded", "reclaim"
 ]
 Span = tuple[int, int]
 """When the first and the last of an alert's findings opened."""
 
-TOPICS: Final[dict[FindingKind, Topic]] = {
+CATEGORIES: Final[dict[FindingKind, Category]] = {
     "idle": "waste",
     "memory_held": "waste",
     "stalled": "waste",
@@ -43,7 +43,7 @@ class Group(Struct, frozen=True):
 
     key: str
     subject: str
-    topic: Topic
+    topic: Category
     severity: Severity
     span_ms: Span
     team: str
@@ -52,7 +52,7 @@ class Group(Struct, frozen=True):
 
 def identity(finding: Finding) -> dict[str, str]:
     """Return the names of what a finding's alert is about. None changes while the alert lasts."""
-    topic, workload = TOPICS[finding.kind], finding.workload
+    topic, workload = CATEGORIES[finding.kind], finding.workload
     names = {"cluster": finding.cluster}
     if topic in _ABOUT_WORKLOADS and workload is not None:
         names |= {
@@ -74,7 +74,7 @@ def identity(finding: Finding) -> dict[str, str]:
 
 def subject_of(finding: Finding) -> str:
     """Return what findings must share to be one alert. It is the key, except for silent nodes."""
-    parts = (TOPICS[finding.kind], *identity(finding).values())
+    parts = (CATEGORIES[finding.kind], *identity(finding).values())
     subject = "/".join(["gpuwarden", *(quote(part, safe="") for part in parts)])
     if len(subject) <= _SUBJECT_LENGTH_MAX:
         return subject
@@ -144,7 +144,7 @@ def _outages(subject: str, findings: Iterable[Finding], known: Mapping[str, Span
 
 def _group(key: str, subject: str, findings: Sequence[Finding], span_ms: Span) -> Group:
     severity = max((finding.severity for finding in findings), key=SEVERITY_RANK.__getitem__)
-    topic = TOPICS[findings[0].kind]
+    topic = CATEGORIES[findings[0].kind]
     # A faulty GPU outlasts its holders, so it belongs to no team.
     team = team_of(findings) if topic in _ABOUT_WORKLOADS else ""
     return Group(key, subject, topic, severity, span_ms, team, findings)

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from gpuwarden_schemas import Secret, Severity
 from gpuwarden_sinks.alerts.alert import Alert
-from gpuwarden_sinks.store import Store, StoreError
+from gpuwarden_sinks.server.store import Store, StoreError
 
 log = logging.getLogger(__name__)
 

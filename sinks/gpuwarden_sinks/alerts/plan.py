@@ -6,11 +6,11 @@ from typing import Final
 
 from msgspec.structs import replace
 
+from gpuwarden_common.findings import SEVERITY_RANK
 from gpuwarden_schemas import Finding, Severity
-from gpuwarden_schemas._internal.findings import SEVERITY_RANK
-from gpuwarden_sinks.alerts.channel import CLOSING, Action, Channel
-from gpuwarden_sinks.alerts.grouping import Group, Topic, group_subject
+from gpuwarden_sinks.alerts.grouping import Category, Group, group_subject
 from gpuwarden_sinks.alerts.outbox import Sent
+from gpuwarden_sinks.alerts.receivers.base import CLOSING, Action, Receiver
 from gpuwarden_sinks.alerts.settings import Route
 
 _OUTAGE_UPDATE_NODES_MIN: Final = 5
@@ -25,7 +25,7 @@ class Change:
     action: Action
     subject: str
     id: str
-    topic: Topic
+    topic: Category
     severity: Severity
     group: Group | None = None
     due_at: float = 0
@@ -55,7 +55,7 @@ def plan(
     findings: Collection[Finding],
     records: Mapping[str, Sent],
     routes: Sequence[Route],
-    channel: Channel,
+    channel: Receiver,
     stale: Collection[str],
 ) -> tuple[list[Change], dict[tuple[str, str], Sent | None]]:
     """Return the requests that one subject needs, and the edits of its records that need none.

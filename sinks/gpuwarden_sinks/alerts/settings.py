@@ -4,8 +4,8 @@ import re
 from typing import Annotated
 from urllib.parse import urlsplit
 
+from gpuwarden_common.settings import Section, about
 from gpuwarden_schemas import FindingKind, Secret, Severity
-from gpuwarden_schemas._internal.settings import Section, about
 
 
 def is_http_url(text: str) -> bool:

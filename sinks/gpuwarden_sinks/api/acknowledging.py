@@ -1,15 +1,15 @@
 """Clears latched faults, and says which ones cannot be cleared."""
 
+from gpuwarden_common.errors import UserError
+from gpuwarden_common.limits import NAME_LENGTH_MAX
 from gpuwarden_schemas import Acknowledgement, NodeState
-from gpuwarden_schemas._base import NAME_LENGTH_MAX
-from gpuwarden_schemas._internal.errors import UserError
-from gpuwarden_sinks.api.answers import AckRequest, AckResult
+from gpuwarden_sinks.api.models import AckRequest, AckResult
 from gpuwarden_sinks.api.subjects import devices_named
-from gpuwarden_sinks.api.survey import sick_gpus
-from gpuwarden_sinks.server import Context
+from gpuwarden_sinks.api.summary import sick_gpus
+from gpuwarden_sinks.server.service import ServerContext
 
 
-async def acknowledge(context: Context, request: AckRequest) -> AckResult:
+async def acknowledge(context: ServerContext, request: AckRequest) -> AckResult:
     if not context.fleet.caught_up:
         raise UserError("The server is still catching up, and may not know of a fault. Try again.")
     result = AckResult([], [])
@@ -34,7 +34,7 @@ async def acknowledge(context: Context, request: AckRequest) -> AckResult:
     return result
 
 
-async def _named_gpus(context: Context, subject: str) -> tuple[NodeState, set[str]]:
+async def _named_gpus(context: ServerContext, subject: str) -> tuple[NodeState, set[str]]:
     named = await devices_named(context.fleet, subject, by_holder=False)
     if not named:
         raise UserError(

@@ -2,12 +2,12 @@
 
 from typing import Final, Literal, Protocol
 
+from gpuwarden_common.text import duration
 from gpuwarden_schemas import DeviceState, Means, NodeState, Reason
-from gpuwarden_schemas._internal.text import duration
-from gpuwarden_sinks.api.answers import Check, Explanation
+from gpuwarden_sinks.api.models import Explanation, VerdictCheck
 
 
-class Thresholds(Protocol):
+class FixedThresholds(Protocol):
     """The engine's rules that no policy overrides, and that states therefore do not carry."""
 
     @property
@@ -44,7 +44,7 @@ _SENTENCES: Final[dict[Reason, str]] = {
 _DOUBTED: Final = ("spinning", "stuck_counter")
 
 
-def explain(node: NodeState, device: DeviceState, rules: Thresholds) -> Explanation:
+def explain(node: NodeState, device: DeviceState, rules: FixedThresholds) -> Explanation:
     policy = device.policy
     why = _SENTENCES[device.reason].format(
         window=duration(policy.window_seconds * 1000) if policy else "window",
@@ -76,7 +76,7 @@ def percent(ratio: float | None) -> str:
     return "unknown" if ratio is None else f"{round(ratio * 100, 2):.3g}%"
 
 
-def _checks(device: DeviceState, rules: Thresholds) -> list[Check]:
+def _checks(device: DeviceState, rules: FixedThresholds) -> list[VerdictCheck]:
     means, policy = device.means, device.policy
     if means is None or policy is None:
         return []
@@ -97,7 +97,7 @@ def _checks(device: DeviceState, rules: Thresholds) -> list[Check]:
     return checks
 
 
-def _idle_checks(means: Means, below: float) -> list[Check]:
+def _idle_checks(means: Means, below: float) -> list[VerdictCheck]:
     others = {
         "SM": means.sm_ratio,
         "Tensor": means.tensor_ratio,
@@ -110,7 +110,7 @@ def _idle_checks(means: Means, below: float) -> list[Check]:
     return [_check("idle", name, value, "<", below) for name, value in values.items()]
 
 
-def _stall_checks(means: Means, rules: Thresholds) -> list[Check]:
+def _stall_checks(means: Means, rules: FixedThresholds) -> list[VerdictCheck]:
     pipes = {"Tensor": means.tensor_ratio, "DRAM": means.dram_ratio}
     if means.fp64_ratio is not None:
         pipes["FP64"] = means.fp64_ratio
@@ -123,9 +123,9 @@ def _stall_checks(means: Means, rules: Thresholds) -> list[Check]:
 
 def _check(
     towards: str, name: str, value: float | None, comparison: Literal["<", ">="], threshold: float
-) -> Check:
+) -> VerdictCheck:
     met = None if value is None else (value < threshold) == (comparison == "<")
-    return Check(towards, name, value, comparison, threshold, met)
+    return VerdictCheck(towards, name, value, comparison, threshold, met)
 
 
 def _ratio(value_percent: float | None) -> float | None:

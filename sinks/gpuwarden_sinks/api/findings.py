@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
+from gpuwarden_common.findings import SEVERITY_RANK
 from gpuwarden_schemas import Finding
-from gpuwarden_schemas._internal.findings import SEVERITY_RANK
 from gpuwarden_sinks.alerts.grouping import subject_of
-from gpuwarden_sinks.api.answers import FindingGroup, Findings
-from gpuwarden_sinks.api.slices import in_slices
-from gpuwarden_sinks.links import finding_page
+from gpuwarden_sinks.api.models import FindingGroup, Findings
+from gpuwarden_sinks.api.yielding import in_slices
+from gpuwarden_sinks.fleet.links import finding_page
 
 
 async def grouped(findings: Iterable[Finding], limit: int) -> Findings:

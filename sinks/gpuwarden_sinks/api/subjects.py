@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import Final
 
+from gpuwarden_common.text import counted, workload_label
 from gpuwarden_schemas import DeviceState, Holding, NodeState
-from gpuwarden_schemas._internal.text import counted, workload_label
-from gpuwarden_sinks.api.answers import Hit, Hits
-from gpuwarden_sinks.api.slices import in_slices
-from gpuwarden_sinks.fleet import Fleet
-from gpuwarden_sinks.links import node_page, workload_page
+from gpuwarden_sinks.api.models import Hit, Hits
+from gpuwarden_sinks.api.yielding import in_slices
+from gpuwarden_sinks.fleet.links import node_page, workload_page
+from gpuwarden_sinks.fleet.view import Fleet
 
 Located = tuple[NodeState, DeviceState]
 

@@ -12,14 +12,14 @@ from msgspec.structs import replace
 
 from gpuwarden_sinks.alerts.settings import AlertSettings
 from gpuwarden_sinks.backtest.pages import Pages
-from gpuwarden_sinks.backtest.reclaims import Reclaims
+from gpuwarden_sinks.backtest.reclaims import BacktestReclaimer
 from gpuwarden_sinks.backtest.result import (
     LISTED_MAX,
     BacktestResult,
     BacktestTotals,
     WouldReclaim,
 )
-from gpuwarden_sinks.fleet import Fleet
+from gpuwarden_sinks.fleet.view import Fleet
 from gpuwarden_sinks.reclaim.settings import ReclaimSettings
 
 
@@ -29,7 +29,7 @@ class Backtest:
     def __init__(self, fleet: Fleet, alerts: AlertSettings, reclaim: ReclaimSettings) -> None:
         self._fleet = fleet
         self._pages = Pages(fleet, alerts)
-        self._reclaims = Reclaims(fleet, reclaim)
+        self._reclaims = BacktestReclaimer(fleet, reclaim)
 
     def tick(self) -> None:
         now_ms = self._fleet.now_ms()

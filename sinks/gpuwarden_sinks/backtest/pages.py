@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from gpuwarden_schemas._internal.findings import SEVERITY_RANK
+from gpuwarden_common.findings import SEVERITY_RANK
 from gpuwarden_sinks.alerts.alert import Alert, open_alerts
-from gpuwarden_sinks.alerts.board import Board
 from gpuwarden_sinks.alerts.settings import AlertSettings, Route
 from gpuwarden_sinks.backtest.result import LISTED_MAX, Page
-from gpuwarden_sinks.fleet import Fleet
+from gpuwarden_sinks.fleet.open_findings import FindingIndex
+from gpuwarden_sinks.fleet.view import Fleet
 
 
 class Pages:
@@ -18,7 +18,7 @@ class Pages:
         self.listed: list[Page] = []
         self.count = 0
         self._routes: dict[str, Route] = {**settings.receivers} or {"default": Route()}
-        self._board = Board(fleet)
+        self._board = FindingIndex(fleet)
         self._changed: set[str] = set()
         self._alerts: dict[tuple[str, str], dict[str, Alert]] = {}
         self._sent: defaultdict[tuple[str, str], list[Page]] = defaultdict(list)

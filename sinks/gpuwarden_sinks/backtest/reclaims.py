@@ -3,12 +3,12 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
+from gpuwarden_common.times import HOUR_MS
 from gpuwarden_schemas import NodeState, Workload
 from gpuwarden_sinks.backtest.result import LISTED_MAX, Spared, WouldReclaim
-from gpuwarden_sinks.fleet import Fleet
-from gpuwarden_sinks.reclaim.answers import Veto
+from gpuwarden_sinks.fleet.view import Fleet
+from gpuwarden_sinks.fleet.workloads import WorkloadId
 from gpuwarden_sinks.reclaim.breaker import NO_ROOM, TRIPPED, Breaker, breaker_limit
-from gpuwarden_sinks.reclaim.index import WorkloadId
 from gpuwarden_sinks.reclaim.judgement import (
     LAPSED,
     WARNING_LAPSES_MS,
@@ -17,8 +17,8 @@ from gpuwarden_sinks.reclaim.judgement import (
     has_worked,
     is_fresh,
 )
+from gpuwarden_sinks.reclaim.models import Veto
 from gpuwarden_sinks.reclaim.owners import is_bare_pod
-from gpuwarden_sinks.reclaim.savings import HOUR_MS
 from gpuwarden_sinks.reclaim.settings import ReclaimSettings
 
 _POD_GONE_MS = 180_000
@@ -32,7 +32,7 @@ class _Stopped:
     seen_at_ms: int
 
 
-class Reclaims:
+class BacktestReclaimer:
     """The reclaimer's judgement, grace and breaker, without the checks that need the live API."""
 
     def __init__(self, fleet: Fleet, settings: ReclaimSettings) -> None:

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from gpuwarden_schemas import FindingKind, Severity, Workload
-from gpuwarden_sinks.reclaim.answers import VetoCode
+from gpuwarden_sinks.reclaim.models import VetoCode
 
 LISTED_MAX = 10_000
 

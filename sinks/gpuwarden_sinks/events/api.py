@@ -14,10 +14,10 @@ from lightkube.resources.core_v1 import Node, Pod
 from lightkube.resources.events_v1 import Event
 from lightkube.types import PatchType
 
-from gpuwarden_schemas._internal.errors import UserError
+from gpuwarden_common.errors import UserError
+from gpuwarden_common.retry import RateWindow
 from gpuwarden_sinks.events.objects import ANNOTATION, Target
-from gpuwarden_sinks.fleet import Fleet
-from gpuwarden_sinks.pacing import Window
+from gpuwarden_sinks.fleet.view import Fleet
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ _TIMEOUT_SECONDS: Final = 10
 T = TypeVar("T")
 
 
-class Away(Exception):
+class Unavailable(Exception):
     """The API is away or overloaded. All must wait."""
 
 
@@ -40,7 +40,7 @@ class Api:
         self._client = client
         self._fleet = fleet
         self._results = results
-        self._window = Window(1)
+        self._window = RateWindow(1)
 
     async def look_up(self, target: Target) -> tuple[str, int] | None:
         """Return the UID and the creation time in ms of a pod or node, if it exists."""
@@ -102,7 +102,7 @@ class Api:
         except Exception as error:
             # lightkube passes on whatever its HTTP library raises, and has changed that library.
             self._results["failed"] += 1
-            raise Away(f"cannot reach it ({type(error).__name__})") from error
+            raise Unavailable(f"cannot reach it ({type(error).__name__})") from error
         self._results["delivered"] += 1
         return result
 
@@ -117,7 +117,7 @@ def _failure(code: int, message: str, right: str) -> Exception:
         # The part starts again with a new client, which reads a rotated token.
         return UserError("Kubernetes answered 401. Check the server's credentials.")
     if code == 429 or code >= 500:
-        return Away(f"it answered {code}")
+        return Unavailable(f"it answered {code}")
     if code == 403:
         return Denied(f"it answered 403. Grant the server {right}.")
     return Denied(f"it answered {code}: {message[:300]}")

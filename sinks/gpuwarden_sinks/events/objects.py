@@ -10,9 +10,9 @@ from typing import Any, Final
 import msgspec
 from msgspec import Struct
 
+from gpuwarden_common.findings import SEVERITY_RANK
+from gpuwarden_common.text import printable, rfc3339
 from gpuwarden_schemas import Finding, FindingKind
-from gpuwarden_schemas._internal.findings import SEVERITY_RANK
-from gpuwarden_schemas._internal.text import printable, rfc3339
 from gpuwarden_sinks.reclaim.wording import is_warning
 
 ANNOTATION: Final = "gpuwarden.io/findings"

@@ -13,16 +13,16 @@ from msgspec.structs import replace
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from gpuwarden_common.findings import SEVERITY_RANK
+from gpuwarden_common.kubernetes.settings import KubernetesSettings
+from gpuwarden_common.retry import Backoff
 from gpuwarden_schemas import Finding
-from gpuwarden_schemas._internal.findings import SEVERITY_RANK
-from gpuwarden_schemas._internal.kubernetes import KubernetesSettings
 from gpuwarden_sinks.alerts.grouping import FOUND_BY_SERVER
-from gpuwarden_sinks.events.api import Api, Away, Denied
+from gpuwarden_sinks.events.api import Api, Denied, Unavailable
 from gpuwarden_sinks.events.objects import Target, annotation, event, targets_of
 from gpuwarden_sinks.events.settings import EventSettings
-from gpuwarden_sinks.pacing import Backoff
-from gpuwarden_sinks.server import Context, Part
-from gpuwarden_sinks.store import StoreError
+from gpuwarden_sinks.server.service import ServerContext, Service
+from gpuwarden_sinks.server.store import StoreError
 
 log = logging.getLogger(__name__)
 
@@ -49,13 +49,13 @@ class Written(Struct):
     annotations: dict[str, str] = {}
 
 
-class Reporter(Part, Collector):
+class Reporter(Service, Collector):
     """Visits each object whose findings changed, one at a time, those with critical ones first."""
 
     name = "events"
 
     def __init__(
-        self, context: Context, settings: EventSettings, kubernetes: KubernetesSettings
+        self, context: ServerContext, settings: EventSettings, kubernetes: KubernetesSettings
     ) -> None:
         self._context = context
         self._settings = settings
@@ -131,7 +131,7 @@ class Reporter(Part, Collector):
                 continue
             try:
                 await self._take_one(api)
-            except Away as error:
+            except Unavailable as error:
                 backoff.attempt(now)
                 backoff.failed(time.monotonic())
                 self._log(error, f"Will keep trying to write Events to Kubernetes: {error}")

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from gpuwarden_schemas._internal.settings import Section, about
+from gpuwarden_common.settings import Section, about
 
 
 class EventSettings(Section, frozen=True):

@@ -6,18 +6,18 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from gpuwarden_sinks.fragmentation.answers import (
+from gpuwarden_sinks.fragmentation.measures import SIZES_MAX, Size, measure, scattered_shelves
+from gpuwarden_sinks.fragmentation.models import (
     Fragmentation,
-    Hold,
+    HeldNode,
     ModelMeasure,
     NodeMap,
     Slot,
     Waiting,
 )
-from gpuwarden_sinks.fragmentation.measures import SIZES_MAX, Size, measure, scattered_shelves
+from gpuwarden_sinks.fragmentation.node_resources import NodeResource, model_of
 from gpuwarden_sinks.fragmentation.plans import Planner
 from gpuwarden_sinks.fragmentation.settings import FragmentationSettings
-from gpuwarden_sinks.fragmentation.shelves import Shelf, model_of
 from gpuwarden_sinks.fragmentation.supply import Ask, Snapshot, Supply
 
 WAITING_SHOWN = 200
@@ -44,9 +44,9 @@ class Analysis:
     supplies: list[Supply]
     models: list[ModelMeasure]
     queue: list[Queued]
-    scattered: set[Shelf]
+    scattered: set[NodeResource]
     move_gpus_max: int
-    holds: list[Hold] = field(default_factory=list)
+    holds: list[HeldNode] = field(default_factory=list)
     _planned: bool = False
 
     def add_plans(self) -> None:
@@ -91,7 +91,7 @@ class Analyst:
         horizon_ms = snapshot.at_ms - _SIZE_KEPT_MS
         models: list[ModelMeasure] = []
         queue: list[Queued] = []
-        scattered: set[Shelf] = set()
+        scattered: set[NodeResource] = set()
         for supply in supplies:
             scattered |= scattered_shelves(supply)
             before = {
@@ -141,7 +141,7 @@ def _queued(cluster: str, ask: Ask) -> Queued:
     return Queued(waiting, ask.fit.models[0] if len(ask.fit.models) == 1 else "")
 
 
-def _map(supplies: list[Supply], scattered: set[Shelf]) -> tuple[list[NodeMap], int]:
+def _map(supplies: list[Supply], scattered: set[NodeResource]) -> tuple[list[NodeMap], int]:
     """Models take turns, so that a large one does not crowd out the others."""
     rows = [
         (not 0 < block.free < block.devices, -block.free, model, shelf)
@@ -160,7 +160,7 @@ def _map(supplies: list[Supply], scattered: set[Shelf]) -> tuple[list[NodeMap], 
     return maps, len(rows) - len(maps)
 
 
-def _node_map(shelf: Shelf, model: str, scattered: bool) -> NodeMap:
+def _node_map(shelf: NodeResource, model: str, scattered: bool) -> NodeMap:
     slots = [
         Slot(
             state=state,

@@ -32,7 +32,7 @@ class Applicant(Struct, frozen=True, kw_only=True, gc=False):
         )
 
 
-class _Entry(NamedTuple):
+class _PlacedPod(NamedTuple):
     node: str
     at_ms: int
 
@@ -41,12 +41,12 @@ class Expected:
     """A guess that no facts confirm expires: the scheduler may have chosen otherwise."""
 
     def __init__(self) -> None:
-        self._entries: dict[str, _Entry] = {}
+        self._entries: dict[str, _PlacedPod] = {}
         self._by_node: dict[str, dict[str, Applicant]] = {}
 
     def add(self, pod: Applicant, node: str, now_ms: int) -> None:
         self.drop(pod.uid)
-        self._entries[pod.uid] = _Entry(node, now_ms)
+        self._entries[pod.uid] = _PlacedPod(node, now_ms)
         self._by_node.setdefault(node, {})[pod.uid] = pod
 
     def drop(self, uid: str) -> None:

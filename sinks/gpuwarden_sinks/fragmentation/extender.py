@@ -8,12 +8,12 @@ from aiohttp import web
 from msgspec import Raw, Struct
 from prometheus_client import CollectorRegistry, Histogram
 
-from gpuwarden_schemas._base import NAME_LENGTH_MAX
-from gpuwarden_schemas._internal import pods
-from gpuwarden_schemas._internal.errors import UserError
+from gpuwarden_common.errors import UserError
+from gpuwarden_common.kubernetes import pods
+from gpuwarden_common.limits import NAME_LENGTH_MAX
 from gpuwarden_sinks.fragmentation.expected import Applicant
 from gpuwarden_sinks.fragmentation.placement import Placer
-from gpuwarden_sinks.web import json_response
+from gpuwarden_sinks.server.web import json_response
 
 PREFIX = "/extender/v1"
 SPREAD = "gpuwarden.io/spread"
@@ -26,7 +26,7 @@ class _Metadata(Struct, gc=False):
     name: str
 
 
-class _Node(Struct, gc=False):
+class _NodeObject(Struct, gc=False):
     metadata: _Metadata
 
 
@@ -43,7 +43,7 @@ class _Arguments(Struct, rename="pascal"):
 
 
 _ARGUMENTS = msgspec.json.Decoder(_Arguments)
-_NODE = msgspec.json.Decoder(_Node)
+_NODE = msgspec.json.Decoder(_NodeObject)
 
 
 class _Question:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from gpuwarden_sinks.fragmentation.answers import ModelMeasure
+from gpuwarden_sinks.fragmentation.models import ModelMeasure
 
 # Model names come from the nodes, so their number needs a bound.
 _MODELS_MAX = 256

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 from gpuwarden_schemas import Holder
-from gpuwarden_sinks.fragmentation.answers import Hold
+from gpuwarden_sinks.fragmentation.models import HeldNode
+from gpuwarden_sinks.fragmentation.node_resources import NodeResource
 from gpuwarden_sinks.fragmentation.settings import ExtenderSettings
-from gpuwarden_sinks.fragmentation.shelves import Shelf
 from gpuwarden_sinks.fragmentation.supply import Ask, Supply
 
 _HOLDS_MAX = 20
@@ -14,16 +14,16 @@ _NODES_PER_HOLD = 10
 
 
 def choose_holds(
-    supply: Supply, earlier: Iterable[Hold], settings: ExtenderSettings, now_ms: int
-) -> list[Hold]:
+    supply: Supply, earlier: Iterable[HeldNode], settings: ExtenderSettings, now_ms: int
+) -> list[HeldNode]:
     """Return the holds, oldest request first. A request keeps its node, or none would drain."""
     node_of = {hold.holder: hold.node for hold in earlier}
     due = [ask for ask in supply.asks if _is_due(ask, settings, now_ms)]
-    holds: dict[str, Hold] = {}
+    holds: dict[str, HeldNode] = {}
     for ask in sorted(due, key=lambda ask: ask.request.holder not in node_of)[: 5 * _HOLDS_MAX]:
         if len(holds) < _HOLDS_MAX and (shelf := _choose(ask, node_of, holds)):
             request = ask.request
-            holds[shelf.node] = Hold(
+            holds[shelf.node] = HeldNode(
                 node=shelf.node,
                 holder=request.holder,
                 workload=request.workload,
@@ -41,7 +41,9 @@ def _is_due(ask: Ask, settings: ExtenderSettings, now_ms: int) -> bool:
     return overdue >= 0 and overdue // settings.hold_for_seconds % 2 == 0
 
 
-def _choose(ask: Ask, node_of: dict[Holder, str], holds: dict[str, Hold]) -> Shelf | None:
+def _choose(
+    ask: Ask, node_of: dict[Holder, str], holds: dict[str, HeldNode]
+) -> NodeResource | None:
     shape = ask.shape
     able = [s for s in ask.fit.eligible if not s.shared and s.size_for(shape.nvlink) >= shape.size]
     unheld = [shelf for shelf in able if shelf.node not in holds]

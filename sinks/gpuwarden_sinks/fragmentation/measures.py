@@ -4,10 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from gpuwarden_sinks.fragmentation.answers import ModelMeasure, SizeMeasure
 from gpuwarden_sinks.fragmentation.arithmetic import gaps
-from gpuwarden_sinks.fragmentation.shelves import Block, Shelf
-from gpuwarden_sinks.fragmentation.supply import Ask, Shape, Supply
+from gpuwarden_sinks.fragmentation.models import ModelMeasure, SizeMeasure
+from gpuwarden_sinks.fragmentation.node_resources import Block, NodeResource
+from gpuwarden_sinks.fragmentation.supply import Ask, RequestShape, Supply
 
 SIZES_MAX = 16
 
@@ -43,10 +43,10 @@ class _Tally:
         return [*self.waiting, *((size, False) for size in sorted(self.granted, reverse=True))]
 
 
-def scattered_shelves(supply: Supply) -> set[Shelf]:
+def scattered_shelves(supply: Supply) -> set[NodeResource]:
     """Return the shelves with free devices that requests may use, but none can."""
-    wanted: set[Shelf] = set()
-    usable: set[Shelf] = set()
+    wanted: set[NodeResource] = set()
+    usable: set[NodeResource] = set()
     for asks in _by_shape(supply):
         wanted.update(asks[0].fit.eligible)
         usable.update(asks[0].fit.ready)
@@ -54,7 +54,7 @@ def scattered_shelves(supply: Supply) -> set[Shelf]:
 
 
 def measure(
-    supply: Supply, scattered: set[Shelf], at_ms: int, earlier: Mapping[str, Iterable[Size]]
+    supply: Supply, scattered: set[NodeResource], at_ms: int, earlier: Mapping[str, Iterable[Size]]
 ) -> tuple[list[ModelMeasure], dict[str, list[Size]]]:
     """Return the measures, and the sizes seen now. `earlier` sizes are measured too, by model."""
     tallies: defaultdict[str, _Tally] = defaultdict(_Tally)
@@ -74,7 +74,7 @@ def measure(
 
 
 def _by_shape(supply: Supply) -> Iterable[list[Ask]]:
-    found: defaultdict[Shape, list[Ask]] = defaultdict(list)
+    found: defaultdict[RequestShape, list[Ask]] = defaultdict(list)
     for ask in supply.asks:
         found[ask.shape].append(ask)
     return found.values()

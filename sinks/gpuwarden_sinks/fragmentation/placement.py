@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from gpuwarden_schemas import NodeState
-from gpuwarden_sinks.fleet import Fleet
-from gpuwarden_sinks.fragmentation.answers import Hold
+from gpuwarden_sinks.fleet.view import Fleet
 from gpuwarden_sinks.fragmentation.expected import Applicant, Expected
+from gpuwarden_sinks.fragmentation.models import HeldNode
+from gpuwarden_sinks.fragmentation.node_resources import NodeResource
 from gpuwarden_sinks.fragmentation.settings import ExtenderSettings
-from gpuwarden_sinks.fragmentation.shelves import Shelf
 from gpuwarden_sinks.fragmentation.supply import is_fresh, stock_of
 
 # State is sent at least once a minute, and facts at least every five.
@@ -38,14 +38,14 @@ class Placer:
     """Answers for one cluster. A node with stale or no data is never refused."""
 
     def __init__(self, fleet: Fleet, cluster: str, settings: ExtenderSettings) -> None:
-        self.holds: list[Hold] = []
+        self.holds: list[HeldNode] = []
         self._fleet = fleet
         self._cluster = cluster
         self._settings = settings
         self._stock = stock_of(fleet)
         self._expected = Expected()
         self._changed = {state.node for state in fleet.nodes.values() if state.cluster == cluster}
-        self._shelves: dict[str, dict[str, Shelf]] = {}
+        self._shelves: dict[str, dict[str, NodeResource]] = {}
         self._standings: dict[str, list[_Standing]] = {}
         self._census: Counter[_Standing] = Counter()
         fleet.on_node.append(self._note_change)
@@ -87,7 +87,7 @@ class Placer:
             self._expected.add(pod, best, self._fleet.now_ms())
         return [scores.get(node, _UNKNOWN_SCORE) for node in nodes]
 
-    def _known(self, pod: Applicant, nodes: Iterable[str]) -> list[Shelf]:
+    def _known(self, pod: Applicant, nodes: Iterable[str]) -> list[NodeResource]:
         now_ms = self._fleet.now_ms()
         demand = self._fleet.demand.get(self._cluster)
         if not self._fleet.caught_up or (demand and not is_fresh(demand, now_ms)):
@@ -99,7 +99,7 @@ class Placer:
         return [shelf for shelf in shelves if shelf and _is_current(shelf.state, now_ms)]
 
     def _refusal(
-        self, pod: Applicant, shelf: Shelf, hold: Hold | None, spare: Counter[_Family]
+        self, pod: Applicant, shelf: NodeResource, hold: HeldNode | None, spare: Counter[_Family]
     ) -> str | None:
         # The scheduler counts nodes by reason, and shows each in an Event that the pod's owner
         # reads. So reasons repeat, and name nobody else's workload.
@@ -114,7 +114,7 @@ class Placer:
             return "gpuwarden keeps this node whole for a large pod"
         return None
 
-    def _rank(self, pod: Applicant, shelf: Shelf) -> _Rank:
+    def _rank(self, pod: Applicant, shelf: NodeResource) -> _Rank:
         """Lower is better: sick last, then the least crowded if that matters, then the tightest."""
         room = self._room(shelf)
         crowd = 0.0
@@ -129,7 +129,7 @@ class Placer:
         left = -room if shelf.shared else max(room - pod.count, 0)
         return "sick" in shelf.slots, crowd, _breaks_whole(shelf, room, pod), left
 
-    def _activity(self, shelf: Shelf) -> float:
+    def _activity(self, shelf: NodeResource) -> float:
         """Return the mean activity. A held device with no reading counts as fully busy."""
         held = [device.activity_ratio for device in shelf.devices if device.holdings]
         seen = sum(len(device.holdings) for device in shelf.devices)
@@ -137,7 +137,7 @@ class Placer:
         total = sum(1 if ratio is None else ratio for ratio in held)
         return round((total + unseen * _ACTIVITY_OF_A_NEW_POD) / len(shelf.devices), 2)
 
-    def _room(self, shelf: Shelf) -> int:
+    def _room(self, shelf: NodeResource) -> int:
         expected = self._expected.on(shelf.node)
         if not expected:
             return shelf.placeable
@@ -184,29 +184,29 @@ def _is_current(state: NodeState, now_ms: int) -> bool:
     )
 
 
-def _is_kept_out(pod: Applicant, hold: Hold) -> bool:
+def _is_kept_out(pod: Applicant, hold: HeldNode) -> bool:
     return pod.count < hold.count and pod.priority <= hold.priority and pod.uid != hold.holder.uid
 
 
-def _has_island_for(shelf: Shelf, count: int) -> bool:
+def _has_island_for(shelf: NodeResource, count: int) -> bool:
     # GPUs that the scheduler has got back and samples still show as held may be on any island.
     returned = max(shelf.placeable - shelf.room, 0)
     known = len(shelf.free_by_island) > 1
     return not known or min(shelf.room_for(True) + returned, shelf.size_for(True)) >= count
 
 
-def _can_be_whole(shelf: Shelf) -> bool:
+def _can_be_whole(shelf: NodeResource) -> bool:
     return len(shelf.devices) > 1 and not shelf.shared and shelf.devices[0].instance is None
 
 
-def _breaks_whole(shelf: Shelf, room: int, pod: Applicant) -> bool:
+def _breaks_whole(shelf: NodeResource, room: int, pod: Applicant) -> bool:
     return pod.count < len(shelf.devices) <= room and _can_be_whole(shelf)
 
 
-def _family(shelf: Shelf) -> _Family:
+def _family(shelf: NodeResource) -> _Family:
     return shelf.resource, shelf.models
 
 
-def _standing(shelf: Shelf) -> _Standing:
+def _standing(shelf: NodeResource) -> _Standing:
     size = len(shelf.devices)
     return _Standing(_family(shelf), shelf.placeable >= size or size in shelf.sizes)

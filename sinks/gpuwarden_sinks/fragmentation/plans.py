@@ -6,13 +6,13 @@ from functools import cached_property, partial
 from itertools import islice
 from typing import NamedTuple
 
+from gpuwarden_common.kubernetes import selectors
+from gpuwarden_common.text import counted, workload_label
 from gpuwarden_schemas import Taint
-from gpuwarden_schemas._internal import selectors
-from gpuwarden_schemas._internal.text import counted, workload_label
-from gpuwarden_sinks.fragmentation.answers import Plan, Step
+from gpuwarden_sinks.fragmentation.models import Plan, Step
+from gpuwarden_sinks.fragmentation.node_resources import NodeResource, Occupant
 from gpuwarden_sinks.fragmentation.search import Cost, Option, Way, cheapest_way, least_cost
-from gpuwarden_sinks.fragmentation.shelves import Occupant, Shelf
-from gpuwarden_sinks.fragmentation.supply import Ask, Shape, Supply
+from gpuwarden_sinks.fragmentation.supply import Ask, RequestShape, Supply
 
 PLANS_MAX = 20
 _SEARCHES_MAX = 256
@@ -25,7 +25,7 @@ class _Target(NamedTuple):
     """A node, or one island of it, that lacks `need` devices."""
 
     least: Cost
-    shelf: Shelf
+    shelf: NodeResource
     need: int
     reclaims: list[Option]
     moves: list[Option]
@@ -51,10 +51,10 @@ class Planner:
         self._supply = supply
         self._move_gpus_max = move_gpus_max
         self._only_opted_in = only_opted_in
-        self._opened: set[Shelf] = set()
-        self._received: Counter[Shelf] = Counter()
-        self._targets: dict[Shape, list[_Target]] = {}
-        self._homes: dict[_Likeness, list[tuple[Shelf, int]]] = {}
+        self._opened: set[NodeResource] = set()
+        self._received: Counter[NodeResource] = Counter()
+        self._targets: dict[RequestShape, list[_Target]] = {}
+        self._homes: dict[_Likeness, list[tuple[NodeResource, int]]] = {}
 
     def plans(self) -> dict[int, Plan]:
         """Return plans by place in `supply.asks`. Each workload gets one before any gets two."""
@@ -88,12 +88,12 @@ class Planner:
         listed = tuple(steps.values())
         return Plan(summary=_advice(nodes, listed), nodes=tuple(nodes), steps=listed)
 
-    def _cheapest(self, ask: Ask) -> tuple[Shelf, Way] | None:
+    def _cheapest(self, ask: Ask) -> tuple[NodeResource, Way] | None:
         if ask.shape not in self._targets:
             found = (t for shelf in ask.fit.eligible for t in self._targets_on(shelf, ask.shape))
             self._targets[ask.shape] = sorted(found, key=lambda target: target.least)
         self._homes.clear()
-        best: tuple[Shelf, Way] | None = None
+        best: tuple[NodeResource, Way] | None = None
         unpromised = (
             target
             for target in self._targets[ask.shape]
@@ -108,7 +108,7 @@ class Planner:
                 best = target.shelf, way
         return best
 
-    def _targets_on(self, shelf: Shelf, shape: Shape) -> Iterator[_Target]:
+    def _targets_on(self, shelf: NodeResource, shape: RequestShape) -> Iterator[_Target]:
         if shelf.shared or shelf.room_for(shape.nvlink) >= shape.size:
             return
         move_max = min(self._move_gpus_max, shape.size - 1)
@@ -159,8 +159,11 @@ class Planner:
         return occupant.idle and (occupant.reapable or not self._only_opted_in)
 
     def _homes_for(
-        self, source: Shelf, memo: dict[_Likeness, list[tuple[Shelf, int]]], pod: Occupant
-    ) -> Sequence[tuple[Shelf, int]]:
+        self,
+        source: NodeResource,
+        memo: dict[_Likeness, list[tuple[NodeResource, int]]],
+        pod: Occupant,
+    ) -> Sequence[tuple[NodeResource, int]]:
         likeness = source.resource, source.models, source.taints, pod.devices, pod.node_terms
         if likeness not in memo:
             if likeness not in self._homes:
@@ -170,7 +173,7 @@ class Planner:
             memo[likeness] = list(islice(elsewhere, len(source.devices)))
         return memo[likeness]
 
-    def _find_homes(self, source: Shelf, pod: Occupant) -> list[tuple[Shelf, int]]:
+    def _find_homes(self, source: NodeResource, pod: Occupant) -> list[tuple[NodeResource, int]]:
         """The tightest come first, so that a move does not break a whole node."""
         homes = [
             (shelf, room)
@@ -208,7 +211,7 @@ class Planner:
         )
 
 
-def _steps(shelf: Shelf, way: Way) -> Iterator[Step]:
+def _steps(shelf: NodeResource, way: Way) -> Iterator[Step]:
     for option, home in (*((option, None) for option in way.reclaims), *way.moves):
         yield Step(
             action="move" if home else "reclaim",

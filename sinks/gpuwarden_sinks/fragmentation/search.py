@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice, product
 from typing import NamedTuple
 
-from gpuwarden_schemas._internal.selectors import NodeTerms
-from gpuwarden_sinks.fragmentation.shelves import Occupant, Shelf
+from gpuwarden_common.kubernetes.selectors import NodeTerms
+from gpuwarden_sinks.fragmentation.node_resources import NodeResource, Occupant
 
 # Both are beyond what a node with 12 devices can reach, and bound the time for one with 56.
 _CHOICES_MAX = 4096
@@ -33,10 +33,10 @@ class Option(NamedTuple):
 class Way(NamedTuple):
     cost: Cost
     reclaims: tuple[Option, ...]
-    moves: tuple[tuple[Option, Shelf], ...]
+    moves: tuple[tuple[Option, NodeResource], ...]
 
 
-Homes = Callable[[Occupant], Sequence[tuple[Shelf, int]]]
+Homes = Callable[[Occupant], Sequence[tuple[NodeResource, int]]]
 """The shelves that a pod could move to, best first, each with its room."""
 
 
@@ -97,10 +97,10 @@ class _Packer:
 
     def __init__(self, homes: Homes) -> None:
         self._homes = homes
-        self._used: Counter[Shelf] = Counter()
+        self._used: Counter[NodeResource] = Counter()
         self._trials = 0
 
-    def pack(self, pods: tuple[Option, ...], first: int = 0) -> list[Shelf] | None:
+    def pack(self, pods: tuple[Option, ...], first: int = 0) -> list[NodeResource] | None:
         if not pods:
             return []
         pod, rest = pods[0], pods[1:]

@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 
+from gpuwarden_common.findings import finding_id
+from gpuwarden_common.text import counted, duration, workload_label
 from gpuwarden_schemas import Finding
-from gpuwarden_schemas._internal.findings import finding_id
-from gpuwarden_schemas._internal.text import counted, duration, workload_label
-from gpuwarden_sinks.fleet import Fleet
+from gpuwarden_sinks.fleet.view import Fleet
 from gpuwarden_sinks.fragmentation.analysis import Queued
 from gpuwarden_sinks.fragmentation.settings import FragmentationSettings
 

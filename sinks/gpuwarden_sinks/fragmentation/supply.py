@@ -6,18 +6,18 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
+from gpuwarden_common.kubernetes import selectors
+from gpuwarden_common.kubernetes.selectors import NodeTerms
 from gpuwarden_schemas import Demand, NodeState, PendingRequest, Taint, Toleration
-from gpuwarden_schemas._internal import selectors
-from gpuwarden_schemas._internal.selectors import NodeTerms
-from gpuwarden_sinks.fleet import Fleet
-from gpuwarden_sinks.fragmentation.shelves import Shelf, shelves_of
+from gpuwarden_sinks.fleet.view import Fleet
+from gpuwarden_sinks.fragmentation.node_resources import NodeResource, shelves_of
 
 # Demand is repeated every minute, so this allows one lost message and a clock that is a little off.
 DEMAND_FRESH_MS = 180_000
 # Each shape is tried against every node.
 _SHAPES_MAX = 256
 
-_Stocked = tuple[NodeState, list[Shelf]]
+_Stocked = tuple[NodeState, list[NodeResource]]
 
 
 class Stock:
@@ -26,7 +26,7 @@ class Stock:
     def __init__(self) -> None:
         self._known: dict[str, _Stocked] = {}
 
-    def shelves(self, key: str, state: NodeState) -> list[Shelf]:
+    def shelves(self, key: str, state: NodeState) -> list[NodeResource]:
         known = self._known.get(key)
         if known is None or known[0] is not state:
             known = self._known[key] = state, shelves_of(state)
@@ -44,7 +44,7 @@ def stock_of(fleet: Fleet) -> Stock:
     return _STOCKS.setdefault(fleet, Stock())
 
 
-class Shape(NamedTuple):
+class RequestShape(NamedTuple):
     """All that decides where a request fits. Replicas share one."""
 
     resource: str
@@ -59,8 +59,8 @@ class Fit(NamedTuple):
     """How a shape stands. `ready` are the eligible shelves that have room for it."""
 
     state: Literal["fits", "stranded", "short"]
-    eligible: list[Shelf]
-    ready: list[Shelf]
+    eligible: list[NodeResource]
+    ready: list[NodeResource]
     free: int
     largest_block: int
     models: list[str]
@@ -68,7 +68,7 @@ class Fit(NamedTuple):
 
 class Ask(NamedTuple):
     request: PendingRequest
-    shape: Shape
+    shape: RequestShape
     fit: Fit
 
 
@@ -77,17 +77,17 @@ class Supply:
     """`demand` is None when it is unknown or stale. `unseen` nodes have no samples to judge by."""
 
     cluster: str
-    shelves: list[Shelf]
+    shelves: list[NodeResource]
     unseen: list[NodeState]
     demand: Demand | None
 
     @cached_property
     def asks(self) -> list[Ask]:
         """The waiting requests, oldest first."""
-        fits: dict[Shape, Fit] = {}
+        fits: dict[RequestShape, Fit] = {}
         asks = []
         for request in self._unplaced:
-            shape = Shape(
+            shape = RequestShape(
                 resource=request.resource,
                 size=request.count,
                 nodes=max(request.nodes, 1),
@@ -102,7 +102,7 @@ class Supply:
         return asks
 
     @cached_property
-    def open_shelves(self) -> dict[str, list[Shelf]]:
+    def open_shelves(self) -> dict[str, list[NodeResource]]:
         """The shelves that the scheduler can give from, by resource."""
         found = defaultdict(list)
         for shelf in self.shelves:
@@ -124,7 +124,7 @@ class Supply:
         unplaced = (r for r in self.demand.requests if r.count and r.holder not in placed)
         return sorted(unplaced, key=lambda request: request.since_ms)
 
-    def _fit(self, shape: Shape) -> Fit:
+    def _fit(self, shape: RequestShape) -> Fit:
         eligible = self._eligible(shape)
         rooms = [shelf.room_for(shape.nvlink) for shelf in eligible]
         ready = [shelf for shelf, room in zip(eligible, rooms, strict=True) if room >= shape.size]
@@ -135,7 +135,7 @@ class Supply:
             return fit
         return fit._replace(state="stranded" if free >= shape.size * shape.nodes else "short")
 
-    def _eligible(self, shape: Shape) -> list[Shelf]:
+    def _eligible(self, shape: RequestShape) -> list[NodeResource]:
         # Most nodes are alike in the few things that one request tests.
         keys = {test.key for term in shape.node_terms for test in term}
         by_name = selectors.NODE_NAME_KEY in keys

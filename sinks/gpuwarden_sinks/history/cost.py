@@ -6,13 +6,13 @@ from typing import Final
 import msgspec
 from msgspec.structs import asdict
 
+from gpuwarden_common.text import workload_label
 from gpuwarden_schemas import Workload
-from gpuwarden_schemas._internal.text import workload_label
-from gpuwarden_sinks.history.answers import CostReport, CostRow, Costs
-from gpuwarden_sinks.history.questions import CostBy, CostQuestion
+from gpuwarden_sinks.history.models import CostReport, CostRow, Costs
+from gpuwarden_sinks.history.requests import CostBy, CostRequest
 from gpuwarden_sinks.history.scope import SPEND, SPEND_COLUMNS, Row, Scope, spend
 from gpuwarden_sinks.reclaim.savings import Dimension, Savings, read_savings
-from gpuwarden_sinks.store import Store
+from gpuwarden_sinks.server.store import Store
 
 Key = tuple[str, ...]
 
@@ -34,7 +34,7 @@ class Saved:
     by_key: dict[Key, Savings]
 
     @classmethod
-    def read(cls, store: Store, question: CostQuestion, from_ms: int, to_ms: int) -> "Saved":
+    def read(cls, store: Store, question: CostRequest, from_ms: int, to_ms: int) -> "Saved":
         def by(*dimensions: Dimension) -> dict[Key, Savings]:
             return read_savings(store, from_ms, to_ms, dimensions, question.cluster)
 
@@ -44,7 +44,7 @@ class Saved:
         return cls(by().get(()), {(key[0], *key[1].split("/", 2)): sums for key, sums in found})
 
 
-def cost_report(scope: Scope, question: CostQuestion, now: Saved, before: Saved) -> CostReport:
+def cost_report(scope: Scope, question: CostRequest, now: Saved, before: Saved) -> CostReport:
     columns = _COLUMNS[question.by]
     free = "false" if question.by == "model" else "holder_kind IS NULL"
     both = scope.since(scope.before().from_ms)

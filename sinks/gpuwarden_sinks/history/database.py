@@ -9,8 +9,8 @@ from typing import Final, TypeVar
 import duckdb
 import msgspec
 
-from gpuwarden_schemas._internal.errors import UserError
-from gpuwarden_sinks.history.formats import MIGRATIONS
+from gpuwarden_common.errors import UserError
+from gpuwarden_sinks.history.migrations import MIGRATIONS
 from gpuwarden_sinks.history.settings import HistorySettings
 
 FILE_NAME: Final = "history.duckdb"

@@ -2,8 +2,8 @@
 
 from typing import Final
 
-from gpuwarden_sinks.history.answers import DeviceDiag, Diag, GpuDiag, Utilization
 from gpuwarden_sinks.history.inserts import CLASSES
+from gpuwarden_sinks.history.models import DeviceDiag, Diag, GpuDiag, Utilization
 from gpuwarden_sinks.history.scope import Row, Scope, mean, ratio, rounded
 
 _HIGHEST: Final = (

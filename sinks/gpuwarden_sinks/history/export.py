@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Final
 
-from gpuwarden_sinks.history.questions import ExportQuestion, ExportTable
+from gpuwarden_sinks.history.requests import ExportRequest, ExportTable
 from gpuwarden_sinks.history.scope import Scope
 from gpuwarden_sinks.history.series import overlapping
 
@@ -19,7 +19,7 @@ _INTERNAL: Final = ("revision", "record")
 _FORMULA: Final = r"^(\s*[=+\-@]|[\t\r])"
 
 
-def export(scope: Scope, question: ExportQuestion, target: Path) -> int:
+def export(scope: Scope, question: ExportRequest, target: Path) -> int:
     """Write the file, and return its number of rows."""
     described = scope.rows(f"DESCRIBE {question.table}")
     columns = [

@@ -14,7 +14,7 @@ import duckdb
 from gpuwarden_sinks.history.database import FILE_NAME, Connection, explained, open_to_write
 from gpuwarden_sinks.history.ledger import Ledger
 from gpuwarden_sinks.history.settings import HistorySettings
-from gpuwarden_sinks.history.writer import Batch, Positions, Record, Writer
+from gpuwarden_sinks.history.writer import Positions, Record, WriteBatch, Writer
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class History:
         self._writing, self._querying, self._exporting = (
             ThreadPoolExecutor(1, f"history-{job}") for job in ("write", "query", "export")
         )
-        self._batches = [Batch()]
+        self._batches = [WriteBatch()]
         self._flushing = asyncio.Lock()
         self._failing = False
 
@@ -55,7 +55,7 @@ class History:
     def add(self, record: Record) -> None:
         """Keep a record for the next flush. One that is stored already changes nothing."""
         if self._batches[-1].rows >= BATCH_ROWS:
-            self._batches.append(Batch())
+            self._batches.append(WriteBatch())
             if self._failing and self.waiting_rows > WAITING_ROWS_MAX:
                 # The first batch may be in the writer's hands.
                 lost = self._batches.pop(1)
@@ -75,11 +75,11 @@ class History:
                 if len(self._batches) == 1:
                     if not self._batches[0]:
                         return
-                    self._batches.append(Batch())
+                    self._batches.append(WriteBatch())
                 await self._commit(self._batches[0])
                 del self._batches[0]
 
-    async def _commit(self, batch: Batch) -> None:
+    async def _commit(self, batch: WriteBatch) -> None:
         await self.change(lambda writer: writer.write(batch))
 
     async def change(self, action: Callable[[Writer], T]) -> T:

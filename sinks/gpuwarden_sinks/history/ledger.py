@@ -20,7 +20,7 @@ WORKLOAD_KEPT_MS: Final = 3_600_000
 Labels = tuple[str, str, str, str]
 
 
-class Account(Struct, gc=False):
+class LedgerTotals(Struct, gc=False):
     """The totals of one set of labels. GPU time is in microseconds, as MIG shares are fractions."""
 
     labels: Labels
@@ -38,8 +38,8 @@ class Account(Struct, gc=False):
             self.nano_usd[verdict] = self.nano_usd.get(verdict, 0) + cost
         self.unpriced_gpu_us += round(holding.unpriced_ms * scale)
 
-    def plus(self, other: "Account") -> "Account":
-        return Account(
+    def plus(self, other: "LedgerTotals") -> "LedgerTotals":
+        return LedgerTotals(
             self.labels,
             max(self.seen_at_ms, other.seen_at_ms),
             _added(self.gpu_us, other.gpu_us),
@@ -51,12 +51,12 @@ class Account(Struct, gc=False):
 class Ledger(Struct, frozen=True):
     """Never changed in place: a scrape reads one while the next is being committed."""
 
-    groups: tuple[Account, ...] = ()
-    workloads: tuple[Account, ...] = ()
+    groups: tuple[LedgerTotals, ...] = ()
+    workloads: tuple[LedgerTotals, ...] = ()
 
     def plus(self, spans: Sequence[NodeUsage], workloads_max: int) -> "Ledger":
-        groups: dict[Labels, Account] = {}
-        workloads: dict[Labels, Account] = {}
+        groups: dict[Labels, LedgerTotals] = {}
+        workloads: dict[Labels, LedgerTotals] = {}
         for span in spans:
             models = {gpu.uuid: gpu.model for gpu in span.gpus}
             for holding in span.holdings:
@@ -84,8 +84,8 @@ class LedgerCollector(Collector):
         yield from _families("gpuwarden_workload", ("workload_kind", "workload"), ledger.workloads)
 
 
-def _account(accounts: dict[Labels, Account], labels: Labels) -> Account:
-    return accounts.get(labels) or accounts.setdefault(labels, Account(labels))
+def _account(accounts: dict[Labels, LedgerTotals], labels: Labels) -> LedgerTotals:
+    return accounts.get(labels) or accounts.setdefault(labels, LedgerTotals(labels))
 
 
 def _added(a: dict[Verdict, int], b: dict[Verdict, int]) -> dict[Verdict, int]:
@@ -93,8 +93,8 @@ def _added(a: dict[Verdict, int], b: dict[Verdict, int]) -> dict[Verdict, int]:
 
 
 def _merged(
-    held: Iterable[Account], new: Iterable[Account], most: int, horizon_ms: int
-) -> tuple[Account, ...]:
+    held: Iterable[LedgerTotals], new: Iterable[LedgerTotals], most: int, horizon_ms: int
+) -> tuple[LedgerTotals, ...]:
     """Add up accounts. Places that quiet ones give up go to the largest newcomers."""
     changes = {account.labels: account for account in new}
     accounts = {
@@ -113,12 +113,12 @@ def _merged(
     return tuple(accounts.values())
 
 
-def _is_rest(account: Account) -> bool:
+def _is_rest(account: LedgerTotals) -> bool:
     return account.labels[1:] == (OTHER, OTHER, OTHER)
 
 
 def _families(
-    prefix: str, own_labels: tuple[str, str], accounts: Iterable[Account]
+    prefix: str, own_labels: tuple[str, str], accounts: Iterable[LedgerTotals]
 ) -> tuple[CounterMetricFamily, ...]:
     names = ("cluster", "namespace", *own_labels)
     seconds = CounterMetricFamily(

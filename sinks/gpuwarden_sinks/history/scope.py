@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Final
 
+from gpuwarden_common.limits import USAGE_SPAN_MS
+from gpuwarden_common.times import HOUR_MS
 from gpuwarden_schemas import Workload
-from gpuwarden_sinks.history.answers import Period, Spend
 from gpuwarden_sinks.history.database import Connection
-from gpuwarden_sinks.history.questions import Question
+from gpuwarden_sinks.history.models import Period, Spend
+from gpuwarden_sinks.history.requests import HistoryRequest
 
-HOUR_MS: Final = 3_600_000
-SPAN_MS: Final = 300_000
-LAG_MS: Final = 3 * SPAN_MS
+LAG_MS: Final = 3 * USAGE_SPAN_MS
 """A period may lack this much and be whole: the span at each end, and one on its way."""
 
 Row = dict[str, Any]
@@ -37,7 +37,9 @@ class Scope:
     equal: Mapping[str, str]
 
     @classmethod
-    def of(cls, db: Connection, question: Question, now_ms: int, **equal: str | None) -> "Scope":
+    def of(
+        cls, db: Connection, question: HistoryRequest, now_ms: int, **equal: str | None
+    ) -> "Scope":
         wanted = {"cluster": question.cluster, **equal}
         given = {column: text for column, text in wanted.items() if text is not None}
         return cls(db, *bounds(question, now_ms), given)
@@ -91,8 +93,9 @@ class Scope:
         nodes = replace(self, equal=place)
         covered_ms = nodes.row(f"""
             SELECT coalesce(sum(length_ms), 0) AS ms FROM (
-                SELECT least({length_of_step(SPAN_MS)}, {self.to_ms:d} - min(from_ms)) AS length_ms
-                FROM spans WHERE {nodes.where} GROUP BY from_ms // {SPAN_MS}
+                SELECT least({length_of_step(USAGE_SPAN_MS)}, {self.to_ms:d} - min(from_ms))
+                    AS length_ms
+                FROM spans WHERE {nodes.where} GROUP BY from_ms // {USAGE_SPAN_MS}
             )""")["ms"]
         ends = nodes.row(
             f"SELECT min(from_ms) AS oldest, max(to_ms) AS newest FROM spans WHERE {nodes.matches}"
@@ -103,7 +106,7 @@ class Scope:
         return Period(self.from_ms, self.to_ms, covered_ms, partial, ends["oldest"], ends["newest"])
 
 
-def bounds(question: Question, now_ms: int) -> tuple[int, int]:
+def bounds(question: HistoryRequest, now_ms: int) -> tuple[int, int]:
     to_ms = now_ms if question.until_ms is None else question.until_ms
     return to_ms - max(1, round(question.hours * HOUR_MS)), to_ms
 
@@ -115,9 +118,12 @@ def length_of_step(step_ms: int) -> str:
     which adds nothing to the time that each node covers.
     """
     longest_ms = "max(to_ms - from_ms)"
-    earlier_ms = f"(max(from_ms) // {SPAN_MS} - min(from_ms) // {SPAN_MS}) * {SPAN_MS}"
+    earlier_ms = (
+        f"(max(from_ms) // {USAGE_SPAN_MS} - min(from_ms) // {USAGE_SPAN_MS}) * {USAGE_SPAN_MS}"
+    )
     return f"""greatest({longest_ms}, least(
-        {step_ms}, max(to_ms) - min(from_ms), {earlier_ms} + greatest({longest_ms}, {SPAN_MS})))"""
+        {step_ms}, max(to_ms) - min(from_ms),
+        {earlier_ms} + greatest({longest_ms}, {USAGE_SPAN_MS})))"""
 
 
 def mean(reading: str) -> str:

@@ -7,17 +7,11 @@ from typing import Final
 
 import msgspec
 
+from gpuwarden_common.limits import USAGE_SPAN_MS
+from gpuwarden_common.times import HOUR_MS
 from gpuwarden_schemas import Finding
-from gpuwarden_sinks.history.answers import (
-    DeviceSeries,
-    FleetSeries,
-    PastFindings,
-    Readings,
-    Series,
-)
+from gpuwarden_sinks.history.models import DeviceSeries, FleetSeries, PastFindings, Readings, Series
 from gpuwarden_sinks.history.scope import (
-    HOUR_MS,
-    SPAN_MS,
     SPEND,
     SPEND_COLUMNS,
     Row,
@@ -48,7 +42,9 @@ class _Steps:
     """Even steps over a scope, on round times so that a chart does not shift as it refreshes."""
 
     def __init__(self, scope: Scope) -> None:
-        self.ms = SPAN_MS * math.ceil((scope.to_ms - scope.from_ms) / STEPS_MAX / SPAN_MS)
+        self.ms = USAGE_SPAN_MS * math.ceil(
+            (scope.to_ms - scope.from_ms) / STEPS_MAX / USAGE_SPAN_MS
+        )
         self.at_ms = list(range(scope.from_ms // self.ms * self.ms, scope.to_ms, self.ms))
         self.column = f"from_ms // {self.ms} * {self.ms} AS at_ms"
 
@@ -67,7 +63,7 @@ def fleet_series(scope: Scope) -> FleetSeries:
     steps = _Steps(scope)
     rows = scope.rows(f"""
         SELECT {steps.column}, {SPEND}, max(to_ms) AS last_ms,
-            from_ms // {SPAN_MS} * {SPAN_MS} >= {scope.from_ms:d} AS whole,
+            from_ms // {USAGE_SPAN_MS} * {USAGE_SPAN_MS} >= {scope.from_ms:d} AS whole,
             greatest(1, {length_of_step(steps.ms)}) AS length_ms,
             sum(idle_ms) AS idle_ms, sum(observed_ms - free_ms) AS held_ms,
             sum((observed_ms - free_ms) * gpu_share) AS held_gpu_ms

@@ -30,7 +30,7 @@ _EXPIRES_BY: Final = {
 
 
 @dataclass
-class Batch:
+class WriteBatch:
     """Records that wait for one transaction, and the reader's place after them."""
 
     spans: dict[tuple[str, str, int], NodeUsage] = field(default_factory=dict)
@@ -71,7 +71,7 @@ class Writer:
         self.positions: Positions = dict(stored or ())
         self._deleted_until_ms = get_note(db, "deleted_until_ms", int)
 
-    def write(self, batch: Batch) -> None:
+    def write(self, batch: WriteBatch) -> None:
         """Commit all of the batch or none of it. Writing it again changes nothing."""
         # A span that retention took would look new in a replay, and be counted a second time.
         floor_ms = -1 if self._deleted_until_ms is None else self._deleted_until_ms

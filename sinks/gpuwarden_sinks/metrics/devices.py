@@ -8,11 +8,11 @@ from typing import Final
 from prometheus_client.core import GaugeMetricFamily, Metric
 
 from gpuwarden_schemas import DeviceState
-from gpuwarden_sinks.fleet import Fleet
+from gpuwarden_sinks.fleet.view import Fleet
 
 
 @dataclass(frozen=True)
-class Reading:
+class DeviceMetric:
     """One that is `physical` repeats on each MIG instance, and is offered once for the GPU."""
 
     name: str
@@ -23,12 +23,16 @@ class Reading:
 
 
 READINGS: Final = (
-    Reading("device_activity_ratio", "Mean activity over the window.", lambda d: d.activity_ratio),
-    Reading("device_real_util_ratio", "Latest Real Util.", lambda d: d.real_util_percent, 0.01),
-    Reading("device_memory_used_bytes", "Memory in use.", lambda d: d.memory_used_mib, 2**20),
-    Reading("device_cost_usd_per_hour", "The device's price.", lambda d: d.price_usd_per_hour),
-    Reading("gpu_power_watts", "Power draw.", lambda d: d.power_watts, physical=True),
-    Reading(
+    DeviceMetric(
+        "device_activity_ratio", "Mean activity over the window.", lambda d: d.activity_ratio
+    ),
+    DeviceMetric(
+        "device_real_util_ratio", "Latest Real Util.", lambda d: d.real_util_percent, 0.01
+    ),
+    DeviceMetric("device_memory_used_bytes", "Memory in use.", lambda d: d.memory_used_mib, 2**20),
+    DeviceMetric("device_cost_usd_per_hour", "The device's price.", lambda d: d.price_usd_per_hour),
+    DeviceMetric("gpu_power_watts", "Power draw.", lambda d: d.power_watts, physical=True),
+    DeviceMetric(
         "gpu_temperature_celsius", "Temperature.", lambda d: d.temperature_celsius, physical=True
     ),
 )

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Final, get_args
 
 from gpuwarden_schemas import Finding, FindingKind, NodeState, Severity, Verdict
-from gpuwarden_sinks.fleet import Fleet
+from gpuwarden_sinks.fleet.view import Fleet
 
 VERDICTS: Final[tuple[Verdict, ...]] = get_args(Verdict)
 # Any number of holders up to 16 splits a device evenly.
@@ -92,7 +92,7 @@ def _add(amounts: dict[Verdict, int], verdict: Verdict, amount: int) -> None:
         amounts.pop(verdict, None)
 
 
-class Sums:
+class FleetSums:
     """A group is forgotten with its last device."""
 
     def __init__(self, fleet: Fleet) -> None:

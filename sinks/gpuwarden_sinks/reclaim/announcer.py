@@ -7,16 +7,16 @@ from collections.abc import Callable, Collection
 
 from msgspec.structs import replace
 
-from gpuwarden_schemas._internal.errors import UserError
-from gpuwarden_sinks.fleet import Fleet
+from gpuwarden_common.errors import UserError
+from gpuwarden_sinks.fleet.view import Fleet
+from gpuwarden_sinks.fleet.workloads import WorkloadId
 from gpuwarden_sinks.reclaim import wording
-from gpuwarden_sinks.reclaim.answers import Entry, Veto, VetoCode
-from gpuwarden_sinks.reclaim.book import KEPT_MAX, Record
 from gpuwarden_sinks.reclaim.breaker import NO_ROOM, TRIPPED
-from gpuwarden_sinks.reclaim.cluster import Changed, Survey
-from gpuwarden_sinks.reclaim.desk import Desk
-from gpuwarden_sinks.reclaim.index import WorkloadId
+from gpuwarden_sinks.reclaim.cluster import Changed, Preflight
+from gpuwarden_sinks.reclaim.context import ReclaimContext
 from gpuwarden_sinks.reclaim.judgement import Judgement
+from gpuwarden_sinks.reclaim.models import LogEntry, Veto, VetoCode
+from gpuwarden_sinks.reclaim.store import KEPT_MAX, ReclaimRecord
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ SURVEYS_MAX = 10
 class Announcer:
     """Warns no more workloads than the breaker would let it stop."""
 
-    def __init__(self, desk: Desk, unblocking: Unblocking | None) -> None:
+    def __init__(self, desk: ReclaimContext, unblocking: Unblocking | None) -> None:
         self._desk = desk
         self._unblocking = unblocking
         self._surveyed: dict[str, tuple[int, Veto]] = {}
@@ -105,10 +105,10 @@ class Announcer:
             self._surveyed.pop(id_[1], None)
         return veto
 
-    async def _warn(self, judgement: Judgement, survey: Survey) -> Veto | None:
+    async def _warn(self, judgement: Judgement, survey: Preflight) -> Veto | None:
         desk, now_ms = self._desk, self._desk.now_ms()
         due_at_ms = now_ms + desk.settings.grace_ms
-        record = Record(
+        record = ReclaimRecord(
             id=secrets.token_hex(8),
             cluster=desk.name,
             workload=judgement.workload,
@@ -139,7 +139,7 @@ class Announcer:
     def _log(self, refused: list[tuple[Judgement, Veto]]) -> None:
         """Log each reason once for as long as a workload stays idle."""
         news = [(j, veto) for j, veto in refused if veto.code not in self._logged.get(j.id[1], ())]
-        entries: list[Entry] = [
+        entries: list[LogEntry] = [
             self._desk.entry("refused", veto.reason, judgement.workload, veto.code)
             for judgement, veto in news
         ]

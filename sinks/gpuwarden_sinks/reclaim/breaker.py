@@ -5,7 +5,7 @@ from typing import Self
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuwarden_sinks.reclaim.answers import Veto
+from gpuwarden_sinks.reclaim.models import Veto
 from gpuwarden_sinks.reclaim.settings import ReclaimSettings
 
 TRIPPED = Veto(

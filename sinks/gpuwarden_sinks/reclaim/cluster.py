@@ -4,12 +4,12 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
+from gpuwarden_common.errors import UserError
+from gpuwarden_common.kubernetes.pods import Json
 from gpuwarden_schemas import Workload
-from gpuwarden_schemas._internal.errors import UserError
-from gpuwarden_schemas._internal.pods import Json
-from gpuwarden_sinks.reclaim.answers import Reclaim, Veto
 from gpuwarden_sinks.reclaim.breaker import Breaker
 from gpuwarden_sinks.reclaim.judgement import Judgement
+from gpuwarden_sinks.reclaim.models import Reclaim, Veto
 
 
 class ClusterError(UserError):
@@ -25,7 +25,7 @@ class Changed(ClusterError):
 
 
 @dataclass(frozen=True)
-class Survey:
+class Preflight:
     """A workload as the live API showed it. What is written next is conditional on this.
 
     `pods` has the UIDs of all its running pods, and `warning` the warning that its owner bears.
@@ -66,16 +66,16 @@ class Cluster(Protocol):
     async def resign(self) -> None:
         """Let another server take over at once."""
 
-    async def survey(self, judgement: Judgement, leaving: Collection[str]) -> Survey:
+    async def survey(self, judgement: Judgement, leaving: Collection[str]) -> Preflight:
         """Check a workload. The pods whose UIDs are in `leaving` are about to end."""
 
-    async def warn(self, survey: Survey, text: str) -> None:
+    async def warn(self, survey: Preflight, text: str) -> None:
         """Return only when the warning has reached the owner."""
 
     async def withdraw(self, workload: Workload, text: str) -> None:
         """Take away this warning, if the owner still bears it."""
 
-    async def stop(self, survey: Survey, reclaim_id: str) -> None:
+    async def stop(self, survey: Preflight, reclaim_id: str) -> None:
         """Stop the workload and record the undo, unless it has changed since the survey."""
 
     async def was_stopped(self, reclaim: Reclaim) -> bool:

@@ -4,16 +4,15 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from gpuwarden_common.limits import HEARTBEAT_MS
+from gpuwarden_common.text import counted, duration, workload_label
 from gpuwarden_schemas import DeviceState, Finding, NodeState, Workload
-from gpuwarden_schemas._internal.text import counted, duration, workload_label
-from gpuwarden_sinks.fleet import Fleet
-from gpuwarden_sinks.reclaim.answers import Veto, VetoCode
-from gpuwarden_sinks.reclaim.index import Held, WorkloadId, WorkloadIndex
-from gpuwarden_sinks.reclaim.owners import Owners
+from gpuwarden_sinks.fleet.view import Fleet
+from gpuwarden_sinks.fleet.workloads import Held, WorkloadId, WorkloadIndex
+from gpuwarden_sinks.reclaim.models import Veto, VetoCode
+from gpuwarden_sinks.reclaim.owners import OwnerKinds
 from gpuwarden_sinks.reclaim.settings import ReclaimSettings
 
-HEARTBEAT_MS = 60_000
-"""A node's state is sent at least this often."""
 TRANSIT_MS = 15_000
 """The least time allowed for a sample to become state, and reach the server."""
 WARNING_LAPSES_MS = 900_000
@@ -95,7 +94,7 @@ class Judge:
         self, fleet: Fleet, settings: ReclaimSettings, *, hypothetical: bool = False
     ) -> None:
         self.index = WorkloadIndex(fleet)
-        self.owners = Owners(settings.owners)
+        self.owners = OwnerKinds(settings.owners)
         self._fleet = fleet
         self._grace_ms = settings.grace_ms
         self._hypothetical = hypothetical

@@ -4,7 +4,7 @@ from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
-from gpuwarden_sinks.reclaim.answers import Action
+from gpuwarden_sinks.reclaim.models import Action
 
 
 class ReclaimMetrics:

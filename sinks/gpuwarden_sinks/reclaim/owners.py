@@ -30,7 +30,7 @@ BUILT_IN = (
 )
 
 
-class Owners:
+class OwnerKinds:
     """The built-in kinds, and those of the settings, which win."""
 
     def __init__(self, extra: Iterable[OwnerKind] = ()) -> None:

@@ -9,11 +9,15 @@ from typing import TypeVar
 import msgspec
 from aiohttp import web
 
+from gpuwarden_common.errors import UserError
 from gpuwarden_schemas import Finding
-from gpuwarden_schemas._internal.errors import UserError
 from gpuwarden_sinks.reclaim import wording
 from gpuwarden_sinks.reclaim.announcer import Announcer, Unblocking
-from gpuwarden_sinks.reclaim.answers import (
+from gpuwarden_sinks.reclaim.cluster import Changed, Cluster
+from gpuwarden_sinks.reclaim.commands import Commands
+from gpuwarden_sinks.reclaim.context import ReclaimContext
+from gpuwarden_sinks.reclaim.judgement import INFORMING, reverted
+from gpuwarden_sinks.reclaim.models import (
     ROUTE,
     BreakerStatus,
     Outcome,
@@ -23,18 +27,14 @@ from gpuwarden_sinks.reclaim.answers import (
     UndoRequest,
     Veto,
 )
-from gpuwarden_sinks.reclaim.book import KEPT_MAX
-from gpuwarden_sinks.reclaim.cluster import Changed, Cluster
-from gpuwarden_sinks.reclaim.desk import Desk
-from gpuwarden_sinks.reclaim.judgement import INFORMING, reverted
-from gpuwarden_sinks.reclaim.orders import Orders
 from gpuwarden_sinks.reclaim.savings import forget_old_savings
 from gpuwarden_sinks.reclaim.settings import ReclaimSettings
 from gpuwarden_sinks.reclaim.stopper import Stopper
+from gpuwarden_sinks.reclaim.store import KEPT_MAX
 from gpuwarden_sinks.reclaim.verifier import Verifier
-from gpuwarden_sinks.server import Context, Part
-from gpuwarden_sinks.store import StoreError
-from gpuwarden_sinks.web import json_response, number
+from gpuwarden_sinks.server.service import ServerContext, Service
+from gpuwarden_sinks.server.store import StoreError
+from gpuwarden_sinks.server.web import json_response, number
 
 log = logging.getLogger(__name__)
 
@@ -45,20 +45,20 @@ T = TypeVar("T")
 _BEHIND = Veto("stale", "The server is catching up, and acts on nothing until it has.")
 
 
-class Reclaimer(Part):
+class Reclaimer(Service):
     """`step` is all of its work, so that it can also be driven on message time."""
 
     name = "reclaim"
 
     def __init__(
         self,
-        context: Context,
+        context: ServerContext,
         settings: ReclaimSettings,
         cluster: Cluster | None,
         unblocking: Unblocking | None = None,
     ) -> None:
-        self._desk = desk = Desk(context, settings, cluster)
-        self.orders = Orders(desk)
+        self._desk = desk = ReclaimContext(context, settings, cluster)
+        self.orders = Commands(desk)
         self._store = context.store
         self._announcer = Announcer(desk, unblocking)
         self._stopper = Stopper(desk)

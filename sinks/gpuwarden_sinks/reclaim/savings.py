@@ -6,10 +6,10 @@ from typing import Literal
 
 from msgspec import Struct
 
+from gpuwarden_common.times import HOUR_MS
 from gpuwarden_schemas import Workload
-from gpuwarden_sinks.store import Store, Table
+from gpuwarden_sinks.server.store import Store, Table
 
-HOUR_MS = 3_600_000
 KEPT_MS = 400 * 24 * HOUR_MS
 
 Dimension = Literal["cluster", "namespace", "team", "workload", "model"]

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Collection
 
+from gpuwarden_common.errors import UserError
+from gpuwarden_common.text import moment, workload_label
 from gpuwarden_schemas import Workload
-from gpuwarden_schemas._internal.errors import UserError
-from gpuwarden_schemas._internal.text import moment, workload_label
-from gpuwarden_sinks.reclaim.answers import Reclaim, Veto
 from gpuwarden_sinks.reclaim.breaker import Breaker
-from gpuwarden_sinks.reclaim.cluster import Comeback, Leadership, Survey
+from gpuwarden_sinks.reclaim.cluster import Comeback, Leadership, Preflight
 from gpuwarden_sinks.reclaim.judgement import Judgement
+from gpuwarden_sinks.reclaim.models import Reclaim, Veto
 
 
 class SimulatedCluster:
@@ -33,20 +33,22 @@ class SimulatedCluster:
     async def resign(self) -> None:
         """There is no other server."""
 
-    async def survey(self, judgement: Judgement, leaving: Collection[str]) -> Survey:
+    async def survey(self, judgement: Judgement, leaving: Collection[str]) -> Preflight:
         workload = judgement.workload
         if (until_ms := self._snoozes.get(workload.key, 0)) > self._now_ms():
-            return Survey(workload, [Veto("snoozed", f"It is snoozed until {moment(until_ms)}.")])
+            return Preflight(
+                workload, [Veto("snoozed", f"It is snoozed until {moment(until_ms)}.")]
+            )
         pods = tuple(held.holding.holder.uid for held in judgement.held)
-        return Survey(workload, pods=pods, warning=self._warnings.get(workload.key, ""))
+        return Preflight(workload, pods=pods, warning=self._warnings.get(workload.key, ""))
 
-    async def warn(self, survey: Survey, text: str) -> None:
+    async def warn(self, survey: Preflight, text: str) -> None:
         self._warnings[survey.workload.key] = text
 
     async def withdraw(self, workload: Workload, text: str) -> None:
         self._warnings.pop(workload.key, None)
 
-    async def stop(self, survey: Survey, reclaim_id: str) -> None:
+    async def stop(self, survey: Preflight, reclaim_id: str) -> None:
         self._warnings.pop(survey.workload.key, None)
         self._stopped[survey.workload.key] = survey.workload
         self._set_stopped(survey.workload, True)

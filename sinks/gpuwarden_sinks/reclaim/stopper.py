@@ -4,14 +4,14 @@ import logging
 
 from msgspec.structs import replace
 
-from gpuwarden_schemas._internal.errors import UserError
+from gpuwarden_common.errors import UserError
 from gpuwarden_sinks.reclaim import wording
-from gpuwarden_sinks.reclaim.answers import Veto
-from gpuwarden_sinks.reclaim.book import Gpu, Record
 from gpuwarden_sinks.reclaim.breaker import NO_ROOM, TRIPPED
-from gpuwarden_sinks.reclaim.cluster import Changed, Survey
-from gpuwarden_sinks.reclaim.desk import Desk, persistently
+from gpuwarden_sinks.reclaim.cluster import Changed, Preflight
+from gpuwarden_sinks.reclaim.context import ReclaimContext, persistently
 from gpuwarden_sinks.reclaim.judgement import INFORMING, LAPSED, WARNING_LAPSES_MS, Judgement
+from gpuwarden_sinks.reclaim.models import Veto
+from gpuwarden_sinks.reclaim.store import ReclaimRecord, ReleasedGpu
 
 log = logging.getLogger(__name__)
 
@@ -22,10 +22,10 @@ _UNWARNED = Veto("changing", "The warning was taken off its owner, or replaced."
 class Stopper:
     """A stop is sent at most once: after any doubt, the owner says what has happened."""
 
-    def __init__(self, desk: Desk) -> None:
+    def __init__(self, desk: ReclaimContext) -> None:
         self._desk = desk
 
-    async def advance(self, record: Record, *, leading: bool) -> None:
+    async def advance(self, record: ReclaimRecord, *, leading: bool) -> None:
         desk = self._desk
         lapsed = desk.now_ms() > record.due_at_ms + WARNING_LAPSES_MS
         informing = desk.settings.mode != "enforce"
@@ -46,11 +46,11 @@ class Stopper:
         elif leading and judgement.allows_stop(record.due_at_ms, desk.now_ms()):
             await self._check_again(record, judgement)
 
-    def _judge(self, record: Record) -> Judgement:
+    def _judge(self, record: ReclaimRecord) -> Judgement:
         id_ = record.cluster, record.workload.key
         return self._desk.judge.judge(id_, record.announced_at_ms, record.workload.uid)
 
-    async def _check_again(self, record: Record, judgement: Judgement) -> None:
+    async def _check_again(self, record: ReclaimRecord, judgement: Judgement) -> None:
         desk = self._desk
         survey = await desk.survey(judgement)
         if survey.vetoes:
@@ -63,7 +63,9 @@ class Stopper:
             else:
                 await desk.call_off(record, NO_ROOM)
 
-    async def _stop(self, announced: Record, judgement: Judgement, survey: Survey) -> None:
+    async def _stop(
+        self, announced: ReclaimRecord, judgement: Judgement, survey: Preflight
+    ) -> None:
         desk, now_ms = self._desk, self._desk.now_ms()
         record = replace(
             announced,
@@ -93,13 +95,13 @@ class Stopper:
         else:
             self._finish(record)
 
-    async def _step_back(self, announced: Record) -> None:
+    async def _step_back(self, announced: ReclaimRecord) -> None:
         """Nothing was written, so the warning stands and every check will be made again."""
         breaker = self._desk.book.breaker.without(announced.id)
         await self._desk.cluster.share(breaker)
         self._desk.book.write(announced, breaker=breaker)
 
-    async def _settle(self, record: Record, veto: Veto, *, leading: bool) -> None:
+    async def _settle(self, record: ReclaimRecord, veto: Veto, *, leading: bool) -> None:
         """If this raises, the record stays `stopping` on disk, and the next step tries again."""
         desk = self._desk
         if await persistently(lambda: desk.cluster.was_stopped(record)):
@@ -111,7 +113,7 @@ class Stopper:
         desk.book.write(breaker=breaker)
         await desk.call_off(record, veto)
 
-    def _finish(self, record: Record) -> None:
+    def _finish(self, record: ReclaimRecord) -> None:
         desk, breaker = self._desk, self._desk.book.breaker
         text = wording.reclaimed(record)
         entries = [desk.entry("reclaimed", text, record.workload)]
@@ -121,10 +123,10 @@ class Stopper:
         desk.book.write(done, entries=entries)
 
 
-def _devices(judgement: Judgement) -> tuple[Gpu, ...]:
+def _devices(judgement: Judgement) -> tuple[ReleasedGpu, ...]:
     """Pods of one workload may share a device, which is given back once."""
     unique = {
-        (node.node, device.uuid, device.instance): Gpu(
+        (node.node, device.uuid, device.instance): ReleasedGpu(
             node=node.node,
             uuid=device.uuid,
             instance=device.instance,

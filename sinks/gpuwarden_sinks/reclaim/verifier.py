@@ -5,16 +5,17 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from gpuwarden_common.errors import UserError
+from gpuwarden_common.text import duration
+from gpuwarden_common.times import HOUR_MS
 from gpuwarden_schemas import DeviceState, NodeState
-from gpuwarden_schemas._internal.errors import UserError
-from gpuwarden_schemas._internal.text import duration
 from gpuwarden_sinks.reclaim import wording
-from gpuwarden_sinks.reclaim.answers import Entry
-from gpuwarden_sinks.reclaim.book import Gpu, Record
 from gpuwarden_sinks.reclaim.cluster import ClusterError
-from gpuwarden_sinks.reclaim.desk import Desk
+from gpuwarden_sinks.reclaim.context import ReclaimContext
 from gpuwarden_sinks.reclaim.judgement import has_worked, is_fresh
-from gpuwarden_sinks.reclaim.savings import HOUR_MS, Accrual
+from gpuwarden_sinks.reclaim.models import LogEntry
+from gpuwarden_sinks.reclaim.savings import Accrual
+from gpuwarden_sinks.reclaim.store import ReclaimRecord, ReleasedGpu
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ STUCK_AFTER_MS = 900_000
 class Verifier:
     """Time counts only when a GPU was seen released at both ends of it."""
 
-    def __init__(self, desk: Desk) -> None:
+    def __init__(self, desk: ReclaimContext) -> None:
         self._desk = desk
 
     async def review(self) -> None:
@@ -41,7 +42,7 @@ class Verifier:
         async with self._desk.lock:
             self._accrue()
 
-    async def _notice_comeback(self, record: Record) -> None:
+    async def _notice_comeback(self, record: ReclaimRecord) -> None:
         desk = self._desk
         if not record.verifying or (comeback := await desk.cluster.comeback(record)) is None:
             return
@@ -54,9 +55,9 @@ class Verifier:
         desk, now_ms = self._desk, self._desk.now_ms()
         verifying = [record for record in desk.book.records.values() if record.verifying]
         counted: set[tuple[str, str, int | None]] = set()
-        records: list[Record] = []
+        records: list[ReclaimRecord] = []
         accruals: list[Accrual] = []
-        entries: list[Entry] = []
+        entries: list[LogEntry] = []
         # A GPU that was reclaimed twice is still one GPU, and counts for the later reclaim.
         for record in sorted(verifying, key=lambda record: -(record.reclaimed_at_ms or 0)):
             mine = [g for g in record.devices if (g.node, g.uuid, g.instance) not in counted]
@@ -72,7 +73,7 @@ class Verifier:
         desk.metrics.released.inc(sum(each.released_gpu_ms for each in accruals) / 1000)
         desk.metrics.saved.inc(sum(each.saved_nano_usd for each in accruals) / 1e9)
 
-    def _verify(self, record: Record, now_ms: int) -> tuple[Record, list[Accrual]]:
+    def _verify(self, record: ReclaimRecord, now_ms: int) -> tuple[ReclaimRecord, list[Accrual]]:
         desk = self._desk
         end_ms = (record.reclaimed_at_ms or 0) + round(desk.settings.verify_seconds * 1000)
         held = desk.judge.index.held((record.cluster, record.workload.key))
@@ -92,7 +93,7 @@ class Verifier:
                 record.saved_usd = (record.saved_usd or 0) + accrual.saved_nano_usd / 1e9
         return record.ended(end_ms) if now_ms >= end_ms else record, earned
 
-    def _stuck(self, record: Record, now_ms: int) -> Entry | None:
+    def _stuck(self, record: ReclaimRecord, now_ms: int) -> LogEntry | None:
         waited_ms = now_ms - (record.reclaimed_at_ms or 0)
         if waited_ms < STUCK_AFTER_MS:
             return None
@@ -106,7 +107,9 @@ class Verifier:
         return None
 
 
-def _look(gpu: Gpu, node: NodeState | None, record: Record, now_ms: int) -> Gpu:
+def _look(
+    gpu: ReleasedGpu, node: NodeState | None, record: ReclaimRecord, now_ms: int
+) -> ReleasedGpu:
     """A node that is merely silent or unknown may still be billed, so it proves nothing."""
     if gpu.node_gone if node is None else node.facts is not None and node.facts.removed:
         return replace(gpu, released=True, saving=True, node_gone=True)
@@ -131,7 +134,9 @@ def _is_used(device: DeviceState) -> bool:
     return device.verdict == "busy"
 
 
-def _earned(record: Record, devices: tuple[Gpu, ...], to_ms: int) -> Iterator[Accrual]:
+def _earned(
+    record: ReclaimRecord, devices: tuple[ReleasedGpu, ...], to_ms: int
+) -> Iterator[Accrual]:
     """Yield one accrual for each model and price, at the price in force when the time began."""
     if (span_ms := to_ms - record.verified_at_ms) <= 0:
         return

@@ -2,20 +2,14 @@
 
 from collections.abc import Collection, Iterator
 
+from gpuwarden_common.findings import finding_id
+from gpuwarden_common.text import counted, dollars, duration, moment, workload_label
 from gpuwarden_schemas import Finding, Severity
-from gpuwarden_schemas._internal.findings import finding_id
-from gpuwarden_schemas._internal.text import (
-    counted,
-    dollars,
-    duration,
-    moment,
-    workload_label,
-)
-from gpuwarden_sinks.reclaim.answers import Reclaim
-from gpuwarden_sinks.reclaim.book import Record
 from gpuwarden_sinks.reclaim.breaker import Breaker
 from gpuwarden_sinks.reclaim.judgement import Judgement, reverted
+from gpuwarden_sinks.reclaim.models import Reclaim
 from gpuwarden_sinks.reclaim.owners import is_bare_pod
+from gpuwarden_sinks.reclaim.store import ReclaimRecord
 
 NEWS_MS = 3_600_000
 """How long the finding of something that has happened stays open."""
@@ -70,7 +64,7 @@ def tripped(cluster: str, breaker: Breaker) -> str:
 
 
 def findings(
-    cluster: str, records: Collection[Record], breaker: Breaker, now_ms: int
+    cluster: str, records: Collection[ReclaimRecord], breaker: Breaker, now_ms: int
 ) -> Iterator[Finding]:
     """Each phase is a finding of its own, so that receivers hear of each."""
     in_doubt = any(r.phase == "stopping" and breaker.was_tripped_by(r.id) for r in records)
@@ -88,7 +82,7 @@ def findings(
 
 
 def _finding(
-    cluster: str, severity: Severity, at_ms: int, summary: str, record: Record | None = None
+    cluster: str, severity: Severity, at_ms: int, summary: str, record: ReclaimRecord | None = None
 ) -> Finding:
     subject = (record.id, record.underway or record.phase) if record else ()
     return Finding(

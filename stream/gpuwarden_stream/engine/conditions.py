@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from functools import partial
 
 from gpuwarden_schemas import Health, NodeFacts, Severity
-from gpuwarden_stream.engine.book import Condition, Describe
 from gpuwarden_stream.engine.device import Device
 from gpuwarden_stream.engine.gpu import Gpu
 from gpuwarden_stream.engine.node import Node
+from gpuwarden_stream.engine.open_findings import Condition, Describe
 from gpuwarden_stream.engine.summaries import Describer
 from gpuwarden_stream.engine.tuning import Tuning, ms
 

@@ -1,10 +1,10 @@
 """A physical GPU or a MIG instance: its holders, its window and its verdict."""
 
 from gpuwarden_schemas import Holder, HoldingUsage, Load, Reason, Verdict, WorkloadClass
-from gpuwarden_stream.engine import slices
+from gpuwarden_stream.engine import window
 from gpuwarden_stream.engine.classes import classify
-from gpuwarden_stream.engine.holdings import UNKNOWN, Hold, Owners, same_holder
-from gpuwarden_stream.engine.ledger import Account
+from gpuwarden_stream.engine.holdings import UNKNOWN, Hold, HolderLookup, same_holder
+from gpuwarden_stream.engine.ledger import DeviceAccount
 from gpuwarden_stream.engine.stored import Stored, shared, written_often
 from gpuwarden_stream.engine.tuning import Thresholds, Tuning
 from gpuwarden_stream.engine.verdicts import judge
@@ -27,7 +27,7 @@ class Tenancy(Stored):
     last_active_ms: int | None = None
 
 
-class Away(Stored):
+class FormerHolder(Stored):
     """A holder that dropped out, and may yet return to its window."""
 
     hold: Hold
@@ -43,12 +43,12 @@ class Device(Stored):
     at_ms: int
     tenancy: Tenancy
     thresholds: Thresholds
-    sums: slices.Sums
-    account: Account
+    sums: window.SliceSums
+    account: DeviceAccount
     due_ms: int = 0
     named: tuple[Holder, ...] = ()
     holds: tuple[Hold, ...] = ()
-    away: tuple[Away, ...] = ()
+    away: tuple[FormerHolder, ...] = ()
     holders_stale: bool = False
     profile: str = ""
     instance_uuid: str = ""
@@ -68,7 +68,9 @@ class Device(Stored):
 
     @classmethod
     def new(cls, instance: int | None, at_ms: int, tuning: Tuning) -> "Device":
-        return cls(instance, at_ms, _vacancy(at_ms), tuning.default, slices.Sums(), Account())
+        return cls(
+            instance, at_ms, _vacancy(at_ms), tuning.default, window.SliceSums(), DeviceAccount()
+        )
 
     @property
     def key(self) -> tuple[int | None, str]:
@@ -131,7 +133,7 @@ class Device(Stored):
             self.sums.add(span_ms, load, activity, power_ratio, real_util)
         else:
             # A first reading counts in the means like any other, though it books no time.
-            first = slices.Sums()
+            first = window.SliceSums()
             first.add(interval_ms, load, activity, power_ratio, real_util)
             self._keep(first.pack(at_ms))
 
@@ -162,7 +164,7 @@ class Device(Stored):
     def cut_slice(self, *, frozen: bool) -> None:
         """Move the sums into the window and the account. Frozen readings are no readings."""
         if (sums := self.sums).span_ms:
-            self.sums = slices.Sums()
+            self.sums = window.SliceSums()
             self.account.unbooked_ms += sums.span_ms
             if not frozen:
                 self._keep(sums.pack(self.at_ms))
@@ -181,8 +183,8 @@ class Device(Stored):
             self.away = tuple(a for a in self.away if now_ms - a.left_ms <= tuning.grace_ms)
         if not self.holds:
             return
-        tenancy.window = slices.latest(tenancy.window, now_ms, thresholds.window_ms)
-        means = slices.Averages(tenancy.window)
+        tenancy.window = window.latest(tenancy.window, now_ms, thresholds.window_ms)
+        means = window.Averages(tenancy.window)
         full_ms = tenancy.since_ms + thresholds.window_ms
         verdict: Verdict
         reason: Reason
@@ -199,12 +201,12 @@ class Device(Stored):
         tenancy.reason = reason
         self._watch_memory(means, tuning)
 
-    def _watch_memory(self, means: slices.Averages, tuning: Tuning) -> None:
+    def _watch_memory(self, means: window.Averages, tuning: Tuning) -> None:
         rules, tenancy = tuning.rules, self.tenancy
         if tenancy.reason in ("active", "too_few_readings", "frozen"):
             tenancy.memory_held_since_ms = None
         elif self.memory_used_mib is not None:
-            activity = means.ratio(slices.ACTIVITY) if tenancy.window else self.activity
+            activity = means.ratio(window.ACTIVITY) if tenancy.window else self.activity
             quiet = activity is not None and activity < rules.memory_held_below_ratio
             if not quiet or self.memory_used_mib < rules.memory_held_mib:
                 tenancy.memory_held_since_ms = None
@@ -218,7 +220,7 @@ class Device(Stored):
 
     def close_account(self, uuid: str) -> list[HoldingUsage]:
         self._book()
-        account, self.account = self.account, Account()
+        account, self.account = self.account, DeviceAccount()
         self.earlier_samples += account.samples
         return account.statement(uuid, self)
 
@@ -227,7 +229,7 @@ class Device(Stored):
         self.account.book(self.tenancy.verdict, self.price_nano)
 
     def set_holders(
-        self, uuid: str, named: tuple[Holder, ...], owners: Owners, tuning: Tuning
+        self, uuid: str, named: tuple[Holder, ...], owners: HolderLookup, tuning: Tuning
     ) -> list[HoldingUsage]:
         """Make `named` the holders. If that is a change, return the usage of those before."""
         now_ms = self.at_ms
@@ -244,7 +246,9 @@ class Device(Stored):
             usage = self.close_account(uuid)
             leavers = [hold for hold in self.holds if id(hold) not in continued]
             vacated = len(leavers) == len(self.holds)
-            away += [Away(hold, now_ms, self.tenancy if vacated else None) for hold in leavers]
+            away += [
+                FormerHolder(hold, now_ms, self.tenancy if vacated else None) for hold in leavers
+            ]
             kept = [a.tenancy for a in away if id(a.hold) in continued] if vacated else []
             if not pairs:
                 self.tenancy = _vacancy(now_ms)
@@ -254,7 +258,8 @@ class Device(Stored):
                 self.tenancy = max(filter(None, kept), key=lambda tenancy: tenancy.since_ms)
                 # One object in two places would come out of a checkpoint as two.
                 away = [
-                    Away(a.hold, a.left_ms, None) if a.tenancy == self.tenancy else a for a in away
+                    FormerHolder(a.hold, a.left_ms, None) if a.tenancy == self.tenancy else a
+                    for a in away
                 ]
             self.away = tuple(a for a in away if id(a.hold) not in continued)[-AWAY_MAX:]
             self.due_ms = 0

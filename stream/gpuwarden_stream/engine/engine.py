@@ -15,9 +15,9 @@ from gpuwarden_schemas import (
     Tick,
     Usage,
 )
-from gpuwarden_stream.engine.book import Book
 from gpuwarden_stream.engine.conditions import conditions
 from gpuwarden_stream.engine.node import Node
+from gpuwarden_stream.engine.open_findings import OpenFindings
 from gpuwarden_stream.engine.sender import GAP_INTERVALS, Sender
 from gpuwarden_stream.engine.settings import Rules
 from gpuwarden_stream.engine.stored import Stored, shared
@@ -116,7 +116,9 @@ class Engine:
 
     def _node(self, message: NodeSample | NodeFacts, key: str, at_ms: int) -> Node:
         if (node := self.memory.nodes.get(key)) is None:
-            node = Node(shared(message.cluster), message.node, at_ms, self.memory.clock_ms, Book())
+            node = Node(
+                shared(message.cluster), message.node, at_ms, self.memory.clock_ms, OpenFindings()
+            )
             if len(self.memory.nodes) >= NODES_IN_STEP_MAX:
                 node.phase_ms = zlib.crc32(key.encode()) % SLICE_MS_MAX
             self.memory.nodes[key] = node

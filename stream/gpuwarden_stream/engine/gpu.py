@@ -4,12 +4,12 @@ import re
 from collections.abc import Sequence
 from typing import Protocol
 
+from gpuwarden_common.findings import HEALTH_RANK
 from gpuwarden_schemas import GpuSample, GpuUsage, Health, HoldingUsage, Load, MigSample
-from gpuwarden_schemas._internal.findings import HEALTH_RANK
 from gpuwarden_stream.engine import xids
 from gpuwarden_stream.engine.device import Device
 from gpuwarden_stream.engine.health import Vitals, answers
-from gpuwarden_stream.engine.holdings import XIDS_KEPT, Owners
+from gpuwarden_stream.engine.holdings import XIDS_KEPT, HolderLookup
 from gpuwarden_stream.engine.ledger import NANO
 from gpuwarden_stream.engine.stored import Stored, shared, written_often
 from gpuwarden_stream.engine.tuning import Tuning
@@ -33,12 +33,12 @@ class Round(Protocol):
     changed: bool
     reprice: bool
 
-    def owners(self) -> Owners: ...
+    def owners(self) -> HolderLookup: ...
     def keep(self, usage: list[HoldingUsage]) -> None: ...
 
 
 @written_often
-class BoardAccount(Stored):
+class GpuAccount(Stored):
     """The board's part of the current usage span."""
 
     power_sum: float = 0.0
@@ -56,7 +56,7 @@ class Gpu(Stored):
     uuid: str
     at_ms: int
     vitals: Vitals
-    account: BoardAccount
+    account: GpuAccount
     devices: tuple[Device, ...] = ()
     index: int | None = None
     model: str = ""
@@ -74,7 +74,7 @@ class Gpu(Stored):
     @classmethod
     def new(cls, sample: GpuSample, at_ms: int, tuning: Tuning) -> "Gpu":
         vitals = Vitals(tuning.hot_celsius(sample.model))
-        return cls(sample.uuid, at_ms, vitals, BoardAccount(), energy_moved_ms=at_ms)
+        return cls(sample.uuid, at_ms, vitals, GpuAccount(), energy_moved_ms=at_ms)
 
     def frozen(self, tuning: Tuning) -> bool:
         return self.energy is not None and self.at_ms - self.energy_moved_ms >= tuning.frozen_ms
@@ -231,7 +231,7 @@ class Gpu(Stored):
 
     def close_account(self) -> tuple[GpuUsage, list[HoldingUsage]]:
         account, vitals = self.account, self.vitals
-        self.account = BoardAccount(worst=vitals.health)
+        self.account = GpuAccount(worst=vitals.health)
         counted = vitals.counters is not None and vitals.counters.pcie_replays is not None
         board = GpuUsage(
             uuid=self.uuid,

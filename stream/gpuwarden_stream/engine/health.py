@@ -21,7 +21,7 @@ _LIFETIME_ECC = "its lifetime count of uncorrectable ECC errors rose"
 _NO_COUNTERS = Counters()
 
 
-class Trouble(Stored):
+class Faults(Stored):
     """What is amiss. Most GPUs have none of this, and are checked by a few comparisons."""
 
     faults: list[str] = []
@@ -52,7 +52,7 @@ class Vitals(Stored):
     ecc_rise_window: int = 0
     ecc_rise_streak: int = 0
     reset_since_xid: bool = False
-    trouble: Trouble | None = None
+    trouble: Faults | None = None
 
     @property
     def health(self) -> Health:
@@ -104,7 +104,7 @@ class Vitals(Stored):
         `watched_ms` is how long one source has read this GPU without a break.
         """
         watched = watched_ms > 0
-        trouble = self.trouble = self.trouble or Trouble()
+        trouble = self.trouble = self.trouble or Faults()
         if sample.slowdown_celsius is not None and sample.slowdown_celsius != self.slowdown_celsius:
             self.slowdown_celsius = shared(max(sample.slowdown_celsius, 0.0))
             self.set_limit(model, tuning)
@@ -129,7 +129,7 @@ class Vitals(Stored):
         return codes, replays
 
     def mark_gone(self) -> None:
-        self.trouble = self.trouble or Trouble()
+        self.trouble = self.trouble or Faults()
         self.trouble.latch(GONE)
 
     def saw_reset(self) -> None:
@@ -143,7 +143,7 @@ class Vitals(Stored):
         if self.trouble is not None:
             self.trouble.faults = [fault for fault in self.trouble.faults if fault == REMAP_FAILED]
 
-    def _compare_counters(self, new: Counters, trouble: Trouble, at_ms: int, tuning: Tuning) -> int:
+    def _compare_counters(self, new: Counters, trouble: Faults, at_ms: int, tuning: Tuning) -> int:
         old = self.counters or _NO_COUNTERS
         if new.ecc_uncorrected_volatile not in (None, old.ecc_uncorrected_volatile):
             if _rise(new.ecc_uncorrected_volatile, old.ecc_uncorrected_volatile):
@@ -179,9 +179,7 @@ class Vitals(Stored):
             self.counters = shared(Counters(**{k: o if n is None else n for k, n, o in fields}))
         return replays
 
-    def _new_xids(
-        self, sample: GpuSample, trouble: Trouble, at_ms: int, watched: bool
-    ) -> list[int]:
+    def _new_xids(self, sample: GpuSample, trouble: Faults, at_ms: int, watched: bool) -> list[int]:
         codes = list(sample.xids)
         gauge = sample.xid_gauge
         if gauge is None and self.reset_since_xid:
@@ -197,7 +195,7 @@ class Vitals(Stored):
         return codes
 
     def _watch_heat(
-        self, sample: GpuSample, trouble: Trouble, at_ms: int, tuning: Tuning, watched: bool
+        self, sample: GpuSample, trouble: Faults, at_ms: int, tuning: Tuning, watched: bool
     ) -> None:
         rules, celsius = tuning.rules.health, sample.temperature_celsius
         throttled = bool((sample.throttle_reasons or 0) & THERMAL_THROTTLING)

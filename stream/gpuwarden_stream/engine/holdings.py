@@ -37,7 +37,7 @@ def same_holder(a: Holder, b: Holder) -> bool:
     )
 
 
-class Owners:
+class HolderLookup:
     """What a node's facts say about its holders."""
 
     def __init__(self, node: str, facts: Iterable[HolderFacts]) -> None:

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeVar
 
+from gpuwarden_common.times import HOUR_MS
 from gpuwarden_schemas import HoldingUsage, Verdict, WorkloadClass
-from gpuwarden_stream.engine import slices
+from gpuwarden_stream.engine import window
 from gpuwarden_stream.engine.holdings import Hold
 from gpuwarden_stream.engine.stored import Stored, written_often
 
@@ -12,13 +13,12 @@ if TYPE_CHECKING:
     from gpuwarden_stream.engine.device import Device
 
 NANO = 10**9
-_HOUR_MS = 3_600_000
 
 K = TypeVar("K")
 
 
 @written_often
-class Account(Stored):
+class DeviceAccount(Stored):
     """Observed time waits in `unbooked_ms` until the verdict or the price is about to change."""
 
     unbooked_ms: int = 0
@@ -53,11 +53,11 @@ class Account(Stored):
             if price_nano is None:
                 unpriced_ms += span_ms
             else:
-                cost[verdict] = cost.get(verdict, 0) + price_nano * span_ms // _HOUR_MS
+                cost[verdict] = cost.get(verdict, 0) + price_nano * span_ms // HOUR_MS
         if not verdict_ms:
             return []
         self.end_class_run(device.workload_class)
-        means = slices.Averages(self.slices)
+        means = window.Averages(self.slices)
         memory_mib = means.memory_mib()
         holds: Sequence[Hold | None] = device.holds or [None]
         count = len(holds)
@@ -76,14 +76,14 @@ class Account(Stored):
                 cost_nano_usd=_parts(cost, place, count),
                 class_ms=_parts(self.class_ms or {}, place, count),
                 unpriced_ms=_part(unpriced_ms, place, count),
-                activity_ratio=means.shown(slices.ACTIVITY),
+                activity_ratio=means.shown(window.ACTIVITY),
                 activity_peak_ratio=self.activity_peak if self.activity_peak >= 0 else None,
-                gpu_util_percent=means.shown(slices.GPU_UTIL, 100),
-                sm_ratio=means.shown(slices.SM),
-                tensor_ratio=means.shown(slices.TENSOR),
-                dram_ratio=means.shown(slices.DRAM),
-                fp64_ratio=means.shown(slices.FP64),
-                real_util_percent=means.shown(slices.REAL_UTIL, 100),
+                gpu_util_percent=means.shown(window.GPU_UTIL, 100),
+                sm_ratio=means.shown(window.SM),
+                tensor_ratio=means.shown(window.TENSOR),
+                dram_ratio=means.shown(window.DRAM),
+                fp64_ratio=means.shown(window.FP64),
+                real_util_percent=means.shown(window.REAL_UTIL, 100),
                 memory_used_mib=None if memory_mib is None else float(round(memory_mib)),
                 memory_peak_mib=self.memory_peak_mib if self.memory_peak_mib >= 0 else None,
                 memory_total_mib=device.memory_total_mib,

@@ -5,18 +5,17 @@ from collections.abc import Iterator
 
 import msgspec
 
+from gpuwarden_common.limits import GPUS_PER_NODE_MAX, USAGE_SPAN_MS
 from gpuwarden_schemas import GpuSample, GpuUsage, HoldingUsage, NodeFacts, NodeSample, NodeUsage
-from gpuwarden_schemas._base import GPUS_PER_NODE_MAX
-from gpuwarden_stream.engine.book import Book
 from gpuwarden_stream.engine.device import Device
 from gpuwarden_stream.engine.gpu import Gpu
 from gpuwarden_stream.engine.health import GONE
-from gpuwarden_stream.engine.holdings import Owners
+from gpuwarden_stream.engine.holdings import HolderLookup
+from gpuwarden_stream.engine.open_findings import OpenFindings
 from gpuwarden_stream.engine.sender import GAP_INTERVALS, Sender
 from gpuwarden_stream.engine.stored import Stored, shared, written_often
 from gpuwarden_stream.engine.tuning import Tuning, ms
 
-USAGE_SPAN_MS = 300_000
 _ROWS_PER_RECORD_MAX = 400
 
 _FACTS = msgspec.msgpack.Decoder(NodeFacts)
@@ -30,7 +29,7 @@ class Node(Stored):
     name: str
     first_heard_at_ms: int
     heard_ms: int
-    book: Book
+    book: OpenFindings
     sender: Sender | None = None
     at_ms: int | None = None
     interval_ms: int = 0
@@ -144,7 +143,7 @@ class Node(Stored):
         self.packed_facts = zlib.compress(msgspec.msgpack.encode(facts), 1)
         if not facts.removed:
             self._reprice(facts)
-            owners = Owners(self.name, facts.holders)
+            owners = HolderLookup(self.name, facts.holders)
             for gpu, device in self.devices():
                 if named := device.named:
                     # No sample will ever tell that the holder of a vanished GPU has ended.
@@ -214,12 +213,12 @@ class _Round:
         self.new_indexes: tuple[int | None, ...] = ()
         self.changed = self.reprice = False
         self._node = node
-        self._owners: Owners | None = None
+        self._owners: HolderLookup | None = None
 
-    def owners(self) -> Owners:
+    def owners(self) -> HolderLookup:
         if self._owners is None:
             facts = self._node.facts()
-            self._owners = Owners(self._node.name, facts.holders if facts else ())
+            self._owners = HolderLookup(self._node.name, facts.holders if facts else ())
         return self._owners
 
     def keep(self, usage: list[HoldingUsage]) -> None:

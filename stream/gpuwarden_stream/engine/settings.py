@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from gpuwarden_schemas._internal.settings import Section, about
+from gpuwarden_common.settings import Section, about
 
 Wait = Annotated[float, Meta(ge=0, le=30 * 86_400)]
 Window = Annotated[float, Meta(ge=1, le=7 * 86_400)]

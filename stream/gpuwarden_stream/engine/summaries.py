@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from gpuwarden_common.text import counted, dollars, duration, workload_label
 from gpuwarden_schemas import Finding, FindingKind, NodeFacts
-from gpuwarden_schemas._internal.text import counted, dollars, duration, workload_label
-from gpuwarden_stream.engine import slices
+from gpuwarden_stream.engine import window
 from gpuwarden_stream.engine.device import Device
 from gpuwarden_stream.engine.gpu import Gpu
 from gpuwarden_stream.engine.health import REMAP_FAILED
@@ -61,10 +61,10 @@ class Describer:
         return self._of_gpu("telemetry_fault", gpu, text)
 
     def stuck_counter(self, gpu: Gpu, device: Device, _since_ms: int) -> Finding:
-        means = slices.Averages(device.tenancy.window)
+        means = window.Averages(device.tenancy.window)
         text = (
-            f"reads {means.ratio(slices.ACTIVITY) or 0:.1%} engine activity at "
-            f"{means.ratio(slices.GPU_UTIL) or 0:.0%} GPU util. The counter looks stuck, so the "
+            f"reads {means.ratio(window.ACTIVITY) or 0:.1%} engine activity at "
+            f"{means.ratio(window.GPU_UTIL) or 0:.0%} GPU util. The counter looks stuck, so the "
             "GPU is not called idle. Restart DCGM or its exporter on the node."
         )
         return self._of_gpu("telemetry_fault", gpu, text)
@@ -110,7 +110,7 @@ class Describer:
     ) -> Finding:
         sharers = len(device.holds)
         usd = None if device.price_nano is None else device.price_nano / NANO / sharers
-        activity = slices.Averages(device.tenancy.window).shown(slices.ACTIVITY)
+        activity = window.Averages(device.tenancy.window).shown(window.ACTIVITY)
         basis = "activity" if device.from_engine else "GPU util"
         shared_by = f" (one of {sharers} holders)" if sharers > 1 else ""
         return self._finding(

@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
+from gpuwarden_common.limits import HEARTBEAT_MS
 from gpuwarden_schemas import Workload
 from gpuwarden_stream.engine.classes import weights_of
 from gpuwarden_stream.engine.settings import Policy, Rules
 from gpuwarden_stream.engine.stored import Stored
 
 SLICES_PER_WINDOW = 15
-SLICE_MS_MAX = 60_000
+SLICE_MS_MAX = HEARTBEAT_MS
 
 _HOT_CELSIUS_BY_MODEL = {"H100": 95.0, "H200": 95.0, "RTX 6000 Ada": 92.0}
 

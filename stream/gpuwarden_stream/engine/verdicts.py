@@ -2,7 +2,8 @@
 
 from gpuwarden_schemas import Reason, Verdict
 from gpuwarden_stream.engine.settings import Rules
-from gpuwarden_stream.engine.slices import (
+from gpuwarden_stream.engine.tuning import Thresholds
+from gpuwarden_stream.engine.window import (
     ACTIVITY,
     DECODER,
     DRAM,
@@ -14,7 +15,6 @@ from gpuwarden_stream.engine.slices import (
     TENSOR,
     Averages,
 )
-from gpuwarden_stream.engine.tuning import Thresholds
 
 
 def judge(

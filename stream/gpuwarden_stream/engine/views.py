@@ -1,7 +1,7 @@
 """A node's state as it is published."""
 
 from gpuwarden_schemas import AppliedPolicy, DeviceState, Holding, Means, NodeState
-from gpuwarden_stream.engine import slices
+from gpuwarden_stream.engine import window
 from gpuwarden_stream.engine.device import Device
 from gpuwarden_stream.engine.gpu import Gpu
 from gpuwarden_stream.engine.ledger import NANO
@@ -75,23 +75,23 @@ def _device_state(gpu: Gpu, device: Device) -> DeviceState:
             warn_after_seconds=thresholds.idle_warn_after_ms / 1000,
         )
     if tenancy.window:
-        state.means = _means(slices.Averages(tenancy.window), thresholds.window_ms)
+        state.means = _means(window.Averages(tenancy.window), thresholds.window_ms)
         state.activity_ratio = state.means.activity_ratio
     if state.activity_ratio is not None:
         state.activity_from = "engine" if device.from_engine else "gpu_util"
     return state
 
 
-def _means(window: slices.Averages, window_ms: int) -> Means:
+def _means(means: window.Averages, window_ms: int) -> Means:
     return Means(
-        activity_ratio=window.shown(slices.ACTIVITY),
-        gpu_util_percent=window.shown(slices.GPU_UTIL, 100),
-        sm_ratio=window.shown(slices.SM),
-        tensor_ratio=window.shown(slices.TENSOR),
-        dram_ratio=window.shown(slices.DRAM),
-        fp64_ratio=window.shown(slices.FP64),
-        encoder_percent=window.shown(slices.ENCODER, 100),
-        decoder_percent=window.shown(slices.DECODER, 100),
-        power_ratio=window.shown(slices.POWER),
-        observed_ratio=min(window.observed_ms * 1000 // window_ms, 1000) / 1000,
+        activity_ratio=means.shown(window.ACTIVITY),
+        gpu_util_percent=means.shown(window.GPU_UTIL, 100),
+        sm_ratio=means.shown(window.SM),
+        tensor_ratio=means.shown(window.TENSOR),
+        dram_ratio=means.shown(window.DRAM),
+        fp64_ratio=means.shown(window.FP64),
+        encoder_percent=means.shown(window.ENCODER, 100),
+        decoder_percent=means.shown(window.DECODER, 100),
+        power_ratio=means.shown(window.POWER),
+        observed_ratio=min(means.observed_ms * 1000 // window_ms, 1000) / 1000,
     )

@@ -8,8 +8,8 @@ from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, ConsumerRecord, TopicPa
 from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.errors import KafkaError
 
+from gpuwarden_common.kafka import stop_consumer
 from gpuwarden_schemas import KafkaSettings
-from gpuwarden_schemas._internal.brokers import stop_consumer
 
 AWAY = (KafkaError, OSError)
 """What Kafka's absence raises. A timeout is an OSError."""

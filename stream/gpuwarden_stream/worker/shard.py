@@ -9,6 +9,7 @@ from typing import Any
 
 from aiokafka import ConsumerRecord
 
+from gpuwarden_common.limits import MESSAGE_BYTES_MAX
 from gpuwarden_schemas import (
     FINDINGS,
     REJECTED,
@@ -22,7 +23,6 @@ from gpuwarden_schemas import (
     Topic,
     encode,
 )
-from gpuwarden_schemas._base import MESSAGE_BYTES_MAX
 from gpuwarden_stream import snapshots
 from gpuwarden_stream.engine.engine import Engine
 from gpuwarden_stream.engine.settings import Rules

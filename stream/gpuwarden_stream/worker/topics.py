@@ -5,8 +5,9 @@ from contextlib import suppress
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from aiokafka.errors import KafkaError, NoError, TopicAlreadyExistsError, for_code
 
+from gpuwarden_common.errors import UserError
+from gpuwarden_common.times import HOUR_MS
 from gpuwarden_schemas import DEMAND, FINDINGS, REJECTED, STATE, TELEMETRY, USAGE, KafkaSettings
-from gpuwarden_schemas._internal.errors import UserError
 from gpuwarden_stream.settings import StreamSettings
 
 START_AFRESH = (
@@ -14,7 +15,6 @@ START_AFRESH = (
     "and windows fill again."
 )
 
-_HOUR_MS = 3_600_000
 # A server reads these from their start, so the part that is not yet compacted must stay short.
 _COMPACTED = {"cleanup.policy": "compact", "segment.ms": 300_000, "min.cleanable.dirty.ratio": 0.1}
 
@@ -24,11 +24,11 @@ def checkpoint_topic(prefix: str) -> str:
 
 
 def _configs(prefix: str, stream: StreamSettings) -> dict[str, dict[str, object]]:
-    kept = {"cleanup.policy": "delete", "segment.ms": _HOUR_MS}
+    kept = {"cleanup.policy": "delete", "segment.ms": HOUR_MS}
     return {
         TELEMETRY.name(prefix): {
             **kept,
-            "retention.ms": round(stream.retention_hours * _HOUR_MS),
+            "retention.ms": round(stream.retention_hours * HOUR_MS),
             # The broker's clock is the one that all nodes' clocks are held against.
             "message.timestamp.type": "LogAppendTime",
         },
@@ -36,8 +36,8 @@ def _configs(prefix: str, stream: StreamSettings) -> dict[str, dict[str, object]
         DEMAND.name(prefix): {**_COMPACTED},
         STATE.name(prefix): {**_COMPACTED},
         FINDINGS.name(prefix): {**_COMPACTED},
-        USAGE.name(prefix): {**kept, "retention.ms": 7 * 24 * _HOUR_MS},
-        REJECTED.name(prefix): {**kept, "retention.ms": 72 * _HOUR_MS, "retention.bytes": 1 << 26},
+        USAGE.name(prefix): {**kept, "retention.ms": 7 * 24 * HOUR_MS},
+        REJECTED.name(prefix): {**kept, "retention.ms": 72 * HOUR_MS, "retention.bytes": 1 << 26},
     }
 
 

@@ -8,11 +8,11 @@ from contextlib import suppress
 
 from prometheus_client import CollectorRegistry
 
+from gpuwarden_common.clock import now_ms
+from gpuwarden_common.errors import UserError
+from gpuwarden_common.kafka import addresses, why_unreachable
+from gpuwarden_common.text import counted
 from gpuwarden_schemas import TELEMETRY, KafkaSettings, Tick, encode
-from gpuwarden_schemas._internal.brokers import addresses, why_unreachable
-from gpuwarden_schemas._internal.clock import now_ms
-from gpuwarden_schemas._internal.errors import UserError
-from gpuwarden_schemas._internal.text import counted
 from gpuwarden_stream.engine.settings import Rules
 from gpuwarden_stream.settings import StreamSettings
 from gpuwarden_stream.worker.app import Fetched, StreamApp

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Final
 
-from gpuwarden_schemas._internal.text import counted, workload_label
-from gpuwarden_sinks.history.answers import Insight
+from gpuwarden_common.text import counted, workload_label
+from gpuwarden_sinks.history.models import Insight
 from gpuwarden_sinks.history.scope import Row, Scope, workload_of
 
 WORKLOAD: Final = "cluster, namespace, workload_kind, workload_name"

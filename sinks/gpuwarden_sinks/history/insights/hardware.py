@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Final
 
+from gpuwarden_common.text import counted
 from gpuwarden_schemas import Severity
-from gpuwarden_schemas._internal.text import counted
-from gpuwarden_sinks.history.answers import Insight
 from gpuwarden_sinks.history.diag import xid_codes
 from gpuwarden_sinks.history.insights.common import Found, listed, tell
+from gpuwarden_sinks.history.models import Insight
 from gpuwarden_sinks.history.scope import Row, Scope
 
 _XID_SET: Final = "list_sort(list_distinct(string_split(xids, ' ')))"

@@ -3,13 +3,13 @@
 from collections import Counter, defaultdict
 from typing import get_args
 
-from gpuwarden_schemas._internal.findings import SEVERITY_RANK
-from gpuwarden_sinks.history.answers import Insight, Insights, Signal
+from gpuwarden_common.findings import SEVERITY_RANK
 from gpuwarden_sinks.history.insights.hardware import hardware_signals
 from gpuwarden_sinks.history.insights.holdings import sum_holdings
 from gpuwarden_sinks.history.insights.jobs import job_signals
 from gpuwarden_sinks.history.insights.sizing import sizing_signals
 from gpuwarden_sinks.history.insights.work import work_signals
+from gpuwarden_sinks.history.models import Insight, Insights, Signal
 from gpuwarden_sinks.history.scope import Scope
 
 

@@ -33,7 +33,7 @@ FAMILIES: Final = (
 
 
 @dataclass(frozen=True)
-class Shape:
+class GpuFraction:
     """A MIG profile, or with none a time-sliced share. `gpu_share` is what it costs."""
 
     profile: str | None
@@ -47,7 +47,7 @@ def smallest_shape(
     memory_total_mib: float,
     memory_peak_mib: float,
     activity_peak_ratio: float,
-) -> Shape | None:
+) -> GpuFraction | None:
     """Return what would do in place of the device, or None where nothing cheaper does."""
     compute = activity_peak_ratio * gpu_share
     if family := _family(model, profile, memory_total_mib):
@@ -55,12 +55,12 @@ def smallest_shape(
             slices, memory_gb = map(int, re.findall(r"\d+", name))
             share = slices / family.slices
             if compute <= share and memory_peak_mib <= memory_gb * 1024 * MEMORY_USABLE:
-                return Shape(name, share) if share < gpu_share - 0.01 else None
+                return GpuFraction(name, share) if share < gpu_share - 0.01 else None
     if profile:
         return None
     need = max(compute, memory_peak_mib / (memory_total_mib * 0.9), 1 / SHARERS_MAX)
     sharers = math.floor(1 / need)
-    return Shape(None, 1 / sharers) if sharers > 1 else None
+    return GpuFraction(None, 1 / sharers) if sharers > 1 else None
 
 
 def _family(model: str, profile: str, memory_total_mib: float) -> Family | None:

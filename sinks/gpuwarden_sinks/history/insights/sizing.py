@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Final
 
-from gpuwarden_schemas._internal.text import counted, dollars, duration
-from gpuwarden_sinks.history.answers import Insight
+from gpuwarden_common.limits import USAGE_SPAN_MS
+from gpuwarden_common.text import counted, dollars, duration
+from gpuwarden_common.times import HOUR_MS
 from gpuwarden_sinks.history.insights.common import (
     SPREAD,
     SUBJECT,
@@ -17,7 +18,8 @@ from gpuwarden_sinks.history.insights.common import (
 )
 from gpuwarden_sinks.history.insights.holdings import sum_holdings
 from gpuwarden_sinks.history.insights.shapes import smallest_shape
-from gpuwarden_sinks.history.scope import HOUR_MS, LAG_MS, SPAN_MS, Row, Scope, usd
+from gpuwarden_sinks.history.models import Insight
+from gpuwarden_sinks.history.scope import LAG_MS, Row, Scope, usd
 
 QUIET_UP_TO_RATIO: Final = 0.3
 QUIET_FOR_MS: Final = 6 * HOUR_MS
@@ -34,7 +36,7 @@ def sizing_signals(scope: Scope, limit: int) -> Iterator[Found]:
     # A device is `current` if the workload held it to the last, so a pod that moved counts once.
     scope.rows(f"""
         CREATE OR REPLACE TEMP TABLE sizes AS
-        SELECT *, last_ms > max(last_ms) OVER (PARTITION BY {SUBJECT}) - {SPAN_MS} AS current,
+        SELECT *, last_ms > max(last_ms) OVER (PARTITION BY {SUBJECT}) - {USAGE_SPAN_MS} AS current,
             peak < {WORK_FROM_RATIO} AND busy_ms = 0 AND measured_ms >= {UNUSED_FOR_MS} AS unused
         FROM (
             SELECT {SUBJECT}, node, model, profile, min(first_ms) AS first_ms,

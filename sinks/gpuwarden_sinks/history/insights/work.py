@@ -6,8 +6,8 @@ Each device is judged alone, so that one bad GPU in eight shows. A workload's ar
 from collections.abc import Iterator
 from typing import Final
 
-from gpuwarden_schemas._internal.text import cents
-from gpuwarden_sinks.history.answers import Insight
+from gpuwarden_common.text import cents
+from gpuwarden_common.times import HOUR_MS
 from gpuwarden_sinks.history.insights.common import (
     SPREAD,
     SUBJECT,
@@ -17,7 +17,8 @@ from gpuwarden_sinks.history.insights.common import (
     subject,
     tell,
 )
-from gpuwarden_sinks.history.scope import HOUR_MS, Row, Scope, usd
+from gpuwarden_sinks.history.models import Insight
+from gpuwarden_sinks.history.scope import Row, Scope, usd
 
 SAMPLES_MIN: Final = 3
 GAP_FROM_UTIL_PERCENT: Final = 30

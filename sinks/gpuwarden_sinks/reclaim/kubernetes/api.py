@@ -12,9 +12,9 @@ from lightkube import ApiError, AsyncClient
 from lightkube.resources.core_v1 import Pod
 from lightkube.types import PatchType
 
+from gpuwarden_common.kubernetes.live_objects import OwnerReader, json_resource
+from gpuwarden_common.kubernetes.pods import Json
 from gpuwarden_schemas import Workload
-from gpuwarden_schemas._internal.live_objects import OwnerReader, json_resource
-from gpuwarden_schemas._internal.pods import Json
 from gpuwarden_sinks.reclaim.cluster import Changed, ClusterError
 
 FIELD_MANAGER = "gpuwarden"

@@ -7,20 +7,20 @@ from typing import Any
 import msgspec
 from lightkube import AsyncClient
 
+from gpuwarden_common.errors import UserError
+from gpuwarden_common.kubernetes.pods import Json, controller_of
+from gpuwarden_common.text import counted, moment, workload_label
 from gpuwarden_schemas import Workload
-from gpuwarden_schemas._internal.errors import UserError
-from gpuwarden_schemas._internal.pods import Json, controller_of
-from gpuwarden_schemas._internal.text import counted, moment, workload_label
-from gpuwarden_sinks.reclaim.answers import Reclaim, Veto
 from gpuwarden_sinks.reclaim.breaker import Breaker
-from gpuwarden_sinks.reclaim.cluster import Changed, ClusterError, Comeback, Leadership, Survey
+from gpuwarden_sinks.reclaim.cluster import Changed, ClusterError, Comeback, Leadership, Preflight
 from gpuwarden_sinks.reclaim.judgement import REPLACED, Judgement
-from gpuwarden_sinks.reclaim.kubernetes import marks
+from gpuwarden_sinks.reclaim.kubernetes import annotations
+from gpuwarden_sinks.reclaim.kubernetes.annotations import SNOOZE, UNDO, WARNING, Undo
 from gpuwarden_sinks.reclaim.kubernetes.api import FIELD_MANAGER, JOBS, PODS, Api, resource
 from gpuwarden_sinks.reclaim.kubernetes.lease import Lease
-from gpuwarden_sinks.reclaim.kubernetes.marks import SNOOZE, UNDO, WARNING, Undo
-from gpuwarden_sinks.reclaim.kubernetes.survey import survey
-from gpuwarden_sinks.reclaim.owners import Owners, is_bare_pod
+from gpuwarden_sinks.reclaim.kubernetes.preflight import survey
+from gpuwarden_sinks.reclaim.models import Reclaim, Veto
+from gpuwarden_sinks.reclaim.owners import OwnerKinds, is_bare_pod
 from gpuwarden_sinks.reclaim.settings import OwnerKind, ReclaimSettings
 
 _PODS_WARNED_MAX = 16
@@ -35,7 +35,7 @@ class KubernetesCluster:
         self, client: AsyncClient, settings: ReclaimSettings, now_ms: Callable[[], int]
     ) -> None:
         self._api = Api(client)
-        self._owners = Owners(settings.owners)
+        self._owners = OwnerKinds(settings.owners)
         self._lease = Lease(self._api, settings.lease_namespace, now_ms)
         self._now_ms = now_ms
 
@@ -48,21 +48,21 @@ class KubernetesCluster:
     async def resign(self) -> None:
         await self._lease.resign()
 
-    async def survey(self, judgement: Judgement, leaving: Collection[str]) -> Survey:
+    async def survey(self, judgement: Judgement, leaving: Collection[str]) -> Preflight:
         workload = judgement.workload
         if (owner := await self._read(workload)) is None:
-            return Survey(workload, [Veto("changing", "It no longer exists.")])
+            return Preflight(workload, [Veto("changing", "It no longer exists.")])
         if owner["metadata"]["uid"] != workload.uid:
-            return Survey(workload, [REPLACED])
+            return Preflight(workload, [REPLACED])
         kind = self._kind(workload)
         return await survey(self._api, judgement, kind, owner, leaving, self._now_ms())
 
-    async def warn(self, survey: Survey, text: str) -> None:
+    async def warn(self, survey: Preflight, text: str) -> None:
         await self._rehearse(survey)
         await self._api.record_event(
             survey.workload, _ANNOUNCED, text, self._now_ms(), dry_run=True
         )
-        await self._patch(survey.workload, survey.owner, marks.change({WARNING: text}))
+        await self._patch(survey.workload, survey.owner, annotations.change({WARNING: text}))
         await self.tell(survey.workload, _ANNOUNCED, text)
         with suppress(ClusterError):
             for pod in survey.gpu_pods[:_PODS_WARNED_MAX]:
@@ -71,10 +71,10 @@ class KubernetesCluster:
 
     async def withdraw(self, workload: Workload, text: str) -> None:
         owner = await self._read(workload)
-        if owner and marks.annotations(owner).get(WARNING) == text:
-            await self._patch(workload, owner, marks.change({WARNING: None}))
+        if owner and annotations.annotations(owner).get(WARNING) == text:
+            await self._patch(workload, owner, annotations.change({WARNING: None}))
 
-    async def stop(self, survey: Survey, reclaim_id: str) -> None:
+    async def stop(self, survey: Preflight, reclaim_id: str) -> None:
         if (kind := self._kind(survey.workload)) is None:
             await self._api.evict(survey.owner)
             return
@@ -83,7 +83,7 @@ class KubernetesCluster:
         await self._api.patch_exactly(self._resource(survey.workload), survey.owner, stopping)
         for job in survey.jobs:
             try:
-                await self._api.patch(JOBS, job, marks.change({}, _SUSPEND, True))
+                await self._api.patch(JOBS, job, annotations.change({}, _SUSPEND, True))
             except Changed as error:
                 # The CronJob has been changed, so this must not pass for "nothing was written".
                 raise ClusterError(str(error), error.status) from None
@@ -94,11 +94,11 @@ class KubernetesCluster:
         gone = owner is None or owner["metadata"]["uid"] != workload.uid
         if owner is None or gone or owner["metadata"].get("deletionTimestamp"):
             return is_bare_pod(workload)
-        undo = marks.read_undo(owner)
+        undo = annotations.read_undo(owner)
         if undo is None or undo.id != reclaim.id:
             # Any change fences off a request that may still be on its way.
-            if WARNING in marks.annotations(owner):
-                await self._patch(workload, owner, marks.change({WARNING: None}))
+            if WARNING in annotations.annotations(owner):
+                await self._patch(workload, owner, annotations.change({WARNING: None}))
             return False
         if all(job["spec"].get("suspend") for job in await self._jobs(workload, undo)):
             return True
@@ -112,15 +112,15 @@ class KubernetesCluster:
             return None
         if (kind := self._kind(workload)) is None:
             again = owner["metadata"]["uid"] != workload.uid
-            return marks.comeback_of(owner, ("spec", "containers"), *times) if again else None
-        if not marks.is_stopped(kind, owner):
-            if marks.was_undone(owner):
+            return annotations.comeback_of(owner, ("spec", "containers"), *times) if again else None
+        if not annotations.is_stopped(kind, owner):
+            if annotations.was_undone(owner):
                 return Comeback("undone", FIELD_MANAGER)
-            return marks.comeback_of(owner, marks.path_of(kind), *times)
-        undo = marks.read_undo(owner)
+            return annotations.comeback_of(owner, annotations.path_of(kind), *times)
+        undo = annotations.read_undo(owner)
         for job in await self._jobs(workload, undo) if undo else ():
             if not job["spec"].get("suspend"):
-                return marks.comeback_of(job, _SUSPEND, *times)
+                return annotations.comeback_of(job, _SUSPEND, *times)
         return None
 
     async def undo(self, workload: Workload, snooze_until_ms: int) -> str:
@@ -128,10 +128,10 @@ class KubernetesCluster:
         if (kind := self._kind(workload)) is None:
             raise UserError(f"An evicted pod cannot be restored. Create {label} again.")
         owner = await self._require(workload)
-        if (undo := marks.read_undo(owner)) is None:
+        if (undo := annotations.read_undo(owner)) is None:
             raise UserError(f"{label} has no undo record: it is not reclaimed, or was made anew.")
         # Whoever may edit the record must not thereby choose what gpuwarden writes to.
-        if undo.path != marks.path_of(kind):
+        if undo.path != annotations.path_of(kind):
             raise UserError(f"The undo record of {label} names another field. Restore it by hand.")
         field = kind.field or kind.annotation
         restored = []
@@ -141,12 +141,12 @@ class KubernetesCluster:
         if jobs := await self._jobs_held(workload, undo):
             restored.append(f"{counted(len(jobs), 'Job')} resumed")
         if not restored:
-            by = marks.comeback_of(owner, undo.path, undo.at_ms).by
+            by = annotations.comeback_of(owner, undo.path, undo.at_ms).by
             raise UserError(
                 f"Nothing was restored: {by} has changed {field} of {label} since the reclaim, "
                 f"before which it was {_shown(undo.before)}. Set it by hand."
             )
-        outlasted = marks.snoozed_until(owner, snooze_until_ms) is not None
+        outlasted = annotations.snoozed_until(owner, snooze_until_ms) is not None
         snooze = {} if outlasted else {SNOOZE: moment(snooze_until_ms)}
         await self._restore(workload, owner, undo, snooze)
         return ", with ".join(restored)
@@ -156,19 +156,19 @@ class KubernetesCluster:
         if boss := controller_of(owner["metadata"]):
             raise UserError(f"{workload_label(workload)} belongs to {boss.key}. Name that instead.")
         wanted = {SNOOZE: None if until_ms is None else moment(until_ms)}
-        if until_ms is None and kind and not marks.is_stopped(kind, owner):
+        if until_ms is None and kind and not annotations.is_stopped(kind, owner):
             if await self._undo_is_needed(workload, owner):
                 raise UserError(
                     f"{workload_label(workload)} has Jobs that are still suspended. Delete them, "
                     f"or first run: gpuwarden reclaim undo {workload.key}"
                 )
             wanted[UNDO] = None
-        await self._patch(workload, owner, marks.change(wanted))
+        await self._patch(workload, owner, annotations.change(wanted))
 
     async def tell(self, workload: Workload, reason: str, text: str) -> None:
         await self._api.record_event(workload, reason, text, self._now_ms())
 
-    async def _rehearse(self, survey: Survey) -> None:
+    async def _rehearse(self, survey: Preflight) -> None:
         """Warn of nothing that would be refused, or dropped by an older version of the kind."""
         workload = survey.workload
         if (kind := self._kind(workload)) is None:
@@ -176,45 +176,45 @@ class KubernetesCluster:
             return
         stopping = self._stopping(kind, survey, "rehearsal")
         result = await self._patch(workload, survey.owner, stopping, dry_run=True)
-        if not marks.is_stopped(kind, result):
+        if not annotations.is_stopped(kind, result):
             raise ClusterError(
                 f"This cluster's {kind.kind} ignores {kind.field or kind.annotation}. "
                 "Upgrade its operator, or describe the kind in reclaim.owners.",
                 422,
             )
 
-    def _stopping(self, kind: OwnerKind, survey: Survey, reclaim_id: str) -> Json:
+    def _stopping(self, kind: OwnerKind, survey: Preflight, reclaim_id: str) -> Json:
         """Return one patch with both the stop and its undo, so that neither exists alone."""
-        path, now_ms = marks.path_of(kind), self._now_ms()
-        before = marks.value_at(survey.owner, path)
-        if not isinstance(before, marks.Scalar):
+        path, now_ms = annotations.path_of(kind), self._now_ms()
+        before = annotations.value_at(survey.owner, path)
+        if not isinstance(before, annotations.Scalar):
             raise ClusterError(f"{kind.field} is not a single value. Mend reclaim.owners.", 422)
         undo = Undo(
-            version=marks.UNDO_VERSION,
+            version=annotations.UNDO_VERSION,
             id=reclaim_id,
             uid=survey.workload.uid,
             at_ms=now_ms,
             path=path,
             before=before,
-            after=marks.stop_value(kind, now_ms),
+            after=annotations.stop_value(kind, now_ms),
             jobs={job["metadata"]["name"]: job["metadata"]["uid"] for job in survey.jobs},
         )
         record = msgspec.json.encode(undo).decode()
-        return marks.change({UNDO: record, WARNING: None}, path, undo.after)
+        return annotations.change({UNDO: record, WARNING: None}, path, undo.after)
 
     async def _restore(
         self, workload: Workload, owner: Json, undo: Undo, also: dict[str, str]
     ) -> None:
         # The record goes last, so that an interrupted undo can be run again.
         for job in await self._jobs_held(workload, undo):
-            await self._api.patch(JOBS, job, marks.change({}, _SUSPEND, False))
+            await self._api.patch(JOBS, job, annotations.change({}, _SUSPEND, False))
         field = (undo.path, undo.before) if _is_still_ours(owner, undo) else ()
-        await self._patch(workload, owner, marks.change({**also, UNDO: None}, *field))
+        await self._patch(workload, owner, annotations.change({**also, UNDO: None}, *field))
 
     async def _undo_is_needed(self, workload: Workload, owner: Json) -> bool:
         """Whether the record of an owner that runs again is all that can resume its Jobs."""
         try:
-            undo = marks.read_undo(owner)
+            undo = annotations.read_undo(owner)
         except UserError:
             return False
         return undo is not None and bool(await self._jobs_held(workload, undo))
@@ -222,7 +222,7 @@ class KubernetesCluster:
     async def _jobs_held(self, workload: Workload, undo: Undo) -> list[Json]:
         """Return the Jobs that a stop suspended, and that nobody has changed since."""
         jobs = await self._jobs(workload, undo)
-        return [j for j in jobs if j["spec"].get("suspend") and marks.we_manage(j, _SUSPEND)]
+        return [j for j in jobs if j["spec"].get("suspend") and annotations.we_manage(j, _SUSPEND)]
 
     async def _jobs(self, workload: Workload, undo: Undo) -> list[Json]:
         """Return the recorded Jobs that still exist, and really are this owner's."""
@@ -262,8 +262,10 @@ class KubernetesCluster:
 
 
 def _is_still_ours(owner: Json, undo: Undo) -> bool:
-    return marks.value_at(owner, undo.path) == undo.after and marks.we_manage(owner, undo.path)
+    return annotations.value_at(owner, undo.path) == undo.after and annotations.we_manage(
+        owner, undo.path
+    )
 
 
-def _shown(value: marks.Scalar) -> str:
+def _shown(value: annotations.Scalar) -> str:
     return "unset" if value is None else msgspec.json.encode(value).decode()[:100]

@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 import msgspec
 
-from gpuwarden_schemas._internal.pods import Json
+from gpuwarden_common.kubernetes.pods import Json
 from gpuwarden_sinks.reclaim.breaker import Breaker
 from gpuwarden_sinks.reclaim.cluster import Leadership
+from gpuwarden_sinks.reclaim.kubernetes.annotations import annotations
 from gpuwarden_sinks.reclaim.kubernetes.api import LEASES, Api, micro_time
-from gpuwarden_sinks.reclaim.kubernetes.marks import annotations
 from gpuwarden_sinks.reclaim.settings import LEASE_NAME
 
 BREAKER = "gpuwarden.io/breaker"

@@ -1,1 +1,0 @@
-"""The cluster agent: one watcher of the scheduler for all nodes."""

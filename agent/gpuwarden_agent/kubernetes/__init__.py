@@ -1,0 +1,1 @@
+"""The cluster agent's watcher of Kubernetes."""

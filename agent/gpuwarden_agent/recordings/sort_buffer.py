@@ -1,0 +1,64 @@
+"""Where the readers of files put what they read, until all of it can be replayed in order."""
+
+import heapq
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Self
+
+from gpuwarden_agent.recordings.assemble import assemble
+from gpuwarden_agent.recordings.context import Delivery, ReadContext
+from gpuwarden_agent.recordings.spool import RowSpool, Spool
+from gpuwarden_schemas import TELEMETRY
+
+
+class SortBuffer:
+    """Rows by source, dated or counted from 0, and whole messages with their broker's time."""
+
+    def __init__(self, context: ReadContext) -> None:
+        self.dated: defaultdict[str, RowSpool] = defaultdict(RowSpool)
+        self.undated: defaultdict[str, RowSpool] = defaultdict(RowSpool)
+        self.messages = Spool()
+        self.stretches = itertools.count()
+        self._context = context
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for spool in (*self.dated.values(), *self.undated.values(), self.messages):
+            spool.close()
+
+    def deliveries(self) -> Iterator[Delivery]:
+        """Yield everything by time. What has no date ends with the rest, or starts in 1970."""
+        dated = _span([*self.dated.values(), self.messages])
+        undated = _span(list(self.undated.values())) or (0, 0)
+        shift_ms = max(0, dated[1] - undated[1]) if dated else 0
+        first_ms = min(dated[0], shift_ms) if dated else 0
+        span_ms = max(1, (dated or undated)[1] - first_ms)
+        streams = [
+            self._messages(),
+            *(self._samples(source, spool, 0) for source, spool in self.dated.items()),
+            *(self._samples(source, spool, shift_ms) for source, spool in self.undated.items()),
+        ]
+        for count, (at_ms, delivery) in enumerate(heapq.merge(*streams, key=lambda pair: pair[0])):
+            if count % 256 == 0:
+                self._context.progress("Replaying", (at_ms - first_ms) / span_ms)
+            yield delivery
+
+    def _samples(
+        self, source: str, spool: RowSpool, shift_ms: int
+    ) -> Iterator[tuple[int, Delivery]]:
+        for sample in assemble(spool.rows(shift_ms), source, self._context):
+            yield sample.at_ms, Delivery(sample)
+
+    def _messages(self) -> Iterator[tuple[int, Delivery]]:
+        for at_ms, (value, broker_ms) in self.messages:
+            yield at_ms, Delivery(TELEMETRY.decode(value), broker_ms)
+
+
+def _span(spools: list[Spool]) -> tuple[int, int] | None:
+    for spool in spools:
+        spool.seal()
+    times = [at for spool in spools for at in (spool.first_ms, spool.last_ms) if at is not None]
+    return (min(times), max(times)) if times else None

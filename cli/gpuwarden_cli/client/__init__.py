@@ -1,0 +1,1 @@
+"""How commands get their data from the server or its files."""

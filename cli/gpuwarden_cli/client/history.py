@@ -1,0 +1,134 @@
+"""How commands reach history: through the server if one answers, or else in the file."""
+
+import http.client
+import shutil
+from collections.abc import Callable
+from contextlib import closing, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+import msgspec
+from msgspec.structs import asdict
+
+from gpuwarden_cli.client.server import Client, ServerAway
+from gpuwarden_cli.config.settings import Settings
+from gpuwarden_cli.output.fleet import print_caveats
+from gpuwarden_common.clock import now_ms
+from gpuwarden_common.errors import UserError
+from gpuwarden_sinks.api.models import ServerState
+from gpuwarden_sinks.history.requests import HOURS_MAX, ROWS_HEADER, ExportRequest, HistoryRequest
+
+if TYPE_CHECKING:
+    from gpuwarden_sinks.history.database import Connection
+
+T = TypeVar("T")
+
+
+class HistoryClient:
+    """A server named with `server` must answer. DuckDB is loaded only where none does."""
+
+    def __init__(self, settings: Settings, server: str | None) -> None:
+        self._settings = settings
+        self._server = server
+        self._answered_by: Client | None = None
+
+    def ask(self, question: HistoryRequest, answer: type[T]) -> T:
+        def from_server(client: Client) -> T:
+            answered = client.get(question.path, answer, **asdict(question))
+            self._answered_by = client
+            return answered
+
+        def from_file(db: "Connection") -> T:
+            from gpuwarden_sinks.history.queries import prepare
+            from gpuwarden_sinks.server.store import FILE_NAME, Store
+
+            path = self._settings.state_path / FILE_NAME
+            with closing(Store(path if path.exists() else None)) as store:
+                return msgspec.convert(prepare(question, store, now_ms())(db), answer)
+
+        return self._reach(question, from_server, from_file)
+
+    def print_caveats(self) -> None:
+        """A forgotten demo answers in place of the file, and its dollars must not pass as real."""
+        if self._answered_by is not None:
+            with suppress(UserError):
+                print_caveats(self._answered_by.get("/api/v1/server", ServerState))
+
+    def export(self, question: ExportRequest, target: Path) -> int:
+        """Write the file, and return its number of rows."""
+
+        def from_file(db: "Connection") -> int:
+            from gpuwarden_sinks.history.export import export
+            from gpuwarden_sinks.history.scope import Scope
+
+            return export(Scope.of(db, question, now_ms()), question, target)
+
+        return self._reach(question, lambda client: _download(client, question, target), from_file)
+
+    def _reach(
+        self,
+        question: HistoryRequest,
+        from_server: Callable[[Client], T],
+        from_file: Callable[["Connection"], T],
+    ) -> T:
+        _check(question)
+        client = Client(self._settings, self._server)
+        try:
+            return from_server(client)
+        except ServerAway:
+            from gpuwarden_sinks.history import database
+
+            path = self._settings.state_path / database.FILE_NAME
+            if self._server is not None or (self._settings.http.url and not path.exists()):
+                raise
+        try:
+            db = database.open_to_read(path, self._settings.history)
+        except database.HistoryLocked:
+            raise UserError(
+                f"A server has {path} open, but none answers at {client.url}. "
+                "Name it with --server, or set http.url."
+            ) from None
+        with closing(db), database.explained(path):
+            return from_file(db)
+
+
+def _download(client: Client, question: ExportRequest, target: Path) -> int:
+    with (
+        client.download(question.path, **asdict(question)) as response,
+        target.open("wb") as file,
+        suppress(ConnectionError, http.client.HTTPException),
+    ):
+        shutil.copyfileobj(response, file)
+        if not response.length:
+            return int(response.headers.get(ROWS_HEADER, 0))
+    raise UserError(f"{client.url} broke off the export. Try again.")
+
+
+def hours_of(value: float, flag: str) -> float:
+    """Return the hours that `--hours` or `--days` gives."""
+    unit = 24 if flag == "--days" else 1
+    if not 0 < value * unit <= HOURS_MAX:
+        raise UserError(f"Give {flag} as a number above 0 and at most {HOURS_MAX // unit:,}.")
+    return value * unit
+
+
+def until_ms(text: str | None) -> int | None:
+    """Return the time that `--until` gives. Without a zone it is UTC."""
+    if text is None:
+        return None
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        moment = None
+    if moment is None or not 1970 < moment.year < 2200:
+        raise UserError(f"--until {text} is not a date. Write 2026-03-01 or 2026-03-01T12:00.")
+    return round(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1000)
+
+
+def _check(question: HistoryRequest) -> None:
+    try:
+        msgspec.json.decode(msgspec.json.encode(question), type=type(question))
+    except (msgspec.ValidationError, UnicodeError) as error:
+        cause = str(error).replace("`$.", "`--")
+        raise UserError(f"Cannot use that option: {cause}. See --help.") from None

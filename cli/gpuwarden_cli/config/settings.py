@@ -1,0 +1,82 @@
+"""The whole settings file."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Literal
+
+from msgspec.structs import replace
+
+from gpuwarden_agent.kubernetes.settings import ClusterAgentSettings
+from gpuwarden_agent.prices.settings import PriceSettings
+from gpuwarden_agent.settings import AgentSettings
+from gpuwarden_agent.sources.settings import SourceSettings
+from gpuwarden_common.kubernetes.settings import KubernetesSettings
+from gpuwarden_common.settings import Section, about
+from gpuwarden_schemas import KafkaSettings, Secret
+from gpuwarden_sinks.alerts.settings import AlertSettings
+from gpuwarden_sinks.events.settings import EventSettings
+from gpuwarden_sinks.fragmentation.settings import FragmentationSettings
+from gpuwarden_sinks.history.settings import HistorySettings
+from gpuwarden_sinks.metrics.settings import MetricSettings
+from gpuwarden_sinks.reclaim.settings import ReclaimSettings
+from gpuwarden_stream.engine.settings import Rules
+from gpuwarden_stream.settings import StreamSettings
+
+
+class HttpSettings(Section, frozen=True):
+    """The server's address as others see it, and its token."""
+
+    url: Annotated[
+        str,
+        about("Where commands and links in alerts reach the server.", pattern=r"^(https?://.+)?$"),
+    ] = ""
+    token: Annotated[
+        Secret | None, about("API token. Without one, the server makes `token` in `state_dir`.")
+    ] = None
+
+
+class Settings(Section, frozen=True):
+    """Every process reads the same file, and uses the tables that concern it."""
+
+    cluster: Annotated[
+        str, about("This cluster's name in keys and alerts.", pattern=r"^[^/]{1,128}$")
+    ] = "default"
+    state_dir: Annotated[
+        str, about("Folder for history and the server's memory. Empty: ~/.local/state/gpuwarden.")
+    ] = ""
+    log_level: Annotated[Literal["debug", "info", "warning"], about("Least level logged.")] = "info"
+    kafka: KafkaSettings = KafkaSettings()
+    kubernetes: KubernetesSettings = KubernetesSettings()
+    http: HttpSettings = HttpSettings()
+    agent: AgentSettings = AgentSettings()
+    sources: SourceSettings = SourceSettings()
+    cluster_agent: ClusterAgentSettings = ClusterAgentSettings()
+    prices: PriceSettings = PriceSettings()
+    stream: StreamSettings = StreamSettings()
+    rules: Rules = Rules()
+    alerts: AlertSettings = AlertSettings()
+    events: EventSettings = EventSettings()
+    metrics: MetricSettings = MetricSettings()
+    history: HistorySettings = HistorySettings()
+    reclaim: ReclaimSettings = ReclaimSettings()
+    fragmentation: FragmentationSettings = FragmentationSettings()
+
+    def over_ssh(self, nodes: str | None, user: str | None) -> "Settings":
+        """Return these settings with `--nodes` and `--ssh-user` applied."""
+        agent = replace(
+            self.agent,
+            ssh_nodes=self.agent.ssh_nodes if nodes is None else nodes,
+            ssh_user=self.agent.ssh_user if user is None else user,
+        )
+        return replace(self, agent=agent)
+
+    @property
+    def lock_path(self) -> Path:
+        """The server that uses `state_dir` holds this file, and writes its URL there."""
+        return self.state_path / "lock"
+
+    @property
+    def state_path(self) -> Path:
+        if self.state_dir:
+            return Path(self.state_dir).expanduser()
+        return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser() / "gpuwarden"

@@ -1,0 +1,1 @@
+"""Starts and wires the long-running commands."""

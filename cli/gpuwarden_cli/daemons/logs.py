@@ -1,0 +1,47 @@
+"""A daemon's log, on standard error."""
+
+import logging
+import time
+
+from gpuwarden_common.text import printable
+
+
+class _Formatter(logging.Formatter):
+    """One line a record, in UTC, whatever a pod is called."""
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        at = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(record.created))
+        # The Kafka client calls an election an error. What does not mend itself, we report.
+        level = "WARNING" if record.name.startswith("aiokafka") else record.levelname
+        return f"{at} {level} {record.name} {printable(record.message)}"
+
+
+class _Repeats(logging.Filter):
+    """Lets a library say the same thing once a minute: Kafka clients retry ten times a second.
+
+    Our own records ask for the same with `extra={"once_a_minute": True}`.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._minute = 0
+        self._said: set[str] = set()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if record.name.startswith("gpuwarden") and not hasattr(record, "once_a_minute"):
+            return True
+        if (minute := int(record.created // 60)) != self._minute:
+            self._minute, self._said = minute, set()
+        new = str(record.msg) not in self._said
+        self._said.add(str(record.msg))
+        return new
+
+
+def log_to_stderr(level: str) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter())
+    handler.addFilter(_Repeats())
+    # Libraries stay at warnings: below that they print URLs and settings, which hold secrets.
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    for package in ("common", "agent", "stream", "sinks", "cli"):
+        logging.getLogger(f"gpuwarden_{package}").setLevel(level.upper())

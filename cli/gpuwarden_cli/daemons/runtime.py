@@ -1,0 +1,135 @@
+"""What every daemon shares: probes, metrics and a clean stop."""
+
+import asyncio
+import logging
+import signal
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import uvloop
+from aiohttp import web
+from prometheus_client import (
+    CONTENT_TYPE_PLAIN_0_0_4,
+    CollectorRegistry,
+    ProcessCollector,
+    disable_created_metrics,
+    generate_latest,
+)
+
+from gpuwarden_cli.config.settings import Settings
+from gpuwarden_cli.daemons.access import is_loopback, may_call
+from gpuwarden_cli.daemons.logs import log_to_stderr
+from gpuwarden_common.errors import UserError
+from gpuwarden_schemas import Secret
+
+log = logging.getLogger(__name__)
+
+REQUEST_BYTES_MAX = 32 << 20
+_LEFTOVER_SECONDS = 2
+
+_Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+
+def run_daemon(settings: Settings, main: Coroutine[Any, Any, None]) -> None:
+    """Run `main` until it ends. SIGTERM and SIGINT cancel it, so that it can clean up."""
+    log_to_stderr(settings.log_level)
+    disable_created_metrics()  # type: ignore[no-untyped-call]
+
+    async def until_signalled() -> None:
+        task = asyncio.ensure_future(main)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        with suppress(asyncio.CancelledError):
+            await task
+        log.info("Stopped")
+
+    loop = uvloop.new_event_loop()
+    try:
+        loop.run_until_complete(until_signalled())
+    except ExceptionGroup as group:
+        first: Exception = group
+        while isinstance(first, ExceptionGroup):
+            first = first.exceptions[0]
+        if isinstance(first, UserError):
+            raise first from None
+        raise
+    finally:
+        loop.run_until_complete(_cancel_leftovers())
+        loop.close()
+
+
+async def _cancel_leftovers() -> None:
+    """`asyncio.run` would wait for ever on a library's task that ignores being cancelled."""
+    if leftovers := asyncio.all_tasks() - {asyncio.current_task()}:
+        for task in leftovers:
+            task.cancel()
+        await asyncio.wait(leftovers, timeout=_LEFTOVER_SECONDS)
+
+
+def new_registry() -> CollectorRegistry:
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
+    return registry
+
+
+@asynccontextmanager
+async def serving(
+    listen: str,
+    registry: CollectorRegistry,
+    not_ready: Callable[[], str | None],
+    routes: Iterable[web.AbstractRouteDef] = (),
+    token: Secret | None = None,
+) -> AsyncIterator[str]:
+    """Serve /healthz, /readyz, /metrics and `routes`, and yield the URL.
+
+    `not_ready` returns the reason why the daemon is not ready, or None.
+    """
+    host, port = _address(listen)
+
+    async def healthz(_: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    async def readyz(_: web.Request) -> web.Response:
+        reason = not_ready()
+        return web.Response(text=f"{reason or 'ok'}\n", status=503 if reason else 200)
+
+    async def metrics(_: web.Request) -> web.Response:
+        headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
+        return web.Response(body=generate_latest(registry), headers=headers)
+
+    @web.middleware
+    async def guard(request: web.Request, handler: _Handler) -> web.StreamResponse:
+        if token and not may_call(request, token, bound_to_loopback=is_loopback(host)):
+            remedy = "This needs the server's token. Give it in $GPUWARDEN_HTTP__TOKEN."
+            challenge = {"WWW-Authenticate": "Bearer"}
+            return web.json_response({"error": remedy}, status=401, headers=challenge)
+        try:
+            return await handler(request)
+        except UserError as error:
+            return web.json_response({"error": str(error)}, status=400)
+
+    app = web.Application(middlewares=[guard], client_max_size=REQUEST_BYTES_MAX)
+    probes = {"/healthz": healthz, "/readyz": readyz, "/metrics": metrics}
+    app.add_routes([*(web.get(path, handler) for path, handler in probes.items()), *routes])
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=2)
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, host, port).start()
+        except OSError as error:
+            raise UserError(
+                f"Cannot listen on {listen}: {error.strerror}. Choose another with --listen."
+            ) from None
+        url = f"http://{f'[{host}]' if ':' in host else host}:{runner.addresses[0][1]}"
+        log.info("Listening on %s", url)
+        yield url
+    finally:
+        await runner.cleanup()
+
+
+def _address(listen: str) -> tuple[str, int]:
+    host, _, port = listen.rpartition(":")
+    if not (host and port.isdecimal() and int(port) < 65536):
+        raise UserError(f"--listen {listen} is not HOST:PORT. Write it like 127.0.0.1:9470.")
+    return host.strip("[]"), int(port)

@@ -1,0 +1,148 @@
+"""Puts the server's services together, for `serve`, `run` and `demo`."""
+
+import fcntl
+import logging
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+
+from gpuwarden_cli.config.settings import Settings
+from gpuwarden_cli.daemons.runtime import new_registry, serving
+from gpuwarden_cli.daemons.tokens import server_token
+from gpuwarden_common.errors import UserError
+from gpuwarden_schemas import Acknowledgement, Finding
+from gpuwarden_sinks.alerts.service import Alerts
+from gpuwarden_sinks.api.routes import ApiRoutes
+from gpuwarden_sinks.dashboard.routes import DashboardRoutes
+from gpuwarden_sinks.fleet.view import Fleet
+from gpuwarden_sinks.fragmentation.service import FragmentationService
+from gpuwarden_sinks.history.service import HistoryService
+from gpuwarden_sinks.metrics.service import FleetMetrics
+from gpuwarden_sinks.reclaim.cluster import Cluster
+from gpuwarden_sinks.reclaim.reclaimer import Reclaimer
+from gpuwarden_sinks.server.gc_tuning import GcTuning
+from gpuwarden_sinks.server.service import ServerContext, Service, run_services
+from gpuwarden_sinks.server.store import FILE_NAME, Store
+
+log = logging.getLogger(__name__)
+
+
+class Server:
+    """Every service around one fleet view. Add the services that feed the view to `services`.
+
+    With `from_kafka`, history reads its topics; otherwise give it usage through `history.add`.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        fleet: Fleet,
+        acknowledge: Callable[[Acknowledgement], Awaitable[None]],
+        *,
+        from_kafka: bool = False,
+        simulated: Cluster | None = None,
+    ) -> None:
+        self._token = server_token(settings)
+        self._claim_state_dir(settings)
+        self.context = context = ServerContext(
+            cluster=settings.cluster,
+            fleet=fleet,
+            store=Store(settings.state_path / FILE_NAME),
+            registry=new_registry(),
+            state_dir=settings.state_path,
+            public_url=settings.http.url.rstrip("/"),
+            acknowledge=acknowledge,
+            simulated=simulated is not None,
+        )
+        kafka = settings.kafka if from_kafka else None
+        self.history = HistoryService(context, settings.history, kafka)
+        self.fragmentation = FragmentationService(context, settings.fragmentation)
+        self.reclaimer = Reclaimer(
+            context,
+            settings.reclaim,
+            simulated or _kubernetes_cluster(settings, fleet),
+            self.fragmentation.unblocking_workloads,
+        )
+        self.services: list[Service] = [
+            self.history,
+            FleetMetrics(context, settings.metrics),
+            self.reclaimer,
+            self.fragmentation,
+            ApiRoutes(context, settings.rules),
+            DashboardRoutes(),
+            GcTuning(),
+        ]
+        if simulated is None:
+            self.services += _outside_services(context, settings)
+            fleet.on_finding.append(self._log)
+        self._logged: dict[str, str] = {}
+
+    @asynccontextmanager
+    async def listening(
+        self, listen: str, not_ready: Callable[[], str | None]
+    ) -> AsyncIterator[str]:
+        """Serve every service's routes, and yield the URL."""
+        routes = [route for service in self.services for route in service.routes()]
+        async with serving(listen, self.context.registry, not_ready, routes, self._token) as url:
+            self._leave_address(url.replace("//0.0.0.0", "//127.0.0.1").replace("[::]", "[::1]"))
+            try:
+                yield url
+            finally:
+                self._leave_address("")
+
+    async def run(self) -> None:
+        await run_services(self.services, self.context.registry)
+
+    def _leave_address(self, url: str) -> None:
+        # With a full disk the server must still start, and commands can be given --server.
+        with suppress(OSError):
+            self._lock.truncate(0)
+            os.write(self._lock.fileno(), url.encode())
+
+    def _claim_state_dir(self, settings: Settings) -> None:
+        try:
+            self._lock = settings.lock_path.open("a")
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(
+                f"Another gpuwarden is using {settings.state_path}. Stop it, or set state_dir."
+            ) from None
+        except OSError as error:
+            raise UserError(
+                f"Cannot lock {settings.state_path}: {error.strerror}. "
+                "Set state_dir to a writable folder on a local disk."
+            ) from None
+
+    def _log(self, finding: Finding) -> None:
+        """Log the findings that would page by default, as they open, escalate and resolve."""
+        if finding.resolved_at_ms is not None:
+            if self._logged.pop(finding.id, None) and self.context.fleet.caught_up:
+                log.info("Resolved %s", finding.id)
+        elif finding.severity in ("warning", "critical"):
+            before, self._logged[finding.id] = self._logged.get(finding.id), finding.severity
+            if before != finding.severity and self.context.fleet.caught_up:
+                log.info("%s %s: %s", finding.severity.capitalize(), finding.id, finding.summary)
+
+
+def _outside_services(context: ServerContext, settings: Settings) -> list[Service]:
+    """Return the services that write to other systems. A simulated server has none of them."""
+    services: list[Service] = [Alerts(context, settings.alerts)]
+    if settings.events.enabled and settings.kubernetes.configured:
+        # The Kubernetes client is slow to load, and a server outside Kubernetes never needs it.
+        from gpuwarden_sinks.events.reporter import Reporter
+
+        services.append(Reporter(context, settings.events, settings.kubernetes))
+    return services
+
+
+def _kubernetes_cluster(settings: Settings, fleet: Fleet) -> Cluster | None:
+    if settings.kubernetes.configured:
+        from gpuwarden_sinks.reclaim.kubernetes.cluster import KubernetesCluster
+
+        return KubernetesCluster(settings.kubernetes.client(), settings.reclaim, fleet.now_ms)
+    if settings.reclaim.mode == "enforce":
+        raise UserError(
+            "reclaim.mode is enforce, but there is no Kubernetes to act on. "
+            "Set kubernetes.kubeconfig, run in a pod, or set the mode to inform."
+        )
+    return None

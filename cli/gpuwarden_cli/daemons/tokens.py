@@ -1,0 +1,35 @@
+"""The API token: the configured one, or one that the server keeps in its state folder."""
+
+import os
+import secrets
+
+from gpuwarden_cli.config.settings import Settings
+from gpuwarden_common.errors import UserError
+from gpuwarden_schemas import Secret
+
+
+def server_token(settings: Settings) -> Secret:
+    """Return where the token is, making the state folder and, if need be, the token."""
+    path = settings.state_path / "token"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if settings.http.token is None and not (path.exists() and path.stat().st_size):
+            with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
+                file.write(secrets.token_urlsafe(32) + "\n")
+    except OSError as error:
+        raise UserError(
+            f"Cannot write in {path.parent}: {error.strerror}. Set state_dir to a writable folder."
+        ) from None
+    token = settings.http.token or Secret(file=str(path))
+    token.reveal()
+    return token
+
+
+def client_token(settings: Settings) -> str | None:
+    """Return the token, if this user has one."""
+    if settings.http.token is not None:
+        return settings.http.token.reveal()
+    try:
+        return (settings.state_path / "token").read_text().strip()
+    except OSError:
+        return None

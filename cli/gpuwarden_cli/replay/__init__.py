@@ -1,0 +1,1 @@
+"""Takes recorded telemetry through the engine, or to Kafka."""

@@ -1,0 +1,27 @@
+"""Publishing the past, for `replay --kafka` and `demo --kafka`."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+from aiokafka.admin import AIOKafkaAdminClient
+from aiokafka.errors import KafkaError
+
+from gpuwarden_agent.kafka.publisher import LosslessPublisher
+from gpuwarden_cli.config.settings import Settings
+from gpuwarden_stream.worker.topics import create_topics
+
+
+@asynccontextmanager
+async def backfilling(settings: Settings) -> AsyncIterator[LosslessPublisher]:
+    """Yield a lossless publisher. The topics are made first, so that no worker need have run."""
+    publisher = LosslessPublisher(settings.kafka)
+    admin = AIOKafkaAdminClient(**settings.kafka.client_options(), request_timeout_ms=5000)
+    # The publisher tries again, and explains a broker that stays away.
+    with suppress(KafkaError, OSError):
+        try:
+            await admin.start()
+            await create_topics(admin, settings.kafka, settings.stream)
+        finally:
+            await admin.close()
+    async with publisher:
+        yield publisher

@@ -1,0 +1,131 @@
+"""Takes the past through the engine into a report, or to Kafka."""
+
+import asyncio
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from msgspec.structs import replace
+
+from gpuwarden_agent.prices.file import PriceFile
+from gpuwarden_agent.recordings.context import Delivery, ReadContext
+from gpuwarden_cli.config.settings import Settings
+from gpuwarden_cli.output.report import input_notes
+from gpuwarden_cli.output.terminal import print_json, say
+from gpuwarden_cli.replay.pipeline import Pipeline
+from gpuwarden_cli.replay.report import Report
+from gpuwarden_common.errors import UserError
+from gpuwarden_common.text import counted, printable
+from gpuwarden_schemas import TELEMETRY, Acknowledgement, NodeSample, Tick
+from gpuwarden_sinks.backtest.backtest import Backtest
+from gpuwarden_sinks.backtest.report_models import SkippedRows
+
+
+def priced(
+    deliveries: Iterable[Delivery], price: float | None, settings: Settings
+) -> Iterator[Delivery]:
+    """Give every GPU this price, or with none its own from the price file. 0 is unpriced."""
+    prices = PriceFile(settings.prices) if price is None else None
+    for message, broker_ms in deliveries:
+        if isinstance(message, NodeSample):
+            if prices:
+                # A log may be of only some GPUs, so only an agent's list can divide a node's price.
+                whole = message.lists_all_gpus and bool(message.agent_id)
+                gpus = prices.priced(replace(message, lists_all_gpus=whole)).gpus
+                message = replace(message, gpus=gpus)
+            else:
+                for gpu in message.gpus:
+                    gpu.price_usd_per_hour = price or None
+        yield Delivery(message, broker_ms)
+
+
+def judge(deliveries: Iterable[Delivery], settings: Settings, context: ReadContext) -> Report:
+    """Return the report of these messages, with the backtest of these settings."""
+    pipeline = Pipeline(settings.rules, ticks=False)
+    report = Report(pipeline, Backtest(pipeline.fleet, settings.alerts, settings.reclaim))
+    ticked_ms: int | None = None
+    samples = 0
+    with _progress(context):
+        for message, broker_ms in deliveries:
+            if isinstance(message, Tick):
+                # Every partition has its own ticks, and the one engine here needs them once.
+                at_ms = broker_ms or message.at_ms
+                if ticked_ms is not None and at_ms - ticked_ms < message.interval_ms / 2:
+                    continue
+                ticked_ms = at_ms
+            elif isinstance(message, NodeSample):
+                samples += 1
+                if ticked_ms is None:
+                    pipeline.advance((broker_ms or message.at_ms) - 1)
+            pipeline.feed(message, broker_ms)
+    if not samples:
+        raise UserError("The telemetry has no samples of GPUs. Reach further back.")
+    pipeline.finish()
+    report.notes += context.notes
+    report.skipped, report.dropped_values = _skipped(context), dict(context.dropped)
+    return report
+
+
+def publish(
+    deliveries: Iterable[Delivery], settings: Settings, context: ReadContext, as_json: bool
+) -> None:
+    with _progress(context):
+        sent = asyncio.run(_send(deliveries, settings))
+    topic, skipped = TELEMETRY.name(settings.kafka.prefix), _skipped(context)
+    if as_json:
+        left_out = {"skipped": skipped, "dropped_values": context.dropped, "notes": context.notes}
+        print_json({"published": sent, "topic": topic} | left_out)
+        return
+    say(f"Published {counted(sent, 'message')} to {topic}.")
+    for note in (*context.notes, *input_notes(skipped, context.dropped)):
+        say(note)
+
+
+async def _send(deliveries: Iterable[Delivery], settings: Settings) -> int:
+    from gpuwarden_cli.replay.backfill import backfilling
+
+    async with backfilling(settings) as publisher:
+        for message, _ in deliveries:
+            if isinstance(message, NodeSample):
+                # A past sending time would be taken for a wrong clock.
+                await publisher.publish(replace(message, sent_at_ms=None))
+            elif not isinstance(message, Tick | Acknowledgement):
+                # Ticks are the worker's own, and an old acknowledgement must clear no new fault.
+                await publisher.publish(message)
+    return publisher.sent
+
+
+def _skipped(context: ReadContext) -> list[SkippedRows]:
+    return [
+        SkippedRows(file, reason, skips.count, skips.lines)
+        for file, reasons in context.skipped.items()
+        for reason, skips in reasons.items()
+    ]
+
+
+@contextmanager
+def _progress(context: ReadContext) -> Iterator[None]:
+    if not sys.stderr.isatty():
+        yield
+        return
+    from rich import progress
+    from rich.console import Console
+
+    with progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TimeRemainingColumn(),
+        console=Console(stderr=True),
+        transient=True,
+    ) as bar:
+        tasks = {"": bar.add_task("", visible=False)}
+
+        def show(doing: str, share: float | None) -> None:
+            if doing not in tasks:
+                bar.remove_task(tasks.popitem()[1])
+                tasks[doing] = bar.add_task(printable(doing), total=None if share is None else 1)
+            bar.update(tasks[doing], completed=max(0, share or 0))
+
+        context.progress = show
+        yield

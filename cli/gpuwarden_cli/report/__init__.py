@@ -1,1 +1,0 @@
-"""The report that `replay` and `demo` print."""

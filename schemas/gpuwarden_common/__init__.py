@@ -1,0 +1,1 @@
+"""The library that gpuwarden's own packages share. Nothing here is public."""

@@ -1,0 +1,1 @@
+"""Reading and calling Kubernetes, for the cluster agent and the server."""

@@ -1,1 +1,0 @@
-"""Helpers that gpuwarden's own packages share. Nothing here is public."""

@@ -1,0 +1,1 @@
+"""The systems that alerts are delivered to."""

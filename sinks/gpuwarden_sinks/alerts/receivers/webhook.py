@@ -1,0 +1,91 @@
+"""A Slack-compatible incoming webhook.
+
+Slack shows the blocks, where users' text is `plain_text`. Other chat servers show `text` as
+Markdown, where it is inside a code span.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Final
+
+from gpuwarden_common.errors import UserError
+from gpuwarden_common.findings import SEVERITY_RANK
+from gpuwarden_sinks.alerts.alert import clip
+from gpuwarden_sinks.alerts.outbox import Address
+from gpuwarden_sinks.alerts.receivers.base import CLOSING, Limits, Message, Receiver
+from gpuwarden_sinks.alerts.settings import is_http_url
+
+_LINES_MAX: Final = 8
+# With every character escaped, this still fits the 3,000 that Slack allows a block.
+_SUMMARY_LENGTH_MAX: Final = 590
+_ZERO_WIDTH_SPACE: Final = "\u200b"
+_ESCAPES: Final = str.maketrans(
+    {"&": "&amp;", "<": "&lt;", ">": "&gt;", "`": "'", "@": f"@{_ZERO_WIDTH_SPACE}"}
+)
+_HEADINGS: Final = {
+    "update": "Growing",
+    "resolve": "Resolved",
+    "withdraw": "Still open, but no longer sent here",
+}
+
+
+class Webhook(Receiver):
+    # Whatever waits for the window goes out as one message, so a flood sums itself up.
+    limits = Limits(
+        window_seconds=30,
+        requests_max=12,
+        routine_requests_max=4,
+        routine_in_flight_max=1,
+        batch_max=500,
+    )
+    closes_superseded = False
+
+    def __init__(self, address: Address, public_url: str) -> None:
+        url = address.secret.reveal() if address.secret else ""
+        if not is_http_url(url):
+            raise UserError("The webhook's secret is not a URL. Put the whole https:// URL there.")
+        super().__init__(address, url, public_url)
+
+    def body(self, messages: Sequence[Message], now_ms: int) -> object:
+        ordered = sorted(messages, key=_importance)
+        lines: list[str] = []
+        blocks: list[object] = []
+        for message in ordered[:_LINES_MAX]:
+            heading = self._linked(_heading(message), message.alert.page)
+            summary = _inert(message.alert.summary)
+            lines.append(f"{heading}: `{summary}`")
+            plain = {"type": "plain_text", "text": summary, "emoji": False}
+            blocks += [_note(heading), {"type": "section", "text": plain}]
+        if rest := ordered[_LINES_MAX:]:
+            counts = Counter(_heading(message).lower() for message in rest)
+            tally = "; ".join(f"{count:,} {heading}" for heading, count in counts.items())
+            lines.append(self._linked(f"And {len(rest):,} more: {tally}", "/"))
+            blocks.append(_note(lines[-1]))
+        text = "\n".join(lines)
+        return {"text": text, "blocks": blocks, "unfurl_links": False, "unfurl_media": False}
+
+    def _linked(self, words: str, page: str) -> str:
+        link = self.link(page)
+        return f"<{link}|{words}>" if 0 < len(link) < 2000 else words
+
+
+def _importance(message: Message) -> tuple[bool, int, float]:
+    alert = message.alert
+    cost = alert.cost_usd_per_hour or 0
+    return message.action in CLOSING, -SEVERITY_RANK[alert.severity], -cost
+
+
+def _heading(message: Message) -> str:
+    if (message.action, message.alert.topic) == ("resolve", "reclaim"):
+        return "No longer current"
+    return _HEADINGS.get(message.action) or message.alert.severity.capitalize()
+
+
+def _note(markup: str) -> object:
+    return {"type": "context", "elements": [{"type": "mrkdwn", "text": markup, "verbatim": True}]}
+
+
+def _inert(text: str) -> str:
+    """Return text that cannot mention, link, or end its code span."""
+    escaped = clip(text, _SUMMARY_LENGTH_MAX).translate(_ESCAPES)
+    return escaped.replace("://", f":{_ZERO_WIDTH_SPACE}//")

@@ -1,0 +1,168 @@
+"""What the routes answer with. Every list is cut to a bound, and says how many it left out."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from gpuwarden_schemas import (
+    DeviceState,
+    Finding,
+    FindingKind,
+    Health,
+    NodeFacts,
+    Severity,
+    Verdict,
+    Workload,
+)
+from gpuwarden_sinks.fleet.totals import Totals
+
+LIST_LENGTH_MAX = 1000
+
+
+class ServerState(Struct):
+    at_ms: int
+    caught_up: bool
+    simulated: bool
+
+
+class Offender(Struct):
+    """A workload with idle devices. The cost is its own share of them."""
+
+    cluster: str
+    workload: Workload
+    team: str
+    model: str
+    page: str
+    idle_since_ms: int
+    devices: int = 0
+    idle: int = 0
+    idle_cost_usd_per_hour: float | None = None
+
+
+class SickGpu(Struct):
+    cluster: str
+    node: str
+    uuid: str
+    index: int | None
+    model: str
+    health: Health
+    reasons: tuple[str, ...]
+
+
+class FindingGroup(Struct):
+    """The findings that would be one alert, and the most telling of them.
+
+    They concern `devices` devices, and the cost counts each holder's share of one only once.
+    """
+
+    finding: Finding
+    kinds: list[FindingKind]
+    devices: int
+    cost_usd_per_hour: float | None
+    page: str
+
+
+class Findings(Struct):
+    groups: list[FindingGroup]
+    omitted: int
+
+
+class Status(Struct):
+    """The fleet now. `health` counts physical GPUs, and no count of devices has silent nodes'."""
+
+    server: ServerState
+    clusters: list[str]
+    nodes: int
+    silent_nodes: int
+    totals: Totals
+    verdicts: dict[Verdict, int]
+    health: dict[Health, int]
+    severities: dict[Severity, int]
+    offenders: list[Offender]
+    offenders_omitted: int
+    sick: list[SickGpu]
+    sick_omitted: int
+    findings: Findings
+
+
+class Tile(Struct):
+    """One node on the map. `verdicts` and `health` have an entry for each device."""
+
+    cluster: str
+    node: str
+    model: str
+    silent: bool
+    verdicts: list[Verdict]
+    health: list[Health]
+
+
+class FleetMap(Struct):
+    nodes: list[Tile]
+    omitted: int
+
+
+class VerdictCheck(Struct):
+    """One test that the verdict `towards` needs. Both numbers are ratios."""
+
+    towards: str
+    name: str
+    value: float | None
+    comparison: Literal["<", ">="]
+    threshold: float
+    met: bool | None
+
+
+class Explanation(Struct):
+    """A device, and why it has its verdict."""
+
+    cluster: str
+    node: str
+    source: str
+    sampled_at_ms: int | None
+    silent: bool
+    device: DeviceState
+    why: str
+    checks: list[VerdictCheck]
+
+
+class Selection(Struct):
+    """Some devices with their open findings. For a workload, costs are its own share."""
+
+    at_ms: int
+    totals: Totals
+    devices: list[Explanation]
+    omitted: int
+    findings: Findings
+
+
+class NodeDetail(Selection):
+    source: str
+    sampled_at_ms: int | None
+    silent: bool
+    facts: NodeFacts | None
+
+
+class Hit(Struct):
+    kind: Literal["node", "workload", "holder", "gpu"]
+    name: str
+    detail: str
+    page: str
+
+
+class Hits(Struct):
+    hits: list[Hit]
+    more: bool
+
+
+class AckRequest(Struct, forbid_unknown_fields=True):
+    """`subject` is `NODE`, `NODE:INDEX` or a GPU's UUID. `CLUSTER/` may precede the node."""
+
+    subject: str
+    by: str = ""
+
+
+class AckResult(Struct):
+    """`sent` went to the engine. `refused` have a fault that no acknowledgement clears."""
+
+    sent: list[SickGpu]
+    refused: list[SickGpu]

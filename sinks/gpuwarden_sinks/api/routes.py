@@ -1,0 +1,187 @@
+"""The routes over the fleet view."""
+
+from collections.abc import Iterable, Sequence
+from typing import Final, get_args
+
+import msgspec
+from aiohttp import web
+from msgspec.structs import asdict, replace
+
+from gpuwarden_common.errors import UserError
+from gpuwarden_common.findings import HEALTH_RANK
+from gpuwarden_schemas import DeviceState, Finding, FindingKind, Workload
+from gpuwarden_sinks.api.acknowledging import acknowledge
+from gpuwarden_sinks.api.evidence import FixedThresholds, explain
+from gpuwarden_sinks.api.findings import grouped
+from gpuwarden_sinks.api.models import (
+    LIST_LENGTH_MAX,
+    AckRequest,
+    NodeDetail,
+    Selection,
+    ServerState,
+)
+from gpuwarden_sinks.api.subjects import Located, devices_named, search
+from gpuwarden_sinks.api.summary import Summarizer
+from gpuwarden_sinks.api.yielding import in_slices
+from gpuwarden_sinks.fleet.totals import totals
+from gpuwarden_sinks.server.service import ServerContext, Service
+from gpuwarden_sinks.server.web import json_response, number
+
+_DEMO_CLUSTER: Final = "simulated"
+_DEVICES_MAX: Final = 256
+_VERDICTS_WORST_FIRST: Final = ("stalled", "idle", "unknown", "warming", "busy", "free")
+
+
+class ApiRoutes(Service):
+    name = "api"
+
+    def __init__(self, context: ServerContext, rules: FixedThresholds) -> None:
+        self._context = context
+        self._fleet = context.fleet
+        self._rules = rules
+        self._surveyor = Summarizer(context.fleet)
+
+    def routes(self) -> Sequence[web.AbstractRouteDef]:
+        return [
+            web.get("/api/v1/server", self._server),
+            web.get("/api/v1/status", self._status),
+            web.get("/api/v1/map", self._map),
+            web.get("/api/v1/node", self._node),
+            web.get("/api/v1/workload", self._workload),
+            web.get("/api/v1/findings", self._findings),
+            web.get("/api/v1/search", self._search),
+            web.get("/api/v1/explain", self._explain),
+            web.post("/api/v1/ack", self._ack),
+        ]
+
+    async def _server(self, _: web.Request) -> web.Response:
+        return json_response(self._server_state())
+
+    async def _status(self, request: web.Request) -> web.Response:
+        limit, server = _limit(request, 10), self._server_state()
+        return json_response((await self._surveyor.latest()).status(server, limit))
+
+    async def _map(self, _: web.Request) -> web.Response:
+        return json_response((await self._surveyor.latest()).fleet_map)
+
+    async def _node(self, request: web.Request) -> web.Response:
+        cluster = request.query.get("cluster") or self._context.cluster
+        name = _required(request, "node")
+        if (node := self._fleet.nodes.get(f"{cluster}/{name}")) is None:
+            cause = f"Cluster {cluster} has no node {name} now. A silent node is forgotten in time."
+            return json_response({"error": cause}, status=404)
+        located = [(node, device) for device in node.devices]
+        selection = await self._selection(located, self._fleet.open_on(node.key))
+        return json_response(
+            NodeDetail(
+                **asdict(selection),
+                source=node.source,
+                sampled_at_ms=node.sampled_at_ms,
+                silent=node.silent,
+                facts=node.facts,
+            )
+        )
+
+    async def _workload(self, request: web.Request) -> web.Response:
+        cluster = request.query.get("cluster") or self._context.cluster
+        name, kind = _required(request, "name"), _required(request, "kind")
+        key = Workload(kind=kind, name=name, namespace=request.query.get("namespace", "")).key
+
+        def is_it(workload: Workload | None) -> bool:
+            return workload is not None and workload.name == name and workload.key == key
+
+        located: list[Located] = []
+        shares: list[DeviceState] = []
+        async for node in in_slices(self._fleet.nodes.values()):
+            for device in node.devices if node.cluster == cluster else ():
+                if own := [holding for holding in device.holdings if is_it(holding.workload)]:
+                    located.append((node, device))
+                    shares += [] if node.silent else [_share(device, len(own))]
+        findings = [f for f in self._fleet.open.values() if is_it(f.workload)]
+        selection = await self._selection(located, [f for f in findings if f.cluster == cluster])
+        return json_response(replace(selection, totals=totals(shares)))
+
+    async def _findings(self, request: web.Request) -> web.Response:
+        limit = _limit(request, 200)
+        kind = _choice(request, "kind", get_args(FindingKind))
+        resolved = _choice(request, "state", ("open", "resolved")) == "resolved"
+        if not (kind or resolved):
+            return json_response((await self._surveyor.latest()).findings(limit))
+        findings = (self._fleet.resolved if resolved else self._fleet.open).values()
+        return json_response(await grouped((f for f in findings if kind in ("", f.kind)), limit))
+
+    async def _search(self, request: web.Request) -> web.Response:
+        return json_response(await search(self._fleet, request.query.get("q", "")))
+
+    async def _explain(self, request: web.Request) -> web.Response:
+        if subject := request.query.get("subject"):
+            located = await devices_named(self._fleet, subject, by_holder=True)
+        else:
+            nodes = in_slices(self._fleet.nodes.values())
+            located = [(node, device) async for node in nodes for device in node.devices]
+        findings = {
+            finding.id: finding
+            for node, device in await _first(located)
+            for finding in self._fleet.open_on(node.key)
+            if finding.uuid in (None, device.uuid) and finding.instance in (None, device.instance)
+        }
+        return json_response(await self._selection(located, findings.values()))
+
+    async def _ack(self, request: web.Request) -> web.Response:
+        try:
+            asked = msgspec.json.decode(await request.read(), type=AckRequest)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise UserError(f'Cannot read the request: {error}. Send {{"subject": …}}.') from None
+        return json_response(await acknowledge(self._context, asked))
+
+    def _server_state(self) -> ServerState:
+        # A real server may be fed by `demo --kafka` alone, and must then say so too.
+        nodes = self._fleet.nodes.values()
+        fed_by_demo = bool(nodes) and all(node.cluster == _DEMO_CLUSTER for node in nodes)
+        simulated = self._context.simulated or fed_by_demo
+        return ServerState(self._fleet.now_ms(), self._fleet.caught_up, simulated)
+
+    async def _selection(self, located: list[Located], findings: Iterable[Finding]) -> Selection:
+        shown = await _first(located)
+        return Selection(
+            at_ms=self._fleet.now_ms(),
+            totals=totals(device for node, device in located if not node.silent),
+            devices=[explain(node, device, self._rules) for node, device in shown],
+            omitted=len(located) - len(shown),
+            findings=await grouped(findings, _DEVICES_MAX),
+        )
+
+
+async def _first(located: list[Located]) -> list[Located]:
+    """Return the devices in their natural order; if there are too many, only the worst."""
+    if len(located) > _DEVICES_MAX:
+        ranks: dict[tuple[int, int], list[Located]] = {}
+        async for node, device in in_slices(located):
+            rank = -HEALTH_RANK[device.health], _VERDICTS_WORST_FIRST.index(device.verdict)
+            ranks.setdefault(rank, []).append((node, device))
+        located = [each for rank in sorted(ranks) for each in ranks[rank]][:_DEVICES_MAX]
+    return sorted(located, key=lambda at: (at[0].key, at[1].index or 0, at[1].instance or 0))
+
+
+def _share(device: DeviceState, holders: int) -> DeviceState:
+    """Return the device at the price of that many of its holders."""
+    if device.price_usd_per_hour is None:
+        return device
+    price = device.price_usd_per_hour * holders / len(device.holdings)
+    return replace(device, price_usd_per_hour=price)
+
+
+def _limit(request: web.Request, default: int) -> int:
+    return int(number(request, "limit", default, most=LIST_LENGTH_MAX))
+
+
+def _required(request: web.Request, name: str) -> str:
+    if not request.query.get(name):
+        raise UserError(f"The parameter {name} is missing. Add it to the address.")
+    return request.query[name]
+
+
+def _choice(request: web.Request, name: str, choices: Sequence[str]) -> str:
+    if (value := request.query.get(name, "")) and value not in choices:
+        raise UserError(f"Give {name} as one of {', '.join(choices)}.")
+    return value

@@ -1,0 +1,177 @@
+"""One walk over the fleet, shared by everyone who asks at about the same time."""
+
+import asyncio
+import time
+from collections import Counter
+from functools import cached_property
+from typing import Final, get_args
+
+from gpuwarden_common.findings import HEALTH_RANK
+from gpuwarden_schemas import DeviceState, Health, Holding, NodeState, Severity, Verdict
+from gpuwarden_sinks.api.evidence import began_ms
+from gpuwarden_sinks.api.findings import grouped
+from gpuwarden_sinks.api.models import (
+    LIST_LENGTH_MAX,
+    FindingGroup,
+    Findings,
+    FleetMap,
+    Offender,
+    ServerState,
+    SickGpu,
+    Status,
+    Tile,
+)
+from gpuwarden_sinks.api.yielding import in_slices
+from gpuwarden_sinks.fleet.links import workload_page
+from gpuwarden_sinks.fleet.totals import totals
+from gpuwarden_sinks.fleet.view import Fleet
+
+MAP_NODES_MAX: Final = 1500
+
+# Reuse grows with the cost of a walk, so watchers take the same share of a core in any fleet.
+_NODES_PER_SECOND_OF_REUSE: Final = 500
+
+_WorkloadKey = tuple[str, str, str, str]
+
+
+def sick_gpus(node: NodeState) -> list[SickGpu]:
+    """Return the node's physical GPUs that are not OK."""
+    by_uuid = {device.uuid: device for device in node.devices if device.health != "OK"}
+    return [
+        SickGpu(node.cluster, node.node, d.uuid, d.index, d.model, d.health, d.health_reasons)
+        for d in by_uuid.values()
+    ]
+
+
+class FleetSummary:
+    """The fleet's counts, map, offenders and findings at one moment."""
+
+    def __init__(self) -> None:
+        self._tiles: list[Tile] = []
+        self._verdicts: Counter[Verdict] = Counter()
+        self._physical_gpus = 0
+        self._sick: list[SickGpu] = []
+        self._devices_held: Counter[_WorkloadKey] = Counter()
+        self._offenders: dict[_WorkloadKey, Offender] = {}
+        self._severities: Counter[Severity] = Counter()
+        self._groups: list[FindingGroup] = []
+        self._group_count = 0
+        self._totals = totals(())
+
+    async def take(self, fleet: Fleet) -> None:
+        devices: list[DeviceState] = []
+        async for node in in_slices(fleet.nodes.values()):
+            if node.devices and not (node.facts and node.facts.removed):
+                self._tiles.append(_tile(node))
+            if not node.silent:
+                self._count(node)
+                devices += node.devices
+        self._totals = totals(devices)
+        for key, offender in self._offenders.items():
+            offender.devices = self._devices_held[key]
+        self._devices_held.clear()
+        self._sick.sort(key=lambda gpu: (-HEALTH_RANK[gpu.health], gpu.node, gpu.uuid))
+        self._severities.update(finding.severity for finding in fleet.open.values())
+        found = await grouped(fleet.open.values(), LIST_LENGTH_MAX)
+        self._groups, self._group_count = found.groups, len(found.groups) + found.omitted
+
+    def status(self, server: ServerState, limit: int) -> Status:
+        offenders = sorted(
+            self._offenders.values(),
+            key=lambda o: (-(o.idle_cost_usd_per_hour or 0), -o.idle, o.idle_since_ms),
+        )
+        health = Counter(gpu.health for gpu in self._sick)
+        health["OK"] = self._physical_gpus - len(self._sick)
+        return Status(
+            server=server,
+            clusters=sorted({tile.cluster for tile in self._tiles}),
+            nodes=len(self._tiles),
+            silent_nodes=sum(tile.silent for tile in self._tiles),
+            totals=self._totals,
+            verdicts={verdict: self._verdicts[verdict] for verdict in get_args(Verdict)},
+            health={state: health[state] for state in get_args(Health)},
+            severities={severity: self._severities[severity] for severity in get_args(Severity)},
+            offenders=offenders[:limit],
+            offenders_omitted=max(0, len(offenders) - limit),
+            sick=self._sick[:limit],
+            sick_omitted=max(0, len(self._sick) - limit),
+            findings=self.findings(limit),
+        )
+
+    def findings(self, limit: int) -> Findings:
+        return Findings(self._groups[:limit], max(0, self._group_count - limit))
+
+    @cached_property
+    def fleet_map(self) -> FleetMap:
+        """Every node, or of a large fleet those that most need a look."""
+        tiles = self._tiles
+        if len(tiles) > MAP_NODES_MAX:
+            tiles = sorted(tiles, key=_need, reverse=True)[:MAP_NODES_MAX]
+        ordered = sorted(tiles, key=lambda tile: (tile.cluster, tile.node))
+        return FleetMap(ordered, len(self._tiles) - len(ordered))
+
+    def _count(self, node: NodeState) -> None:
+        self._physical_gpus += len({device.uuid for device in node.devices})
+        self._sick += sick_gpus(node)
+        for device in node.devices:
+            self._verdicts[device.verdict] += 1
+            # Two pods of one workload may share a device, which then counts once.
+            for key, holding in {_key(node, h): h for h in device.holdings}.items():
+                self._devices_held[key] += 1
+                if device.verdict == "idle":
+                    self._count_idle(key, node, device, holding)
+
+    def _count_idle(
+        self, key: _WorkloadKey, node: NodeState, device: DeviceState, holding: Holding
+    ) -> None:
+        since_ms = max(holding.since_ms, began_ms(device))
+        if (offender := self._offenders.get(key)) is None:
+            page = workload_page(node.cluster, holding.workload)
+            offender = self._offenders[key] = Offender(
+                node.cluster, holding.workload, holding.team, device.model, page, since_ms
+            )
+        offender.idle += 1
+        offender.idle_since_ms = min(offender.idle_since_ms, since_ms)
+        if device.price_usd_per_hour is not None:
+            own = sum(_key(node, other) == key for other in device.holdings)
+            cost = device.price_usd_per_hour * own / len(device.holdings)
+            offender.idle_cost_usd_per_hour = round(
+                (offender.idle_cost_usd_per_hour or 0) + cost, 6
+            )
+
+
+class Summarizer:
+    """Walks the fleet only when asked, and once for all who ask together."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._lock = asyncio.Lock()
+        self._survey = FleetSummary()
+        self._good_until = 0.0
+
+    async def latest(self) -> FleetSummary:
+        async with self._lock:
+            if time.monotonic() >= self._good_until:
+                caught_up, survey = self._fleet.caught_up, FleetSummary()
+                await survey.take(self._fleet)
+                reuse_seconds = len(self._fleet.nodes) // _NODES_PER_SECOND_OF_REUSE
+                # A view that was behind must not be served once the server says it has caught up.
+                self._survey = survey
+                self._good_until = time.monotonic() + (reuse_seconds if caught_up else 0)
+            return self._survey
+
+
+def _key(node: NodeState, holding: Holding) -> _WorkloadKey:
+    workload = holding.workload
+    return node.cluster, workload.namespace, workload.kind, workload.name
+
+
+def _tile(node: NodeState) -> Tile:
+    verdicts = [device.verdict for device in node.devices]
+    health = [device.health for device in node.devices]
+    return Tile(node.cluster, node.node, node.devices[0].model, node.silent, verdicts, health)
+
+
+def _need(tile: Tile) -> tuple[int, bool, int]:
+    wasted = tile.verdicts.count("idle") + tile.verdicts.count("stalled")
+    return max(map(HEALTH_RANK.__getitem__, tile.health)), tile.silent, wasted

@@ -1,0 +1,179 @@
+"""Sums the ledger by workload, namespace, team and model."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Final
+
+from gpuwarden_common.text import workload_label
+from gpuwarden_common.times import HOUR_MS
+from gpuwarden_schemas import (
+    DeviceState,
+    Holder,
+    HoldingUsage,
+    NodeState,
+    NodeUsage,
+    Verdict,
+    Workload,
+)
+from gpuwarden_sinks.backtest.report_models import Waste, WasteRow
+
+# Kubernetes draws names from these letters alone, so that they never spell a word.
+_DRAWN: Final = "[bcdfghjklmnpqrstvwxz2456789]"
+_SUFFIX: Final = re.compile(rf"(?:(?:-{_DRAWN}{{6,10}}|-\d+)?-{_DRAWN}{{5}}|-\d{{1,4}})$")
+
+
+@lru_cache(4096)
+def name_stem(pod: str) -> str:
+    """Return a pod's name less what a Deployment, Job, CronJob or StatefulSet adds to its own."""
+    return _SUFFIX.sub("", pod) or pod
+
+
+@dataclass
+class WasteAccount:
+    """GPU time and money, by verdict."""
+
+    gpu_ms: defaultdict[Verdict, float] = field(default_factory=lambda: defaultdict(float))
+    nano_usd: Counter[Verdict] = field(default_factory=Counter)
+    unpriced_gpu_ms: float = 0
+    activity_sum: float = 0
+    activity_ms: float = 0
+    holders: set[tuple[str, str]] = field(default_factory=set)
+    models: set[str] = field(default_factory=set)
+    idle_at_end: set[tuple[str, str, int | None]] = field(default_factory=set)
+
+    def charge(self, usage: HoldingUsage, model: str) -> None:
+        for verdict, span_ms in usage.verdict_ms.items():
+            self.gpu_ms[verdict] += span_ms * usage.gpu_share
+            if usage.activity_ratio is not None:
+                self.activity_sum += usage.activity_ratio * span_ms * usage.gpu_share
+                self.activity_ms += span_ms * usage.gpu_share
+        for verdict, nano_usd in usage.cost_nano_usd.items():
+            self.nano_usd[verdict] += nano_usd
+        self.unpriced_gpu_ms += usage.unpriced_ms * usage.gpu_share
+        if usage.holder:
+            self.holders.add((usage.holder.namespace, usage.holder.name))
+        if model:
+            self.models.add(model)
+
+    def hours(self, *verdicts: Verdict) -> float:
+        return round(sum(self.gpu_ms.get(verdict, 0) for verdict in verdicts) / HOUR_MS, 6)
+
+    @property
+    def held_hours(self) -> float:
+        return self.hours(*(verdict for verdict in self.gpu_ms if verdict != "free"))
+
+    @property
+    def unpriced_hours(self) -> float:
+        return round(self.unpriced_gpu_ms / HOUR_MS, 6)
+
+    @property
+    def cost_usd(self) -> float | None:
+        return round(self.nano_usd.total() / 1e9, 6) if self.nano_usd else None
+
+    @property
+    def idle_cost_usd(self) -> float | None:
+        """None where there was idle time and none of it had a price, or nothing had one."""
+        known = "idle" in self.nano_usd if self.gpu_ms.get("idle") else bool(self.nano_usd)
+        return round(self.nano_usd["idle"] / 1e9, 6) if known else None
+
+    def row(self, name: str) -> WasteRow:
+        activity = self.activity_sum / self.activity_ms if self.activity_ms else None
+        return WasteRow(
+            name=name,
+            holders=len(self.holders),
+            models=sorted(self.models),
+            held_gpu_hours=self.held_hours,
+            idle_gpu_hours=self.hours("idle"),
+            stalled_gpu_hours=self.hours("stalled"),
+            unpriced_gpu_hours=self.unpriced_hours,
+            cost_usd=self.cost_usd,
+            idle_cost_usd=self.idle_cost_usd,
+            activity_ratio=None if activity is None else round(activity, 6),
+            idle_devices_at_end=len(self.idle_at_end),
+        )
+
+
+class WasteLedger:
+    """Takes usage records. Where nothing names a pod's owner, its replicas are found by name."""
+
+    def __init__(self) -> None:
+        self.total = WasteAccount()
+        self.nodes: set[str] = set()
+        self.gpus: set[tuple[str, str]] = set()
+        self._clusters: set[str] = set()
+        self._workloads: defaultdict[tuple[str, str, bool], WasteAccount] = defaultdict(
+            WasteAccount
+        )
+        self._namespaces: defaultdict[str, WasteAccount] = defaultdict(WasteAccount)
+        self._teams: defaultdict[str, WasteAccount] = defaultdict(WasteAccount)
+        self._models: defaultdict[str, WasteAccount] = defaultdict(WasteAccount)
+
+    def add(self, usage: NodeUsage, owners_known: bool) -> None:
+        models = {gpu.uuid: gpu.model for gpu in usage.gpus}
+        self._see(usage.cluster, usage.key, models)
+        for holding in usage.holdings:
+            model = models.get(holding.uuid, "")
+            self.total.charge(holding, model)
+            if holding.holder and holding.workload:
+                owner = self._workload(usage.cluster, holding.workload, owners_known)
+                for account in (owner, *self._groups(holding.holder, holding.team, model)):
+                    account.charge(holding, model)
+
+    def close(self, devices: Iterable[tuple[NodeState, DeviceState]]) -> Waste:
+        """Return the sums, given the devices as they are at the end."""
+        for node, device in devices:
+            self._see(node.cluster, node.key, [device.uuid])
+            for holding in device.holdings if device.verdict == "idle" else ():
+                owner = self._workload(node.cluster, holding.workload, node.facts is not None)
+                for account in (owner, *self._groups(holding.holder, holding.team, device.model)):
+                    account.idle_at_end.add((node.key, device.uuid, device.instance))
+        workloads = self._workloads.items()
+        return Waste(
+            owners_guessed=any(key[2] and len(account.holders) > 1 for key, account in workloads),
+            by_workload=_ranked(
+                (self._label(*key, account), account) for key, account in workloads
+            ),
+            by_namespace=_ranked(self._namespaces.items()),
+            by_team=_ranked(self._teams.items()),
+            by_model=_ranked(self._models.items()),
+        )
+
+    def _see(self, cluster: str, node_key: str, uuids: Iterable[str]) -> None:
+        self._clusters.add(cluster)
+        self.nodes.add(node_key)
+        self.gpus.update((node_key, uuid) for uuid in uuids)
+
+    def _workload(self, cluster: str, workload: Workload, owners_known: bool) -> WasteAccount:
+        if workload.kind == "Pod" and not owners_known:
+            stem = f"{workload.namespace}/{name_stem(workload.name)}".removeprefix("/")
+            return self._workloads[cluster, stem, True]
+        return self._workloads[cluster, workload_label(workload), False]
+
+    def _groups(self, holder: Holder, team: str, model: str) -> list[WasteAccount]:
+        return [self._namespaces[holder.namespace], self._teams[team], self._models[model]]
+
+    def _label(self, cluster: str, name: str, guessed: bool, account: WasteAccount) -> str:
+        if guessed and len(account.holders) == 1:
+            ((namespace, pod),) = account.holders
+            name = workload_label(Workload(kind="Pod", namespace=namespace, name=pod))
+        elif guessed:
+            name = f"Pods {name}-*"
+        return f"{name} in {cluster}" if len(self._clusters) > 1 else name
+
+
+def _ranked(accounts: Iterable[tuple[str, WasteAccount]]) -> list[WasteRow]:
+    rows = [account.row(name) for name, account in accounts]
+    # Dollars rank only where all have them, or a large unpriced waste would sink out of sight.
+    by_cost = all(row.idle_cost_usd is not None for row in rows)
+    return sorted(
+        rows,
+        key=lambda row: (
+            -(row.idle_cost_usd or 0) * by_cost,
+            -row.idle_gpu_hours,
+            -row.held_gpu_hours,
+            row.name,
+        ),
+    )

@@ -1,0 +1,1 @@
+"""The fleet view, and the indexes and sums that all sinks share."""

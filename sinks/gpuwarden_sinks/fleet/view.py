@@ -1,0 +1,169 @@
+"""The fleet view: the latest state, findings and demand, with stale output fenced off."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+
+from msgspec.structs import replace
+
+from gpuwarden_common.findings import SEVERITY_RANK
+from gpuwarden_schemas import Demand, DeviceState, Finding, FindingKind, NodeState
+
+RESOLVED_KEPT_MS = 3_600_000
+_UNCONFIRMED = -1
+
+
+class Fleet:
+    """What is true now. Only `apply`, `forget_*`, `doubt_all` and `declare` change it.
+
+    Nothing may be delivered or acted on unless `caught_up`: until then the view is the past.
+    `now_ms` is the wall clock in a server, and the messages' time in a replay.
+    """
+
+    def __init__(self, now_ms: Callable[[], int]) -> None:
+        self.now_ms = now_ms
+        self.caught_up = False
+        self.nodes: dict[str, NodeState] = {}
+        self.demand: dict[str, Demand] = {}
+        self.open: dict[str, Finding] = {}
+        self.resolved: dict[str, Finding] = {}
+        self.on_finding: list[Callable[[Finding], None]] = []
+        """Called with each finding that opened, changed or resolved."""
+        self.on_node: list[Callable[[NodeState | None, NodeState | None], None]] = []
+        """Called with a node's old and new state."""
+        self._resolved_ms: dict[str, int] = {}
+        self._open_by_node: defaultdict[str, set[str]] = defaultdict(set)
+
+    def apply(self, record: NodeState | Finding | Demand) -> None:
+        """Take in a record, unless a later one is already here."""
+        if isinstance(record, NodeState):
+            self._apply_state(record)
+        elif isinstance(record, Finding):
+            self._apply_finding(record)
+        else:
+            self.demand[record.cluster] = record
+
+    def forget_node(self, key: str) -> None:
+        """Follow a tombstone. One for a node that still reports comes from a paused worker."""
+        state = self.nodes.get(key)
+        if state is not None and state.silent:
+            self._drop_node(key)
+
+    def doubt_all(self) -> None:
+        """Let any record of the engine replace what is here, because offsets have started again."""
+        for key, state in self.nodes.items():
+            self.nodes[key] = replace(state, offset=_UNCONFIRMED)
+        for findings in (self.open, self.resolved):
+            for id_, finding in findings.items():
+                if finding.offset is not None:
+                    findings[id_] = replace(finding, offset=_UNCONFIRMED)
+
+    def forget_doubted(self) -> None:
+        """Drop what no record has confirmed since `doubt_all`."""
+        for finding in [f for f in self.open.values() if f.offset == _UNCONFIRMED]:
+            self.forget_finding(finding.id)
+        for key in [key for key, state in self.nodes.items() if state.offset == _UNCONFIRMED]:
+            self._drop_node(key)
+
+    def forget_resolved(self) -> list[Finding]:
+        """Drop the findings that have been known to be resolved for an hour, and return them."""
+        horizon_ms = self.now_ms() - RESOLVED_KEPT_MS
+        old = [self.resolved[id_] for id_, at_ms in self._resolved_ms.items() if at_ms < horizon_ms]
+        for finding in old:
+            self.forget_finding(finding.id)
+        return old
+
+    def forget_finding(self, id_: str) -> None:
+        """Follow a tombstone."""
+        if (held := self.open.get(id_)) is not None:
+            self._keep(replace(held, resolved_at_ms=held.updated_at_ms))
+        self.resolved.pop(id_, None)
+        self._resolved_ms.pop(id_, None)
+
+    def declare(self, kind: FindingKind, findings: Iterable[Finding]) -> None:
+        """Make these the open findings of a kind that the server decides, and resolve the rest."""
+        now_ms = self.now_ms()
+        wanted = {finding.id: finding for finding in findings}
+        for held in [f for f in self.open.values() if f.kind == kind and f.id not in wanted]:
+            self._keep(replace(held, updated_at_ms=now_ms, resolved_at_ms=now_ms))
+        for finding in wanted.values():
+            if (known := self.open.get(finding.id)) is not None:
+                peak = max(known.peak_severity, finding.severity, key=SEVERITY_RANK.__getitem__)
+                finding = replace(finding, peak_severity=peak, opened_at_ms=known.opened_at_ms)
+                if replace(finding, updated_at_ms=known.updated_at_ms) == known:
+                    continue
+            self._keep(replace(finding, updated_at_ms=now_ms))
+
+    def devices(self) -> Iterator[tuple[NodeState, DeviceState]]:
+        """Yield the devices that count: those of nodes that are not silent."""
+        for node in self.nodes.values():
+            if not node.silent:
+                for device in node.devices:
+                    yield node, device
+
+    def open_on(self, node_key: str) -> list[Finding]:
+        """Return a node's open findings."""
+        return [self.open[id_] for id_ in sorted(self._open_by_node.get(node_key, ()))]
+
+    def _drop_node(self, key: str) -> None:
+        state = self.nodes.pop(key)
+        for listener in self.on_node:
+            listener(state, None)
+
+    def _apply_state(self, state: NodeState) -> None:
+        key = state.key
+        old = self.nodes.get(key)
+        if old is not None and state.offset < old.offset:
+            return
+        self.nodes[key] = state
+        for listener in self.on_node:
+            listener(old, state)
+        if key in self._open_by_node:
+            for finding in self.open_on(key):
+                if self._disowned(finding):
+                    self._keep(self._ended(finding))
+
+    def _apply_finding(self, finding: Finding) -> None:
+        held = self.open.get(finding.id) or self.resolved.get(finding.id)
+        if held is not None and _order(finding) < _order(held):
+            return
+        if finding.resolved_at_ms is None and self._disowned(finding):
+            if held is not None and held.resolved_at_ms is not None:
+                return
+            finding = self._ended(finding)
+        if finding != held:
+            self._keep(finding)
+
+    def _disowned(self, finding: Finding) -> bool:
+        """Whether the node's state is at least as new as the finding, and does not list it."""
+        state = self.nodes.get(f"{finding.cluster}/{finding.node}")
+        return (
+            state is not None
+            and finding.offset is not None
+            and finding.offset <= state.offset
+            and finding.id not in state.open_findings
+        )
+
+    def _ended(self, finding: Finding) -> Finding:
+        sampled_at_ms = self.nodes[f"{finding.cluster}/{finding.node}"].sampled_at_ms
+        return replace(finding, resolved_at_ms=max(finding.updated_at_ms, sampled_at_ms or 0))
+
+    def _keep(self, finding: Finding) -> None:
+        key = f"{finding.cluster}/{finding.node}"
+        if finding.resolved_at_ms is None:
+            self.resolved.pop(finding.id, None)
+            self._resolved_ms.pop(finding.id, None)
+            self.open[finding.id] = finding
+            self._open_by_node[key].add(finding.id)
+        else:
+            self.open.pop(finding.id, None)
+            self.resolved[finding.id] = finding
+            self._resolved_ms[finding.id] = self.now_ms()
+            self._open_by_node[key].discard(finding.id)
+            if not self._open_by_node[key]:
+                del self._open_by_node[key]
+        for listener in self.on_finding:
+            listener(finding)
+
+
+def _order(finding: Finding) -> int:
+    return finding.updated_at_ms if finding.offset is None else finding.offset

@@ -1,0 +1,113 @@
+"""Finds a workload's GPUs without walking the fleet."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from gpuwarden_schemas import Demand, DeviceState, Finding, Holding, NodeState
+from gpuwarden_sinks.fleet.view import Fleet
+
+WorkloadId = tuple[str, str]
+"""A cluster, and a workload's key."""
+
+
+class Held(NamedTuple):
+    """One holding, with the device and node that it is on."""
+
+    node: NodeState
+    device: DeviceState
+    holding: Holding
+
+    @property
+    def gpus(self) -> float:
+        return self.device.gpu_share / len(self.device.holdings)
+
+    @property
+    def cost_usd_per_hour(self) -> float | None:
+        price = self.device.price_usd_per_hour
+        return None if price is None else price / len(self.device.holdings)
+
+
+class WorkloadIndex:
+    """Follows the fleet: where each workload is, and which have an idle warning."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._nodes: defaultdict[WorkloadId, set[str]] = defaultdict(set)
+        self._on_node: dict[str, dict[str, bool]] = {}
+        self._with_pods: defaultdict[str, set[str]] = defaultdict(set)
+        self._warnings: dict[str, WorkloadId] = {}
+        self._pending: dict[str, tuple[Demand, dict[str, str]]] = {}
+        for node in fleet.nodes.values():
+            self._follow_node(None, node)
+        for finding in fleet.open.values():
+            self._follow_finding(finding)
+        fleet.on_node.append(self._follow_node)
+        fleet.on_finding.append(self._follow_finding)
+
+    def candidates(self) -> set[WorkloadId]:
+        """Return the workloads with at least one `idle` finding at `warning`."""
+        return set(self._warnings.values())
+
+    def count(self, cluster: str) -> int:
+        """Return how many Kubernetes workloads hold GPUs."""
+        return len(self._with_pods.get(cluster, ()))
+
+    def nodes(self, id_: WorkloadId) -> list[NodeState]:
+        return [self._fleet.nodes[key] for key in sorted(self._nodes.get(id_, ()))]
+
+    def held(self, id_: WorkloadId) -> list[Held]:
+        """Return a workload's holdings, with those on silent nodes that may still exist."""
+        return [
+            Held(node, device, holding)
+            for node in self.nodes(id_)
+            for device in node.devices
+            for holding in device.holdings
+            if holding.workload.key == id_[1]
+        ]
+
+    def pending_pod(self, id_: WorkloadId) -> str | None:
+        """Return the name of one of the workload's pods that waits for GPUs."""
+        cluster, key = id_
+        if (demand := self._fleet.demand.get(cluster)) is None:
+            return None
+        if cluster not in self._pending or self._pending[cluster][0] is not demand:
+            names = {request.workload.key: request.holder.name for request in demand.requests}
+            self._pending[cluster] = demand, names
+        return self._pending[cluster][1].get(key)
+
+    def _follow_node(self, old: NodeState | None, new: NodeState | None) -> None:
+        node = new or old
+        assert node is not None
+        before = self._on_node.pop(node.key, {})
+        after = _workloads_on(new) if new else {}
+        if after:
+            self._on_node[node.key] = after
+        if after == before:
+            return
+        for key in before.keys() - after.keys():
+            self._nodes[node.cluster, key].discard(node.key)
+            if not self._nodes[node.cluster, key]:
+                del self._nodes[node.cluster, key]
+                self._with_pods[node.cluster].discard(key)
+        for key, has_pods in after.items():
+            self._nodes[node.cluster, key].add(node.key)
+            if has_pods:
+                self._with_pods[node.cluster].add(key)
+
+    def _follow_finding(self, finding: Finding) -> None:
+        if finding.kind != "idle":
+            return
+        if finding.resolved_at_ms is None and finding.severity == "warning" and finding.workload:
+            self._warnings[finding.id] = finding.cluster, finding.workload.key
+        else:
+            self._warnings.pop(finding.id, None)
+
+
+def _workloads_on(node: NodeState) -> dict[str, bool]:
+    """Return each workload's key, and whether its holders are pods."""
+    if node.facts and node.facts.removed:
+        return {}
+    found = {h.workload.key: h.holder.kind == "pod" for d in node.devices for h in d.holdings}
+    if node.facts:
+        found.update((h.workload.key, h.holder.kind == "pod") for h in node.facts.holders)
+    return found

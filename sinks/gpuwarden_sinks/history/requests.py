@@ -1,0 +1,82 @@
+"""What history can be asked. A question's fields are the query parameters of its route."""
+
+from typing import Annotated, ClassVar, Final, Literal
+
+from msgspec import Meta, Struct
+
+from gpuwarden_common.limits import Text, TimeMs
+from gpuwarden_schemas import FindingKind
+
+HOURS_MAX: Final = 3660 * 24
+ROWS_HEADER: Final = "Gpuwarden-Rows"
+
+Hours = Annotated[float, Meta(gt=0, le=HOURS_MAX)]
+Limit = Annotated[int, Meta(ge=1, le=10_000)]
+CostBy = Literal["namespace", "team", "workload", "model"]
+ExportTable = Literal["usage", "gpus", "findings", "jobs"]
+ExportFormat = Literal["csv", "parquet"]
+
+
+class HistoryRequest(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
+    """The `hours` before `until_ms`, or before now. With no `cluster`, all of them."""
+
+    path: ClassVar[str]
+    hours: Hours = 24
+    until_ms: TimeMs | None = None
+    cluster: Text | None = None
+
+
+class FleetRequest(HistoryRequest, kw_only=True, frozen=True):
+    path: ClassVar[str] = "/api/v1/history/fleet"
+
+
+class NodeRequest(HistoryRequest, kw_only=True, frozen=True):
+    path: ClassVar[str] = "/api/v1/history/node"
+    node: Text
+
+
+class WorkloadRequest(HistoryRequest, kw_only=True, frozen=True):
+    path: ClassVar[str] = "/api/v1/history/workload"
+    namespace: Text = ""
+    kind: Text
+    name: Text
+
+
+class FindingsRequest(HistoryRequest, kw_only=True, frozen=True):
+    """`namespace`, `kind` and `name` are the workload's."""
+
+    path: ClassVar[str] = "/api/v1/history/findings"
+    node: Text | None = None
+    namespace: Text | None = None
+    kind: Text | None = None
+    name: Text | None = None
+    finding_kind: FindingKind | None = None
+    limit: Limit = 100
+
+
+class CostRequest(HistoryRequest, kw_only=True, frozen=True):
+    path: ClassVar[str] = "/api/v1/cost"
+    by: CostBy = "namespace"
+    limit: Limit = 100
+
+
+class DiagRequest(HistoryRequest, kw_only=True, frozen=True):
+    path: ClassVar[str] = "/api/v1/diag"
+    node: Text | None = None
+    limit: Limit = 100
+
+
+class InsightsRequest(HistoryRequest, kw_only=True, frozen=True):
+    """`limit` counts for each kind of sentence."""
+
+    path: ClassVar[str] = "/api/v1/insights"
+    hours: Hours = 6
+    node: Text | None = None
+    limit: Limit = 10
+
+
+class ExportRequest(HistoryRequest, kw_only=True, frozen=True):
+    path: ClassVar[str] = "/api/v1/export"
+    hours: Hours = HOURS_MAX
+    table: ExportTable = "usage"
+    format: ExportFormat = "csv"

@@ -1,0 +1,152 @@
+"""The fleet's figures on /metrics. What is unknown has no series."""
+
+import asyncio
+import heapq
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import product
+from typing import Final, get_args
+
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from gpuwarden_schemas import FindingKind, Health, Severity, Verdict
+from gpuwarden_sinks.metrics.devices import device_metrics
+from gpuwarden_sinks.metrics.settings import MetricSettings
+from gpuwarden_sinks.metrics.sums import VERDICTS, FleetSums, Key, Tally
+from gpuwarden_sinks.server.service import ServerContext, Service
+
+OTHERS: Final = "(other)"
+_HELD: Final = [verdict for verdict in VERDICTS if verdict != "free"]
+
+
+class FleetMetrics(Service, Collector):
+    name = "metrics"
+
+    def __init__(self, context: ServerContext, settings: MetricSettings) -> None:
+        fleet = context.fleet
+        self._fleet = fleet
+        self._settings = settings
+        self._sums = FleetSums(fleet)
+        self._has_caught_up = False
+        context.registry.register(self)
+
+    async def run(self) -> None:
+        while not self._fleet.caught_up:
+            await asyncio.sleep(0.1)
+        self._has_caught_up = True
+
+    def describe(self) -> Iterator[Metric]:
+        """Yield every family, also those that have no series now."""
+        yield self._caught_up()
+        yield from self._figures()
+
+    def collect(self) -> Iterator[Metric]:
+        self._has_caught_up |= self._fleet.caught_up
+        yield self._caught_up()
+        # Half a view would show as a fleet that shrank.
+        if self._has_caught_up:
+            yield from (family for family in self._figures() if family.samples)
+
+    def _caught_up(self) -> Metric:
+        about = "1 while the server's view is current. At 0 nothing is sent, and figures are old."
+        return _gauge("fleet_caught_up", about, [], [((), self._fleet.caught_up)])
+
+    def _figures(self) -> Iterator[Metric]:
+        sums, settings = self._sums, self._settings
+        total = sums.fleet()
+        yield from _tallies("", [], {(): total}, VERDICTS)
+        yield _gauge("idle_ratio", "Idle over allocated devices.", [], [((), total.idle_ratio)])
+        yield _gauge(
+            "unpriced_devices",
+            "Devices without a price, which every cost leaves out.",
+            ["verdict"],
+            [((verdict,), total.unpriced_devices(verdict)) for verdict in VERDICTS],
+        )
+        groups = {"model": sums.models, "namespace": sums.namespaces, "team": sums.teams}
+        for name, tallies in groups.items():
+            verdicts = VERDICTS if name == "model" else _HELD
+            yield from _tallies(
+                name, ["cluster", name], _capped(tallies, settings.groups_max), verdicts
+            )
+        top = heapq.nlargest(
+            settings.workloads_max, sums.wasteful, key=lambda key: (sums.workloads[key].waste, key)
+        )
+        labels = ["cluster", "namespace", "workload_kind", "workload"]
+        yield from _tallies("workload", labels, {key: sums.workloads[key] for key in top}, _HELD)
+        yield from self._condition()
+        yield from device_metrics(self._fleet, settings.devices_max)
+
+    def _condition(self) -> Iterator[Metric]:
+        sums = self._sums
+        yield _gauge(
+            "gpus",
+            "Physical GPUs, by health.",
+            ["health"],
+            [((health,), sums.health[health]) for health in get_args(Health)],
+        )
+        yield _gauge(
+            "nodes",
+            "Nodes that are reporting or silent. Those known to be removed are neither.",
+            ["state"],
+            [((state,), sums.nodes[state]) for state in ("reporting", "silent")],
+        )
+        cases = product(get_args(FindingKind), get_args(Severity))
+        yield _gauge(
+            "findings",
+            "Open findings.",
+            ["kind", "severity"],
+            [(case, sums.findings[case]) for case in cases],
+        )
+        newest_ms = max((node.sampled_at_ms or 0 for node in self._fleet.nodes.values()), default=0)
+        yield _gauge(
+            "newest_sample_age_seconds",
+            "Age of the newest sample in the view. State comes once a minute, so 70 is normal.",
+            [],
+            [((), max(self._fleet.now_ms() - newest_ms, 0) / 1000 if newest_ms else None)],
+        )
+
+
+def _gauge(
+    name: str, about: str, labels: Sequence[str], rows: Iterable[tuple[Key, float | None]]
+) -> Metric:
+    family = GaugeMetricFamily(f"gpuwarden_{name}", about, labels=labels)
+    for values, value in rows:
+        if value is not None:
+            family.add_metric(values, value)
+    return family
+
+
+def _tallies(
+    group: str, labels: Sequence[str], tallies: Mapping[Key, Tally], verdicts: Sequence[Verdict]
+) -> Iterator[Metric]:
+    prefix, scope = (f"{group}_", f", by {group}") if group else ("", "")
+    rows = tallies.items()
+    yield _gauge(
+        f"{prefix}devices",
+        f"GPUs and MIG instances with each verdict{scope}.",
+        [*labels, "verdict"],
+        [((*key, verdict), tally.devices(verdict)) for key, tally in rows for verdict in verdicts],
+    )
+    yield _gauge(
+        f"{prefix}cost_usd_per_hour",
+        f"Price of the priced devices{scope}.",
+        labels,
+        [(key, tally.cost_usd_per_hour) for key, tally in rows],
+    )
+    yield _gauge(
+        f"{prefix}idle_cost_usd_per_hour",
+        f"Price of the priced idle devices{scope}.",
+        labels,
+        [(key, tally.idle_cost_usd_per_hour) for key, tally in rows],
+    )
+
+
+def _capped(tallies: Mapping[Key, Tally], count_max: int) -> Mapping[Key, Tally]:
+    """Keep the largest groups, and sum the rest of each cluster, so that totals stay right."""
+    if len(tallies) <= count_max:
+        return tallies
+    largest = set(heapq.nlargest(count_max, tallies, key=lambda key: (tallies[key].size, key)))
+    capped: dict[Key, Tally] = {}
+    for key, tally in tallies.items():
+        capped.setdefault(key if key in largest else (key[0], OTHERS), Tally()).absorb(tally)
+    return capped

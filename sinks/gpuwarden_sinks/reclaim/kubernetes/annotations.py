@@ -1,0 +1,170 @@
+"""What gpuwarden writes on an owner, and what it reads from one. No I/O."""
+
+import re
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from gpuwarden_common.errors import UserError
+from gpuwarden_common.kubernetes.pods import Json
+from gpuwarden_common.text import moment
+from gpuwarden_sinks.reclaim.cluster import Comeback
+from gpuwarden_sinks.reclaim.kubernetes.api import FIELD_MANAGER
+from gpuwarden_sinks.reclaim.settings import OwnerKind
+
+WARNING = "gpuwarden.io/reclaim-warning"
+UNDO = "gpuwarden.io/reclaim-undo"
+SNOOZE = "gpuwarden.io/snooze-until"
+UNDO_VERSION = 1
+
+REVERT_WITHIN_MS = 3_600_000
+"""Whoever starts a workload again this soon disagrees. Later, it is just someone back at work."""
+_AUTOMATION = re.compile(r"argo|flux|keda|kueue|controller|operator|scaler", re.IGNORECASE)
+_NOW = "{now}"
+
+Path = tuple[str, ...]
+Scalar = bool | int | str | None
+
+
+class Undo(Struct, kw_only=True, omit_defaults=True):
+    """The undo record. `jobs` has the UIDs, by name, of a CronJob's Jobs that were suspended too.
+
+    `uid` is the owner's own, because annotations get copied: a Deployment's to its ReplicaSets,
+    and anyone's into a saved manifest.
+    """
+
+    version: int
+    id: str
+    uid: str
+    at_ms: int
+    path: Path
+    before: Scalar
+    after: Scalar
+    jobs: dict[str, str] = {}
+
+
+def annotations(body: Json) -> Mapping[str, str]:
+    return body["metadata"].get("annotations") or {}
+
+
+def path_of(kind: OwnerKind) -> Path:
+    return tuple(kind.field.split(".")) if kind.field else _annotation(kind.annotation)
+
+
+def stop_value(kind: OwnerKind, now_ms: int) -> Scalar:
+    return moment(now_ms) if kind.value == _NOW else kind.value
+
+
+def is_stopped(kind: OwnerKind, body: Json) -> bool:
+    value = value_at(body, path_of(kind))
+    return value is not None if kind.value == _NOW else bool(value == kind.value)
+
+
+def value_at(body: Json, path: Sequence[str]) -> Any:
+    value: Any = body
+    for key in path:
+        value = value.get(key) if isinstance(value, Mapping) else None
+    return value
+
+
+def change(marks: Mapping[str, str | None], path: Path = (), value: Scalar = None) -> Json:
+    """Return a merge patch of annotations and one field. None removes."""
+    patch: dict[str, Any] = {"metadata": {"annotations": dict(marks)}}
+    if path:
+        parent = patch
+        for key in path[:-1]:
+            parent = parent.setdefault(key, {})
+        parent[path[-1]] = value
+    return patch
+
+
+def read_undo(body: Json) -> Undo | None:
+    """Return the owner's own undo record. Raise UserError if this release cannot read it."""
+    if (text := annotations(body).get(UNDO)) is None:
+        return None
+    try:
+        undo = msgspec.json.decode(text, type=Undo)
+    except msgspec.DecodeError:
+        undo = None
+    if undo is None or undo.version != UNDO_VERSION:
+        raise UserError(
+            f"The annotation {UNDO} of {body['metadata']['name']} is damaged, or from a newer "
+            "gpuwarden. Use that release, or restore the workload by hand and remove it."
+        )
+    return undo if undo.uid == body["metadata"]["uid"] else None
+
+
+def snoozed_until(body: Json, now_ms: int) -> str | None:
+    """Return a snooze that is in force. One that is not a time lasts until it is removed."""
+    text = annotations(body).get(SNOOZE)
+    until_ms = None if text is None else _parse_ms(text)
+    return None if until_ms is not None and until_ms <= now_ms else text
+
+
+def managers_of(body: Json, path: Path) -> list[Json]:
+    """Return the entries of managedFields that own a field."""
+    return [entry for entry in _entries(body) if _fields_below(entry, path) is not None]
+
+
+def we_manage(body: Json, path: Path) -> bool:
+    """Whether gpuwarden wrote a field last. A value changed and changed back is not its own."""
+    if not _entries(body):
+        return True
+    # A custom resource may be tracked only down to one of the field's parents.
+    owning = managers_of(body, path) or [
+        entry
+        for entry in _entries(body)
+        for depth in range(1, len(path))
+        if _fields_below(entry, path[:depth]) == {}
+    ]
+    return any(entry.get("manager") == FIELD_MANAGER for entry in owning)
+
+
+def was_undone(body: Json) -> bool:
+    """Whether some gpuwarden's undo was here: it leaves a snooze, and no record."""
+    snoozers = [entry.get("manager") for entry in managers_of(body, _annotation(SNOOZE))]
+    return UNDO not in annotations(body) and FIELD_MANAGER in snoozers
+
+
+def comeback_of(body: Json, path: Path, stopped_at_ms: int, now_ms: int | None = None) -> Comeback:
+    """Name who undid a stop. Give `now_ms` if that has only just happened.
+
+    A field that was removed has no manager, so then the latest writer is the likeliest.
+    """
+    owning = managers_of(body, path)
+    writers = [
+        entry
+        for entry in owning or _entries(body)
+        if entry.get("manager") != FIELD_MANAGER and entry.get("subresource") != "status"
+    ]
+    latest = max(writers, key=lambda entry: entry.get("time") or "", default={})
+    manager = str(latest.get("manager") or "")[:128]
+    if now_ms is None and owning:
+        now_ms = _parse_ms(latest.get("time") or "")
+    soon = now_ms is not None and now_ms - stopped_at_ms < REVERT_WITHIN_MS
+    reverted = soon or bool(owning and _AUTOMATION.search(manager))
+    named = manager if owning else f"probably {manager}"
+    return Comeback("reverted" if reverted else "resumed", named if manager else "someone")
+
+
+def _entries(body: Json) -> list[Json]:
+    return body["metadata"].get("managedFields") or []
+
+
+def _fields_below(entry: Json, path: Path) -> Any:
+    return value_at(entry, ["fieldsV1", *(f"f:{key}" for key in path)])
+
+
+def _annotation(key: str) -> Path:
+    return "metadata", "annotations", key
+
+
+def _parse_ms(text: str) -> int | None:
+    try:
+        parsed = datetime.fromisoformat(text.strip())
+        return round(parsed.replace(tzinfo=parsed.tzinfo or UTC).timestamp() * 1000)
+    except (ValueError, OverflowError):
+        return None

@@ -1,0 +1,151 @@
+"""What the routes under /api/v1/reclaims take and give.
+
+GET  /api/v1/reclaims?limit=N                                 Reclaims
+GET  /api/v1/reclaims/workload?workload=KEY&cluster=NAME      Reclaimability
+POST /api/v1/reclaims/undo           UndoRequest              Outcome
+POST /api/v1/reclaims/snooze         SnoozeRequest            Outcome
+POST /api/v1/reclaims/reset-breaker                           Outcome
+"""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from gpuwarden_schemas import Workload
+from gpuwarden_sinks.reclaim.settings import Mode
+
+ROUTE = "/api/v1/reclaims"
+SNOOZE_HOURS_MAX = 366 * 24
+
+VetoCode = Literal[
+    "mode",
+    "other_cluster",
+    "no_gpus",
+    "not_kubernetes",
+    "unknown_kind",
+    "not_opted_in",
+    "replaced",
+    "unconfirmed",
+    "pending",
+    "no_sample",
+    "stale",
+    "faulty",
+    "shared",
+    "not_idle",
+    "spinning",
+    "too_soon",
+    "active",
+    "snoozed",
+    "disruption_budget",
+    "deletes_volumes",
+    "changing",
+    "reverted",
+    "breaker",
+    "standby",
+    "kubernetes",
+]
+Phase = Literal["warning", "announced", "stopping", "reclaimed", "undone", "reverted", "resumed"]
+"""`warning` and `stopping` are intents: recorded, and perhaps not yet carried out."""
+Action = Literal[
+    "announced",
+    "cancelled",
+    "reclaimed",
+    "refused",
+    "undone",
+    "reverted",
+    "resumed",
+    "not_released",
+    "snoozed",
+    "breaker_tripped",
+    "breaker_reset",
+]
+
+
+class Veto(Struct, frozen=True):
+    """One reason to leave a workload alone. `reason` is a whole sentence."""
+
+    code: VetoCode
+    reason: str
+
+
+class LogEntry(Struct, kw_only=True):
+    """One line of the log. The breaker's lines have no workload."""
+
+    at_ms: int
+    action: Action
+    reason: str
+    workload: Workload | None = None
+    code: VetoCode | None = None
+
+
+class Reclaim(Struct, kw_only=True):
+    """One workload, from its warning on.
+
+    `gpus` counts physical GPUs, so a MIG instance is a fraction. `cost_usd_per_hour` is what they
+    cost when it was warned, without the `unpriced_gpus`. `saved_usd` is null if all are unpriced.
+    `brought_back_by` is the field manager that reverted or resumed it.
+    """
+
+    id: str
+    cluster: str
+    workload: Workload
+    team: str
+    phase: Phase
+    gpus: float
+    cost_usd_per_hour: float | None
+    announced_at_ms: int
+    due_at_ms: int
+    unpriced_gpus: float = 0.0
+    reclaimed_at_ms: int | None = None
+    ended_at_ms: int | None = None
+    brought_back_by: str | None = None
+    released_gpu_hours: float = 0.0
+    saved_usd: float | None = None
+
+
+class BreakerStatus(Struct, kw_only=True):
+    """`reclaimed` of `limit` workloads were stopped within the window."""
+
+    tripped_at_ms: int | None
+    reclaimed: int
+    limit: int
+    window_seconds: float
+
+
+class Reclaims(Struct, kw_only=True):
+    """Lists are newest first. `paused` says why an enforcing server does not act just now."""
+
+    cluster: str
+    mode: Mode
+    paused: str | None
+    breaker: BreakerStatus
+    announced: list[Reclaim]
+    done: list[Reclaim]
+    log: list[LogEntry]
+
+
+class Reclaimability(Struct, kw_only=True):
+    """Why one workload is or is not reclaimable. `reclaim` is its latest one."""
+
+    reclaimable: bool
+    summary: str
+    vetoes: list[Veto]
+    reclaim: Reclaim | None
+
+
+class UndoRequest(Struct, forbid_unknown_fields=True):
+    """`workload` is `namespace/kind/name`, or `namespace/name` where that is clear."""
+
+    workload: Annotated[str, Meta(max_length=1024)]
+
+
+class SnoozeRequest(UndoRequest, forbid_unknown_fields=True):
+    """0 hours ends a snooze, and lets a workload be tried again after a revert."""
+
+    hours: Annotated[float, Meta(ge=0, le=SNOOZE_HOURS_MAX)]
+
+
+class Outcome(Struct):
+    """What was done, as a sentence."""
+
+    message: str

@@ -1,0 +1,1 @@
+"""What the server's services run on: the supervisor, the store, HTTP and Kafka."""

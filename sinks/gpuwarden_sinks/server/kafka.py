@@ -1,0 +1,163 @@
+"""The server's two ends in Kafka: what fills the fleet view, and what it writes back."""
+
+import asyncio
+import logging
+from collections.abc import Iterable
+from contextlib import aclosing, suppress
+from typing import Any
+
+from aiokafka import AIOKafkaProducer
+from aiokafka.errors import KafkaError
+from prometheus_client import CollectorRegistry, Counter
+
+from gpuwarden_common.errors import UserError
+from gpuwarden_common.kafka import addresses
+from gpuwarden_common.text import counted
+from gpuwarden_schemas import (
+    DEMAND,
+    FINDINGS,
+    STATE,
+    TELEMETRY,
+    Acknowledgement,
+    Finding,
+    KafkaSettings,
+    Topic,
+    encode,
+)
+from gpuwarden_sinks.fleet.view import Fleet
+from gpuwarden_sinks.server import topic_reader
+from gpuwarden_sinks.server.service import Service
+
+log = logging.getLogger(__name__)
+
+_SEND_SECONDS = 20
+_TIDY_SECONDS = 60
+
+
+class KafkaWriter(Service):
+    """Publishes the server's own findings and operators' commands, and tombstones old findings."""
+
+    name = "kafka-writer"
+
+    def __init__(self, kafka: KafkaSettings, fleet: Fleet) -> None:
+        self.hearing_kafka = False
+        """Set while findings come from the topic, so that they are not sent back to it."""
+        addresses(kafka.bootstrap)
+        kafka.client_options()  # A missing certificate or secret stops the start.
+        self._kafka = kafka
+        self._fleet = fleet
+        self._unsent: dict[str, Finding | None] = {}
+        self._news = asyncio.Event()
+        fleet.on_finding.append(self._note)
+
+    async def acknowledge(self, command: Acknowledgement) -> None:
+        await self._send(TELEMETRY.name(self._kafka.prefix), [(command.key, encode(command))])
+
+    async def run(self) -> None:
+        while True:
+            if self._fleet.caught_up:
+                self._unsent |= {finding.id: None for finding in self._fleet.forget_resolved()}
+            self._news.clear()
+            if batch := dict(self._unsent):
+                records = [(id_, encode(f) if f else None) for id_, f in batch.items()]
+                await self._send(FINDINGS.name(self._kafka.prefix), records)
+                for id_, finding in batch.items():
+                    if self._unsent[id_] is finding:
+                        del self._unsent[id_]
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._news.wait(), _TIDY_SECONDS)
+
+    def _note(self, finding: Finding) -> None:
+        if finding.offset is None and not self.hearing_kafka:
+            self._unsent[finding.id] = finding
+            self._news.set()
+
+    async def _send(self, topic: str, records: Iterable[tuple[str, bytes | None]]) -> None:
+        # Writes are rare, and a connection of their own cannot be left broken by an outage.
+        producer = AIOKafkaProducer(**self._kafka.client_options(), acks="all")
+        try:
+            async with asyncio.timeout(_SEND_SECONDS):
+                await producer.start()
+                sends = [await producer.send(topic, value, key.encode()) for key, value in records]
+                await asyncio.gather(*sends)
+        except (KafkaError, OSError) as error:
+            raise UserError(
+                f"Cannot write to {topic}: {str(error) or 'no answer'}. "
+                f"Check Kafka at {self._kafka.bootstrap}."
+            ) from None
+        finally:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(producer.stop(), 2)
+
+
+class KafkaReader(Service):
+    """Keeps the fleet view in step with the state, findings and demand topics."""
+
+    name = "kafka-reader"
+
+    def __init__(
+        self, kafka: KafkaSettings, fleet: Fleet, writer: KafkaWriter, registry: CollectorRegistry
+    ) -> None:
+        self._kafka = kafka
+        self._fleet = fleet
+        self._writer = writer
+        self._positions: topic_reader.Positions = {}
+        self._doubting = False
+        self._trouble: str | None = None
+        self._skipped = Counter(
+            "gpuwarden_server_skipped_records",
+            "Records that the server could not use, as from a newer worker.",
+            registry=registry,
+        )
+
+    def not_ready(self) -> str | None:
+        if self._fleet.caught_up:
+            return None
+        return self._trouble or f"Catching up with Kafka at {self._kafka.bootstrap}"
+
+    async def run(self) -> None:
+        fleet = self._fleet
+        reader = topic_reader.follow(self._kafka, (FINDINGS, STATE, DEMAND), self._positions)
+        try:
+            async with aclosing(reader) as batches:
+                async for batch in batches:
+                    self._apply(batch)
+                    if batch.caught_up and not fleet.caught_up:
+                        nodes, findings = len(fleet.nodes), len(fleet.open)
+                        log.info(
+                            "Caught up: %s, %s",
+                            counted(nodes, "node"),
+                            counted(findings, "open finding"),
+                        )
+                    fleet.caught_up = batch.caught_up
+        finally:
+            fleet.caught_up = False
+
+    def _apply(self, batch: topic_reader.Batch) -> None:
+        self._positions, self._trouble = batch.positions, batch.trouble
+        self._skipped.inc(batch.undecodable)
+        if batch.rewound:
+            self._fleet.doubt_all()
+            self._doubting = True
+        self._writer.hearing_kafka = True
+        for topic, key, record in batch.records:
+            try:
+                self._apply_record(topic, key, record)
+            except Exception:
+                # The records behind it are not read again, and one of them may be a page.
+                log.exception("Skipped the record of %s", key, extra={"once_a_minute": True})
+                self._skipped.inc()
+        self._writer.hearing_kafka = False
+        if self._doubting and batch.caught_up:
+            self._doubting = False
+            self._fleet.forget_doubted()
+
+    def _apply_record(self, topic: Topic[Any], key: str, record: Any) -> None:
+        if record is not None:
+            self._fleet.apply(record)
+        elif topic is STATE:
+            self._fleet.forget_node(key)
+        elif topic is FINDINGS:
+            self._fleet.forget_finding(key)
+        else:
+            self._fleet.demand.pop(key, None)

@@ -1,0 +1,81 @@
+"""The server: services that share one fleet view, and fail alone."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from aiohttp import web
+from prometheus_client import CollectorRegistry, Counter
+
+from gpuwarden_common.errors import UserError
+from gpuwarden_schemas import Acknowledgement
+from gpuwarden_sinks.fleet.view import Fleet
+from gpuwarden_sinks.server.store import Store
+
+log = logging.getLogger(__name__)
+
+RESTART_DELAY_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class ServerContext:
+    """What every service may use.
+
+    `cluster` is the one cluster whose Kubernetes API this server may touch; the fleet view can
+    hold others. `public_url` is where people reach the dashboard, or empty. `acknowledge` returns
+    once the command is in the engine's input.
+    """
+
+    cluster: str
+    fleet: Fleet
+    store: Store
+    registry: CollectorRegistry
+    state_dir: Path
+    public_url: str
+    acknowledge: Callable[[Acknowledgement], Awaitable[None]]
+    simulated: bool = False
+
+
+class Service:
+    """A sink, a decider or a group of routes."""
+
+    name: str
+
+    def routes(self) -> Sequence[web.AbstractRouteDef]:
+        """Return the HTTP routes that this service serves."""
+        return ()
+
+    async def run(self) -> None:
+        """Work until cancelled. After an exception it is called again."""
+
+
+async def run_services(services: Sequence[Service], registry: CollectorRegistry) -> None:
+    """Run all services until cancelled. One that fails is started again, and holds up no other."""
+    failures = Counter(
+        "gpuwarden_server_part_failures",
+        "Times that a part of the server failed and was started again.",
+        ["part"],
+        registry=registry,
+    )
+
+    async def keep_running(service: Service) -> None:
+        failed = failures.labels(service.name)
+        while True:
+            try:
+                return await service.run()
+            except UserError as error:
+                log.error("%s: %s", service.name, error)
+            except (Exception, asyncio.CancelledError):
+                # A library may leak the cancellation of a task of its own. That is a failure too.
+                if (task := asyncio.current_task()) and task.cancelling():
+                    raise
+                log.exception("%s failed, and will start again", service.name)
+            failed.inc()
+            await asyncio.sleep(RESTART_DELAY_SECONDS)
+
+    async with asyncio.TaskGroup() as group:
+        for service in services:
+            group.create_task(keep_running(service))
+        await asyncio.Future()

@@ -1,0 +1,170 @@
+"""Follows whole topics, with no consumer group: each reader keeps its own place."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any
+
+from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
+from aiokafka.errors import KafkaError
+
+from gpuwarden_common.kafka import stop_consumer, why_unreachable
+from gpuwarden_schemas import KafkaSettings, Topic
+
+log = logging.getLogger(__name__)
+
+Positions = dict[tuple[str, int], int]
+"""The next offset to read, by topic name and partition."""
+
+_RETRY_SECONDS = 1
+_CONTACT_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Records as (topic, key, message or None for a tombstone), and the place after them.
+
+    After a `rewound` batch the topics are read from their start, and may hold other records.
+    `trouble` says why Kafka cannot be read.
+    """
+
+    records: list[tuple[Topic[Any], str, Any]]
+    positions: Positions
+    caught_up: bool
+    undecodable: int = 0
+    rewound: bool = False
+    trouble: str | None = None
+
+
+class _Rewound(Exception):
+    """A topic ends before the place that was reached in it."""
+
+
+async def follow(
+    kafka: KafkaSettings,
+    topics: Sequence[Topic[Any]],
+    start: Mapping[tuple[str, int], int],
+    *,
+    in_bulk: bool = False,
+) -> AsyncGenerator[Batch, None]:
+    """Yield a batch at least once a second while Kafka answers, and outlast its absence.
+
+    Records come at once, or with `in_bulk` gathered for a second, which is far cheaper. Close the
+    iterator with `contextlib.aclosing`.
+    """
+    by_name = {topic.name(kafka.prefix): topic for topic in topics}
+    positions = dict(start)
+    complaint = ""
+    while True:
+        consumer = AIOKafkaConsumer(
+            **kafka.client_options(),
+            auto_offset_reset="earliest",
+            request_timeout_ms=10_000,
+            metadata_max_age_ms=30_000,
+            fetch_min_bytes=1 << 20 if in_bulk else 1,
+            fetch_max_bytes=4 << 20,
+            fetch_max_wait_ms=1000,
+        )
+        try:
+            await consumer.start()
+            async with aclosing(_read(consumer, by_name, positions)) as batches:
+                async for batch in batches:
+                    complaint = ""
+                    yield batch
+                    await asyncio.sleep(0)
+        except _Rewound as topic:
+            log.warning("%s has lost records or was made again. Reading it anew.", topic)
+            positions.clear()
+            yield Batch([], {}, caught_up=False, rewound=True)
+        except (KafkaError, LookupError, OSError) as error:
+            waiting = f"Waiting for Kafka at {kafka.bootstrap}: {str(error) or 'no answer'}"
+            yield Batch([], dict(positions), caught_up=False, trouble=complaint or waiting)
+            if (reason := await why_unreachable(kafka) or waiting) != complaint:
+                log.warning("%s", complaint := reason)
+        finally:
+            await stop_consumer(consumer)
+        await asyncio.sleep(_RETRY_SECONDS)
+
+
+async def _read(
+    consumer: AIOKafkaConsumer, by_name: Mapping[str, Topic[Any]], positions: Positions
+) -> AsyncGenerator[Batch, None]:
+    partitions = await _assign(consumer, list(by_name))
+    for partition in partitions:
+        if partition in positions:
+            consumer.seek(partition, positions[partition])
+
+    async def ask(after_seconds: float) -> dict[TopicPartition, int]:
+        await asyncio.sleep(after_seconds)
+        reached = dict(positions)
+        ends: dict[TopicPartition, int] = await consumer.end_offsets(partitions)
+        _check_shape(consumer, ends, reached)
+        return ends
+
+    # A consumer whose brokers are gone just returns nothing. Asking proves that they answer, and a
+    # reader that has not reached the previous answer has fallen behind. It asks in the background,
+    # since an answer waits behind each broker's fetch, and a page must not.
+    ends, caught_up = await ask(0), False
+    asking = asyncio.create_task(ask(_CONTACT_SECONDS))
+    try:
+        while True:
+            if asking.done():
+                caught_up, ends = caught_up and not ends, asking.result()
+                asking = asyncio.create_task(ask(_CONTACT_SECONDS))
+            fetched = await consumer.getmany(timeout_ms=1000 if caught_up else 100, max_records=500)
+            records, undecodable = _decode(fetched, by_name, positions)
+            async with asyncio.timeout(_CONTACT_SECONDS):
+                ends = {p: end for p, end in ends.items() if await consumer.position(p) < end}
+            caught_up = caught_up or not ends
+            yield Batch(records, dict(positions), caught_up, undecodable)
+    finally:
+        asking.cancel()
+        await asyncio.gather(asking, return_exceptions=True)
+
+
+def _decode(
+    fetched: Mapping[TopicPartition, Sequence[ConsumerRecord]],
+    by_name: Mapping[str, Topic[Any]],
+    positions: Positions,
+) -> tuple[list[tuple[Topic[Any], str, Any]], int]:
+    """Return the records and the number of undecodable ones, and move `positions` past them."""
+    records, undecodable = [], 0
+    for partition, messages in fetched.items():
+        topic = by_name[partition.topic]
+        if messages[0].offset < positions.get(partition, 0):
+            raise _Rewound(partition.topic)
+        positions[partition] = messages[-1].offset + 1
+        for message in messages:
+            try:
+                value = None if message.value is None else topic.decode(message.value)
+                records.append((topic, (message.key or b"").decode(), value))
+            except ValueError as error:
+                if not undecodable:
+                    log.warning("Skipped a record of %s: %s", partition.topic, error)
+                undecodable += 1
+    return records, undecodable
+
+
+def _check_shape(
+    consumer: AIOKafkaConsumer, ends: Mapping[TopicPartition, int], positions: Positions
+) -> None:
+    for partition, end in ends.items():
+        if end < positions.get(partition, 0):
+            raise _Rewound(partition.topic)
+    for name in {partition.topic for partition in ends}:
+        if any((name, number) not in ends for number in consumer.partitions_for_topic(name) or ()):
+            raise LookupError(f"{name} has new partitions")
+
+
+async def _assign(consumer: AIOKafkaConsumer, names: list[str]) -> list[TopicPartition]:
+    # Asking for a topic by name would create it, wrongly shaped, on a broker that allows that.
+    cluster = await consumer._client.fetch_all_metadata()
+    partitions = []
+    for name in names:
+        if not (numbers := cluster.partitions_for_topic(name)):
+            raise LookupError(f"there is no topic {name} yet; `gpuwarden stream` creates it")
+        partitions += [TopicPartition(name, number) for number in numbers]
+    consumer.assign(partitions)
+    return partitions

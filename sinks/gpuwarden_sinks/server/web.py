@@ -1,0 +1,25 @@
+"""What the routes of every part share."""
+
+import math
+
+import msgspec
+from aiohttp import web
+
+from gpuwarden_common.errors import UserError
+
+
+def json_response(value: object, status: int = 200) -> web.Response:
+    """Answer with Structs, dataclasses or plain values as JSON."""
+    body = msgspec.json.encode(value)
+    return web.Response(body=body, status=status, content_type="application/json")
+
+
+def number(request: web.Request, name: str, default: float, *, most: float) -> float:
+    """Return a positive query parameter. The daemon answers a UserError with status 400."""
+    try:
+        value = float(request.query.get(name, default))
+    except ValueError:
+        value = math.nan
+    if not 0 < value <= most:
+        raise UserError(f"Give {name} as a number above 0 and at most {most:,.10g}.")
+    return value

@@ -1,0 +1,34 @@
+"""A part of the server that fails is started again, whatever it fails with."""
+
+import asyncio
+
+import pytest
+from prometheus_client import CollectorRegistry
+
+from gpuwarden_common.errors import UserError
+from gpuwarden_sinks.server import service
+from tests.support.processes import eventually_async
+
+
+@pytest.mark.parametrize("error", [UserError("No."), KeyError(), asyncio.CancelledError()])
+async def test_it_runs_again_until_the_server_stops(monkeypatch, error):
+    monkeypatch.setattr(service, "RESTART_DELAY_SECONDS", 0)
+    runs, registry = [], CollectorRegistry()
+
+    class Brittle(service.Service):
+        name = "brittle"
+
+        async def run(self):
+            runs.append(None)
+            if len(runs) == 1:
+                raise error
+            await asyncio.Future()
+
+    running = asyncio.create_task(service.run_services([Brittle()], registry))
+    await eventually_async(lambda: len(runs) == 2)
+    running.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await running
+
+    labels = {"part": "brittle"}
+    assert registry.get_sample_value("gpuwarden_server_part_failures_total", labels) == 1
