@@ -10,12 +10,35 @@ from gpuwarden_cli.config.settings import Settings
 from gpuwarden_schemas import Secret
 from tools.docs.markdown import code, table
 
+_HEADS = ("Setting", "Type", "Default", "Meaning")
+# Listed apart, so that nobody has to wonder whether to tune them.
+_ADVANCED = (
+    "alerts.alertmanager.NAME.resend_seconds",
+    "cluster_agent.debounce_seconds",
+    "cluster_agent.repeat_seconds",
+    "fragmentation.refresh_seconds",
+    "prices.refresh_seconds",
+    "stream.tick_seconds",
+)
+_ABOUT_ADVANCED = (
+    "You should not need to change these. They set internal timers, and exist mainly so that\n"
+    "tests can run faster than real time."
+)
+
+_Row = tuple[str, ...]
+
 
 def reference() -> str:
-    return "\n\n".join(_sections(inspect.type_info(Settings), "", "Top level"))
+    advanced: dict[str, _Row] = {}
+    sections = list(_sections(inspect.type_info(Settings), "", "Top level", advanced))
+    rows = [(f"`{path}`", *advanced[path]) for path in _ADVANCED]
+    return "\n\n".join([*sections, "## Advanced settings", _ABOUT_ADVANCED, table(_HEADS, rows)])
 
 
-def _sections(section: inspect.Type, place: str, heading: str) -> Iterator[str]:
+def _sections(
+    section: inspect.Type, place: str, heading: str, advanced: dict[str, _Row]
+) -> Iterator[str]:
+    """Yield the text of a table of settings and those inside it. Advanced rows go to `advanced`."""
     assert isinstance(section, inspect.StructType)
     rows, inner = [], []
     for field in section.fields:
@@ -29,13 +52,15 @@ def _sections(section: inspect.Type, place: str, heading: str) -> Iterator[str]:
             inner.append((listed, path, f"`[[{path}]]`"))
         elif not about:
             raise ValueError(f"The setting {path} has no about().")
+        elif path in _ADVANCED:
+            advanced[path] = (_type(kind), _default(field), about)
         else:
             rows.append((f"`{field.name}`", _type(kind), _default(field), about))
     yield f"### {heading}"
     yield (section.cls.__doc__ or "").partition("\n")[0]
-    yield table(("Setting", "Type", "Default", "Meaning"), rows)
+    yield table(_HEADS, rows)
     for arguments in inner:
-        yield from _sections(*arguments)
+        yield from _sections(*arguments, advanced)
 
 
 def _unwrapped(kind: inspect.Type) -> tuple[inspect.Type, str]:
