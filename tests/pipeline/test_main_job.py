@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from gpuwarden_common.text import rfc3339
 from gpuwarden_schemas import Holder
-from gpuwarden_sinks.events.objects import ANNOTATION, REASONS
+from gpuwarden_sinks.events.objects import ANNOTATION
+from gpuwarden_sinks.fleet import kinds
 from tests.support.gpus.node import Gpus
 from tests.support.manifests import gpu_pod
 from tests.support.messages import MINUTE_MS, facts, gpu, pod, sample
@@ -163,7 +164,9 @@ def test_every_kind_fires_and_resolves_at_every_sink(
 
     stack.wait(lambda: open_kinds() == set(KINDS))
     check_metrics(server.get("/metrics").text)
-    stack.wait(lambda: {REASONS[kind] for kind in KINDS} <= reasons(kubernetes, namespace))
+    stack.wait(
+        lambda: {kinds.KINDS[kind].event_reason for kind in KINDS} <= reasons(kubernetes, namespace)
+    )
     stack.wait(lambda: annotation(kubernetes, namespace, "hog").keys() == {"idle", "memory_held"})
     stack.wait(lambda: paged_kinds() >= set(KINDS) - {"memory_held"})
 
@@ -175,7 +178,7 @@ def test_every_kind_fires_and_resolves_at_every_sink(
 
     stack.wait(lambda: not open_kinds())
     stack.wait(lambda: not pagerduty.open_alerts)
-    resolved = {f"{REASONS[kind]}Resolved" for kind in KINDS}
+    resolved = {f"{kinds.KINDS[kind].event_reason}Resolved" for kind in KINDS}
     stack.wait(lambda: resolved <= reasons(kubernetes, namespace))
     stack.wait(lambda: not annotation(kubernetes, namespace, "hog"))
     assert not pagerduty.rejected

@@ -13,22 +13,16 @@ from math import fsum
 from statistics import fmean
 from typing import Final
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from gpuwarden_common.findings import SEVERITY_RANK
 from gpuwarden_common.text import counted, dollars, duration, printable, workload_label
 from gpuwarden_schemas import Finding, FindingKind, Severity
-from gpuwarden_sinks.alerts.grouping import (
-    Category,
-    Group,
-    Span,
-    group_subject,
-    identity,
-    subject_of,
-    team_of,
-)
+from gpuwarden_sinks.alerts.grouping import Group, Span, group_subject
 from gpuwarden_sinks.alerts.settings import Route
+from gpuwarden_sinks.fleet.kinds import Category
 from gpuwarden_sinks.fleet.links import finding_page
+from gpuwarden_sinks.fleet.subjects import identity, subject_of, team_of
 
 SUMMARY_LENGTH_MAX: Final = 1024
 _NAMES_SHOWN: Final = 3
@@ -43,7 +37,7 @@ class Alert(Struct, frozen=True, kw_only=True):
 
     key: str
     subject: str
-    topic: Category
+    category: Category = field(name="topic")
     severity: Severity
     summary: str
     names: dict[str, str]
@@ -81,16 +75,16 @@ def describe(group: Group, now_ms: int) -> Alert:
     lead = min(findings, key=lambda f: (-SEVERITY_RANK[f.severity], f.opened_at_ms, f.id))
     nodes = {finding.node for finding in findings if finding.node}
     summary, page = lead.summary, finding_page(lead)
-    if group.topic == "waste":
+    if group.category == "waste":
         summary = waste_summary(findings, now_ms)
-    elif group.topic == "node_silent" and len(nodes) > 1:
+    elif group.category == "node_silent" and len(nodes) > 1:
         summary, page = _outage_summary(findings, now_ms), "/"
     elif len(findings) > 1:
         summary = f"{clip(summary, 900)} ({len(findings) - 1:,} more like it)"
     return Alert(
         key=group.key,
         subject=group.subject,
-        topic=group.topic,
+        category=group.category,
         severity=group.severity,
         summary=clip(summary or lead.kind, SUMMARY_LENGTH_MAX),
         names=identity(lead),

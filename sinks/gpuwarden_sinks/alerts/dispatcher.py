@@ -16,11 +16,11 @@ from msgspec.structs import replace
 from gpuwarden_common.retry import Backoff, RateWindow
 from gpuwarden_common.text import counted
 from gpuwarden_sinks.alerts.alert import describe
-from gpuwarden_sinks.alerts.grouping import FOUND_BY_SERVER
 from gpuwarden_sinks.alerts.outbox import Edits, Outbox, Sent
 from gpuwarden_sinks.alerts.plan import Change, plan
 from gpuwarden_sinks.alerts.receivers.base import CLOSING, DeliveryResult, Message, Receiver
 from gpuwarden_sinks.alerts.settings import Route
+from gpuwarden_sinks.fleet.kinds import KINDS
 from gpuwarden_sinks.fleet.open_findings import FindingIndex
 from gpuwarden_sinks.server.service import ServerContext
 
@@ -143,9 +143,13 @@ class Dispatcher:
             change.refused = earlier.refused
             return
         change.due_at = now + change.settles * self._settle_seconds
-        if change.action in CLOSING and change.topic in FOUND_BY_SERVER:
+        if change.action in CLOSING and self._is_servers(change):
             found_at = (self._started_at or now) + _FOUND_AGAIN_SETTLES * self._settle_seconds
             change.due_at = max(change.due_at, found_at)
+
+    def _is_servers(self, change: Change) -> bool:
+        alert = self.outbox.of(change.subject)[change.id].alert
+        return KINDS[alert.kinds[0]].decided_by == "server"
 
     def _due(self, now: float) -> Iterator[Change]:
         changes = (change for changes in self._pending.values() for change in changes)

@@ -1,41 +1,22 @@
 """Which findings make one alert, and which receivers want it. Nothing here has a clock or I/O."""
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import Final, Literal
-from urllib.parse import quote
+from typing import Final
 
 from msgspec import Struct
 
 from gpuwarden_common.findings import SEVERITY_RANK
-from gpuwarden_schemas import Finding, FindingKind, Severity
+from gpuwarden_schemas import Finding, Severity
 from gpuwarden_sinks.alerts.settings import Route
+from gpuwarden_sinks.fleet.kinds import KINDS, Category
+from gpuwarden_sinks.fleet.subjects import namespace_of, team_of
 
-Category = Literal[
-    "waste", "health", "telemetry_fault", "node_silent", "node_unclaimed", "stranded", "reclaim"
-]
 Span = tuple[int, int]
 """When the first and the last of an alert's findings opened."""
 
-CATEGORIES: Final[dict[FindingKind, Category]] = {
-    "idle": "waste",
-    "memory_held": "waste",
-    "stalled": "waste",
-    "health": "health",
-    "telemetry_fault": "telemetry_fault",
-    "node_silent": "node_silent",
-    "node_unclaimed": "node_unclaimed",
-    "stranded": "stranded",
-    "reclaim": "reclaim",
-}
-FOUND_BY_SERVER: Final = ("stranded", "reclaim")
-"""A server that has just started needs a while to find these again."""
-_ABOUT_WORKLOADS: Final = ("waste", "stranded", "reclaim")
 SILENT_TOGETHER_MS: Final = 120_000
-# PagerDuty takes 255 characters, and a key may gain an onset, a severity and a counter.
-_SUBJECT_LENGTH_MAX: Final = 200
 
 
 class Group(Struct, frozen=True):
@@ -43,52 +24,11 @@ class Group(Struct, frozen=True):
 
     key: str
     subject: str
-    topic: Category
+    category: Category
     severity: Severity
     span_ms: Span
     team: str
     findings: Sequence[Finding]
-
-
-def identity(finding: Finding) -> dict[str, str]:
-    """Return the names of what a finding's alert is about. None changes while the alert lasts."""
-    topic, workload = CATEGORIES[finding.kind], finding.workload
-    names = {"cluster": finding.cluster}
-    if topic in _ABOUT_WORKLOADS and workload is not None:
-        names |= {
-            "namespace": workload.namespace,
-            "workload_kind": workload.kind,
-            "workload": workload.name,
-        }
-        # Two hosts that both run `python` do not run one job.
-        if workload.kind in ("Process", "Unknown"):
-            names["node"] = finding.node or ""
-    elif topic in ("waste", "health", "telemetry_fault"):
-        names |= {"node": finding.node or "", "uuid": finding.uuid or ""}
-    elif topic == "node_unclaimed":
-        names["node"] = finding.node or ""
-    if topic == "reclaim" or (topic == "stranded" and workload is None):
-        names["finding"] = finding.id
-    return names
-
-
-def subject_of(finding: Finding) -> str:
-    """Return what findings must share to be one alert. It is the key, except for silent nodes."""
-    parts = (CATEGORIES[finding.kind], *identity(finding).values())
-    subject = "/".join(["gpuwarden", *(quote(part, safe="") for part in parts)])
-    if len(subject) <= _SUBJECT_LENGTH_MAX:
-        return subject
-    digest = hashlib.blake2b(subject.encode(), digest_size=10).hexdigest()
-    return f"{subject[: _SUBJECT_LENGTH_MAX - len(digest) - 1]}~{digest}"
-
-
-def namespace_of(finding: Finding) -> str:
-    named = finding.workload or finding.holder
-    return named.namespace if named else ""
-
-
-def team_of(findings: Iterable[Finding]) -> str:
-    return min((finding.team for finding in findings if finding.team), default="")
 
 
 def group_subject(
@@ -144,7 +84,7 @@ def _outages(subject: str, findings: Iterable[Finding], known: Mapping[str, Span
 
 def _group(key: str, subject: str, findings: Sequence[Finding], span_ms: Span) -> Group:
     severity = max((finding.severity for finding in findings), key=SEVERITY_RANK.__getitem__)
-    topic = CATEGORIES[findings[0].kind]
+    kind = KINDS[findings[0].kind]
     # A faulty GPU outlasts its holders, so it belongs to no team.
-    team = team_of(findings) if topic in _ABOUT_WORKLOADS else ""
-    return Group(key, subject, topic, severity, span_ms, team, findings)
+    team = team_of(findings) if kind.is_about_workload else ""
+    return Group(key, subject, kind.category, severity, span_ms, team, findings)

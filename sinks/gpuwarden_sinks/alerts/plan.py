@@ -8,10 +8,11 @@ from msgspec.structs import replace
 
 from gpuwarden_common.findings import SEVERITY_RANK
 from gpuwarden_schemas import Finding, Severity
-from gpuwarden_sinks.alerts.grouping import Category, Group, group_subject
+from gpuwarden_sinks.alerts.grouping import Group, group_subject
 from gpuwarden_sinks.alerts.outbox import Sent
 from gpuwarden_sinks.alerts.receivers.base import CLOSING, Action, Receiver
 from gpuwarden_sinks.alerts.settings import Route
+from gpuwarden_sinks.fleet.kinds import Category
 
 _OUTAGE_UPDATE_NODES_MIN: Final = 5
 # The nodes of one outage are found silent a few ticks apart.
@@ -25,7 +26,7 @@ class Change:
     action: Action
     subject: str
     id: str
-    topic: Category
+    category: Category
     severity: Severity
     group: Group | None = None
     due_at: float = 0
@@ -41,7 +42,7 @@ class Change:
         """How many times `settle_seconds` it must stay wanted before it is made."""
         if self.severity == "critical" or self.action in ("supersede", "update"):
             return 0
-        return _OUTAGE_SETTLES if (self.topic, self.action) == ("node_silent", "open") else 1
+        return _OUTAGE_SETTLES if (self.category, self.action) == ("node_silent", "open") else 1
 
     @property
     def order(self) -> tuple[bool, int, int, bool, float]:
@@ -70,28 +71,30 @@ def plan(
     for id_, group in wanted.items():
         sent = records.get(id_)
         if sent is None or sent.state != "open":
-            changes.append(Change("open", subject, id_, group.topic, group.severity, group))
+            changes.append(Change("open", subject, id_, group.category, group.severity, group))
         elif id_ in stale or _has_doubled(sent, group):
-            changes.append(Change("update", subject, id_, group.topic, group.severity, group))
+            changes.append(Change("update", subject, id_, group.category, group.severity, group))
         if sent is not None and (followed := _followed(sent, group)) != sent:
             edits[subject, id_] = followed
     for action, sent in _unwanted(records, wanted, findings):
         if action == "supersede" and not channel.closes_superseded:
             edits[subject, sent.id] = None
         else:
-            changes.append(Change(action, subject, sent.id, sent.alert.topic, sent.alert.severity))
+            changes.append(
+                Change(action, subject, sent.id, sent.alert.category, sent.alert.severity)
+            )
     return changes, edits
 
 
 def _has_doubled(sent: Sent, group: Group) -> bool:
     """Whether an outage has outgrown what people were told."""
     nodes_min = max(2 * sent.alert.size, _OUTAGE_UPDATE_NODES_MIN)
-    return group.topic == "node_silent" and len(group.findings) >= nodes_min
+    return group.category == "node_silent" and len(group.findings) >= nodes_min
 
 
 def _followed(sent: Sent, group: Group) -> Sent:
     """Note what decides later pages: who is part of an outage, and that a crisis has eased."""
-    if group.topic == "node_silent":
+    if group.category == "node_silent":
         return replace(sent, alert=replace(sent.alert, span_ms=group.span_ms))
     if sent.severity == "critical" and group.severity != "critical":
         return replace(sent, severity="warning")
@@ -113,7 +116,7 @@ def _unwanted(
 
 
 def _lives_on(sent: Sent, findings: Collection[Finding]) -> bool:
-    if sent.alert.topic != "node_silent":
+    if sent.alert.category != "node_silent":
         return bool(findings)
     first_ms, last_ms = sent.alert.span_ms
     return any(first_ms <= finding.opened_at_ms <= last_ms for finding in findings)

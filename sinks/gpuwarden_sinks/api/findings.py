@@ -5,10 +5,11 @@ from collections.abc import Iterable
 
 from gpuwarden_common.findings import SEVERITY_RANK
 from gpuwarden_schemas import Finding
-from gpuwarden_sinks.alerts.grouping import subject_of
 from gpuwarden_sinks.api.models import FindingGroup, Findings
 from gpuwarden_sinks.api.yielding import in_slices
+from gpuwarden_sinks.fleet.kinds import KINDS
 from gpuwarden_sinks.fleet.links import finding_page
+from gpuwarden_sinks.fleet.subjects import subject_of
 
 
 async def grouped(findings: Iterable[Finding], limit: int) -> Findings:
@@ -16,7 +17,7 @@ async def grouped(findings: Iterable[Finding], limit: int) -> Findings:
     members: defaultdict[str, list[Finding]] = defaultdict(list)
     async for finding in in_slices(findings):
         # Each silent node keeps its own line, which leads to its page.
-        subject = finding.id if finding.kind == "node_silent" else subject_of(finding)
+        subject = finding.id if KINDS[finding.kind].about == "cluster" else subject_of(finding)
         members[subject].append(finding)
     groups = [_group(found) async for found in in_slices(members.values())]
     groups.sort(key=_urgency, reverse=True)

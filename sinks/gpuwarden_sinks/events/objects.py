@@ -12,22 +12,11 @@ from msgspec import Struct
 
 from gpuwarden_common.findings import SEVERITY_RANK
 from gpuwarden_common.text import printable, rfc3339
-from gpuwarden_schemas import Finding, FindingKind
+from gpuwarden_schemas import Finding
+from gpuwarden_sinks.fleet.kinds import KINDS
 from gpuwarden_sinks.reclaim.wording import is_warning
 
 ANNOTATION: Final = "gpuwarden.io/findings"
-REASONS: Final[dict[FindingKind, str]] = {
-    "idle": "GPUIdle",
-    "memory_held": "GPUMemoryHeld",
-    "stalled": "GPUStalled",
-    "health": "GPUUnhealthy",
-    "telemetry_fault": "GPUTelemetryFault",
-    "node_silent": "GPUNodeSilent",
-    "node_unclaimed": "GPUNodeUnclaimed",
-    "stranded": "GPURequestStranded",
-    "reclaim": "GPUReclaim",
-}
-_ABOUT_HOLDERS: Final = ("idle", "memory_held", "stalled", "stranded", "reclaim")
 _NOTE_BYTES_MAX: Final = 1024
 _INSTANCE_BYTES_MAX: Final = 128
 _NAME: Final = re.compile(r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?")
@@ -59,12 +48,12 @@ def targets_of(finding: Finding) -> dict[Target, str]:
     """Return the objects that should hear of a finding, each with its UID where that is known."""
     if is_warning(finding):
         return {}
-    holder, workload = finding.holder, finding.workload
+    kind, holder, workload = KINDS[finding.kind], finding.holder, finding.workload
     targets: dict[Target, str] = {}
-    if holder and holder.kind == "pod" and finding.kind in _ABOUT_HOLDERS:
+    if holder and holder.kind == "pod" and kind.is_about_workload:
         targets[Target("v1", "Pod", holder.namespace, holder.name)] = holder.uid
     # A reclaim's pods go away, and the story must stay with their owner.
-    if workload and (finding.kind == "reclaim" or (finding.kind == "stranded" and not targets)):
+    if workload and (kind.about == "action" or (kind.about == "request" and not targets)):
         version = "v1" if workload.kind == "Pod" else workload.api_version
         if version:
             target = Target(version, workload.kind, workload.namespace, workload.name)
@@ -82,12 +71,11 @@ def _could_exist(target: Target) -> bool:
 
 def event(target: Target, uid: str, finding: Finding, instance: str) -> dict[str, Any]:
     """Return the Event for a finding as it stands. The same news always gets the same name."""
-    reason, note = REASONS[finding.kind], finding.summary
+    kind = KINDS[finding.kind]
+    reason, note = kind.event_reason, finding.summary
     if finding.resolved_at_ms is not None:
         stage, at_ms = "resolved", finding.resolved_at_ms
-        # A reclaim's finding is news, and news that has aged was not mended.
-        words = "No longer current" if finding.kind == "reclaim" else "Resolved"
-        reason, note = f"{reason}Resolved", f"{words}: {note}"
+        reason, note = f"{reason}Resolved", f"{kind.ended_label}: {note}"
     else:
         stage, at_ms = finding.severity, finding.updated_at_ms
         note = f"{finding.severity.capitalize()}: {note}"

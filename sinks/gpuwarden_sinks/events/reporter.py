@@ -17,10 +17,10 @@ from gpuwarden_common.findings import SEVERITY_RANK
 from gpuwarden_common.kubernetes.settings import KubernetesSettings
 from gpuwarden_common.retry import Backoff
 from gpuwarden_schemas import Finding
-from gpuwarden_sinks.alerts.grouping import FOUND_BY_SERVER
 from gpuwarden_sinks.events.api import Api, Denied, Unavailable
 from gpuwarden_sinks.events.objects import Target, annotation, event, targets_of
 from gpuwarden_sinks.events.settings import EventSettings
+from gpuwarden_sinks.fleet.kinds import KINDS
 from gpuwarden_sinks.server.service import ServerContext, Service
 from gpuwarden_sinks.server.store import StoreError
 
@@ -200,7 +200,7 @@ class Reporter(Service, Collector):
 
     def _may_be_found_again(self, finding: Finding) -> bool:
         young = time.monotonic() - self._started_at < _FOUND_AGAIN_SECONDS
-        return young and finding.kind in FOUND_BY_SERVER
+        return young and KINDS[finding.kind].decided_by == "server"
 
     async def _annotate(self, api: Api, written: Written, findings: Mapping[str, Finding]) -> None:
         by_uid: defaultdict[str, list[Finding]] = defaultdict(list)

@@ -3,6 +3,7 @@
 from urllib.parse import urlencode
 
 from gpuwarden_schemas import Finding, Workload
+from gpuwarden_sinks.fleet.kinds import KINDS
 
 
 def node_page(cluster: str, node: str) -> str:
@@ -16,10 +17,9 @@ def workload_page(cluster: str, workload: Workload) -> str:
 
 def finding_page(finding: Finding) -> str:
     """Return the page that best explains a finding."""
-    if finding.kind == "stranded":
-        return "/#/fragmentation"
-    if finding.kind == "reclaim":
-        return "/#/reclaims"
-    if finding.workload is not None and finding.kind in ("idle", "memory_held", "stalled"):
+    kind = KINDS[finding.kind]
+    if kind.page:
+        return kind.page
+    if kind.is_about_workload and finding.workload is not None:
         return workload_page(finding.cluster, finding.workload)
     return "/" if finding.node is None else node_page(finding.cluster, finding.node)

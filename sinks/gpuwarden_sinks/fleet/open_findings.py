@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 
 from gpuwarden_schemas import Finding
-from gpuwarden_sinks.alerts.grouping import subject_of
+from gpuwarden_sinks.fleet.subjects import subject_of
 from gpuwarden_sinks.fleet.view import Fleet
 
 

@@ -4,19 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Final
 
 from gpuwarden_common.text import rfc3339
-from gpuwarden_sinks.alerts.grouping import Category, Group
+from gpuwarden_sinks.alerts.grouping import Group
 from gpuwarden_sinks.alerts.outbox import Address, Sent
 from gpuwarden_sinks.alerts.receivers.base import CLOSING, DeliveryResult, Limits, Message, Receiver
+from gpuwarden_sinks.fleet.kinds import KINDS
 
-ALERT_NAMES: Final[dict[Category, str]] = {
-    "waste": "GPUWorkloadWasteful",
-    "health": "GPUUnhealthy",
-    "telemetry_fault": "GPUTelemetryFault",
-    "node_silent": "GPUNodesSilent",
-    "node_unclaimed": "GPUNodeUnclaimed",
-    "stranded": "GPURequestStranded",
-    "reclaim": "GPUReclaim",
-}
 _PATH: Final = "/api/v2/alerts"
 # Long, so that a server that is away does not resolve its alerts and then page for them again.
 _LIFETIME_MS: Final = 3_600_000
@@ -57,12 +49,12 @@ class Alertmanager(Receiver):
     def _alert(self, message: Message, now_ms: int) -> dict[str, object]:
         alert = message.alert
         labels = {
-            "alertname": ALERT_NAMES[alert.topic],
+            "alertname": KINDS[alert.kinds[0]].alert_name,
             "severity": alert.severity,
             "team": alert.team,
             **alert.names,
         }
-        if alert.topic == "node_silent":
+        if alert.category == "node_silent":
             labels["outage"] = alert.key.rpartition("/")[2]
         annotations = {"summary": alert.summary, "kinds": ", ".join(alert.kinds)}
         if alert.cost_usd_per_hour is not None:

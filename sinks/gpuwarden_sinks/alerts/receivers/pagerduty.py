@@ -57,7 +57,7 @@ class PagerDuty(Receiver):
             "timestamp": rfc3339(alert.span_ms[0]),
             "component": clip(alert.names.get("workload") or alert.names.get("uuid", ""), 255),
             "group": clip(alert.names["cluster"], 255),
-            "class": alert.topic,
+            "class": alert.category,
             "custom_details": {name: value for name, value in details.items() if value},
         }
         event |= {

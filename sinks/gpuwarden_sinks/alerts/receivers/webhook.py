@@ -14,6 +14,7 @@ from gpuwarden_sinks.alerts.alert import clip
 from gpuwarden_sinks.alerts.outbox import Address
 from gpuwarden_sinks.alerts.receivers.base import CLOSING, Limits, Message, Receiver
 from gpuwarden_sinks.alerts.settings import is_http_url
+from gpuwarden_sinks.fleet.kinds import KINDS
 
 _LINES_MAX: Final = 8
 # With every character escaped, this still fits the 3,000 that Slack allows a block.
@@ -24,7 +25,6 @@ _ESCAPES: Final = str.maketrans(
 )
 _HEADINGS: Final = {
     "update": "Growing",
-    "resolve": "Resolved",
     "withdraw": "Still open, but no longer sent here",
 }
 
@@ -76,8 +76,8 @@ def _importance(message: Message) -> tuple[bool, int, float]:
 
 
 def _heading(message: Message) -> str:
-    if (message.action, message.alert.topic) == ("resolve", "reclaim"):
-        return "No longer current"
+    if message.action == "resolve":
+        return KINDS[message.alert.kinds[0]].ended_label
     return _HEADINGS.get(message.action) or message.alert.severity.capitalize()
 
 
