@@ -162,7 +162,7 @@ async def test_a_restart_sends_only_the_difference(paging, pagerduty):
     async with paging(stays, brief := crit(gpu=2), caught_up=False) as server:
         await asyncio.sleep(0)
         server.resolve(brief)
-        server.fleet.caught_up = True
+        server.fleet.set_caught_up(True)
         await drained(server, pagerduty)
     (news,) = [e for e in pagerduty.accepted[before:] if "marker" not in e["dedup_key"]]
     assert news["event_action"] == "resolve"
@@ -173,12 +173,12 @@ async def test_nothing_moves_while_the_view_is_behind(paging, pagerduty):
     async with paging(old := crit()) as server:
         await drained(server, pagerduty)
         before = len(pagerduty.requests)
-        server.fleet.caught_up = False
+        server.fleet.set_caught_up(False)
         server.resolve(old)
         server.open(crit(gpu=1))
         await asyncio.sleep(0.3)
         assert len(pagerduty.requests) == before
-        server.fleet.caught_up = True
+        server.fleet.set_caught_up(True)
         await until(
             lambda: pages(pagerduty) == [("critical", "resolved"), ("critical", "triggered")]
         )

@@ -139,7 +139,7 @@ def test_a_doubtful_ack_clears_nothing(filled, body, cause):
 
 def test_ack_needs_the_token_and_a_current_view(filled):
     assert filled.post("ack", {"subject": "n2"}, token="wrong").status == 401
-    filled.timeline.fleet.caught_up = False
+    filled.timeline.fleet.set_caught_up(False)
     assert "catching up" in filled.post("ack", {"subject": "n2"}).json()["error"]
     assert filled.get("status")["health"]["CRIT"] == 2
 

@@ -77,10 +77,10 @@ def test_it_refreshes_in_place_and_says_when_the_server_is_behind_or_away(site, 
     assert scrolled > 0
 
     banners = page.get_by_role("status")
-    site.timeline.fleet.caught_up = False
+    site.timeline.fleet.set_caught_up(False)
     refresh(page)
     expect(banners).to_contain_text("catching up")
-    site.timeline.fleet.caught_up = True
+    site.timeline.fleet.set_caught_up(True)
     site.stop_listening()
     refresh(page)
     expect(banners).to_contain_text("The server does not answer. This page is from")

@@ -61,7 +61,7 @@ def test_the_summary_names_gpu_owner_time_activity_and_cost():
 def test_a_burst_job_that_ends_leaves_nothing_behind():
     node = Timeline().run(5, [gpu(0.9, pod("burst"))]).run(30, [gpu(0.0)])
     assert (node.verdicts(), node.records, node.totals().allocated) == (["free"], [], 0)
-    (device,) = node.pipeline.engine.memory.nodes["default/n1"].gpus["GPU-0"].devices
+    (device,) = node.pipeline.driver.engine.memory.nodes["default/n1"].gpus["GPU-0"].devices
     assert (device.holds, device.away, device.tenancy.window) == ((), (), b"")
 
 

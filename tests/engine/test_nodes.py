@@ -80,8 +80,8 @@ def through_broker(node, minutes, skew_ms=0, agents=("one",), held_up_ms=0):
             at_ms = node.now_ms + skew_ms + place
             gpus = [gpu(0.0, pod("a"))]
             message = sample(at_ms, gpus, sent_at_ms=at_ms, agent_id=agent)
-            node.pipeline.engine.feed(
-                message, node.pipeline.engine.memory.next_offset, node.now_ms + held_up_ms
+            node.pipeline.driver.engine.feed(
+                message, node.pipeline.driver.engine.memory.next_offset, node.now_ms + held_up_ms
             )
     return node.feed()
 

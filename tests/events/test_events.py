@@ -166,7 +166,7 @@ async def test_a_restart_repeats_nothing_and_cleans_up(cluster, tmp_path_factory
         await asyncio.sleep(0.3)
         assert server.metric("gpuwarden_event_requests_total", result="delivered") == 0
         server.open(idle)
-        server.fleet.caught_up = True
+        server.fleet.set_caught_up(True)
         await until(lambda: cluster.annotation(ends) is None)
     async with cluster.serve(idle, folder=tmp_path_factory.mktemp("lost-state")) as server:
         await until(

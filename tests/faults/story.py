@@ -63,14 +63,14 @@ class Undisturbed:
     """
 
     def __init__(self):
-        self._pipeline = Pipeline(Rules(silent_seconds=NEVER_SECONDS), ticks=False)
+        self._pipeline = Pipeline(Rules(silent_seconds=NEVER_SECONDS))
         self.fleet, self.usage = self._pipeline.fleet, []
         self._pipeline.on_usage.append(self.usage.append)
         self.alerts, self.pages = set(), Counter()
 
     def hear(self, step):
         for message in step:
-            self._pipeline.feed(message)
+            self._pipeline.driver.feed(message)
         self._pipeline.flush()
         alerts = set(open_alerts(self.fleet.open.values(), END_MS))
         self.pages.update(alerts - self.alerts)

@@ -25,7 +25,7 @@ async def test_memory_state_and_series_stay_flat(tmp_path, nodes):
     simulator = Simulator(START_MS, gpus=SHOWCASE_GPUS + 8 * nodes, seed=1, churn=True)
     del simulator.nodes[:-nodes]
     settings = Settings(state_dir=str(tmp_path))
-    pipeline = Pipeline(settings.rules, ticks=False)
+    pipeline = Pipeline(settings.rules)
     fleet = pipeline.fleet
     server = Server(settings, fleet, acknowledge=None)
     pipeline.on_usage.append(server.history.add)
@@ -40,7 +40,7 @@ async def test_memory_state_and_series_stay_flat(tmp_path, nodes):
         if at_ms % (DAY_MS // 4) == 0:
             await server.history.flush()
             series = generate_latest(server.context.registry).count(b"\ngpuwarden_")
-            state = len(snapshots.dump(pipeline.engine.memory))
+            state = len(snapshots.dump(pipeline.driver.engine.memory))
             view = len(fleet.nodes) + len(fleet.open) + len(fleet.resolved)
             gc.collect()
             measures.append((series, state, view, sys.getallocatedblocks()))

@@ -72,7 +72,7 @@ def spoil(value, random):
 def test_no_message_that_decodes_can_stop_the_engine(seed):
     """One that did would be read again after every restart, and stop its partition for good."""
     random, rules = Random(seed), Rules(window_seconds=180)
-    simulator, pipeline = Simulator(START_MS, gpus=84, seed=seed), Pipeline(rules, ticks=False)
+    simulator, pipeline = Simulator(START_MS, gpus=84, seed=seed), Pipeline(rules)
     pipeline.on_usage.append(lambda usage: USAGE.decode(encode(usage)))
     refused = 0
     for at_ms in range(START_MS - HOUR_MS, START_MS, MINUTE_MS):
@@ -90,8 +90,8 @@ def test_no_message_that_decodes_can_stop_the_engine(seed):
             else:
                 pipeline.feed(decoded, at_ms)
         pipeline.advance(at_ms)
-        pipeline.engine = Engine(
-            rules, snapshots.restore(snapshots.dump(pipeline.engine.memory), "", "")
+        pipeline.driver.engine = Engine(
+            rules, snapshots.restore(snapshots.dump(pipeline.driver.engine.memory), "", "")
         )
     assert refused > 100
     assert len(pipeline.fleet.nodes) >= len(simulator.nodes)
@@ -101,7 +101,7 @@ def test_a_damaged_checkpoint_is_refused_and_never_half_believed():
     random, pipeline = Random(1), Pipeline(Rules())
     for message in Simulator(START_MS, gpus=16).step(START_MS, MINUTE_MS):
         pipeline.feed(message)
-    good = snapshots.dump(pipeline.engine.memory)
+    good = snapshots.dump(pipeline.driver.engine.memory)
     for _ in range(300):
         data = bytearray(good)
         data[random.randrange(len(data))] ^= 1 << random.randrange(8)

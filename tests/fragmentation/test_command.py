@@ -80,7 +80,7 @@ async def test_the_metrics(server):
 
 async def test_a_server_that_is_behind_decides_nothing(serve):
     scene = Scene().nodes("i.......", "bb......").wait("train", 8)
-    scene.fleet.caught_up = False
+    scene.fleet.set_caught_up(False)
     server = await serve(scene.fleet, scene.settings)
     assert (await server.call("/api/v1/fragmentation"))[0] == 503
     assert "H100" not in (await server.call("/metrics"))[1]

@@ -166,7 +166,7 @@ async def test_with_stale_or_no_data_it_has_no_opinion(scheduler, doubt):
     assert await ask.refused(asking)
     match doubt:
         case "behind":
-            ask.scene.fleet.caught_up = False
+            ask.scene.fleet.set_caught_up(False)
         case "old samples":
             ask.scene.now_ms += 3 * MINUTE_MS
         case "old demand":

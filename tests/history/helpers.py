@@ -35,7 +35,7 @@ class Server:
         self.state_dir = state_dir
         self.now_ms = START_MS + 24 * HOUR_MS
         self.fleet = fleet or Fleet(lambda: self.now_ms)
-        self.fleet.caught_up = True
+        self.fleet.set_caught_up(True)
         self.registry = CollectorRegistry()
         self.store = Store(state_dir / FILE_NAME)
         context = ServerContext(

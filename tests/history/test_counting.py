@@ -215,9 +215,9 @@ async def test_a_finding_that_its_nodes_state_no_longer_lists_ends(server):
 async def test_a_finding_that_vanished_while_history_was_away_ends_at_the_second_sweep(server):
     server.fleet.apply(finding("live"))
     await server.add(finding("gone"))
-    server.fleet.caught_up = False
+    server.fleet.set_caught_up(False)
     await server.part.sweep()
-    server.fleet.caught_up = True
+    server.fleet.set_caught_up(True)
     await server.part.sweep()
     assert await stored(server) == {"live": None, "gone": None}
     await server.part.sweep()

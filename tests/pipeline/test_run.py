@@ -3,7 +3,7 @@
 import pytest
 
 from gpuwarden_agent.sources.settings import SOURCE_NAMES
-from gpuwarden_cli.daemons.embedded import FILE_NAME
+from gpuwarden_stream.local import CHECKPOINT_FILE_NAME
 from tests.support.gpus.node import Gpus
 from tests.support.processes import free_port
 from tests.support.prometheus import check_metrics
@@ -35,7 +35,7 @@ def test_with_no_gpu_it_says_so_and_points_to_the_demo(stack, gpus):
 
 
 def test_a_latched_fault_outlives_kill_9_and_sigterm_and_pages_once(stack, gpus, pagerduty):
-    checkpoint = stack.state_dir / FILE_NAME
+    checkpoint = stack.state_dir / CHECKPOINT_FILE_NAME
 
     def devices():
         answer = daemon.get("/api/v1/explain?subject=n1").json()
@@ -75,13 +75,13 @@ def test_a_history_file_that_is_broken_costs_no_latched_fault(stack, gpus):
     (stack.state_dir / "history.duckdb").write_bytes(b"not a database" * 1000)
     gpus.set(0, ecc_uncorrected_volatile=1)
     (daemon,) = stack.up("run")
-    stack.wait((stack.state_dir / FILE_NAME).exists)
+    stack.wait((stack.state_dir / CHECKPOINT_FILE_NAME).exists)
     stack.wait(lambda: "Move it aside" in daemon.log)
 
 
 def test_a_damaged_checkpoint_stops_the_start_with_the_way_out(stack):
     stack.state_dir.mkdir()
-    (stack.state_dir / FILE_NAME).write_bytes(b"gpuwarden\x01 cut short")
+    (stack.state_dir / CHECKPOINT_FILE_NAME).write_bytes(b"gpuwarden\x01 cut short")
     daemon = stack.start("run")
     assert daemon.wait() == 1
     assert "is damaged" in daemon.log

@@ -39,7 +39,7 @@ def crash(kubernetes, world, tmp_path):
         server = world.serve(store=Store(store))
         (intent,) = server.status().announced
         assert intent.phase == "stopping"
-        world.now_ms = world.pipeline.now_ms = intent.reclaimed_at_ms
+        world.now_ms = world.pipeline.driver.now_ms = intent.reclaimed_at_ms
         return server
 
     return run

@@ -145,7 +145,7 @@ async def test_yesterdays_findings_replayed(objects, world):
     yesterday = [*world.fleet.open.values(), *world.fleet.nodes.values()]
     clock = [world.now_ms + 86_400_000]
     world.fleet = Fleet(lambda: clock[0])
-    world.fleet.caught_up = True
+    world.fleet.set_caught_up(True)
     server = world.serve()
 
     for _ in range(LONG_ENOUGH // 10):
@@ -251,7 +251,7 @@ class TestAfterTheWarning:
         """The last state is idle and recent, but from before the grace ended."""
         await world.run(50)
         for seconds in (20, 60, 1000):
-            world.pipeline.now_ms += seconds * 1000
+            world.pipeline.driver.now_ms += seconds * 1000
             await server.reclaimer.step()
         assert server.actions() == ["announced", "cancelled"]
         assert "lapsed" in server.log("cancelled")[0].reason

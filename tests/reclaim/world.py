@@ -74,7 +74,7 @@ class World:
         self.namespace = namespace
         self.pipeline = Pipeline(RULES)
         self.fleet = self.pipeline.fleet
-        self.now_ms = self.pipeline.now_ms = int(time.time()) // 10 * 10_000
+        self.now_ms = self.pipeline.driver.now_ms = int(time.time()) // 10 * 10_000
         self.servers = []
         self.activity = {}
         self.readings = {}

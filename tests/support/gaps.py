@@ -50,7 +50,7 @@ class Scene:
     def __init__(self, idle="ijk", reapable="ijk", **settings):
         self.now_ms = 1_767_225_600_000
         self.fleet = Fleet(lambda: self.now_ms)
-        self.fleet.caught_up = True
+        self.fleet.set_caught_up(True)
         self.settings = FragmentationSettings(**settings)
         self.analyst = Analyst(self.settings)
         self.requests = []

@@ -52,7 +52,7 @@ def finding(kind="health", severity="warning", *, node="n1", gpu=0, at=T0, **fie
 class Server:
     def __init__(self, folder, build, findings=(), *, caught_up=True):
         self.fleet = Fleet(lambda: int(time.time() * 1000))
-        self.fleet.caught_up = caught_up
+        self.fleet.set_caught_up(caught_up)
         self.store = Store(folder / FILE_NAME)
         self.registry = CollectorRegistry()
         context = ServerContext(

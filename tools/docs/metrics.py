@@ -74,7 +74,7 @@ async def _registries(settings: Settings) -> dict[str, CollectorRegistry]:
     fleet = Fleet(clock.now_ms)
     writer = KafkaWriter(settings.kafka, fleet)
     serve = Server(settings, fleet, writer.acknowledge, from_kafka=True).context.registry
-    KafkaReader(settings.kafka, fleet, writer, serve)
+    KafkaReader(settings.kafka, fleet, serve)
     supervisor = asyncio.create_task(run_services([], serve))
     await asyncio.sleep(0)
     supervisor.cancel()

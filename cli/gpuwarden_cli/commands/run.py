@@ -8,7 +8,7 @@ from gpuwarden_cli.config.loader import load_settings
 from gpuwarden_cli.config.settings import Settings
 from gpuwarden_common import clock
 from gpuwarden_common.errors import UserError
-from gpuwarden_schemas import Demand, Telemetry, Tick
+from gpuwarden_schemas import Acknowledgement, Demand, Telemetry, Tick
 
 log = logging.getLogger(__name__)
 
@@ -33,10 +33,12 @@ async def _work(settings: Settings, listen: str) -> None:
     from gpuwarden_cli.daemons.server import Server
     from gpuwarden_sinks.fleet.view import Fleet
 
+    async def acknowledge(command: Acknowledgement) -> None:
+        engine.publish(command)
+
     fleet = Fleet(clock.now_ms)
-    engine = EmbeddedEngine(settings, fleet)
-    server = Server(settings, fleet, engine.acknowledge)
-    engine.keep_usage, engine.flush_usage = server.history.add, server.history.flush
+    server = Server(settings, fleet, acknowledge)
+    engine = EmbeddedEngine(settings, fleet, server.history)
     server.services.append(engine)
     agent = NodeAgent(
         settings.cluster,
@@ -54,7 +56,7 @@ async def _work(settings: Settings, listen: str) -> None:
                 f"Found no GPU. {reason} Run `gpuwarden doctor` for details, "
                 "or `gpuwarden demo` to see a simulated fleet."
             )
-        fleet.caught_up = True
+        fleet.set_caught_up(True)
 
     sampled = {sampler.node for sampler in agent.samplers}
 

@@ -26,7 +26,7 @@ async def _work(settings: Settings, listen: str) -> None:
     fleet = Fleet(clock.now_ms)
     writer = KafkaWriter(settings.kafka, fleet)
     server = Server(settings, fleet, writer.acknowledge, from_kafka=True)
-    reader = KafkaReader(settings.kafka, fleet, writer, server.context.registry)
+    reader = KafkaReader(settings.kafka, fleet, server.context.registry)
     server.services += [writer, reader]
     async with server.listening(listen, reader.not_ready):
         await server.run()

@@ -11,7 +11,7 @@ from gpuwarden_agent.simulator.simulator import Simulator
 from gpuwarden_cli.config.settings import HttpSettings, Settings
 from gpuwarden_cli.daemons.server import Server
 from gpuwarden_cli.output.fleet import SIMULATED
-from gpuwarden_cli.replay.pipeline import TICK_MS, Pipeline
+from gpuwarden_cli.replay.pipeline import Pipeline
 from gpuwarden_cli.replay.report import Report
 from gpuwarden_common import clock
 from gpuwarden_schemas import Acknowledgement, Secret
@@ -19,6 +19,7 @@ from gpuwarden_sinks.fragmentation.service import stranded_on_tick
 from gpuwarden_sinks.history.settings import HistorySettings
 from gpuwarden_sinks.reclaim.settings import ReclaimSettings
 from gpuwarden_sinks.reclaim.simulated import SimulatedCluster
+from gpuwarden_stream.local import TICK_MS
 
 # The past is sampled seldom, to be quick, yet often enough that no node counts as silent.
 _PAST_INTERVAL_MS: Final = 100_000
@@ -75,20 +76,18 @@ class Demo:
         """Live through the past hours, and print what was found. `as_json` keeps no history."""
         if not as_json:
             self._pipeline.on_usage.append(self.server.history.add)
-        listeners = list(self._pipeline.on_usage), list(self._fleet.on_finding)
         report = Report(self._pipeline)
         report.notes.append(SIMULATED)
-        await self._live_through_past()
+        with report.collecting():
+            await self._simulate_past()
         report.print(as_json)
-        # A report keeps all that it hears, and the demo may run for weeks.
-        self._pipeline.on_usage[:], self._fleet.on_finding[:] = listeners
 
     async def live(self) -> None:
         async for step in live_steps(self._now_ms):
             await self._feed(step)
             self._fleet.forget_resolved()
 
-    async def _live_through_past(self) -> None:
+    async def _simulate_past(self) -> None:
         """The server's parts keep the wall clock, so here the deciders are driven by hand."""
         find_stranded = stranded_on_tick(self._fleet, self._settings.fragmentation)
         for step in past_steps(self._now_ms, self._gpus):

@@ -1,67 +1,58 @@
-"""The engine inside the server, with its checkpoint in a file."""
+"""The local driver as a service of the server, for `run`."""
 
 import asyncio
 import logging
-import os
 import time
-from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
 
 from gpuwarden_cli.config.settings import Settings
-from gpuwarden_cli.replay.pipeline import show
+from gpuwarden_cli.replay.pipeline import apply_outputs
 from gpuwarden_common.errors import UserError
-from gpuwarden_schemas import Acknowledgement, Demand, NodeSample, Telemetry, Tick, Usage
+from gpuwarden_common.problem_log import ProblemLog
+from gpuwarden_schemas import Demand, NodeSample, Telemetry, Tick
 from gpuwarden_sinks.fleet.view import Fleet
+from gpuwarden_sinks.history.service import HistoryService
 from gpuwarden_sinks.server.service import Service
 from gpuwarden_stream import snapshots
-from gpuwarden_stream.engine.engine import Engine, Memory
+from gpuwarden_stream.local import CheckpointFile, LocalDriver
 
 log = logging.getLogger(__name__)
 
-FILE_NAME = "engine.checkpoint"
-
 
 class EmbeddedEngine(Service):
-    """Set `keep_usage` and `flush_usage` before it runs."""
+    """Applies each message at once, ticks by the fleet view's clock, and saves checkpoints."""
 
     name = "engine"
-    keep_usage: Callable[[Usage], None]
-    flush_usage: Callable[[], Awaitable[None]]
 
-    def __init__(self, settings: Settings, fleet: Fleet) -> None:
+    def __init__(self, settings: Settings, fleet: Fleet, history: HistoryService) -> None:
         self._settings = settings.stream
         self._fleet = fleet
-        self._path = settings.state_path / FILE_NAME
-        self._engine = Engine(settings.rules, self._load())
-        self._engine.republish()
+        self._history = history
+        self._checkpoint = CheckpointFile(settings.state_path)
+        self._driver = LocalDriver(settings.rules, self._checkpoint.load())
         self._findings_unsaved = False
         self._save_now = asyncio.Event()
-        # One thread, so that the last save cannot overtake one that was cancelled in mid-write.
-        self._writing = ThreadPoolExecutor(1, "checkpoint")
+        self._save_problem = ProblemLog(log, "The checkpoint can be saved again")
 
     @property
     def knows_nodes(self) -> bool:
-        return bool(self._engine.memory.nodes)
+        return bool(self._driver.engine.memory.nodes)
 
     def publish(self, message: Telemetry | Demand) -> None:
         if isinstance(message, Demand):
             self._fleet.apply(message)
             return
-        self._engine.feed(message, self._engine.memory.next_offset)
-        outputs = self._engine.drain()
-        show(outputs, self._fleet)
+        self._driver.feed(message)
+        outputs = self._driver.drain()
+        apply_outputs(outputs, self._fleet)
         for record in outputs.usage:
-            self.keep_usage(record)
+            self._history.add(record)
         self._findings_unsaved |= bool(outputs.findings)
-        # There is no input to replay after a crash, and an XID is told only once.
+        # There is no input to replay after a crash, and an XID is reported only once.
         if any(finding.peak_severity == "critical" for finding in outputs.findings):
             self._save_now.set()
-        self._fleet.caught_up |= isinstance(message, NodeSample)
-
-    async def acknowledge(self, command: Acknowledgement) -> None:
-        self.publish(command)
+        if isinstance(message, NodeSample):
+            self._fleet.set_caught_up(True)
 
     async def run(self) -> None:
         interval, saved_at = self._settings.tick_seconds, time.monotonic()
@@ -77,40 +68,19 @@ class EmbeddedEngine(Service):
 
     async def save(self) -> None:
         """Store the usage so far, and then the checkpoint that covers it."""
-        data = snapshots.dump(self._engine.memory)
+        snapshot = snapshots.dump(self._driver.engine.memory)
         self._findings_unsaved = False
         self._save_now.clear()
-        # History reports its own faults, and they must not cost a latched fault too.
+        # History logs its own errors. They must not block the checkpoint, which has latched faults.
         with suppress(UserError):
-            await self.flush_usage()
+            await self._history.flush()
         try:
-            await asyncio.wrap_future(self._writing.submit(_replace, self._path, data))
+            await self._checkpoint.save(snapshot)
         except OSError as error:
             self._findings_unsaved = True
-            log.error(
-                "Cannot save %s: %s. Check the free space and rights of state_dir.",
-                self._path,
-                error.strerror,
-                extra={"once_a_minute": True},
+            self._save_problem.report(
+                f"Cannot save {self._checkpoint.path}: {error.strerror}. "
+                "Check the free space and permissions of state_dir."
             )
-
-    def _load(self) -> Memory | None:
-        try:
-            data = self._path.read_bytes()
-        except FileNotFoundError:
-            return None
-        except OSError as error:
-            raise UserError(
-                f"Cannot read {self._path}: {error.strerror}. Check its rights."
-            ) from None
-        way_out = "Move it away. History is kept, and windows fill again."
-        return snapshots.restore(data, str(self._path), way_out)
-
-
-def _replace(path: Path, data: bytes) -> None:
-    draft = path.with_suffix(".draft")
-    with draft.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+        else:
+            self._save_problem.clear()

@@ -1,17 +1,15 @@
-"""The engine and a fleet view in one process, on the messages' own time."""
+"""Connects the local driver to a fleet view that runs on the messages' own time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
-from gpuwarden_schemas import Demand, NodeSample, Telemetry, Tick, Usage
+from gpuwarden_schemas import Demand, Telemetry, Usage
 from gpuwarden_sinks.fleet.view import Fleet
-from gpuwarden_stream.engine.engine import Engine, Outputs
+from gpuwarden_stream.engine.engine import Outputs
 from gpuwarden_stream.engine.settings import Rules
-
-TICK_MS = 10_000
-_LONG_GAP_TICKS = 360
+from gpuwarden_stream.local import LocalDriver
 
 
-def show(outputs: Outputs, fleet: Fleet) -> None:
+def apply_outputs(outputs: Outputs, fleet: Fleet) -> None:
     """Bring a fleet view up to date, as the state and findings topics would."""
     for finding in outputs.findings:
         fleet.apply(finding)
@@ -22,57 +20,39 @@ def show(outputs: Outputs, fleet: Fleet) -> None:
 
 
 class Pipeline:
-    """Feed it messages in order of time. The fleet is brought up to date at every tick.
+    """Feed it messages in order of time. The fleet view is brought up to date at every tick."""
 
-    With `ticks=False` the input has ticks of its own, as the telemetry topic does.
-    """
-
-    def __init__(self, rules: Rules, *, ticks: bool = True) -> None:
-        self.now_ms = 0
-        self.fleet = Fleet(lambda: self.now_ms)
-        self.fleet.caught_up = True
+    def __init__(self, rules: Rules) -> None:
+        self.driver = LocalDriver(rules)
+        self.fleet = Fleet(lambda: self.driver.now_ms)
+        self.fleet.set_caught_up(True)
         self.on_usage: list[Callable[[Usage], None]] = []
         self.on_tick: list[Callable[[], None]] = []
-        self.engine = Engine(rules)
-        self._ticks = ticks
-        self._next_tick_ms: int | None = None
 
     def feed(self, message: Telemetry | Demand, broker_ms: int | None = None) -> None:
         if isinstance(message, Demand):
             self.fleet.apply(message)
-            return
-        if self._ticks and isinstance(message, NodeSample):
-            # Samples of the tick's own moment come before it, so that it sees them.
-            self.advance(message.at_ms - 1)
-        self.engine.feed(message, self.engine.memory.next_offset, broker_ms)
-        if isinstance(message, NodeSample | Tick):
-            self.now_ms = max(self.now_ms, broker_ms or message.at_ms)
-        if isinstance(message, Tick):
-            self.flush()
+        else:
+            self._apply_ticks(self.driver.play(message, broker_ms))
+
+    def advance(self, to_ms: int) -> None:
+        self._apply_ticks(self.driver.advance(to_ms))
+
+    def flush(self) -> None:
+        """Bring the fleet view up to date between two ticks."""
+        self._apply(self.driver.drain())
+
+    def finish(self) -> None:
+        self._apply(self.driver.finish())
+
+    def _apply_ticks(self, ticks: Iterable[Outputs]) -> None:
+        for outputs in ticks:
+            self._apply(outputs)
             for listener in self.on_tick:
                 listener()
 
-    def advance(self, to_ms: int) -> None:
-        """Let time pass, with a tick every ten seconds; in a gap of hours, in growing steps."""
-        if self._next_tick_ms is None:
-            self._next_tick_ms = to_ms - to_ms % TICK_MS + TICK_MS
-        step_ms, count = TICK_MS, 0
-        while self._next_tick_ms <= to_ms:
-            self.feed(Tick(at_ms=self._next_tick_ms, interval_ms=step_ms))
-            count += 1
-            left_ms = (to_ms - self._next_tick_ms) // TICK_MS * TICK_MS
-            step_ms = max(min(TICK_MS << (count // _LONG_GAP_TICKS), left_ms), TICK_MS)
-            self._next_tick_ms += step_ms
-
-    def flush(self) -> None:
-        """Bring the fleet up to date now."""
-        outputs = self.engine.drain()
-        show(outputs, self.fleet)
+    def _apply(self, outputs: Outputs) -> None:
+        apply_outputs(outputs, self.fleet)
         for record in outputs.usage:
             for listener in self.on_usage:
                 listener(record)
-
-    def finish(self) -> None:
-        """Close the usage spans, and show every node as of its last sample."""
-        self.engine.finish()
-        self.flush()

@@ -41,26 +41,16 @@ def priced(
 
 def judge(deliveries: Iterable[Delivery], settings: Settings, context: ReadContext) -> Report:
     """Return the report of these messages, with the backtest of these settings."""
-    pipeline = Pipeline(settings.rules, ticks=False)
+    pipeline = Pipeline(settings.rules)
     report = Report(pipeline, Backtest(pipeline.fleet, settings.alerts, settings.reclaim))
-    ticked_ms: int | None = None
     samples = 0
-    with _progress(context):
+    with report.collecting(), _progress(context):
         for message, broker_ms in deliveries:
-            if isinstance(message, Tick):
-                # Every partition has its own ticks, and the one engine here needs them once.
-                at_ms = broker_ms or message.at_ms
-                if ticked_ms is not None and at_ms - ticked_ms < message.interval_ms / 2:
-                    continue
-                ticked_ms = at_ms
-            elif isinstance(message, NodeSample):
-                samples += 1
-                if ticked_ms is None:
-                    pipeline.advance((broker_ms or message.at_ms) - 1)
+            samples += isinstance(message, NodeSample)
             pipeline.feed(message, broker_ms)
+        pipeline.finish()
     if not samples:
         raise UserError("The telemetry has no samples of GPUs. Reach further back.")
-    pipeline.finish()
     report.notes += context.notes
     report.skipped, report.dropped_values = _skipped(context), dict(context.dropped)
     return report

@@ -1,11 +1,7 @@
-"""Gathers what a pipeline finds.
+"""Builds the report of `replay` and `demo` from what a pipeline finds."""
 
-report = Report(pipeline)  # Before the first message.
-...
-pipeline.finish()
-report.print(as_json)
-"""
-
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import get_args
 
 from gpuwarden_cli.output.backtest import with_readable_times
@@ -28,12 +24,13 @@ from gpuwarden_sinks.fleet.totals import totals
 
 
 class Report:
-    """Listens to a pipeline. Whoever feeds that may add `notes`, `skipped` and `dropped_values`."""
+    """Whoever feeds the pipeline may add `notes`, `skipped` and `dropped_values`."""
 
     def __init__(self, pipeline: Pipeline, backtest: Backtest | None = None) -> None:
         self.notes: list[str] = []
         self.skipped: list[SkippedRows] = []
         self.dropped_values: dict[str, int] = {}
+        self._pipeline = pipeline
         self._fleet = pipeline.fleet
         self._ledger = WasteLedger()
         self._findings: dict[str, FindingRow] = {}
@@ -42,8 +39,17 @@ class Report:
         self._backtest = backtest
         if backtest:
             pipeline.on_tick.append(backtest.tick)
-        pipeline.on_usage.append(self._on_usage)
-        pipeline.fleet.on_finding.append(self._on_finding)
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        """Collect usage and findings. Feed and finish the pipeline inside this block."""
+        self._pipeline.on_usage.append(self._on_usage)
+        self._fleet.on_finding.append(self._on_finding)
+        try:
+            yield
+        finally:
+            self._pipeline.on_usage.remove(self._on_usage)
+            self._fleet.on_finding.remove(self._on_finding)
 
     def print(self, as_json: bool) -> None:
         if as_json:

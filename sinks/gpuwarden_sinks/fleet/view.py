@@ -13,7 +13,7 @@ _UNCONFIRMED = -1
 
 
 class Fleet:
-    """What is true now. Only `apply`, `forget_*`, `doubt_all` and `declare` change it.
+    """What is true now. Anyone may read it, and only its methods change it.
 
     Nothing may be delivered or acted on unless `caught_up`: until then the view is the past.
     `now_ms` is the wall clock in a server, and the messages' time in a replay.
@@ -21,17 +21,26 @@ class Fleet:
 
     def __init__(self, now_ms: Callable[[], int]) -> None:
         self.now_ms = now_ms
-        self.caught_up = False
         self.nodes: dict[str, NodeState] = {}
         self.demand: dict[str, Demand] = {}
         self.open: dict[str, Finding] = {}
         self.resolved: dict[str, Finding] = {}
         self.on_finding: list[Callable[[Finding], None]] = []
         """Called with each finding that opened, changed or resolved."""
+        self.on_declared: list[Callable[[Finding], None]] = []
+        """Called with each change that `declare` made. These are the server's own findings."""
         self.on_node: list[Callable[[NodeState | None, NodeState | None], None]] = []
         """Called with a node's old and new state."""
+        self._caught_up = False
         self._resolved_ms: dict[str, int] = {}
         self._open_by_node: defaultdict[str, set[str]] = defaultdict(set)
+
+    @property
+    def caught_up(self) -> bool:
+        return self._caught_up
+
+    def set_caught_up(self, caught_up: bool) -> None:
+        self._caught_up = caught_up
 
     def apply(self, record: NodeState | Finding | Demand) -> None:
         """Take in a record, unless a later one is already here."""
@@ -47,6 +56,10 @@ class Fleet:
         state = self.nodes.get(key)
         if state is not None and state.silent:
             self._drop_node(key)
+
+    def forget_demand(self, cluster: str) -> None:
+        """Follow a tombstone."""
+        self.demand.pop(cluster, None)
 
     def doubt_all(self) -> None:
         """Let any record of the engine replace what is here, because offsets have started again."""
@@ -84,14 +97,14 @@ class Fleet:
         now_ms = self.now_ms()
         wanted = {finding.id: finding for finding in findings}
         for held in [f for f in self.open.values() if f.kind == kind and f.id not in wanted]:
-            self._keep(replace(held, updated_at_ms=now_ms, resolved_at_ms=now_ms))
+            self._keep_declared(replace(held, updated_at_ms=now_ms, resolved_at_ms=now_ms))
         for finding in wanted.values():
             if (known := self.open.get(finding.id)) is not None:
                 peak = max(known.peak_severity, finding.severity, key=SEVERITY_RANK.__getitem__)
                 finding = replace(finding, peak_severity=peak, opened_at_ms=known.opened_at_ms)
                 if replace(finding, updated_at_ms=known.updated_at_ms) == known:
                     continue
-            self._keep(replace(finding, updated_at_ms=now_ms))
+            self._keep_declared(replace(finding, updated_at_ms=now_ms))
 
     def devices(self) -> Iterator[tuple[NodeState, DeviceState]]:
         """Yield the devices that count: those of nodes that are not silent."""
@@ -146,6 +159,11 @@ class Fleet:
     def _ended(self, finding: Finding) -> Finding:
         sampled_at_ms = self.nodes[f"{finding.cluster}/{finding.node}"].sampled_at_ms
         return replace(finding, resolved_at_ms=max(finding.updated_at_ms, sampled_at_ms or 0))
+
+    def _keep_declared(self, finding: Finding) -> None:
+        self._keep(finding)
+        for listener in self.on_declared:
+            listener(finding)
 
     def _keep(self, finding: Finding) -> None:
         key = f"{finding.cluster}/{finding.node}"

@@ -40,15 +40,13 @@ class KafkaWriter(Service):
     name = "kafka-writer"
 
     def __init__(self, kafka: KafkaSettings, fleet: Fleet) -> None:
-        self.hearing_kafka = False
-        """Set while findings come from the topic, so that they are not sent back to it."""
         addresses(kafka.bootstrap)
         kafka.client_options()  # A missing certificate or secret stops the start.
         self._kafka = kafka
         self._fleet = fleet
         self._unsent: dict[str, Finding | None] = {}
         self._news = asyncio.Event()
-        fleet.on_finding.append(self._note)
+        fleet.on_declared.append(self._enqueue)
 
     async def acknowledge(self, command: Acknowledgement) -> None:
         await self._send(TELEMETRY.name(self._kafka.prefix), [(command.key, encode(command))])
@@ -67,10 +65,9 @@ class KafkaWriter(Service):
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._news.wait(), _TIDY_SECONDS)
 
-    def _note(self, finding: Finding) -> None:
-        if finding.offset is None and not self.hearing_kafka:
-            self._unsent[finding.id] = finding
-            self._news.set()
+    def _enqueue(self, finding: Finding) -> None:
+        self._unsent[finding.id] = finding
+        self._news.set()
 
     async def _send(self, topic: str, records: Iterable[tuple[str, bytes | None]]) -> None:
         # Writes are rare, and a connection of their own cannot be left broken by an outage.
@@ -95,12 +92,9 @@ class KafkaReader(Service):
 
     name = "kafka-reader"
 
-    def __init__(
-        self, kafka: KafkaSettings, fleet: Fleet, writer: KafkaWriter, registry: CollectorRegistry
-    ) -> None:
+    def __init__(self, kafka: KafkaSettings, fleet: Fleet, registry: CollectorRegistry) -> None:
         self._kafka = kafka
         self._fleet = fleet
-        self._writer = writer
         self._positions: topic_reader.Positions = {}
         self._doubting = False
         self._trouble: str | None = None
@@ -129,9 +123,9 @@ class KafkaReader(Service):
                             counted(nodes, "node"),
                             counted(findings, "open finding"),
                         )
-                    fleet.caught_up = batch.caught_up
+                    fleet.set_caught_up(batch.caught_up)
         finally:
-            fleet.caught_up = False
+            fleet.set_caught_up(False)
 
     def _apply(self, batch: topic_reader.Batch) -> None:
         self._positions, self._trouble = batch.positions, batch.trouble
@@ -139,7 +133,6 @@ class KafkaReader(Service):
         if batch.rewound:
             self._fleet.doubt_all()
             self._doubting = True
-        self._writer.hearing_kafka = True
         for topic, key, record in batch.records:
             try:
                 self._apply_record(topic, key, record)
@@ -147,7 +140,6 @@ class KafkaReader(Service):
                 # The records behind it are not read again, and one of them may be a page.
                 log.exception("Skipped the record of %s", key, extra={"once_a_minute": True})
                 self._skipped.inc()
-        self._writer.hearing_kafka = False
         if self._doubting and batch.caught_up:
             self._doubting = False
             self._fleet.forget_doubted()
@@ -160,4 +152,4 @@ class KafkaReader(Service):
         elif topic is FINDINGS:
             self._fleet.forget_finding(key)
         else:
-            self._fleet.demand.pop(key, None)
+            self._fleet.forget_demand(key)
