@@ -1,10 +1,12 @@
-"""What every process needs around aiokafka: addresses, why one is mute, and a safe stop."""
+"""Kafka connections, reading and error messages. Only this file uses aiokafka's private names."""
 
 import asyncio
 import ssl
-from contextlib import suppress
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
+from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
 from aiokafka.conn import collect_hosts, create_conn
 from aiokafka.errors import KafkaError
 from aiokafka.protocol.metadata import MetadataRequest
@@ -13,7 +15,10 @@ from gpuwarden_common.errors import UserError
 from gpuwarden_schemas.kafka import KafkaSettings
 
 TIMEOUT_MS = 10_000
-NETWORK_ERRORS = (KafkaError, OSError, EOFError, ValueError)
+KAFKA_ERRORS = (KafkaError, OSError)
+"""What aiokafka's clients raise while Kafka is unavailable. A timeout is an OSError."""
+NETWORK_ERRORS = (*KAFKA_ERRORS, EOFError, ValueError)
+"""What a bare connection raises."""
 
 Address = tuple[str, int]
 
@@ -38,7 +43,48 @@ async def connect(settings: KafkaSettings, address: Address) -> Any:
     )
 
 
-async def stop_consumer(consumer: Any) -> None:
+@asynccontextmanager
+async def open_consumer(settings: KafkaSettings, **options: Any) -> AsyncIterator[AIOKafkaConsumer]:
+    """Yield a consumer that joins no group and commits nothing."""
+    consumer = AIOKafkaConsumer(
+        **settings.client_options(), **{"auto_offset_reset": "earliest"} | options
+    )
+    try:
+        await consumer.start()
+        yield consumer
+    finally:
+        await stop_consumer(consumer)
+
+
+async def partitions_of(consumer: AIOKafkaConsumer, *topics: str) -> list[TopicPartition]:
+    """Return the partitions of these topics, in order. A topic that does not exist has none."""
+    # Asking for a topic by name would create it, with the wrong settings, if the broker allows it.
+    cluster = await consumer._client.fetch_all_metadata()
+    return [
+        TopicPartition(topic, number)
+        for topic in topics
+        for number in sorted(cluster.partitions_for_topic(topic) or ())
+    ]
+
+
+async def read_range(
+    consumer: AIOKafkaConsumer, partition: TopicPartition, stop: int, timeout_seconds: float
+) -> AsyncGenerator[list[ConsumerRecord], None]:
+    """Yield batches from the consumer's position up to, but not including, the offset `stop`.
+
+    Offsets that Kafka no longer keeps are skipped. Raises TimeoutError if reading stalls.
+    """
+    position = await asyncio.wait_for(consumer.position(partition), timeout_seconds)
+    while position < stop:
+        fetched, before = {}, position
+        async with asyncio.timeout(timeout_seconds):
+            while position == before:
+                fetched = await consumer.getmany(partition, timeout_ms=200, max_records=1000)
+                position = await consumer.position(partition)
+        yield [record for record in fetched.get(partition, ()) if record.offset < stop]
+
+
+async def stop_consumer(consumer: AIOKafkaConsumer) -> None:
     """Stop a consumer in a task of its own, which keeps its cancellations apart from ours.
 
     While a broker is away, aiokafka's `stop` raises the CancelledError of one of its tasks, which

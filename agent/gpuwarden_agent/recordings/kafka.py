@@ -3,16 +3,15 @@
 import asyncio
 import heapq
 import logging
-import time
 from collections.abc import Iterator
-from typing import Any, Final
+from contextlib import AsyncExitStack
+from typing import Final
 
-from aiokafka import AIOKafkaConsumer, TopicPartition
-from aiokafka.errors import KafkaError
+from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
 
 from gpuwarden_agent.recordings.context import Delivery, ReadContext
 from gpuwarden_common.errors import UserError
-from gpuwarden_common.kafka import stop_consumer
+from gpuwarden_common.kafka import KAFKA_ERRORS, open_consumer, partitions_of, read_range
 from gpuwarden_schemas import TELEMETRY, KafkaSettings
 
 _PATIENCE_SECONDS: Final = 60
@@ -24,90 +23,71 @@ def read_kafka(
     """Yield what the topic held at the start, with its partitions merged by the broker's time."""
     # The library logs each failure that it then raises, which would bury our one line.
     logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
+    topic, stack = TELEMETRY.name(settings.prefix), AsyncExitStack()
     with asyncio.Runner() as runner:
-        reader = _Reader(runner, settings, context)
         try:
-            yield from reader.deliveries(from_ms, to_ms)
-        except (KafkaError, OSError) as error:
+            consumer = runner.run(_connect(settings, stack))
+            ranges = runner.run(_seek(consumer, settings, from_ms))
+            total = sum(map(len, ranges.values()))
+            partitions = [_records(runner, consumer, p, r.stop) for p, r in ranges.items()]
+            for count, record in enumerate(heapq.merge(*partitions, key=lambda r: r.timestamp)):
+                if to_ms is not None and record.timestamp > to_ms:
+                    return
+                if count % 256 == 0:
+                    context.progress(f"Reading {topic}", count / total)
+                try:
+                    message = TELEMETRY.decode(record.value or b"")
+                except ValueError as error:
+                    context.skip(topic, None, f"it is undecodable ({str(error)[:100]})")
+                    continue
+                yield Delivery(message, record.timestamp if record.timestamp > 0 else None)
+        except KAFKA_ERRORS as error:
             raise UserError(
-                f"Cannot read {reader.topic} at {settings.bootstrap}: {error}. "
+                f"Cannot read {topic} at {settings.bootstrap}: {str(error) or 'no answer'}. "
                 "Check --from-kafka, and the TLS and login settings under [kafka]."
             ) from None
         finally:
-            runner.run(reader.close())
+            runner.run(stack.aclose())
 
 
-class _Reader:
-    """The loop runs only while a partition is fetched, so memory holds one batch of each."""
+async def _connect(settings: KafkaSettings, stack: AsyncExitStack) -> AIOKafkaConsumer:
+    try:
+        return await stack.enter_async_context(open_consumer(settings, fetch_max_wait_ms=50))
+    except (ValueError, OverflowError):
+        raise UserError("--from-kafka does not name brokers. Write HOST:PORT.") from None
 
-    def __init__(
-        self, runner: asyncio.Runner, settings: KafkaSettings, context: ReadContext
-    ) -> None:
-        self.topic = TELEMETRY.name(settings.prefix)
-        self._run = runner.run
-        self._settings = settings
-        self._context = context
-        self._consumer: Any = None
 
-    def deliveries(self, from_ms: int, to_ms: int | None) -> Iterator[Delivery]:
-        spans = self._run(self._open(from_ms))
-        total = sum(end - start for start, end in spans.values())
-        partitions = [self._records(partition, *span) for partition, span in spans.items()]
-        for count, record in enumerate(heapq.merge(*partitions, key=lambda r: r.timestamp)):
-            if to_ms is not None and record.timestamp > to_ms:
-                return
-            if count % 256 == 0:
-                self._context.progress(f"Reading {self.topic}", count / total)
-            try:
-                message = TELEMETRY.decode(record.value or b"")
-            except ValueError as error:
-                self._context.skip(self.topic, None, f"it is undecodable ({str(error)[:100]})")
-                continue
-            yield Delivery(message, record.timestamp if record.timestamp > 0 else None)
+async def _seek(
+    consumer: AIOKafkaConsumer, settings: KafkaSettings, from_ms: int
+) -> dict[TopicPartition, range]:
+    """Move to `from_ms`, and return the offsets to read in each partition that has any."""
+    topic = TELEMETRY.name(settings.prefix)
+    if not (partitions := await partitions_of(consumer, topic)):
+        raise UserError(
+            f"Kafka at {settings.bootstrap} shows no topic {topic}. "
+            "Check kafka.prefix, and that this user may describe the topic."
+        )
+    consumer.assign(partitions)
+    ends = await consumer.end_offsets(partitions)
+    starts = await consumer.offsets_for_times(dict.fromkeys(partitions, from_ms))
+    ranges = {}
+    for partition in partitions:
+        if (start := starts[partition]) and start.offset < ends[partition]:
+            ranges[partition] = range(start.offset, ends[partition])
+            consumer.seek(partition, start.offset)
+        else:
+            consumer.pause(partition)
+    return ranges
 
-    async def close(self) -> None:
-        if self._consumer is not None:
-            await stop_consumer(self._consumer)
 
-    async def _open(self, from_ms: int) -> dict[TopicPartition, tuple[int, int]]:
-        try:
-            consumer = self._consumer = AIOKafkaConsumer(
-                **self._settings.client_options(),
-                auto_offset_reset="earliest",
-                enable_auto_commit=False,
-                fetch_max_wait_ms=50,
-            )
-            await consumer.start()
-        except (ValueError, OverflowError):
-            raise UserError("--from-kafka does not name brokers. Write HOST:PORT.") from None
-        # Asking for the topic by name would create it on a broker that allows that.
-        cluster = await consumer._client.fetch_all_metadata()
-        if not (numbers := cluster.partitions_for_topic(self.topic)):
-            raise UserError(
-                f"Kafka at {self._settings.bootstrap} shows no topic {self.topic}. "
-                "Check kafka.prefix, and that this user may describe the topic."
-            )
-        partitions = [TopicPartition(self.topic, number) for number in sorted(numbers)]
-        consumer.assign(partitions)
-        ends = await consumer.end_offsets(partitions)
-        starts = await consumer.offsets_for_times(dict.fromkeys(partitions, from_ms))
-        spans = {p: (starts[p].offset, ends[p]) for p in partitions if starts[p]}
-        spans = {p: (start, end) for p, (start, end) in spans.items() if start < end}
-        consumer.pause(*(partition for partition in partitions if partition not in spans))
-        for partition, (start, _) in spans.items():
-            consumer.seek(partition, start)
-        return spans
+def _records(
+    runner: asyncio.Runner, consumer: AIOKafkaConsumer, partition: TopicPartition, stop: int
+) -> Iterator[ConsumerRecord]:
+    """The event loop runs only during a fetch, so memory holds one batch of each partition."""
+    batches = read_range(consumer, partition, stop, _PATIENCE_SECONDS)
 
-    def _records(self, partition: TopicPartition, position: int, end: int) -> Iterator[Any]:
-        while position < end:
-            records, position = self._run(self._fetch(partition, position))
-            yield from (record for record in records if record.offset < end)
+    async def fetch() -> list[ConsumerRecord] | None:
+        return await anext(batches, None)
 
-    async def _fetch(self, partition: TopicPartition, position: int) -> tuple[list[Any], int]:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while time.monotonic() < deadline:
-            fetched = await self._consumer.getmany(partition, timeout_ms=200)
-            reached = await asyncio.wait_for(self._consumer.position(partition), _PATIENCE_SECONDS)
-            if reached > position:
-                return fetched.get(partition, []), reached
-        raise TimeoutError(f"partition {partition.partition} has stopped answering")
+    while (records := runner.run(fetch())) is not None:
+        yield from records

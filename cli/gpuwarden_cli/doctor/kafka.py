@@ -5,12 +5,11 @@ import time
 from contextlib import closing
 
 from aiokafka import AIOKafkaConsumer, TopicPartition
-from aiokafka.errors import KafkaError
 
 from gpuwarden_agent.kafka.connections import KafkaConnections, KafkaUnavailable, TopicRefused
 from gpuwarden_cli.config.settings import Settings
 from gpuwarden_cli.doctor.check import Check, clock_check
-from gpuwarden_common.kafka import stop_consumer
+from gpuwarden_common.kafka import KAFKA_ERRORS, stop_consumer
 from gpuwarden_common.text import counted
 from gpuwarden_schemas import DEMAND, FINDINGS, REJECTED, STATE, TELEMETRY, USAGE, KafkaSettings
 
@@ -61,7 +60,7 @@ async def _clock(settings: Settings, partitions: int) -> Check:
     except TimeoutError:
         detail = "Not compared, because no message arrived. Is `gpuwarden stream` running?"
         return Check("clock", "Kafka", "warning", detail)
-    except (KafkaError, OSError):
+    except KAFKA_ERRORS:
         return Check("clock", "Kafka", "note", f"Not compared: this user cannot read {topic}.")
     finally:
         await stop_consumer(consumer)

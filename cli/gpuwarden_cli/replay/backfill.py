@@ -4,10 +4,10 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 from aiokafka.admin import AIOKafkaAdminClient
-from aiokafka.errors import KafkaError
 
 from gpuwarden_agent.kafka.publisher import LosslessPublisher
 from gpuwarden_cli.config.settings import Settings
+from gpuwarden_common.kafka import KAFKA_ERRORS
 from gpuwarden_stream.worker.topics import create_topics
 
 
@@ -17,7 +17,7 @@ async def backfilling(settings: Settings) -> AsyncIterator[LosslessPublisher]:
     publisher = LosslessPublisher(settings.kafka)
     admin = AIOKafkaAdminClient(**settings.kafka.client_options(), request_timeout_ms=5000)
     # The publisher tries again, and explains a broker that stays away.
-    with suppress(KafkaError, OSError):
+    with suppress(*KAFKA_ERRORS):
         try:
             await admin.start()
             await create_topics(admin, settings.kafka, settings.stream)

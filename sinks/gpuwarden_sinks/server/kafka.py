@@ -7,11 +7,10 @@ from contextlib import aclosing, suppress
 from typing import Any
 
 from aiokafka import AIOKafkaProducer
-from aiokafka.errors import KafkaError
 from prometheus_client import CollectorRegistry, Counter
 
 from gpuwarden_common.errors import UserError
-from gpuwarden_common.kafka import addresses
+from gpuwarden_common.kafka import KAFKA_ERRORS, addresses
 from gpuwarden_common.text import counted
 from gpuwarden_schemas import (
     DEMAND,
@@ -77,7 +76,7 @@ class KafkaWriter(Service):
                 await producer.start()
                 sends = [await producer.send(topic, value, key.encode()) for key, value in records]
                 await asyncio.gather(*sends)
-        except (KafkaError, OSError) as error:
+        except KAFKA_ERRORS as error:
             raise UserError(
                 f"Cannot write to {topic}: {str(error) or 'no answer'}. "
                 f"Check Kafka at {self._kafka.bootstrap}."

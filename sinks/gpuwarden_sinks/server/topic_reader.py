@@ -3,14 +3,13 @@
 import asyncio
 import logging
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from contextlib import aclosing
+from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass
 from typing import Any
 
 from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
-from aiokafka.errors import KafkaError
 
-from gpuwarden_common.kafka import stop_consumer, why_unreachable
+from gpuwarden_common.kafka import KAFKA_ERRORS, open_consumer, partitions_of, why_unreachable
 from gpuwarden_schemas import KafkaSettings, Topic
 
 log = logging.getLogger(__name__)
@@ -58,17 +57,18 @@ async def follow(
     positions = dict(start)
     complaint = ""
     while True:
-        consumer = AIOKafkaConsumer(
-            **kafka.client_options(),
-            auto_offset_reset="earliest",
+        opening = open_consumer(
+            kafka,
             request_timeout_ms=10_000,
             metadata_max_age_ms=30_000,
             fetch_min_bytes=1 << 20 if in_bulk else 1,
             fetch_max_bytes=4 << 20,
             fetch_max_wait_ms=1000,
         )
+        # Closing can take seconds, so it comes after the caller has been told of a failure.
+        stack = AsyncExitStack()
         try:
-            await consumer.start()
+            consumer = await stack.enter_async_context(opening)
             async with aclosing(_read(consumer, by_name, positions)) as batches:
                 async for batch in batches:
                     complaint = ""
@@ -78,13 +78,13 @@ async def follow(
             log.warning("%s has lost records or was made again. Reading it anew.", topic)
             positions.clear()
             yield Batch([], {}, caught_up=False, rewound=True)
-        except (KafkaError, LookupError, OSError) as error:
+        except (*KAFKA_ERRORS, LookupError) as error:
             waiting = f"Waiting for Kafka at {kafka.bootstrap}: {str(error) or 'no answer'}"
             yield Batch([], dict(positions), caught_up=False, trouble=complaint or waiting)
             if (reason := await why_unreachable(kafka) or waiting) != complaint:
                 log.warning("%s", complaint := reason)
         finally:
-            await stop_consumer(consumer)
+            await stack.aclose()
         await asyncio.sleep(_RETRY_SECONDS)
 
 
@@ -159,12 +159,9 @@ def _check_shape(
 
 
 async def _assign(consumer: AIOKafkaConsumer, names: list[str]) -> list[TopicPartition]:
-    # Asking for a topic by name would create it, wrongly shaped, on a broker that allows that.
-    cluster = await consumer._client.fetch_all_metadata()
-    partitions = []
+    partitions = await partitions_of(consumer, *names)
     for name in names:
-        if not (numbers := cluster.partitions_for_topic(name)):
+        if not any(partition.topic == name for partition in partitions):
             raise LookupError(f"there is no topic {name} yet; `gpuwarden stream` creates it")
-        partitions += [TopicPartition(name, number) for number in numbers]
     consumer.assign(partitions)
     return partitions

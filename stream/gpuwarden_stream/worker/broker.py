@@ -1,18 +1,14 @@
 """The worker's own connections to Kafka, beside the consumer that Faust keeps."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import aclosing, suppress
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, ConsumerRecord, TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient
-from aiokafka.errors import KafkaError
 
-from gpuwarden_common.kafka import stop_consumer
+from gpuwarden_common.kafka import KAFKA_ERRORS, open_consumer, read_range, stop_consumer
 from gpuwarden_schemas import KafkaSettings
-
-AWAY = (KafkaError, OSError)
-"""What Kafka's absence raises. A timeout is an OSError."""
 
 ANSWER_SECONDS = 20
 
@@ -23,7 +19,6 @@ class Broker:
         options = settings.client_options() | {"request_timeout_ms": ANSWER_SECONDS * 1000}
         self.producer = AIOKafkaProducer(**options, enable_idempotence=True, max_batch_size=1 << 17)
         self.admin = AIOKafkaAdminClient(**options)
-        self._options = options
         self._prober = AIOKafkaConsumer(**options)
 
     async def start(self) -> None:
@@ -32,7 +27,7 @@ class Broker:
 
     async def close(self) -> None:
         # It would wait for ever to flush to a Kafka that is away. What is unsent will be redone.
-        with suppress(*AWAY):
+        with suppress(*KAFKA_ERRORS):
             await asyncio.wait_for(self.producer.stop(), 3)
         await stop_consumer(self._prober)
         await self.admin.close()
@@ -46,26 +41,13 @@ class Broker:
     async def read(
         self, topic: str, partition: int, start: int, stop: int
     ) -> AsyncGenerator[list[ConsumerRecord], None]:
-        """Yield what is still kept of the offsets from `start` up to, but without, `stop`."""
-        place = TopicPartition(topic, partition)
-        async with self._reader() as reader:
-            reader.assign([place])
-            reader.seek(place, start)
-            while start < stop:
-                async with asyncio.timeout(ANSWER_SECONDS):
-                    fetched, before = {}, start
-                    while start == before:
-                        fetched = await reader.getmany(timeout_ms=200, max_records=1000)
-                        start = await reader.position(place)
-                yield [record for record in fetched.get(place, ()) if record.offset < stop]
-
-    @asynccontextmanager
-    async def _reader(self) -> AsyncIterator[AIOKafkaConsumer]:
-        reader = AIOKafkaConsumer(
-            **self._options, auto_offset_reset="earliest", fetch_max_wait_ms=50
-        )
-        try:
-            await reader.start()
-            yield reader
-        finally:
-            await stop_consumer(reader)
+        """Yield the records that Kafka still has from `start` up to, but not including, `stop`."""
+        assigned = TopicPartition(topic, partition)
+        async with open_consumer(
+            self.settings, request_timeout_ms=ANSWER_SECONDS * 1000, fetch_max_wait_ms=50
+        ) as consumer:
+            consumer.assign([assigned])
+            consumer.seek(assigned, start)
+            async with aclosing(read_range(consumer, assigned, stop, ANSWER_SECONDS)) as batches:
+                async for records in batches:
+                    yield records

@@ -15,10 +15,11 @@ import msgspec
 from aiokafka import TopicPartition
 from aiokafka.admin import RecordsToDelete
 
+from gpuwarden_common.kafka import KAFKA_ERRORS
 from gpuwarden_schemas import TELEMETRY
 from gpuwarden_stream import snapshots
 from gpuwarden_stream.engine.engine import Memory
-from gpuwarden_stream.worker.broker import ANSWER_SECONDS, AWAY, Broker
+from gpuwarden_stream.worker.broker import ANSWER_SECONDS, Broker
 from gpuwarden_stream.worker.topics import START_AFRESH, checkpoint_topic, partitions_changed
 
 log = logging.getLogger(__name__)
@@ -75,7 +76,7 @@ class Checkpoints:
         trim = {TopicPartition(self._topic, self._partition): RecordsToDelete(first)}
         try:
             await asyncio.wait_for(self._broker.admin.delete_records(trim), ANSWER_SECONDS)
-        except AWAY as error:
+        except KAFKA_ERRORS as error:
             log.warning(
                 "Cannot trim %s, which grows until that works: %r. If this lasts, grant the "
                 "worker Delete on it.",

@@ -3,9 +3,10 @@
 from contextlib import suppress
 
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
-from aiokafka.errors import KafkaError, NoError, TopicAlreadyExistsError, for_code
+from aiokafka.errors import NoError, TopicAlreadyExistsError, for_code
 
 from gpuwarden_common.errors import UserError
+from gpuwarden_common.kafka import KAFKA_ERRORS
 from gpuwarden_common.times import HOUR_MS
 from gpuwarden_schemas import DEMAND, FINDINGS, REJECTED, STATE, TELEMETRY, USAGE, KafkaSettings
 from gpuwarden_stream.settings import StreamSettings
@@ -88,7 +89,7 @@ async def check_partitions(admin: AIOKafkaAdminClient, prefix: str) -> int:
 
 async def check_present(admin: AIOKafkaAdminClient, prefix: str) -> None:
     """Refuse to wait for a topic that is gone, as after Kafka came back without its disk."""
-    with suppress(KafkaError, OSError):
+    with suppress(*KAFKA_ERRORS):
         if (telemetry := TELEMETRY.name(prefix)) not in await admin.list_topics():
             raise UserError(f"{telemetry} is gone. Start the worker again, which creates it.")
 

@@ -10,13 +10,13 @@ from prometheus_client import CollectorRegistry
 
 from gpuwarden_common.clock import now_ms
 from gpuwarden_common.errors import UserError
-from gpuwarden_common.kafka import addresses, why_unreachable
+from gpuwarden_common.kafka import KAFKA_ERRORS, addresses, why_unreachable
 from gpuwarden_common.text import counted
 from gpuwarden_schemas import TELEMETRY, KafkaSettings, Tick, encode
 from gpuwarden_stream.engine.settings import Rules
 from gpuwarden_stream.settings import StreamSettings
 from gpuwarden_stream.worker.app import Fetched, StreamApp
-from gpuwarden_stream.worker.broker import ANSWER_SECONDS, AWAY, Broker
+from gpuwarden_stream.worker.broker import ANSWER_SECONDS, Broker
 from gpuwarden_stream.worker.metrics import WorkerMetrics
 from gpuwarden_stream.worker.shard import Shard
 from gpuwarden_stream.worker.topics import check_partitions, check_present, create_topics, shortened
@@ -85,7 +85,7 @@ class Worker:
 
     async def revoked(self) -> None:
         """Checkpoint if that is quick, so that the next owner has little to redo."""
-        with suppress(*AWAY):
+        with suppress(*KAFKA_ERRORS):
             async with asyncio.timeout(_HANDOVER_SECONDS), self._turn:
                 self._owned = None
                 if self._saving:
@@ -104,7 +104,7 @@ class Worker:
                     continue
                 try:
                     await self._process(fetched)
-                except AWAY as error:
+                except KAFKA_ERRORS as error:
                     self._redo(fetched.partition, error)
                 except Exception as error:
                     self._fail(error)
@@ -133,7 +133,7 @@ class Worker:
         async def finish(storing: "asyncio.Task[int]") -> None:
             try:
                 await self._app.commit_offset(partition, await storing)
-            except AWAY as error:
+            except KAFKA_ERRORS as error:
                 self._redo(partition, error)
             except Exception as error:
                 self._fail(error)
@@ -162,7 +162,7 @@ class Worker:
         interval = self._settings.tick_seconds
         while True:
             tick = Tick(at_ms=now_ms(), interval_ms=round(interval * 1000))
-            with suppress(*AWAY):
+            with suppress(*KAFKA_ERRORS):
                 await self._broker.producer.send_and_wait(
                     self._topic, encode(tick), None, partition
                 )
@@ -178,7 +178,7 @@ class Worker:
                 await check_partitions(broker.admin, self._kafka.prefix)
             except BaseException as error:
                 await broker.close()
-                if not isinstance(error, AWAY):
+                if not isinstance(error, KAFKA_ERRORS):
                     raise
                 await self._note_away(error)
                 await asyncio.sleep(1)
@@ -212,7 +212,7 @@ class Worker:
         owned = self._owned
         try:
             ends = await self._broker.ends(self._topic, owned or [0])
-        except AWAY as error:
+        except KAFKA_ERRORS as error:
             if answers := await self._note_away(error):
                 await check_present(self._broker.admin, self._kafka.prefix)
             return answers
