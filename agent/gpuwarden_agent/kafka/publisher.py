@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import random
 import time
 from collections import deque
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from gpuwarden_agent.kafka.connections import KafkaConnections, KafkaUnavailable
 from gpuwarden_common.errors import UserError
 from gpuwarden_common.limits import MESSAGE_BYTES_MAX
 from gpuwarden_common.problem_log import ProblemLog
+from gpuwarden_common.retry import Backoff
 from gpuwarden_common.text import counted
 from gpuwarden_schemas import (
     DEMAND,
@@ -124,7 +124,7 @@ class Publisher:
             log.warning("Stopping with %s unsent", counted(unsent, "message"))
 
     async def _deliver_for_ever(self) -> None:
-        delay = _RETRY_SECONDS_MIN
+        backoff = Backoff(_RETRY_SECONDS_MIN, _RETRY_SECONDS_MAX)
         while True:
             self._arrived.clear()
             try:
@@ -133,11 +133,10 @@ class Publisher:
                 await self._drain()
             except KafkaUnavailable as trouble:
                 self._kafka.report(f"{trouble} Messages wait in memory meanwhile.")
-                # The jitter keeps a fleet from returning to a restarted broker in step.
-                await asyncio.sleep(delay * random.uniform(0.5, 1))
-                delay = min(delay * 2, _RETRY_SECONDS_MAX)
+                await asyncio.sleep(backoff.next_delay(jitter=True))
                 continue
-            self._connected, delay = True, _RETRY_SECONDS_MIN
+            self._connected = True
+            backoff.succeeded()
             self._kafka.clear()
             self._overflow.clear()
             await self._arrived.wait()

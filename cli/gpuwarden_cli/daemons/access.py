@@ -6,12 +6,14 @@ import logging
 from typing import TYPE_CHECKING
 
 from gpuwarden_common.errors import UserError
+from gpuwarden_common.problem_log import ProblemLog
 from gpuwarden_schemas import Secret
 
 if TYPE_CHECKING:
     from aiohttp import web
 
 log = logging.getLogger(__name__)
+_token_problem = ProblemLog(log, level=logging.ERROR, repeat_seconds=60)
 
 
 def is_loopback(host: str | None) -> bool:
@@ -38,5 +40,5 @@ def may_call(request: "web.Request", token: Secret, *, bound_to_loopback: bool) 
     try:
         return hmac.compare_digest(given, f"Bearer {token.reveal()}".encode())
     except UserError as error:
-        log.error("No token is accepted. %s", error, extra={"once_a_minute": True})
+        _token_problem.report(f"No token is accepted. {error}")
         return False

@@ -32,7 +32,9 @@ class EmbeddedEngine(Service):
         self._driver = LocalDriver(settings.rules, self._checkpoint.load())
         self._findings_unsaved = False
         self._save_now = asyncio.Event()
-        self._save_problem = ProblemLog(log, "The checkpoint can be saved again")
+        self._save_problem = ProblemLog(
+            log, "The checkpoint can be saved again", level=logging.ERROR
+        )
 
     @property
     def knows_nodes(self) -> bool:

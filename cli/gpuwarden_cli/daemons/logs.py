@@ -16,31 +16,28 @@ class _Formatter(logging.Formatter):
         return f"{at} {level} {record.name} {printable(record.message)}"
 
 
-class _Repeats(logging.Filter):
-    """Lets a library say the same thing once a minute: Kafka clients retry ten times a second.
-
-    Our own records ask for the same with `extra={"once_a_minute": True}`.
-    """
+class _LibraryRepeats(logging.Filter):
+    """Logs each message of a library once a minute. Kafka clients retry ten times a second."""
 
     def __init__(self) -> None:
         super().__init__()
         self._minute = 0
-        self._said: set[str] = set()
+        self._logged: set[str] = set()
 
     def filter(self, record: logging.LogRecord) -> bool:
-        if record.name.startswith("gpuwarden") and not hasattr(record, "once_a_minute"):
+        if record.name.startswith("gpuwarden"):
             return True
         if (minute := int(record.created // 60)) != self._minute:
-            self._minute, self._said = minute, set()
-        new = str(record.msg) not in self._said
-        self._said.add(str(record.msg))
+            self._minute, self._logged = minute, set()
+        new = str(record.msg) not in self._logged
+        self._logged.add(str(record.msg))
         return new
 
 
 def log_to_stderr(level: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
-    handler.addFilter(_Repeats())
+    handler.addFilter(_LibraryRepeats())
     # Libraries stay at warnings: below that they print URLs and settings, which hold secrets.
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     for package in ("common", "agent", "stream", "sinks", "cli"):

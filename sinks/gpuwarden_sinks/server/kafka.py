@@ -11,6 +11,7 @@ from prometheus_client import CollectorRegistry, Counter
 
 from gpuwarden_common.errors import UserError
 from gpuwarden_common.kafka import KAFKA_ERRORS, addresses
+from gpuwarden_common.problem_log import ProblemLog
 from gpuwarden_common.text import counted
 from gpuwarden_schemas import (
     DEMAND,
@@ -97,6 +98,7 @@ class KafkaReader(Service):
         self._positions: topic_reader.Positions = {}
         self._doubting = False
         self._trouble: str | None = None
+        self._bad_record = ProblemLog(log, level=logging.ERROR, repeat_seconds=60)
         self._skipped = Counter(
             "gpuwarden_server_skipped_records",
             "Records that the server could not use, as from a newer worker.",
@@ -137,7 +139,7 @@ class KafkaReader(Service):
                 self._apply_record(topic, key, record)
             except Exception:
                 # The records behind it are not read again, and one of them may be a page.
-                log.exception("Skipped the record of %s", key, extra={"once_a_minute": True})
+                self._bad_record.report(f"Skipped the record of {key}", key="skip", exc_info=True)
                 self._skipped.inc()
         if self._doubting and batch.caught_up:
             self._doubting = False

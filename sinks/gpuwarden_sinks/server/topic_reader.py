@@ -10,6 +10,7 @@ from typing import Any
 from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
 
 from gpuwarden_common.kafka import KAFKA_ERRORS, open_consumer, partitions_of, why_unreachable
+from gpuwarden_common.problem_log import ProblemLog
 from gpuwarden_schemas import KafkaSettings, Topic
 
 log = logging.getLogger(__name__)
@@ -55,7 +56,7 @@ async def follow(
     """
     by_name = {topic.name(kafka.prefix): topic for topic in topics}
     positions = dict(start)
-    complaint = ""
+    outage = ProblemLog(log)
     while True:
         opening = open_consumer(
             kafka,
@@ -71,7 +72,7 @@ async def follow(
             consumer = await stack.enter_async_context(opening)
             async with aclosing(_read(consumer, by_name, positions)) as batches:
                 async for batch in batches:
-                    complaint = ""
+                    outage.clear()
                     yield batch
                     await asyncio.sleep(0)
         except _Rewound as topic:
@@ -80,9 +81,8 @@ async def follow(
             yield Batch([], {}, caught_up=False, rewound=True)
         except (*KAFKA_ERRORS, LookupError) as error:
             waiting = f"Waiting for Kafka at {kafka.bootstrap}: {str(error) or 'no answer'}"
-            yield Batch([], dict(positions), caught_up=False, trouble=complaint or waiting)
-            if (reason := await why_unreachable(kafka) or waiting) != complaint:
-                log.warning("%s", complaint := reason)
+            yield Batch([], dict(positions), caught_up=False, trouble=outage.reason or waiting)
+            outage.report(await why_unreachable(kafka) or waiting)
         finally:
             await stack.aclose()
         await asyncio.sleep(_RETRY_SECONDS)

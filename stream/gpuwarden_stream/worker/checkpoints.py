@@ -16,6 +16,7 @@ from aiokafka import TopicPartition
 from aiokafka.admin import RecordsToDelete
 
 from gpuwarden_common.kafka import KAFKA_ERRORS
+from gpuwarden_common.problem_log import ProblemLog
 from gpuwarden_schemas import TELEMETRY
 from gpuwarden_stream import snapshots
 from gpuwarden_stream.engine.engine import Memory
@@ -25,6 +26,8 @@ from gpuwarden_stream.worker.topics import START_AFRESH, checkpoint_topic, parti
 log = logging.getLogger(__name__)
 
 CHUNK_BYTES = 512 << 10
+
+_trim_problem = ProblemLog(log, repeat_seconds=60)  # One for all partitions.
 
 
 class Chunk(msgspec.Struct):
@@ -77,12 +80,10 @@ class Checkpoints:
         try:
             await asyncio.wait_for(self._broker.admin.delete_records(trim), ANSWER_SECONDS)
         except KAFKA_ERRORS as error:
-            log.warning(
-                "Cannot trim %s, which grows until that works: %r. If this lasts, grant the "
-                "worker Delete on it.",
-                self._topic,
-                error,
-                extra={"once_a_minute": True},
+            _trim_problem.report(
+                f"Cannot delete old checkpoints from {self._topic}, so it keeps growing: "
+                f"{error!r}. If this lasts, grant the worker Delete on the topic.",
+                key="trim",
             )
 
     async def _end(self) -> int:

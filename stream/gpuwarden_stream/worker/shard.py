@@ -10,6 +10,7 @@ from typing import Any
 from aiokafka import ConsumerRecord
 
 from gpuwarden_common.limits import MESSAGE_BYTES_MAX
+from gpuwarden_common.problem_log import ProblemLog
 from gpuwarden_schemas import (
     FINDINGS,
     REJECTED,
@@ -39,6 +40,8 @@ HOLD_SECONDS_MAX = 120
 
 _LOG_APPEND_TIME = 1
 _PAYLOAD_BYTES_KEPT = 16 << 10
+
+_rejections = ProblemLog(log, repeat_seconds=60)  # One for all partitions.
 
 
 class Shard:
@@ -163,12 +166,9 @@ class Shard:
         await self._send(REJECTED, record.key and record.key[:2048], encode(rejection))
         self._engine.memory.next_offset = record.offset + 1
         self._metrics.rejected.inc()
-        log.warning(
-            "Rejected offset %d of partition %d: %s",
-            record.offset,
-            self._partition,
-            rejection.reason,
-            extra={"once_a_minute": True},
+        _rejections.report(
+            f"Rejected offset {record.offset} of partition {self._partition}: {rejection.reason}",
+            key="rejected",
         )
 
     async def _publish(self) -> None:

@@ -11,6 +11,7 @@ from prometheus_client import CollectorRegistry
 from gpuwarden_common.clock import now_ms
 from gpuwarden_common.errors import UserError
 from gpuwarden_common.kafka import KAFKA_ERRORS, addresses, why_unreachable
+from gpuwarden_common.problem_log import ProblemLog
 from gpuwarden_common.text import counted
 from gpuwarden_schemas import TELEMETRY, KafkaSettings, Tick, encode
 from gpuwarden_stream.engine.settings import Rules
@@ -50,6 +51,7 @@ class Worker:
         self._save_due: dict[int, float] = {}
         self._turn = asyncio.Lock()
         self._away: str | None = "Connecting to Kafka"
+        self._outage = ProblemLog(log, "Kafka is reachable again", repeat_seconds=60)
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     def not_ready(self) -> str | None:
@@ -184,6 +186,7 @@ class Worker:
                 await asyncio.sleep(1)
             else:
                 self._away = None
+                self._outage.clear()
                 return broker
 
     async def _run_app(self) -> None:
@@ -216,8 +219,7 @@ class Worker:
             if answers := await self._note_away(error):
                 await check_present(self._broker.admin, self._kafka.prefix)
             return answers
-        if self._away:
-            log.info("Kafka answers again")
+        self._outage.clear()
         self._away = None
         if any(end < places.get(partition, 0) for partition, end in ends.items()):
             raise shortened(self._topic, "Start the worker again.")
@@ -232,5 +234,5 @@ class Worker:
         self._away = reason or (
             f"Waiting for Kafka at {self._kafka.bootstrap}: {str(error) or 'no answer'}"
         )
-        log.warning(self._away, extra={"once_a_minute": True})
+        self._outage.report(self._away)
         return reason is None
