@@ -37,7 +37,7 @@ async def test_the_breaker_on_the_lease_stays_tripped(kubernetes, namespace, wor
         "coordination.k8s.io/v1", "Lease", "gpuwarden-reclaim", {}, annotations=annotations
     )
     tripped_at_ms = read_json("breaker-annotation.json")["tripped_at_ms"]
-    world.now_ms = world.pipeline.now_ms = tripped_at_ms + 60_000
+    world.now_ms = world.pipeline.driver.now_ms = tripped_at_ms + 60_000
     server = world.serve(lease_namespace=namespace)
 
     await world.step()

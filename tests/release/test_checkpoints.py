@@ -34,10 +34,10 @@ STILL_LISTED = CAUSES.keys() - {"gone"}
 
 def resume(memory):
     timeline = Timeline()
-    timeline.now_ms = timeline.pipeline.now_ms = START_MS + STORED_AT_MINUTE * MINUTE_MS
+    timeline.now_ms = timeline.pipeline.driver.now_ms = START_MS + STORED_AT_MINUTE * MINUTE_MS
     timeline.pipeline.advance(timeline.now_ms - 1)
-    timeline.pipeline.engine = Engine(Rules(), memory)
-    timeline.pipeline.engine.republish()
+    timeline.pipeline.driver.engine = Engine(Rules(), memory)
+    timeline.pipeline.driver.engine.republish()
     return timeline.feed()
 
 
