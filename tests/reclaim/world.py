@@ -10,7 +10,7 @@ from pathlib import Path
 from prometheus_client import CollectorRegistry
 
 from gpuwarden_cli.replay.pipeline import Pipeline
-from gpuwarden_common.kubernetes import live_objects, pods
+from gpuwarden_common.kubernetes import api, pods
 from gpuwarden_common.kubernetes.settings import KubernetesSettings
 from gpuwarden_schemas import HolderFacts
 from gpuwarden_sinks.reclaim.kubernetes.cluster import KubernetesCluster
@@ -26,8 +26,8 @@ OPT_IN = {"gpuwarden.io/reapable": "true"}
 GPU_USD_PER_HOUR = 0.526
 RULES = Rules(window_seconds=60, idle_warn_after_seconds=30)
 
-_PODS = live_objects.json_resource("v1", "Pod", "pods")
-_NODES = live_objects.json_resource("v1", "Node", "nodes", namespaced=False)
+_PODS = api.PODS
+_NODES = api.NODES
 
 
 class Server:
@@ -82,7 +82,7 @@ class World:
         self.removed = set()
         self._admin = KubernetesSettings(str(admin_kubeconfig)).client()
         self._clients = [self._admin]
-        self._reader = live_objects.OwnerReader(self._admin)
+        self._reader = api.KubernetesApi(self._admin)
         self._slots = {}
         self._facts = {}
 
@@ -158,7 +158,7 @@ class World:
 
     async def _describe(self, pod):
         metadata = pod["metadata"]
-        chain = await pods.owner_chain(metadata, self._reader.read)
+        chain = await pods.owner_chain(metadata, self._reader.read_owner)
         return HolderFacts(
             holder=messages.pod(metadata["name"], self.namespace, metadata["uid"]),
             workload=pods.top_workload(metadata, chain),

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from gpuwarden_common.kubernetes.live_objects import OwnerReader
+from gpuwarden_common.kubernetes.api import KubernetesApi
 from gpuwarden_common.kubernetes.pods import Json
 from gpuwarden_schemas import Workload
 
@@ -34,9 +34,9 @@ class OwnerCache:
     """Keeps each owner's trimmed `metadata` for up to `keep_seconds`."""
 
     def __init__(
-        self, reader: OwnerReader, trimmed: Callable[[Json], Json], keep_seconds: float
+        self, api: KubernetesApi, trimmed: Callable[[Json], Json], keep_seconds: float
     ) -> None:
-        self._reader = reader
+        self._api = api
         self._trimmed = trimmed
         self._keep_seconds = keep_seconds
         self._entries: dict[Workload, _CachedOwner] = {}
@@ -60,14 +60,14 @@ class OwnerCache:
     async def _fetch(self, owner: Workload, entry: _CachedOwner) -> None:
         try:
             async with self._turn:
-                body = await self._reader.read(owner)
+                body = await self._api.read_owner(owner)
         except Exception as error:
             entry.failures += 1
             entry.expires = time.monotonic() + min(
                 _RETRY_SECONDS * entry.failures, self._keep_seconds
             )
             if entry.failures == _FAILURES_BEFORE_GIVING_UP:
-                log.warning("Cannot read %s: %r. Its own owners stay unknown.", owner.key, error)
+                log.warning("%s The owners of %s stay unknown.", error, owner.key)
             return
         # Pods outlive a deleted owner by a moment, and are still that owner's.
         if body is not None:

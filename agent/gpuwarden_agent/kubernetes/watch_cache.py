@@ -8,10 +8,13 @@ from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, cast
 
-from lightkube import ApiError, AsyncClient
+from lightkube import AsyncClient
 
-from gpuwarden_common.kubernetes.live_objects import json_resource
+from gpuwarden_common.kubernetes.api import api_errors, json_resource
+from gpuwarden_common.kubernetes.errors import KubernetesError
 from gpuwarden_common.kubernetes.pods import Json
+from gpuwarden_common.problem_log import ProblemLog
+from gpuwarden_common.retry import Backoff
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +25,6 @@ Key = tuple[str, str]
 _PAGE_SIZE = 500
 # A connection that died without a word looks like a quiet cluster, so none is trusted for longer.
 _WATCH_SECONDS = 60
-_RETRY_SECONDS_MIN = 0.25
 _RETRY_SECONDS_MAX = 30
 
 
@@ -56,7 +58,7 @@ class WatchCache(Generic[T]):
         self._tried = False
         self._compact = compact
         self._changed = changed
-        self._logged = ""
+        self._problems = ProblemLog(log, f"Watching {kind.plural} again")
         self._resource = json_resource(
             kind.api_version, kind.name, kind.plural, namespaced=kind.namespaced
         )
@@ -72,37 +74,38 @@ class WatchCache(Generic[T]):
     async def run(self, client: AsyncClient, absent_retry_seconds: float) -> None:
         """List, then watch, and after any failure list again."""
         clock = asyncio.get_running_loop().time
-        delay = _RETRY_SECONDS_MIN
+        backoff = Backoff(maximum=_RETRY_SECONDS_MAX)
         while True:
             began = clock()
             try:
-                await self._follow(client)
-            except Exception as error:
-                code = error.status.code if isinstance(error, ApiError) else None
-                self._failed(error, code)
-                if self.kind.optional and code in (403, 404):
+                with api_errors(f"watch {self.kind.plural}"):
+                    await self._follow(client)
+            except KubernetesError as error:
+                self._failed(error)
+                if clock() - began > _RETRY_SECONDS_MAX:
+                    backoff.succeeded()
+                delay = backoff.next_delay(jitter=True)
+                if self.kind.optional and error.status in (403, 404):
                     self._replace({})
-                    delay = absent_retry_seconds
-                elif clock() - began > _RETRY_SECONDS_MAX:
-                    delay = _RETRY_SECONDS_MIN
-                else:
-                    delay = min(2 * delay, _RETRY_SECONDS_MAX)
-            await asyncio.sleep(delay * random.uniform(0.5, 1))
+                    delay = absent_retry_seconds * random.uniform(0.5, 1)
+                await asyncio.sleep(delay)
 
     async def _follow(self, client: AsyncClient) -> None:
         version = await self._list(client)
-        if self._logged:
-            log.info("Watching %s again", self.kind.plural)
-        self.problem, self._tried, self._logged = None, True, ""
+        self._problems.clear()
+        self.problem, self._tried = None, True
         while True:
             watch = client.watch(self._resource, resource_version=version, **self._scope)
-            lease = asyncio.timeout(_WATCH_SECONDS)
+            deadline = asyncio.timeout(_WATCH_SECONDS)
             with suppress(TimeoutError):
-                async with lease, aclosing(cast(AsyncGenerator[tuple[str, Json]], watch)) as events:
+                async with (
+                    deadline,
+                    aclosing(cast(AsyncGenerator[tuple[str, Json]], watch)) as events,
+                ):
                     async for event, body in events:
                         self._apply(event, body)
                         version = body["metadata"]["resourceVersion"]
-            if not lease.expired():
+            if not deadline.expired():
                 raise ConnectionError("the watch ended")
 
     async def _list(self, client: AsyncClient) -> str:
@@ -146,26 +149,17 @@ class WatchCache(Generic[T]):
             self.items[key] = new
         self._changed(old, new)
 
-    def _failed(self, error: Exception, code: int | None) -> None:
+    def _failed(self, error: KubernetesError) -> None:
         plural = self.kind.plural
         self._tried = True
-        if code == 410 or (code == 404 and self.kind.optional):
+        if error.status == 410 or (error.status == 404 and self.kind.optional):
             self.problem = f"Listing {plural} again."
             return
-        if code == 403:
-            remedy = f"Grant the cluster agent list and watch on {plural}"
+        if error.status == 403:
+            self.problem = f"{error} Grant the cluster agent list and watch on {plural}."
         else:
-            remedy = "Check the API server and the credentials"
-        cause = f"Kubernetes answered {code}" if code else _cause(error)
-        self.problem = f"Cannot watch {plural}: {cause}. {remedy}."
-        if self.problem != self._logged:
-            self._logged = self.problem
-            log.warning("%s", self.problem)
-
-
-def _cause(error: Exception) -> str:
-    # A header that cannot be sent is quoted in the error, token and all.
-    return str(error).partition("Bearer")[0].strip(" .") or type(error).__name__
+            self.problem = f"{error} Check the API server and the credentials."
+        self._problems.report(self.problem, key=error.status or "no answer")
 
 
 def _key(body: Json) -> Key:

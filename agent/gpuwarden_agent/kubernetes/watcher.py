@@ -23,7 +23,7 @@ from gpuwarden_agent.prices.file import PriceFile
 from gpuwarden_agent.prices.karpenter import KarpenterPrices
 from gpuwarden_agent.prices.settings import PriceSettings
 from gpuwarden_common.clock import now_ms
-from gpuwarden_common.kubernetes.live_objects import OwnerReader
+from gpuwarden_common.kubernetes.api import KubernetesApi
 from gpuwarden_schemas import Demand, JobOutcome, NodeFacts, encode
 
 Publish = Callable[[NodeFacts | JobOutcome | Demand], None]
@@ -59,7 +59,7 @@ class KubernetesWatcher:
         reader = PodReader((*label_keys, *settings.team_labels))
         self.view = ClusterView(reader)
         owners = OwnerCache(
-            OwnerReader(client), reader.trimmed, _OWNER_KEPT_REPEATS * settings.repeat_seconds
+            KubernetesApi(client), reader.trimmed, _OWNER_KEPT_REPEATS * settings.repeat_seconds
         )
         sources = self.karpenter, self._file
         self._reports = Reports(

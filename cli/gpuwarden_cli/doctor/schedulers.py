@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from gpuwarden_agent.slurm.client import Slurm
 from gpuwarden_cli.config.settings import Settings
 from gpuwarden_cli.doctor.check import Check
-from gpuwarden_common.kubernetes.live_objects import json_resource
+from gpuwarden_common.kubernetes.api import json_resource
 from gpuwarden_common.shell import LocalShell, ShellError
 from gpuwarden_common.text import counted
 from gpuwarden_sinks.reclaim.settings import LEASE_NAME

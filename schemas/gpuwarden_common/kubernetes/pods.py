@@ -113,7 +113,7 @@ async def owner_chain(
 ) -> list[Owner]:
     """Return an object's controllers, nearest first. The last is the top, or could not be read.
 
-    `read` is `OwnerReader(client).read`, or a cache of it.
+    `read` is `KubernetesApi.read_owner`, or a cache of it.
     """
     chain: list[Owner] = []
     while (workload := controller_of(metadata)) and len(chain) < _CHAIN_LENGTH_MAX:

@@ -9,6 +9,8 @@ from gpuwarden_common.settings import Section, about
 if TYPE_CHECKING:
     from lightkube import AsyncClient
 
+FIELD_MANAGER = "gpuwarden"
+
 
 class KubernetesSettings(Section, frozen=True):
     """The Kubernetes API. Inside a pod, its ServiceAccount is used."""
@@ -29,7 +31,7 @@ class KubernetesSettings(Section, frozen=True):
                 config = KubeConfig.from_file(self.kubeconfig)
             else:
                 config = KubeConfig.from_service_account()
-            return AsyncClient(config=config, field_manager="gpuwarden")
+            return AsyncClient(config=config, field_manager=FIELD_MANAGER)
         except (ConfigError, OSError) as error:
             raise UserError(
                 f"Cannot set up the Kubernetes client: {error}. Set kubernetes.kubeconfig, or "

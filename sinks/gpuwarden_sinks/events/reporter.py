@@ -14,12 +14,15 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from gpuwarden_common.findings import SEVERITY_RANK
+from gpuwarden_common.kubernetes.api import KubernetesApi
+from gpuwarden_common.kubernetes.errors import KubernetesError, Unavailable
 from gpuwarden_common.kubernetes.settings import KubernetesSettings
+from gpuwarden_common.problem_log import ProblemLog
 from gpuwarden_common.retry import Backoff
 from gpuwarden_schemas import Finding
-from gpuwarden_sinks.events.api import Api, Denied, Unavailable
 from gpuwarden_sinks.events.objects import Target, annotation, event, targets_of
 from gpuwarden_sinks.events.settings import EventSettings
+from gpuwarden_sinks.events.writer import EventWriter
 from gpuwarden_sinks.fleet.kinds import KINDS
 from gpuwarden_sinks.server.service import ServerContext, Service
 from gpuwarden_sinks.server.store import StoreError
@@ -71,7 +74,7 @@ class Reporter(Service, Collector):
         self._deferred: set[Target] = set()
         self._started_at = time.monotonic()
         self._results: Counter[str] = Counter()
-        self._logged_at: dict[type[Exception], float] = {}
+        self._problems = ProblemLog(log, repeat_seconds=_LOG_REPEAT_SECONDS)
         for finding in context.fleet.open.values():
             self._follow(finding)
         context.fleet.on_finding.append(self._follow)
@@ -80,7 +83,7 @@ class Reporter(Service, Collector):
     async def run(self) -> None:
         client = self._kubernetes.client()
         try:
-            await self._work(Api(client, self._context.fleet, self._results))
+            await self._work(EventWriter(KubernetesApi(client), self._context.fleet, self._results))
         finally:
             await client.close()
 
@@ -115,7 +118,7 @@ class Reporter(Service, Collector):
                 if finding.severity == "critical":
                     self._urgent.add(target)
 
-    async def _work(self, api: Api) -> None:
+    async def _work(self, writer: EventWriter) -> None:
         backoff = Backoff()
         retry_at = save_at = 0.0
         while True:
@@ -130,59 +133,62 @@ class Reporter(Service, Collector):
                 await asyncio.sleep(_TICK_SECONDS)
                 continue
             try:
-                await self._take_one(api)
+                await self._take_one(writer)
             except Unavailable as error:
                 backoff.attempt(now)
                 backoff.failed(time.monotonic())
-                self._log(error, f"Will keep trying to write Events to Kubernetes: {error}")
+                self._problems.report(f"{error} gpuwarden will keep trying.", key="unavailable")
             else:
                 backoff.succeeded()
             await asyncio.sleep(0)
 
-    async def _take_one(self, api: Api) -> None:
+    async def _take_one(self, writer: EventWriter) -> None:
         urgent = bool(self._urgent)
         target = self._urgent.pop() if urgent else next(iter(self._queue))
         self._queue.pop(target, None)
         self._deferred.discard(target)
         try:
-            await self._visit(api, target)
-        except Denied as error:
-            self._deferred.add(target)
-            self._log(error, f"Cannot write about {target.kind} {target.name}: {error}")
-        except BaseException:
+            await self._visit(writer, target)
+        except BaseException as error:
+            if _is_refusal(error):
+                self._deferred.add(target)
+                self._problems.report(str(error), key="refused")
+                return
             self._queue[target] = None
             if urgent:
                 self._urgent.add(target)
             raise
 
-    async def _visit(self, api: Api, target: Target) -> None:
+    async def _visit(self, writer: EventWriter, target: Target) -> None:
         written = self._written.setdefault(target, Written(target))
         findings = dict(self._open.get(target, {}))
         try:
-            await self._report_open(api, written, findings)
-            await self._report_resolved(api, written, findings)
+            await self._report_open(writer, written, findings)
+            await self._report_resolved(writer, written, findings)
             if target.is_pod:
-                await self._annotate(api, written, findings)
+                await self._annotate(writer, written, findings)
         finally:
             if not (written.findings or written.annotations):
                 del self._written[target]
 
     async def _report_open(
-        self, api: Api, written: Written, findings: Mapping[str, Finding]
+        self, writer: EventWriter, written: Written, findings: Mapping[str, Finding]
     ) -> None:
         target = written.target
         news = [f for f in findings.values() if _is_news(f, written.findings.get(f.id), target)]
         unnamed = any(not targets_of(finding)[target] for finding in news)
-        live = await api.look_up(target) if unnamed and (target.is_pod or target.is_node) else None
+        live = (
+            await writer.look_up(target) if unnamed and (target.is_pod or target.is_node) else None
+        )
         for finding in sorted(news, key=lambda finding: -SEVERITY_RANK[finding.severity]):
             uid = _uid(finding, written.findings.get(finding.id), target, live)
             if uid is not None:
-                await api.create(event(target, uid, finding, self._instance))
+                await writer.create(event(target, uid, finding, self._instance))
             written.findings[finding.id] = Told(finding, uid)
             self._unsaved.add(target)
 
     async def _report_resolved(
-        self, api: Api, written: Written, findings: Mapping[str, Finding]
+        self, writer: EventWriter, written: Written, findings: Mapping[str, Finding]
     ) -> None:
         fleet = self._context.fleet
         for id_, told in list(written.findings.items()):
@@ -194,7 +200,7 @@ class Reporter(Service, Collector):
                 continue
             if told.uid is not None and id_ not in fleet.open:
                 ended = last or replace(told.finding, resolved_at_ms=fleet.now_ms())
-                await api.create(event(written.target, told.uid, ended, self._instance))
+                await writer.create(event(written.target, told.uid, ended, self._instance))
             del written.findings[id_]
             self._unsaved.add(written.target)
 
@@ -202,7 +208,9 @@ class Reporter(Service, Collector):
         young = time.monotonic() - self._started_at < _FOUND_AGAIN_SECONDS
         return young and KINDS[finding.kind].decided_by == "server"
 
-    async def _annotate(self, api: Api, written: Written, findings: Mapping[str, Finding]) -> None:
+    async def _annotate(
+        self, writer: EventWriter, written: Written, findings: Mapping[str, Finding]
+    ) -> None:
         by_uid: defaultdict[str, list[Finding]] = defaultdict(list)
         for id_, told in written.findings.items():
             if told.uid and self._settings.annotate_pods:
@@ -219,7 +227,7 @@ class Reporter(Service, Collector):
                 del written.annotations[uid]
                 self._deferred.add(written.target)
                 continue
-            await api.annotate(written.target, uid, value)
+            await writer.annotate(written.target, uid, value)
             if value is None:
                 del written.annotations[uid]
             else:
@@ -238,16 +246,17 @@ class Reporter(Service, Collector):
                     else:
                         self._table.delete(target.key)
         except StoreError as error:
-            self._log(error, f"{error} Until then no pod gains an annotation.")
+            self._problems.report(f"{error} Until then, no pod is annotated.", key="store")
             return False
         self._unsaved.clear()
         return True
 
-    def _log(self, error: Exception, message: str) -> None:
-        last = self._logged_at.get(type(error))
-        if last is None or time.monotonic() - last > _LOG_REPEAT_SECONDS:
-            self._logged_at[type(error)] = time.monotonic()
-            log.warning("%s", message)
+
+def _is_refusal(error: BaseException) -> bool:
+    """Whether only this request failed. A 401 restarts the service, to read a rotated token."""
+    if not isinstance(error, KubernetesError) or isinstance(error, Unavailable):
+        return False
+    return error.status != 401
 
 
 def _is_news(finding: Finding, told: Told | None, target: Target) -> bool:

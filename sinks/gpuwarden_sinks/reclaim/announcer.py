@@ -8,11 +8,12 @@ from collections.abc import Callable, Collection
 from msgspec.structs import replace
 
 from gpuwarden_common.errors import UserError
+from gpuwarden_common.kubernetes.errors import Conflict
 from gpuwarden_sinks.fleet.view import Fleet
 from gpuwarden_sinks.fleet.workloads import WorkloadId
 from gpuwarden_sinks.reclaim import wording
 from gpuwarden_sinks.reclaim.breaker import NO_ROOM, TRIPPED
-from gpuwarden_sinks.reclaim.cluster import Changed, Preflight
+from gpuwarden_sinks.reclaim.cluster import Preflight
 from gpuwarden_sinks.reclaim.context import ReclaimContext
 from gpuwarden_sinks.reclaim.judgement import Judgement
 from gpuwarden_sinks.reclaim.models import LogEntry, Veto, VetoCode
@@ -128,7 +129,7 @@ class Announcer:
         except UserError as error:
             desk.book.write(drop=record)
             await desk.withdraw(record)
-            return None if isinstance(error, Changed) else Veto("kubernetes", str(error))
+            return None if isinstance(error, Conflict) else Veto("kubernetes", str(error))
         record = replace(
             record, phase="announced", due_at_ms=desk.now_ms() + desk.settings.grace_ms
         )

@@ -4,24 +4,11 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
-from gpuwarden_common.errors import UserError
 from gpuwarden_common.kubernetes.pods import Json
 from gpuwarden_schemas import Workload
 from gpuwarden_sinks.reclaim.breaker import Breaker
 from gpuwarden_sinks.reclaim.judgement import Judgement
 from gpuwarden_sinks.reclaim.models import Reclaim, Veto
-
-
-class ClusterError(UserError):
-    """The cluster refused, or with no `status` did not answer."""
-
-    def __init__(self, message: str, status: int | None = None) -> None:
-        super().__init__(message)
-        self.status = status
-
-
-class Changed(ClusterError):
-    """A precondition failed, so nothing was written. Read again, and try again."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +42,7 @@ class Leadership(NamedTuple):
 
 
 class Cluster(Protocol):
-    """Every call returns within seconds, or raises ClusterError."""
+    """Every call returns within seconds, or raises KubernetesError."""
 
     async def lead(self) -> Leadership:
         """Take or renew the right to act, unless another server has it."""

@@ -7,9 +7,10 @@ from contextlib import suppress
 from typing import TypeVar
 
 from gpuwarden_common.errors import UserError
+from gpuwarden_common.kubernetes.errors import Conflict
 from gpuwarden_schemas import Workload
 from gpuwarden_sinks.reclaim.breaker import breaker_limit
-from gpuwarden_sinks.reclaim.cluster import Changed, Cluster, Preflight
+from gpuwarden_sinks.reclaim.cluster import Cluster, Preflight
 from gpuwarden_sinks.reclaim.judgement import Judge, Judgement
 from gpuwarden_sinks.reclaim.metrics import ReclaimMetrics
 from gpuwarden_sinks.reclaim.models import Action, LogEntry, Veto, VetoCode
@@ -109,6 +110,6 @@ class ReclaimContext:
 async def persistently(change: Callable[[], Awaitable[T]]) -> T:
     """Repeat a read and its write while controllers get in between. Never use it for a stop."""
     for _ in range(4):
-        with suppress(Changed):
+        with suppress(Conflict):
             return await change()
     return await change()

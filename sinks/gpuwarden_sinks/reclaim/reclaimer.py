@@ -10,10 +10,11 @@ import msgspec
 from aiohttp import web
 
 from gpuwarden_common.errors import UserError
+from gpuwarden_common.kubernetes.errors import Conflict
 from gpuwarden_schemas import Finding
 from gpuwarden_sinks.reclaim import wording
 from gpuwarden_sinks.reclaim.announcer import Announcer, Unblocking
-from gpuwarden_sinks.reclaim.cluster import Changed, Cluster
+from gpuwarden_sinks.reclaim.cluster import Cluster
 from gpuwarden_sinks.reclaim.commands import Commands
 from gpuwarden_sinks.reclaim.context import ReclaimContext
 from gpuwarden_sinks.reclaim.judgement import INFORMING, reverted
@@ -191,7 +192,7 @@ class Reclaimer(Service):
                 rival = await self._desk.lead()
         except StoreError:
             raise
-        except Changed:
+        except Conflict:
             rival = "unknown"
         except UserError as error:
             return Veto("kubernetes", str(error))

@@ -5,9 +5,10 @@ import logging
 from msgspec.structs import replace
 
 from gpuwarden_common.errors import UserError
+from gpuwarden_common.kubernetes.errors import Conflict
 from gpuwarden_sinks.reclaim import wording
 from gpuwarden_sinks.reclaim.breaker import NO_ROOM, TRIPPED
-from gpuwarden_sinks.reclaim.cluster import Changed, Preflight
+from gpuwarden_sinks.reclaim.cluster import Preflight
 from gpuwarden_sinks.reclaim.context import ReclaimContext, persistently
 from gpuwarden_sinks.reclaim.judgement import INFORMING, LAPSED, WARNING_LAPSES_MS, Judgement
 from gpuwarden_sinks.reclaim.models import Veto
@@ -87,7 +88,7 @@ class Stopper:
             return
         try:
             await desk.cluster.stop(survey, record.id)
-        except Changed:
+        except Conflict:
             await self._step_back(announced)
         except UserError as error:
             log.warning("%s", error)

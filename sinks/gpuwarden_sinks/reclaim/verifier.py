@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from gpuwarden_common.errors import UserError
+from gpuwarden_common.kubernetes.errors import KubernetesError
 from gpuwarden_common.text import duration
 from gpuwarden_common.times import HOUR_MS
 from gpuwarden_schemas import DeviceState, NodeState
 from gpuwarden_sinks.reclaim import wording
-from gpuwarden_sinks.reclaim.cluster import ClusterError
 from gpuwarden_sinks.reclaim.context import ReclaimContext
 from gpuwarden_sinks.reclaim.judgement import has_worked, is_fresh
 from gpuwarden_sinks.reclaim.models import LogEntry
@@ -37,7 +37,7 @@ class Verifier:
                     await self._notice_comeback(self._desk.book.records[id_])
             except UserError as error:
                 log.warning("%s", error)
-                if isinstance(error, ClusterError) and error.status is None:
+                if isinstance(error, KubernetesError) and error.status is None:
                     break
         async with self._desk.lock:
             self._accrue()

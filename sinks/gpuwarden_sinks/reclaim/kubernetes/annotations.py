@@ -10,9 +10,9 @@ from msgspec import Struct
 
 from gpuwarden_common.errors import UserError
 from gpuwarden_common.kubernetes.pods import Json
+from gpuwarden_common.kubernetes.settings import FIELD_MANAGER
 from gpuwarden_common.text import moment
 from gpuwarden_sinks.reclaim.cluster import Comeback
-from gpuwarden_sinks.reclaim.kubernetes.api import FIELD_MANAGER
 from gpuwarden_sinks.reclaim.settings import OwnerKind
 
 WARNING = "gpuwarden.io/reclaim-warning"

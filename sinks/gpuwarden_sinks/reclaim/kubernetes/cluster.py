@@ -1,5 +1,6 @@
 """A real cluster. Every write is conditional on the UID and resourceVersion that were read."""
 
+import secrets
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
@@ -8,15 +9,18 @@ import msgspec
 from lightkube import AsyncClient
 
 from gpuwarden_common.errors import UserError
+from gpuwarden_common.kubernetes.api import EVENTS, JOBS, PODS, KubernetesApi, json_resource
+from gpuwarden_common.kubernetes.errors import Conflict, KubernetesError
+from gpuwarden_common.kubernetes.events import event_body
 from gpuwarden_common.kubernetes.pods import Json, controller_of
+from gpuwarden_common.kubernetes.settings import FIELD_MANAGER
 from gpuwarden_common.text import counted, moment, workload_label
 from gpuwarden_schemas import Workload
 from gpuwarden_sinks.reclaim.breaker import Breaker
-from gpuwarden_sinks.reclaim.cluster import Changed, ClusterError, Comeback, Leadership, Preflight
+from gpuwarden_sinks.reclaim.cluster import Comeback, Leadership, Preflight
 from gpuwarden_sinks.reclaim.judgement import REPLACED, Judgement
 from gpuwarden_sinks.reclaim.kubernetes import annotations
 from gpuwarden_sinks.reclaim.kubernetes.annotations import SNOOZE, UNDO, WARNING, Undo
-from gpuwarden_sinks.reclaim.kubernetes.api import FIELD_MANAGER, JOBS, PODS, Api, resource
 from gpuwarden_sinks.reclaim.kubernetes.lease import Lease
 from gpuwarden_sinks.reclaim.kubernetes.preflight import survey
 from gpuwarden_sinks.reclaim.models import Reclaim, Veto
@@ -34,7 +38,7 @@ class KubernetesCluster:
     def __init__(
         self, client: AsyncClient, settings: ReclaimSettings, now_ms: Callable[[], int]
     ) -> None:
-        self._api = Api(client)
+        self._api = KubernetesApi(client)
         self._owners = OwnerKinds(settings.owners)
         self._lease = Lease(self._api, settings.lease_namespace, now_ms)
         self._now_ms = now_ms
@@ -59,12 +63,10 @@ class KubernetesCluster:
 
     async def warn(self, survey: Preflight, text: str) -> None:
         await self._rehearse(survey)
-        await self._api.record_event(
-            survey.workload, _ANNOUNCED, text, self._now_ms(), dry_run=True
-        )
+        await self._api.create(EVENTS, self._event(survey.workload, _ANNOUNCED, text), dry_run=True)
         await self._patch(survey.workload, survey.owner, annotations.change({WARNING: text}))
         await self.tell(survey.workload, _ANNOUNCED, text)
-        with suppress(ClusterError):
+        with suppress(KubernetesError):
             for pod in survey.gpu_pods[:_PODS_WARNED_MAX]:
                 if pod.uid != survey.workload.uid:
                     await self.tell(pod, _ANNOUNCED, text)
@@ -84,9 +86,9 @@ class KubernetesCluster:
         for job in survey.jobs:
             try:
                 await self._api.patch(JOBS, job, annotations.change({}, _SUSPEND, True))
-            except Changed as error:
+            except Conflict as error:
                 # The CronJob has been changed, so this must not pass for "nothing was written".
-                raise ClusterError(str(error), error.status) from None
+                raise KubernetesError(str(error), error.status) from None
 
     async def was_stopped(self, reclaim: Reclaim) -> bool:
         workload = reclaim.workload
@@ -166,7 +168,21 @@ class KubernetesCluster:
         await self._patch(workload, owner, annotations.change(wanted))
 
     async def tell(self, workload: Workload, reason: str, text: str) -> None:
-        await self._api.record_event(workload, reason, text, self._now_ms())
+        await self._api.create(EVENTS, self._event(workload, reason, text))
+
+    def _event(self, workload: Workload, reason: str, text: str) -> Json:
+        return event_body(
+            f"gpuwarden-reclaim.{secrets.token_hex(8)}",
+            workload,
+            workload.uid,
+            at_ms=self._now_ms(),
+            warning=True,
+            reason=reason,
+            action="Reclaim",
+            note=text,
+            controller="reclaimer",
+            instance="gpuwarden",
+        )
 
     async def _rehearse(self, survey: Preflight) -> None:
         """Warn of nothing that would be refused, or dropped by an older version of the kind."""
@@ -177,7 +193,7 @@ class KubernetesCluster:
         stopping = self._stopping(kind, survey, "rehearsal")
         result = await self._patch(workload, survey.owner, stopping, dry_run=True)
         if not annotations.is_stopped(kind, result):
-            raise ClusterError(
+            raise KubernetesError(
                 f"This cluster's {kind.kind} ignores {kind.field or kind.annotation}. "
                 "Upgrade its operator, or describe the kind in reclaim.owners.",
                 422,
@@ -188,7 +204,7 @@ class KubernetesCluster:
         path, now_ms = annotations.path_of(kind), self._now_ms()
         before = annotations.value_at(survey.owner, path)
         if not isinstance(before, annotations.Scalar):
-            raise ClusterError(f"{kind.field} is not a single value. Mend reclaim.owners.", 422)
+            raise KubernetesError(f"{kind.field} is not a single value. Mend reclaim.owners.", 422)
         undo = Undo(
             version=annotations.UNDO_VERSION,
             id=reclaim_id,
@@ -245,7 +261,7 @@ class KubernetesCluster:
 
     def _resource(self, workload: Workload) -> Any:
         kind = self._kind(workload)
-        return resource(kind.api_version, kind.kind, kind.plural) if kind else PODS
+        return json_resource(kind.api_version, kind.kind, kind.plural) if kind else PODS
 
     async def _read(self, workload: Workload) -> Json | None:
         return await self._api.get(self._resource(workload), workload.namespace, workload.name)

@@ -6,11 +6,12 @@ from collections.abc import Callable
 
 import msgspec
 
+from gpuwarden_common.kubernetes.api import LEASES, KubernetesApi
+from gpuwarden_common.kubernetes.events import micro_time
 from gpuwarden_common.kubernetes.pods import Json
 from gpuwarden_sinks.reclaim.breaker import Breaker
 from gpuwarden_sinks.reclaim.cluster import Leadership
 from gpuwarden_sinks.reclaim.kubernetes.annotations import annotations
-from gpuwarden_sinks.reclaim.kubernetes.api import LEASES, Api, micro_time
 from gpuwarden_sinks.reclaim.settings import LEASE_NAME
 
 BREAKER = "gpuwarden.io/breaker"
@@ -20,7 +21,7 @@ DURATION_SECONDS = 30
 class Lease:
     """Safety does not rest on clocks: a stop follows a write here, conditional on the last read."""
 
-    def __init__(self, api: Api, namespace: str, now_ms: Callable[[], int]) -> None:
+    def __init__(self, api: KubernetesApi, namespace: str, now_ms: Callable[[], int]) -> None:
         self._api = api
         self._namespace = namespace
         self._now_ms = now_ms

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from gpuwarden_common.kubernetes import selectors
+from gpuwarden_common.kubernetes.api import BUDGETS, PODS, KubernetesApi
 from gpuwarden_common.kubernetes.pods import (
     Json,
     Owner,
@@ -22,7 +23,6 @@ from gpuwarden_schemas import Workload
 from gpuwarden_sinks.reclaim.cluster import Preflight
 from gpuwarden_sinks.reclaim.judgement import Judgement, not_opted_in, pending, reverted, unsampled
 from gpuwarden_sinks.reclaim.kubernetes import annotations
-from gpuwarden_sinks.reclaim.kubernetes.api import BUDGETS, PODS, Api
 from gpuwarden_sinks.reclaim.models import Veto
 from gpuwarden_sinks.reclaim.owners import is_bare_pod
 from gpuwarden_sinks.reclaim.settings import OwnerKind
@@ -36,7 +36,7 @@ class _Member(NamedTuple):
 
 
 async def survey(
-    api: Api,
+    api: KubernetesApi,
     judgement: Judgement,
     kind: OwnerKind | None,
     owner: Json,
@@ -74,7 +74,7 @@ def _selects(selector: Json | None, labels: Json) -> bool:
 
 
 async def _list_pods(
-    api: Api, workload: Workload, owner: Json, leaving: Collection[str]
+    api: KubernetesApi, workload: Workload, owner: Json, leaving: Collection[str]
 ) -> tuple[list[_Member], list[Json]]:
     """Return the workload's pods, and the labels of every healthy pod in its namespace."""
     known: dict[str, Json | None] = {workload.uid: owner}
