@@ -1,4 +1,4 @@
-"""One spelling for times, money and names, wherever people read them."""
+"""Formats times, numbers, money and names the same way wherever people read them."""
 
 from datetime import UTC, datetime, timedelta
 
@@ -19,14 +19,18 @@ def moment(at_ms: int) -> str:
     return rfc3339(at_ms - at_ms % 1000)
 
 
+def minute(rfc3339_time: str) -> str:
+    """Return `2026-03-01 08:00`."""
+    return rfc3339_time[:16].replace("T", " ")
+
+
 def duration(span_ms: float) -> str:
     """Return a span such as `45 s`, `15 min`, `2 h 5 min` or `3 d 4 h`."""
     seconds = round(span_ms / 1000)
     if seconds < 60:
         return f"{seconds} s"
-    hours, minutes = divmod(seconds // 60, 60)
-    days, hours = divmod(hours, 24)
-    parts = ((days, "d"), (hours, "h")) if days else ((hours, "h"), (minutes, "min"))
+    days, hour, minutes = seconds // 86_400, seconds // 3600 % 24, seconds // 60 % 60
+    parts = ((days, "d"), (hour, "h")) if days else ((hour, "h"), (minutes, "min"))
     return " ".join(f"{count} {unit}" for count, unit in parts if count)
 
 
@@ -44,6 +48,21 @@ def cents(usd: float | None) -> str:
     if usd is None:
         return dollars(usd)
     return "<$0.01" if 0 < usd < 0.005 else f"${usd:,.2f}"
+
+
+def hours(gpu_hours: float) -> str:
+    """Return `1,200`, `12.5`, `0.25` or `<0.01`."""
+    digits = 0 if gpu_hours >= 100 or not gpu_hours else 1 if gpu_hours >= 1 else 2
+    return "<0.01" if 0 < gpu_hours < 0.005 else f"{gpu_hours:,.{digits}f}"
+
+
+def percent(ratio: float | None, *, precise: bool = False) -> str:
+    """Return `82%`, `5.0%` or `unknown`. `precise` gives `4.96%`, to compare with a threshold."""
+    if ratio is None:
+        return "unknown"
+    if precise:
+        return f"{round(ratio * 100, 2):.3g}%"
+    return f"{ratio:.1%}" if 0 < ratio < 0.1 else f"{ratio:.0%}"
 
 
 def counted(count: float, noun: str) -> str:

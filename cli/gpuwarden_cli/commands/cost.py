@@ -8,9 +8,8 @@ from gpuwarden_cli.client.history import HistoryClient, hours_of, until_ms
 from gpuwarden_cli.config.loader import load_settings
 from gpuwarden_cli.config.options import Config, Json, Server
 from gpuwarden_cli.output.history import JSON_ROWS, Until, length, say_empty, utc_minute
-from gpuwarden_cli.output.numbers import hours
 from gpuwarden_cli.output.terminal import Cell, print_json, print_table, say, styled
-from gpuwarden_common.text import cents, counted, duration
+from gpuwarden_common.text import cents, counted, duration, hours
 from gpuwarden_sinks.history.models import CostReport, CostRow, Costs, Period
 from gpuwarden_sinks.history.requests import CostBy, CostRequest
 

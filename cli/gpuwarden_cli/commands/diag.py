@@ -8,10 +8,10 @@ from gpuwarden_cli.client.history import HistoryClient, hours_of
 from gpuwarden_cli.config.loader import load_settings
 from gpuwarden_cli.config.options import Config, Json, Server
 from gpuwarden_cli.output.history import JSON_ROWS, Hours, Node, heading, say_empty
-from gpuwarden_cli.output.numbers import percent
 from gpuwarden_cli.output.terminal import (
     SEVERITY_STYLES,
     Cell,
+    percent_cell,
     print_json,
     print_table,
     say,
@@ -88,8 +88,8 @@ def _print_devices(diag: Diag) -> None:
         return [
             device.node,
             f"{_index(device)}{part}".rstrip(),
-            percent(used.held_ratio),
-            percent(used.idle_ratio),
+            percent_cell(used.held_ratio),
+            percent_cell(used.idle_ratio),
             _number(used.gpu_util_percent, "%"),
             _number(used.real_util_percent, "%"),
             _gap(used),

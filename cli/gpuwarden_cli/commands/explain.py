@@ -11,18 +11,12 @@ from gpuwarden_cli.client.server import Client
 from gpuwarden_cli.client.visible_devices import deciding_variable, listed_uuids, visible
 from gpuwarden_cli.config.loader import load_settings
 from gpuwarden_cli.config.options import Config, Json, Server
-from gpuwarden_cli.output.fleet import (
-    gpu_name,
-    health_cell,
-    print_caveats,
-    print_findings,
-    say_more,
-)
-from gpuwarden_cli.output.terminal import print_json, print_table, say
+from gpuwarden_cli.output.fleet import gpu_name, health_cell, print_caveats, print_findings
+from gpuwarden_cli.output.terminal import print_json, print_table, say, say_more
 from gpuwarden_common.errors import UserError
-from gpuwarden_common.text import dollars, duration, workload_label
+from gpuwarden_common.text import dollars, duration, percent, workload_label
 from gpuwarden_schemas import Workload
-from gpuwarden_sinks.api.evidence import began_ms, percent
+from gpuwarden_sinks.api.evidence import began_ms
 from gpuwarden_sinks.api.models import Explanation, Findings, Selection, ServerState
 from gpuwarden_sinks.reclaim.models import ROUTE as RECLAIMS_ROUTE
 from gpuwarden_sinks.reclaim.models import Reclaimability
@@ -190,7 +184,7 @@ def _print_devices(answer: _ExplainOutput) -> None:
         for each in answer.devices
     )
     print_table("Devices", ("GPU", "Holder", "Verdict", "Class", "Health", ">Per hour"), rows)
-    say_more(answer.omitted)
+    say_more(answer.omitted, "name a pod, job or GPU to see fewer")
     for gpu, reasons in {
         gpu_name(e.node, e.device.index, e.device.uuid): e.device.health_reasons
         for e in answer.devices
@@ -209,8 +203,9 @@ def _print_case(case: list[Explanation], now_ms: int) -> None:
             (
                 "any verdict" if check.towards == "any" else check.towards,
                 check.name,
-                percent(check.value),
-                f"{'under' if check.comparison == '<' else 'at least'} {percent(check.threshold)}",
+                percent(check.value, precise=True),
+                ("under " if check.comparison == "<" else "at least ")
+                + percent(check.threshold, precise=True),
                 None if check.met is None else "yes" if check.met else "no",
             )
             for check in first.checks
@@ -222,8 +217,9 @@ def _print_case(case: list[Explanation], now_ms: int) -> None:
     say(first.why)
     if policy := device.policy:
         window, wait = policy.window_seconds * 1000, policy.warn_after_seconds * 1000
+        threshold = percent(policy.idle_below_ratio, precise=True)
         say(
-            f"Policy {policy.name}: idle under {percent(policy.idle_below_ratio)} over "
+            f"Policy {policy.name}: idle under {threshold} over "
             f"{duration(window)}, and a warning {duration(wait)} later. Source: {first.source}."
         )
     if xids := sorted({xid for holding in device.holdings for xid in holding.xids}):

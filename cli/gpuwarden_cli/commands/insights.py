@@ -9,11 +9,19 @@ from gpuwarden_cli.client.history import HistoryClient, hours_of
 from gpuwarden_cli.config.loader import load_settings
 from gpuwarden_cli.config.options import Config, Json, Server
 from gpuwarden_cli.output.history import JSON_ROWS, Hours, Node, heading, say_empty
-from gpuwarden_cli.output.terminal import SEVERITY_STYLES, print_hanging, print_json, say, styled
+from gpuwarden_cli.output.terminal import (
+    SEVERITY_STYLES,
+    print_hanging,
+    print_json,
+    say,
+    say_more,
+    styled,
+)
 from gpuwarden_sinks.history.models import Insight, Insights, Signal
 from gpuwarden_sinks.history.requests import InsightsRequest
 
 _EACH_KIND = 5
+_HOW_TO_SEE_MORE = "use --json or --node to see them"
 _TITLES: dict[Signal, str] = {
     "hardware": "Hardware",
     "job_failures": "Job failures",
@@ -59,8 +67,7 @@ def command(
 def _print_brief(insights: list[Insight], omitted: int) -> None:
     for insight in insights:
         _print_sentence(insight)
-    if omitted:
-        say(f"And {omitted:,} more: see --json, or --node.", "dim")
+    say_more(omitted, _HOW_TO_SEE_MORE)
 
 
 def _print_sections(found: Insights) -> None:
@@ -76,8 +83,7 @@ def _print_sections(found: Insights) -> None:
             left[insight.advice] -= 1
             if not left[insight.advice] and insight.severity != "info":
                 print_hanging(styled(f"{'':9}-> "), insight.advice)
-        if omitted := found.omitted.get(signal):
-            say(f"{'':9}And {omitted:,} more: see --json, or --node.", "dim")
+        say_more(found.omitted.get(signal, 0), _HOW_TO_SEE_MORE)
 
 
 def _print_sentence(insight: Insight) -> None:

@@ -7,14 +7,8 @@ from typer import Option
 from gpuwarden_cli.client.server import Client
 from gpuwarden_cli.config.loader import load_settings
 from gpuwarden_cli.config.options import Config, Json, Server
-from gpuwarden_cli.output.fleet import (
-    gpu_name,
-    health_cell,
-    print_caveats,
-    print_findings,
-    say_more,
-)
-from gpuwarden_cli.output.terminal import print_json, print_table, say
+from gpuwarden_cli.output.fleet import gpu_name, health_cell, print_caveats, print_findings
+from gpuwarden_cli.output.terminal import print_json, print_table, say, say_more
 from gpuwarden_common.text import counted, dollars, duration, workload_label
 from gpuwarden_sinks.api.models import LIST_LENGTH_MAX, Status
 
@@ -81,7 +75,7 @@ def _print_offenders(status: Status) -> None:
     print_table(
         "Costliest waste", ("Workload", "Team", "Model", ">Idle", ">For", ">Per hour"), rows
     )
-    say_more(status.offenders_omitted)
+    say_more(status.offenders_omitted, "raise --limit to see them")
 
 
 def _print_health(status: Status) -> None:
@@ -92,4 +86,4 @@ def _print_health(status: Status) -> None:
         for gpu in status.sick
     )
     print_table("Worst health", ("Health", "GPU", "Why"), rows)
-    say_more(status.sick_omitted)
+    say_more(status.sick_omitted, "raise --limit to see them")

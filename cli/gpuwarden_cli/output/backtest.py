@@ -5,10 +5,17 @@ from typing import Any
 
 import msgspec
 
-from gpuwarden_cli.output.numbers import ROWS_MAX, hours, minute, say_more
-from gpuwarden_cli.output.terminal import SEVERITY_STYLES, Cell, print_table, say, styled
+from gpuwarden_cli.output.terminal import (
+    ROWS_MAX,
+    SEVERITY_STYLES,
+    Cell,
+    print_table,
+    say,
+    say_more,
+    styled,
+)
 from gpuwarden_common.findings import SEVERITY_RANK
-from gpuwarden_common.text import cents, counted, duration, rfc3339, workload_label
+from gpuwarden_common.text import cents, counted, duration, hours, minute, rfc3339, workload_label
 from gpuwarden_schemas import Workload
 from gpuwarden_sinks.backtest.result import BacktestResult, WouldReclaim
 from gpuwarden_sinks.backtest.waste import name_stem

@@ -2,7 +2,7 @@
 
 from rich.text import Text
 
-from gpuwarden_cli.output.terminal import SEVERITY_STYLES, print_table, say, styled
+from gpuwarden_cli.output.terminal import SEVERITY_STYLES, print_table, say, say_more, styled
 from gpuwarden_common.text import dollars
 from gpuwarden_schemas import Health
 from gpuwarden_sinks.api.models import FindingGroup, Findings, ServerState
@@ -40,7 +40,7 @@ def print_findings(findings: Findings) -> None:
         for group in findings.groups
     )
     print_table("Open findings", ("Severity", "Kind", "Summary"), rows)
-    say_more(findings.omitted)
+    say_more(findings.omitted, "see the dashboard's Findings page")
 
 
 def _others(group: FindingGroup) -> str:
@@ -49,8 +49,3 @@ def _others(group: FindingGroup) -> str:
     cost = group.cost_usd_per_hour
     in_all = "" if cost is None else f", {dollars(cost)} an hour in all"
     return f" It is one of {group.devices:,} devices{in_all}."
-
-
-def say_more(omitted: int) -> None:
-    if omitted > 0:
-        say(f"... and {omitted:,} more.", "dim")

@@ -5,9 +5,9 @@ from typing import Annotated
 
 from typer import Option
 
-from gpuwarden_cli.output.numbers import minute
 from gpuwarden_cli.output.terminal import say
-from gpuwarden_common.text import counted, duration, rfc3339
+from gpuwarden_common.text import counted, duration, minute, rfc3339
+from gpuwarden_common.times import DAY_MS, HOUR_MS
 from gpuwarden_sinks.history.models import Period
 
 Hours = Annotated[float, Option("--hours", metavar="N", help="How far to look back.")]
@@ -26,7 +26,7 @@ def utc_minute(at_ms: int) -> str:
 
 def length(period: Period) -> str:
     span_ms = period.to_ms - period.from_ms
-    hours, rest_ms = divmod(span_ms, 3_600_000)
+    hours, rest_ms = divmod(span_ms, HOUR_MS)
     if rest_ms:
         return duration(span_ms)
     return counted(hours, "hour") if hours % 24 or hours == 24 else counted(hours // 24, "day")
@@ -49,7 +49,7 @@ def say_empty(period: Period, flag: str, node: str | None = None) -> None:
                 "`gpuwarden demo` has some to look at."
             )
         return
-    unit_ms = 86_400_000 if flag == "--days" else 3_600_000
+    unit_ms = DAY_MS if flag == "--days" else HOUR_MS
     needed = math.ceil((period.to_ms - period.newest_ms) / unit_ms) + 1
     say(
         f"No history{f' of {node}' if node else ''} in the {length(period)} before "

@@ -5,10 +5,18 @@ from collections.abc import Sequence
 from typing import Final
 
 from gpuwarden_cli.output.backtest import print_backtest
-from gpuwarden_cli.output.numbers import ROWS_MAX, hours, minute, percent, say_more
-from gpuwarden_cli.output.terminal import SEVERITY_STYLES, Cell, print_table, say, styled
+from gpuwarden_cli.output.terminal import (
+    ROWS_MAX,
+    SEVERITY_STYLES,
+    Cell,
+    percent_cell,
+    print_table,
+    say,
+    say_more,
+    styled,
+)
 from gpuwarden_common.findings import SEVERITY_RANK
-from gpuwarden_common.text import cents, counted, dollars, duration
+from gpuwarden_common.text import cents, counted, dollars, duration, hours, minute, percent
 from gpuwarden_schemas import Verdict
 from gpuwarden_sinks.backtest.report_models import (
     DeviceRow,
@@ -119,7 +127,7 @@ def _print_waste_table(title: str, rows: list[WasteRow], priced: bool) -> None:
                 hours(row.idle_gpu_hours),
                 *[cents(row.idle_cost_usd)] * priced,
                 percent(row.idle_gpu_hours / row.held_gpu_hours),
-                percent(row.activity_ratio),
+                percent_cell(row.activity_ratio),
                 counted(row.idle_devices_at_end, "GPU") if row.idle_devices_at_end else None,
             ]
             for row in rows[:ROWS_MAX]
@@ -195,7 +203,7 @@ def _device_cells(device: DeviceRow) -> list[Cell]:
         or None,
         ", ".join(holders[:2]) + (f" +{len(holders) - 2}" if holders[2:] else "") or None,
         styled(device.verdict, "yellow" if device.verdict in ("idle", "stalled") else ""),
-        percent(device.activity_ratio),
+        percent_cell(device.activity_ratio),
         device.workload_class,
         styled(device.health, "" if device.health == "OK" else "bold red"),
     ]

@@ -11,10 +11,11 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from gpuwarden_common.text import printable
+from gpuwarden_common.text import percent, printable
 
 SEVERITY_STYLES = {"info": "dim", "notice": "cyan", "warning": "yellow", "critical": "bold red"}
 MISSING = "-"
+ROWS_MAX = 10
 _GUTTER = 2
 
 Cell = str | Text | None
@@ -33,6 +34,16 @@ def styled(text: str, style: str = "") -> Text:
 def say(text: str = "", style: str = "") -> None:
     """Print one paragraph."""
     console().print(styled(text, style), soft_wrap=True)
+
+
+def say_more(count: int, hint: str = "--json lists them") -> None:
+    """Say how many rows were left out, if any, and how to see them."""
+    if count > 0:
+        say(f"... and {count:,} more; {hint}.", "dim")
+
+
+def percent_cell(ratio: float | None) -> Cell:
+    return None if ratio is None else percent(ratio)
 
 
 def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:

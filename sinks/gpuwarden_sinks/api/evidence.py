@@ -2,7 +2,7 @@
 
 from typing import Final, Literal, Protocol
 
-from gpuwarden_common.text import duration
+from gpuwarden_common.text import duration, percent
 from gpuwarden_schemas import DeviceState, Means, NodeState, Reason
 from gpuwarden_sinks.api.models import Explanation, VerdictCheck
 
@@ -48,8 +48,8 @@ def explain(node: NodeState, device: DeviceState, rules: FixedThresholds) -> Exp
     policy = device.policy
     why = _SENTENCES[device.reason].format(
         window=duration(policy.window_seconds * 1000) if policy else "window",
-        idle=percent(policy.idle_below_ratio) if policy else "idle",
-        activity=percent(device.activity_ratio),
+        idle=percent(policy.idle_below_ratio, precise=True) if policy else "idle",
+        activity=percent(device.activity_ratio, precise=True),
     )
     if device.activity_from == "gpu_util" and device.verdict != "free":
         why += " Activity is GPU util here, which cannot tell waiting from computing."
@@ -69,11 +69,6 @@ def began_ms(device: DeviceState) -> int:
         return device.verdict_since_ms
     held_since_ms = min((holding.since_ms for holding in device.holdings), default=0)
     return max(held_since_ms, device.verdict_since_ms - int(device.policy.window_seconds * 1000))
-
-
-def percent(ratio: float | None) -> str:
-    """Return `4.96%` or `82%`, with enough digits to tell a value from a nearby threshold."""
-    return "unknown" if ratio is None else f"{round(ratio * 100, 2):.3g}%"
 
 
 def _checks(device: DeviceState, rules: FixedThresholds) -> list[VerdictCheck]:

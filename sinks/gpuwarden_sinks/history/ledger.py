@@ -10,12 +10,13 @@ from msgspec import Struct
 from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
+from gpuwarden_common.times import DAY_MS, HOUR_MS
 from gpuwarden_schemas import HoldingUsage, NodeUsage, Verdict
 
 OTHER: Final = "(other)"
 GROUPS_MAX: Final = 1000
-GROUP_KEPT_MS: Final = 86_400_000
-WORKLOAD_KEPT_MS: Final = 3_600_000
+GROUP_KEPT_MS: Final = DAY_MS
+WORKLOAD_KEPT_MS: Final = HOUR_MS
 
 Labels = tuple[str, str, str, str]
 

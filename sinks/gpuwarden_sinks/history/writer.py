@@ -8,6 +8,7 @@ from typing import Final
 import msgspec
 from msgspec.structs import replace
 
+from gpuwarden_common.times import DAY_MS
 from gpuwarden_schemas import Finding, JobOutcome, NodeUsage
 from gpuwarden_sinks.history import inserts
 from gpuwarden_sinks.history.database import Connection, get_note, put_note, transaction
@@ -109,7 +110,7 @@ class Writer:
         side cannot empty the file.
         """
         [(newest_ms,)] = self.db.execute("SELECT max(to_ms) FROM spans").fetchall()
-        kept_ms = round(self._settings.retention_days * 86_400_000)
+        kept_ms = round(self._settings.retention_days * DAY_MS)
         horizon_ms = min(now_ms, newest_ms or now_ms) - kept_ms
         statement = "SELECT max(from_ms) FROM spans WHERE from_ms < ?"
         [(deleted_until_ms,)] = self.db.execute(statement, [horizon_ms]).fetchall()

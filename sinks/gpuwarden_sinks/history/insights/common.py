@@ -52,10 +52,6 @@ def links(row: Row) -> dict[str, Any]:
     return {"cluster": row["cluster"], "node": node, "workload": workload_of(row)}
 
 
-def percent(share: float) -> str:
-    return f"{share:.0%}" if share >= 0.01 or share == 0 else "under 1%"
-
-
 def listed(parts: Sequence[str]) -> str:
     """Return `a`, `a and b` or `a, b and c`."""
     return " and ".join(filter(None, (", ".join(parts[:-1]), parts[-1])))

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Final
 
-from gpuwarden_common.text import counted, workload_label
+from gpuwarden_common.text import counted, percent, workload_label
 from gpuwarden_schemas import Severity
-from gpuwarden_sinks.history.insights.common import WORKLOAD, Found, links, listed, percent, tell
+from gpuwarden_sinks.history.insights.common import WORKLOAD, Found, links, listed, tell
 from gpuwarden_sinks.history.models import Insight
 from gpuwarden_sinks.history.scope import LAG_MS, Row, Scope, workload_of
 

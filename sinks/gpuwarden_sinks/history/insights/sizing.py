@@ -5,14 +5,13 @@ from dataclasses import replace
 from typing import Final
 
 from gpuwarden_common.limits import USAGE_SPAN_MS
-from gpuwarden_common.text import counted, dollars, duration
+from gpuwarden_common.text import counted, dollars, duration, percent
 from gpuwarden_common.times import HOUR_MS
 from gpuwarden_sinks.history.insights.common import (
     SPREAD,
     SUBJECT,
     Found,
     links,
-    percent,
     subject,
     tell,
 )

@@ -6,14 +6,13 @@ Each device is judged alone, so that one bad GPU in eight shows. A workload's ar
 from collections.abc import Iterator
 from typing import Final
 
-from gpuwarden_common.text import cents
+from gpuwarden_common.text import cents, percent
 from gpuwarden_common.times import HOUR_MS
 from gpuwarden_sinks.history.insights.common import (
     SPREAD,
     SUBJECT,
     Found,
     links,
-    percent,
     subject,
     tell,
 )
