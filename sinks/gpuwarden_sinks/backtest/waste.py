@@ -19,6 +19,7 @@ from gpuwarden_schemas import (
     Workload,
 )
 from gpuwarden_sinks.backtest.report_models import Waste, WasteRow
+from gpuwarden_sinks.fleet.totals import waste_cost_usd
 
 # Kubernetes draws names from these letters alone, so that they never spell a word.
 _DRAWN: Final = "[bcdfghjklmnpqrstvwxz2456789]"
@@ -75,9 +76,12 @@ class WasteAccount:
 
     @property
     def idle_cost_usd(self) -> float | None:
-        """None where there was idle time and none of it had a price, or nothing had one."""
-        known = "idle" in self.nano_usd if self.gpu_ms.get("idle") else bool(self.nano_usd)
-        return round(self.nano_usd["idle"] / 1e9, 6) if known else None
+        return waste_cost_usd(
+            self.nano_usd["idle"] / 1e9,
+            any_waste=bool(self.gpu_ms.get("idle")),
+            any_waste_priced="idle" in self.nano_usd,
+            any_priced=bool(self.nano_usd),
+        )
 
     def row(self, name: str) -> WasteRow:
         activity = self.activity_sum / self.activity_ms if self.activity_ms else None

@@ -1,4 +1,4 @@
-"""Counts and hourly costs of a set of devices. Every report takes them from here."""
+"""Counts and hourly costs of a set of devices, and the rule for when waste has a known cost."""
 
 from collections.abc import Iterable
 
@@ -20,6 +20,18 @@ class Totals(Struct):
     idle_cost_usd_per_hour: float | None
 
 
+def waste_cost_usd(
+    priced_usd: float, *, any_waste: bool, any_waste_priced: bool, any_priced: bool
+) -> float | None:
+    """Return the cost of one kind of waste, such as idle time, or None where it is unknown.
+
+    `priced_usd` is the cost of the waste that has a price. Waste with no price at all is unknown,
+    not free. No waste costs 0, but only where some device or GPU time has a price.
+    """
+    known = any_waste_priced if any_waste else any_priced
+    return round(priced_usd, 6) if known else None
+
+
 def totals(devices: Iterable[DeviceState]) -> Totals:
     count = allocated = idle = unpriced = idle_unpriced = 0
     cost = idle_cost = 0.0
@@ -35,7 +47,6 @@ def totals(devices: Iterable[DeviceState]) -> Totals:
             cost += device.price_usd_per_hour
             idle_cost += device.price_usd_per_hour * is_idle
     priced = count > unpriced
-    idle_priced = idle > idle_unpriced if idle else priced
     return Totals(
         devices=count,
         allocated=allocated,
@@ -44,5 +55,7 @@ def totals(devices: Iterable[DeviceState]) -> Totals:
         unpriced=unpriced,
         idle_unpriced=idle_unpriced,
         cost_usd_per_hour=round(cost, 6) if priced else None,
-        idle_cost_usd_per_hour=round(idle_cost, 6) if idle_priced else None,
+        idle_cost_usd_per_hour=waste_cost_usd(
+            idle_cost, any_waste=idle > 0, any_waste_priced=idle > idle_unpriced, any_priced=priced
+        ),
     )

@@ -7,6 +7,7 @@ from typing import Any, Final
 from gpuwarden_common.limits import USAGE_SPAN_MS
 from gpuwarden_common.times import HOUR_MS
 from gpuwarden_schemas import Workload
+from gpuwarden_sinks.fleet.totals import waste_cost_usd
 from gpuwarden_sinks.history.database import Connection
 from gpuwarden_sinks.history.models import Period, Spend
 from gpuwarden_sinks.history.requests import HistoryRequest
@@ -147,8 +148,13 @@ def usd(nano_usd: float | None) -> float | None:
 
 
 def idle_usd(row: Row) -> float | None:
-    """Idle time that cost nothing had no price."""
-    return None if row["idle_gpu_ms"] and not row["idle_nano_usd"] else usd(row["idle_nano_usd"])
+    """The tables do not say which verdict unpriced time had, so a cost of 0 counts as unpriced."""
+    return waste_cost_usd(
+        (row["idle_nano_usd"] or 0) / 1e9,
+        any_waste=bool(row["idle_gpu_ms"]),
+        any_waste_priced=bool(row["idle_nano_usd"]),
+        any_priced=row["idle_nano_usd"] is not None,
+    )
 
 
 def rounded(value: float | None, decimals: int) -> float | None:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Final, get_args
 
 from gpuwarden_schemas import Finding, FindingKind, NodeState, Severity, Verdict
+from gpuwarden_sinks.fleet.totals import waste_cost_usd
 from gpuwarden_sinks.fleet.view import Fleet
 
 VERDICTS: Final[tuple[Verdict, ...]] = get_args(Verdict)
@@ -77,12 +78,13 @@ class Tally:
 
     @property
     def idle_cost_usd_per_hour(self) -> float | None:
-        """As in `totals`: nothing idle costs 0 only where something has a price."""
-        if "idle" not in self.parts:
-            return None if self.parts == self.unpriced else 0.0
-        if self.parts["idle"] == self.unpriced.get("idle"):
-            return None
-        return round(self.cost.get("idle", 0) / _DOLLAR, 6)
+        idle = self.parts.get("idle", 0)
+        return waste_cost_usd(
+            self.cost.get("idle", 0) / _DOLLAR,
+            any_waste=idle > 0,
+            any_waste_priced=idle > self.unpriced.get("idle", 0),
+            any_priced=self.parts != self.unpriced,
+        )
 
 
 def _add(amounts: dict[Verdict, int], verdict: Verdict, amount: int) -> None:
