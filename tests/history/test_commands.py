@@ -13,7 +13,7 @@ import pytest
 from msgspec.structs import replace
 from typer.testing import CliRunner
 
-from gpuwarden_cli.client import server
+from gpuwarden_cli.client import history, server
 from gpuwarden_cli.main import build_app
 from gpuwarden_common.errors import UserError
 from gpuwarden_common.text import printable
@@ -145,7 +145,7 @@ async def test_csv_keeps_formulas_as_text_and_parquet_keeps_names_exact(tmp_path
     [
         (("diag", "--hours", "0"), "Give --hours as a number above 0"),
         (("cost", "--days", "nan"), "Give --days as a number above 0"),
-        (("cost", "--until", "March"), "Write 2026-03-01"),
+        (("cost", "--until", "March"), "such as 2026-03-01"),
         (("insights", "--node", "n" * 600), "--node"),
         (("export", "out.xlsx"), "End its name in .csv or .parquet"),
         (("export", "/no/such/folder/out.csv"), "Choose another place"),
@@ -154,6 +154,26 @@ async def test_csv_keeps_formulas_as_text_and_parquet_keeps_names_exact(tmp_path
 async def test_bad_options_get_a_remedy(args, remedy):
     with pytest.raises(UserError, match=remedy):
         await cli(*args)
+
+
+@pytest.mark.parametrize("until", ["1d", "23h60m", "2026-01-02", "2026-01-02T01:00+01:00"])
+async def test_until_takes_a_span_or_a_time(server, monkeypatch, tmp_path, until):
+    end_ms = START_MS + 24 * HOUR_MS
+    monkeypatch.setattr(history, "now_ms", lambda: end_ms + 24 * HOUR_MS)
+    await server.add(span(0, holding()), span(24 * HOUR_MS // SPAN_MS, holding()))
+    options = ("--until", until, "--json", "--server", server.url)
+    assert json.loads(await cli("cost", *options))["period"]["to_ms"] == end_ms
+    assert json.loads(await cli("export", tmp_path / "out.csv", *options))["rows"] == 1
+
+
+async def test_every_command_refuses_a_bad_time_in_the_same_words():
+    prometheus = ("--prometheus", f"http://127.0.0.1:{free_port()}")
+    messages = set()
+    for command in (["cost"], ["export", "-"], ["replay", *prometheus]):
+        with pytest.raises(UserError, match="--until March is not a time") as refused:
+            await cli(*command, "--until", "March")
+        messages.add(str(refused.value))
+    assert len(messages) == 1
 
 
 async def test_a_named_server_must_answer():

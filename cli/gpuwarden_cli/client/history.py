@@ -4,7 +4,6 @@ import http.client
 import shutil
 from collections.abc import Callable
 from contextlib import closing, suppress
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -16,6 +15,7 @@ from gpuwarden_cli.config.settings import Settings
 from gpuwarden_cli.output.fleet import print_caveats
 from gpuwarden_common.clock import now_ms
 from gpuwarden_common.errors import UserError
+from gpuwarden_common.times import parse_moment
 from gpuwarden_sinks.api.models import ServerState
 from gpuwarden_sinks.history.requests import HOURS_MAX, ROWS_HEADER, ExportRequest, HistoryRequest
 
@@ -114,16 +114,7 @@ def hours_of(value: float, flag: str) -> float:
 
 
 def until_ms(text: str | None) -> int | None:
-    """Return the time that `--until` gives. Without a zone it is UTC."""
-    if text is None:
-        return None
-    try:
-        moment = datetime.fromisoformat(text)
-    except ValueError:
-        moment = None
-    if moment is None or not 1970 < moment.year < 2200:
-        raise UserError(f"--until {text} is not a date. Write 2026-03-01 or 2026-03-01T12:00.")
-    return round(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1000)
+    return None if text is None else parse_moment("--until", text, now_ms())
 
 
 def _check(question: HistoryRequest) -> None:

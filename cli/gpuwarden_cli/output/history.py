@@ -14,7 +14,7 @@ Hours = Annotated[float, Option("--hours", metavar="N", help="How far to look ba
 Node = Annotated[str | None, Option("--node", metavar="NAME", help="Only this node.")]
 Until = Annotated[
     str | None,
-    Option("--until", metavar="DATE", help="End of the time, such as 2026-03-01, in UTC."),
+    Option("--until", metavar="WHEN", help="The end, such as 1d (ago) or 2026-03-01 (UTC)."),
 ]
 
 JSON_ROWS = 1000
