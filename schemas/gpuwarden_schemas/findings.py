@@ -27,6 +27,7 @@ class Finding(Record, kw_only=True):
     own share of the device, and `gpu_share` that share of a physical GPU. A `spinning` finding is
     never reclaimed. `offset` is the telemetry offset that caused this record: drop a record whose
     offset is below the one you hold for its id. The server's own findings have none.
+    A `health` finding lists its causes in `health_codes`, as the device's state does.
     """
 
     id: str
@@ -52,6 +53,7 @@ class Finding(Record, kw_only=True):
     gpu_share: float | None = None
     spinning: bool = False
     offset: int | None = None
+    health_codes: tuple[str, ...] = ()
 
     @property
     def key(self) -> str:

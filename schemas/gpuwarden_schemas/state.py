@@ -80,7 +80,11 @@ class DeviceState(Record, kw_only=True):
     `price_usd_per_hour` the price of that part. While `holders_stale`, the mapping is unavailable
     and the last known holders stand. `last_active_at_ms` is the latest sample that showed any work.
     With `activity_missing`, the latest sample had no reading of activity for this device.
-    With `row_remap_failed`, the GPU stays CRIT whatever is acknowledged.
+
+    `health_codes` are the causes of bad health, the worst first, such as `row_remap_failed` or
+    `xid_79`. A code never changes, but new ones may appear. `health_reasons` has a sentence for
+    each code, in the same order, and its words may change. With `row_remap_failed`, the GPU stays
+    CRIT even after an acknowledgement.
     """
 
     uuid: str
@@ -115,6 +119,7 @@ class DeviceState(Record, kw_only=True):
     row_remap_failed: bool = False
     nvlink_island: int | None = None
     price_usd_per_hour: float | None = None
+    health_codes: tuple[str, ...] = ()
 
 
 class NodeState(NodeRecord, kw_only=True):

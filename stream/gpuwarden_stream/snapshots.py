@@ -7,8 +7,9 @@ import msgspec
 
 from gpuwarden_common.errors import UserError
 from gpuwarden_stream.engine.engine import Memory
+from gpuwarden_stream.migrations import MIGRATIONS
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = len(MIGRATIONS) + 1
 _MAGIC = b"gpuwarden"
 _HEAD = len(_MAGIC) + 1
 _CHECK_BYTES = 4
@@ -31,8 +32,13 @@ def restore(data: bytes, place: str, way_out: str) -> Memory:
     try:
         if not content or _check(content) != data[-_CHECK_BYTES:]:
             raise ValueError("its checksum is wrong")
-        body = cramjam.zstd.decompress(content[_HEAD:])
-        return msgspec.msgpack.decode(memoryview(body), type=Memory)
+        body = memoryview(cramjam.zstd.decompress(content[_HEAD:]))
+        if steps := MIGRATIONS[data[_HEAD - 1] - 1 :]:
+            untyped = msgspec.msgpack.decode(body)
+            for step in steps:
+                step(untyped)
+            body = memoryview(msgspec.msgpack.encode(untyped))
+        return msgspec.msgpack.decode(body, type=Memory)
     except (cramjam.DecompressionError, msgspec.DecodeError, ValueError) as error:
         raise UserError(f"The checkpoint in {place} is damaged ({error}). {way_out}") from None
 

@@ -23,7 +23,7 @@ def conditions(node: Node, now_ms: int, clock_ms: int, tuning: Tuning) -> Iterat
     for gpu in node.gpus.values():
         if gpu.vitals.trouble is not None and (health := gpu.vitals.health) != "OK":
             holders = [hold.holder for device in gpu.devices for hold in device.holds]
-            gist = repr((gpu.vitals.reasons, holders))
+            gist = repr((gpu.vitals.codes, holders))
             severity = _HEALTH_SEVERITY[health]
             yield Condition("health", gpu.uuid, severity, now_ms, partial(say.health, gpu), gist)
     if node.silent:

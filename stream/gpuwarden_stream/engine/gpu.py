@@ -94,7 +94,7 @@ class Gpu(Stored):
             or sample.nvlink_island != self.nvlink_island
         ):
             self._identify(sample, now)
-        codes = None if self.vitals.unchanged_by(sample) else self._examine(sample, now)
+        new_xids = None if self.vitals.unchanged_by(sample) else self._examine(sample, now)
 
         account = self.account
         self.at_ms = now.at_ms
@@ -118,8 +118,8 @@ class Gpu(Stored):
             for device, load in self._divide(sample, now):
                 # The board's power says nothing about one MIG instance.
                 self._observe_device(device, load, None if sample.instances else power_ratio, now)
-        if codes:
-            self._blame_holder(codes)
+        if new_xids:
+            self._blame_holder(new_xids)
 
     def _observe_device(
         self, device: Device, load: Load, power_ratio: float | None, now: Round
@@ -153,23 +153,23 @@ class Gpu(Stored):
 
     def _examine(self, sample: GpuSample, now: Round) -> list[int]:
         vitals, account = self.vitals, self.account
-        before = vitals.reasons
+        before = vitals.codes
         answered = any(device.activity is not None for device in self.devices) or (
             self.temperature_celsius is not None
         )
         watched_ms = now.steady_ms if answered and now.at_ms - self.at_ms <= now.gap_ms else 0
-        codes, replays = vitals.examine(sample, self.model, now.at_ms, watched_ms, now.tuning)
+        new_xids, replays = vitals.examine(sample, self.model, now.at_ms, watched_ms, now.tuning)
         account.pcie_replays += replays
-        account.xids = (*account.xids, *codes)[-XIDS_KEPT:]
+        account.xids = (*account.xids, *new_xids)[-XIDS_KEPT:]
         account.worst = max(account.worst, vitals.health, key=HEALTH_RANK.__getitem__)
-        now.changed |= bool(codes) or vitals.reasons != before
-        return codes
+        now.changed |= bool(new_xids) or vitals.codes != before
+        return new_xids
 
-    def _blame_holder(self, codes: list[int]) -> None:
+    def _blame_holder(self, new_xids: list[int]) -> None:
         # An XID names the board, so with several holders nobody knows whose it was.
         holds = [hold for device in self.devices for hold in device.holds]
         if len(holds) == 1:
-            own = (code for code in codes if code in xids.APPLICATION)
+            own = (xid for xid in new_xids if xid in xids.APPLICATION)
             holds[0].xids = (*holds[0].xids, *own)[-XIDS_KEPT:]
 
     def _divide(self, sample: GpuSample, now: Round) -> Sequence[tuple[Device, Load]]:

@@ -3,7 +3,8 @@
 from msgspec.structs import astuple
 
 from gpuwarden_schemas import Counters, GpuSample, Health
-from gpuwarden_stream.engine import xids
+from gpuwarden_stream.engine import causes
+from gpuwarden_stream.engine.causes import CAUSES
 from gpuwarden_stream.engine.stored import Stored, shared
 from gpuwarden_stream.engine.tuning import Tuning, ms
 
@@ -12,34 +13,39 @@ ECC_WINDOWS_IN_A_ROW = 3
 GAUGE_WATCHED_MS = 65_000
 """Two of an exporter's collections. Until then, its XID series may merely be late."""
 
-LOST = "the driver has lost it"
-GONE = "it is gone from the node's list of GPUs"
-REMAP_FAILED = "a row remap failed"
-_VOLATILE_ECC = "it has uncorrectable ECC errors"
-_LIFETIME_ECC = "its lifetime count of uncorrectable ECC errors rose"
-
 _NO_COUNTERS = Counters()
 
 
 class Faults(Stored):
-    """What is amiss. Most GPUs have none of this, and are checked by a few comparisons."""
+    """The codes of a GPU's current causes. A healthy GPU has no such object."""
 
-    faults: list[str] = []
-    """Latched causes of CRIT."""
-    signs: dict[str, int] = {}
-    """Causes of WARN, and when each was last seen."""
+    latched: list[str] = []
+    """The causes of CRIT."""
+    warnings: dict[str, int] = {}
+    """The causes of WARN, and when each was last seen."""
     heat: str = ""
     """The cause of HOT."""
     throttled_since_ms: int | None = None
     cool_since_ms: int | None = None
     answering_since_ms: int | None = None
+    overheated_celsius: int = 0
+    overheated_limit_celsius: int = 0
 
-    def latch(self, fault: str) -> None:
-        if fault not in self.faults:
-            self.faults.append(fault)
+    def add(self, code: str, at_ms: int) -> None:
+        """Record a cause under the state that the table gives it."""
+        state = CAUSES[code].state
+        if state == "WARN":
+            self.warnings[code] = at_ms
+        elif state == "HOT":
+            self.heat = code
+        elif code not in self.latched:
+            self.latched.append(code)
 
-    def clear(self, *faults: str) -> None:
-        self.faults = [fault for fault in self.faults if fault not in faults]
+    def clear(self, *codes: str) -> None:
+        self.latched = [code for code in self.latched if code not in codes]
+
+    def clear_all_but(self, *codes: str) -> None:
+        self.latched = [code for code in self.latched if code in codes]
 
 
 class Vitals(Stored):
@@ -58,26 +64,23 @@ class Vitals(Stored):
     def health(self) -> Health:
         if (trouble := self.trouble) is None:
             return "OK"
-        return (
-            "CRIT"
-            if trouble.faults
-            else "HOT"
-            if trouble.heat
-            else "WARN"
-            if trouble.signs
-            else "OK"
-        )
+        if trouble.latched:
+            return "CRIT"
+        return "HOT" if trouble.heat else "WARN" if trouble.warnings else "OK"
 
     @property
-    def reasons(self) -> tuple[str, ...]:
-        """The causes, the worst first."""
+    def codes(self) -> tuple[str, ...]:
+        """The codes of the causes, the worst first."""
         if (trouble := self.trouble) is None:
             return ()
-        return (*trouble.faults, *filter(None, [trouble.heat]), *trouble.signs)
+        return (*trouble.latched, *filter(None, [trouble.heat]), *trouble.warnings)
 
-    @property
-    def row_remap_failed(self) -> bool:
-        return self.trouble is not None and REMAP_FAILED in self.trouble.faults
+    def sentences(self) -> tuple[str, ...]:
+        """Return a sentence for each of `codes`. These are only for people to read."""
+        if (trouble := self.trouble) is None:
+            return ()
+        celsius, limit = trouble.overheated_celsius, trouble.overheated_limit_celsius
+        return tuple(CAUSES[c].sentence.format(celsius=celsius, limit=limit) for c in self.codes)
 
     def set_limit(self, model: str, tuning: Tuning) -> None:
         limit = tuning.hot_celsius(model)
@@ -111,37 +114,38 @@ class Vitals(Stored):
         there = answers(sample) and not sample.lost
         trouble.answering_since_ms = _run(trouble.answering_since_ms, there, at_ms, unbroken=True)
         if sample.lost:
-            trouble.latch(LOST)
+            trouble.add(causes.LOST, at_ms)
         elif _lasted(trouble.answering_since_ms, at_ms, tuning.rules.health.quiet_seconds):
-            trouble.clear(LOST, GONE)
+            trouble.clear(causes.LOST, causes.GONE)
         replays = self._compare_counters(sample.counters or _NO_COUNTERS, trouble, at_ms, tuning)
-        codes = self._new_xids(sample, trouble, at_ms, watched_ms >= GAUGE_WATCHED_MS)
-        for code in codes:
-            if code in xids.RESET:
-                trouble.latch(xids.describe(code))
-            elif code in xids.RESTART:
-                trouble.signs[xids.describe(code)] = at_ms
+        new_xids = self._new_xids(sample, trouble, at_ms, watched_ms >= GAUGE_WATCHED_MS)
+        for xid in new_xids:
+            if xid in causes.XID:
+                trouble.add(causes.XID[xid], at_ms)
         self._watch_heat(sample, trouble, at_ms, tuning, watched)
         quiet_since_ms = at_ms - ms(tuning.rules.health.quiet_seconds)
-        trouble.signs = {s: t for s, t in trouble.signs.items() if t > quiet_since_ms or t == at_ms}
+        trouble.warnings = {
+            code: seen_ms
+            for code, seen_ms in trouble.warnings.items()
+            if seen_ms > quiet_since_ms or seen_ms == at_ms
+        }
         if self.health == "OK" and trouble.throttled_since_ms is None:
             self.trouble = None
-        return codes, replays
+        return new_xids, replays
 
-    def mark_gone(self) -> None:
+    def mark_gone(self, at_ms: int) -> None:
         self.trouble = self.trouble or Faults()
-        self.trouble.latch(GONE)
+        self.trouble.add(causes.GONE, at_ms)
 
     def saw_reset(self) -> None:
         """Clear the faults that a reset mends. The others have evidence of their own."""
         self.reset_since_xid = self.xid_gauge is not None
         if self.trouble is not None:
-            lasting = (REMAP_FAILED, _VOLATILE_ECC)
-            self.trouble.faults = [fault for fault in self.trouble.faults if fault in lasting]
+            self.trouble.clear_all_but(causes.REMAP_FAILED, causes.ECC_VOLATILE)
 
     def acknowledge(self) -> None:
         if self.trouble is not None:
-            self.trouble.faults = [fault for fault in self.trouble.faults if fault == REMAP_FAILED]
+            self.trouble.clear_all_but(causes.REMAP_FAILED)
 
     def _compare_counters(self, new: Counters, trouble: Faults, at_ms: int, tuning: Tuning) -> int:
         old = self.counters or _NO_COUNTERS
@@ -149,20 +153,20 @@ class Vitals(Stored):
             if _rise(new.ecc_uncorrected_volatile, old.ecc_uncorrected_volatile):
                 self.saw_reset()
             if new.ecc_uncorrected_volatile:
-                trouble.latch(_VOLATILE_ECC)
+                trouble.add(causes.ECC_VOLATILE, at_ms)
             else:
-                trouble.clear(_VOLATILE_ECC)
+                trouble.clear(causes.ECC_VOLATILE)
         if _rise(old.ecc_uncorrected_lifetime, new.ecc_uncorrected_lifetime):
-            trouble.latch(_LIFETIME_ECC)
+            trouble.add(causes.ECC_LIFETIME, at_ms)
         if new.row_remap_failed:
-            trouble.latch(REMAP_FAILED)
+            trouble.add(causes.REMAP_FAILED, at_ms)
         elif new.row_remap_failed is not None:
-            trouble.clear(REMAP_FAILED)
+            trouble.clear(causes.REMAP_FAILED)
 
         if new.row_remap_pending:
-            trouble.signs["a row remap is pending"] = at_ms
+            trouble.add(causes.REMAP_PENDING, at_ms)
         if replays := _rise(old.pcie_replays, new.pcie_replays):
-            trouble.signs["its PCIe link is replaying packets"] = at_ms
+            trouble.add(causes.PCIE_REPLAYS, at_ms)
         if _rise(old.ecc_corrected_volatile, new.ecc_corrected_volatile) or _rise(
             old.ecc_corrected_lifetime, new.ecc_corrected_lifetime
         ):
@@ -172,7 +176,7 @@ class Vitals(Stored):
                 self.ecc_rise_streak = self.ecc_rise_streak + 1 if in_a_row else 1
                 self.ecc_rise_window = window
             if self.ecc_rise_streak >= ECC_WINDOWS_IN_A_ROW:
-                trouble.signs["its correctable ECC errors keep rising"] = at_ms
+                trouble.add(causes.ECC_CORRECTED, at_ms)
 
         if new not in (old, _NO_COUNTERS):
             fields = zip(Counters.__struct_fields__, astuple(new), astuple(old), strict=True)
@@ -180,7 +184,7 @@ class Vitals(Stored):
         return replays
 
     def _new_xids(self, sample: GpuSample, trouble: Faults, at_ms: int, watched: bool) -> list[int]:
-        codes = list(sample.xids)
+        new_xids = list(sample.xids)
         gauge = sample.xid_gauge
         if gauge is None and self.reset_since_xid:
             self.xid_gauge, self.reset_since_xid = None, False
@@ -188,11 +192,11 @@ class Vitals(Stored):
             # Some exporters leave the series out until the first XID, so one that appears while
             # the GPU is being watched is news.
             if self.xid_gauge is not None or watched:
-                codes += [gauge] if gauge and gauge not in codes else []
-            elif gauge in xids.RESET or gauge in xids.RESTART:
-                trouble.signs[f"its last error was {xids.describe(gauge)}, of unknown age"] = at_ms
+                new_xids += [gauge] if gauge and gauge not in new_xids else []
+            elif gauge in causes.XID_OF_UNKNOWN_AGE:
+                trouble.add(causes.XID_OF_UNKNOWN_AGE[gauge], at_ms)
             self.xid_gauge, self.reset_since_xid = gauge, False
-        return codes
+        return new_xids
 
     def _watch_heat(
         self, sample: GpuSample, trouble: Faults, at_ms: int, tuning: Tuning, watched: bool
@@ -200,7 +204,7 @@ class Vitals(Stored):
         rules, celsius = tuning.rules.health, sample.temperature_celsius
         throttled = bool((sample.throttle_reasons or 0) & THERMAL_THROTTLING)
         if celsius is None:
-            cool = sample.throttle_reasons is not None and "°C" not in trouble.heat
+            cool = sample.throttle_reasons is not None and trouble.heat != causes.OVERHEATED
         else:
             cool = celsius <= self.hot_celsius - rules.cool_by_celsius
         trouble.throttled_since_ms = _run(trouble.throttled_since_ms, throttled, at_ms, watched)
@@ -209,9 +213,11 @@ class Vitals(Stored):
             if _lasted(trouble.cool_since_ms, at_ms, rules.cool_seconds):
                 trouble.heat = ""
         elif celsius is not None and celsius >= self.hot_celsius:
-            trouble.heat = f"it reached {celsius:.0f} °C, and its limit is {self.hot_celsius:.0f}"
+            trouble.add(causes.OVERHEATED, at_ms)
+            trouble.overheated_celsius = round(celsius)
+            trouble.overheated_limit_celsius = round(self.hot_celsius)
         elif _lasted(trouble.throttled_since_ms, at_ms, rules.throttled_seconds):
-            trouble.heat = "it is being throttled for heat"
+            trouble.add(causes.THROTTLED, at_ms)
 
 
 def answers(sample: GpuSample) -> bool:

@@ -7,9 +7,9 @@ import msgspec
 
 from gpuwarden_common.limits import GPUS_PER_NODE_MAX, USAGE_SPAN_MS
 from gpuwarden_schemas import GpuSample, GpuUsage, HoldingUsage, NodeFacts, NodeSample, NodeUsage
+from gpuwarden_stream.engine.causes import GONE
 from gpuwarden_stream.engine.device import Device
 from gpuwarden_stream.engine.gpu import Gpu
-from gpuwarden_stream.engine.health import GONE
 from gpuwarden_stream.engine.holdings import HolderLookup
 from gpuwarden_stream.engine.open_findings import OpenFindings
 from gpuwarden_stream.engine.sender import GAP_INTERVALS, Sender
@@ -113,8 +113,8 @@ class Node(Stored):
                 # With no GPU listed at all it is the driver that is away, as during a reboot.
                 gpu.absent_ms = gpu.absent_ms + span_ms if listed and span_ms else 0
                 overdue = gpu.absent_ms >= max(ms(tuning.rules.health.gone_seconds), 1)
-                if overdue and GONE not in gpu.vitals.reasons:
-                    gpu.vitals.mark_gone()
+                if overdue and GONE not in gpu.vitals.codes:
+                    gpu.vitals.mark_gone(now.at_ms)
                     now.changed = True
             else:
                 now.changed |= gpu.at_ms == self.at_ms
@@ -161,7 +161,7 @@ class Node(Stored):
 
     def acknowledge(self, uuid: str) -> None:
         for gpu in [gpu for gpu in self.gpus.values() if uuid in ("", gpu.uuid)]:
-            if GONE in gpu.vitals.reasons:
+            if GONE in gpu.vitals.codes:
                 self._drop(gpu)
             else:
                 gpu.vitals.acknowledge()

@@ -5,9 +5,9 @@ from typing import Any
 from gpuwarden_common.text import counted, dollars, duration, workload_label
 from gpuwarden_schemas import Finding, FindingKind, NodeFacts
 from gpuwarden_stream.engine import window
+from gpuwarden_stream.engine.causes import REMAP_FAILED
 from gpuwarden_stream.engine.device import Device
 from gpuwarden_stream.engine.gpu import Gpu
-from gpuwarden_stream.engine.health import REMAP_FAILED
 from gpuwarden_stream.engine.holdings import Hold
 from gpuwarden_stream.engine.ledger import NANO
 from gpuwarden_stream.engine.node import Node
@@ -47,11 +47,13 @@ class Describer:
         return self._of_holding("stalled", gpu, device, hold, text)
 
     def health(self, gpu: Gpu, _since_ms: int) -> Finding:
-        reasons = gpu.vitals.reasons
+        codes, reasons = gpu.vitals.codes, gpu.vitals.sentences()
         state, advice = _HEALTH_WORDS[gpu.vitals.health]
-        if REMAP_FAILED in reasons:
+        if REMAP_FAILED in codes:
             advice = "Drain the node, and replace the GPU."
-        return self._of_gpu("health", gpu, f"{state}: {'; '.join(reasons[:5])}. {advice}")
+        finding = self._of_gpu("health", gpu, f"{state}: {'; '.join(reasons[:5])}. {advice}")
+        finding.health_codes = codes
+        return finding
 
     def frozen(self, gpu: Gpu, since_ms: int) -> Finding:
         text = (

@@ -2,6 +2,7 @@
 
 from gpuwarden_schemas import AppliedPolicy, DeviceState, Holding, Means, NodeState
 from gpuwarden_stream.engine import window
+from gpuwarden_stream.engine.causes import REMAP_FAILED
 from gpuwarden_stream.engine.device import Device
 from gpuwarden_stream.engine.gpu import Gpu
 from gpuwarden_stream.engine.ledger import NANO
@@ -30,8 +31,6 @@ def _device_state(gpu: Gpu, device: Device) -> DeviceState:
         index=gpu.index,
         model=gpu.model,
         health=gpu.vitals.health,
-        health_reasons=gpu.vitals.reasons,
-        row_remap_failed=gpu.vitals.row_remap_failed,
         temperature_celsius=gpu.temperature_celsius,
         power_watts=gpu.power_watts,
         nvlink_island=gpu.nvlink_island,
@@ -54,6 +53,9 @@ def _device_state(gpu: Gpu, device: Device) -> DeviceState:
         memory_used_mib=device.memory_used_mib,
         memory_total_mib=device.memory_total_mib,
     )
+    if codes := gpu.vitals.codes:
+        state.health_codes, state.health_reasons = codes, gpu.vitals.sentences()
+        state.row_remap_failed = REMAP_FAILED in codes
     if device.real_util is not None:
         state.real_util_percent = int(device.real_util * 10_000 + 0.5) / 100
     if device.holds:
