@@ -7,6 +7,7 @@ from gpuwarden_stream.engine.holdings import UNKNOWN, Hold, HolderLookup, same_h
 from gpuwarden_stream.engine.ledger import DeviceAccount
 from gpuwarden_stream.engine.stored import Stored, shared, written_often
 from gpuwarden_stream.engine.tuning import Thresholds, Tuning
+from gpuwarden_stream.engine.usage_rows import usage_rows
 from gpuwarden_stream.engine.verdicts import judge
 
 WORK_FROM_RATIO = 0.01
@@ -222,7 +223,17 @@ class Device(Stored):
         self._book()
         account, self.account = self.account, DeviceAccount()
         self.earlier_samples += account.samples
-        return account.statement(uuid, self)
+        account.end_class_run(self.workload_class)
+        return usage_rows(
+            account,
+            self.holds,
+            uuid=uuid,
+            instance=self.instance,
+            profile=self.profile,
+            gpu_share=self.gpu_share,
+            memory_total_mib=self.memory_total_mib,
+            process_count=self.process_count,
+        )
 
     def _book(self) -> None:
         self.cut_slice(frozen=self.tenancy.reason == "frozen")
