@@ -2,4 +2,4 @@
 
 
 class UserError(Exception):
-    """Something that a person can mend. The message is one line that names cause and remedy."""
+    """A problem that the user can fix. The message is one line that names cause and remedy."""

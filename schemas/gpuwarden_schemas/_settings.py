@@ -36,7 +36,7 @@ class Secret(Section, frozen=True):
             value = path.read_text("utf-8-sig") if self.file else os.environ.get(self.env, "")
         except (OSError, UnicodeDecodeError) as error:
             cause = error.strerror if isinstance(error, OSError) else "it is not text"
-            raise UserError(f"Cannot read the secret in {place}: {cause}. Mend the file.") from None
+            raise UserError(f"Cannot read the secret in {place}: {cause}. Fix the file.") from None
         if not value.strip():
             raise UserError(f"The secret in {place} is empty. Put the value there.")
         return value.strip()

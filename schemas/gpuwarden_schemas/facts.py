@@ -45,7 +45,7 @@ class Taint(Value, kw_only=True, frozen=True):
 
 
 class NodeFacts(NodeRecord, kw_only=True, tag="facts"):
-    """All that is known of a node. Each message replaces the last, and is repeated.
+    """All that is known of a node. It is resent regularly, and each message replaces the last.
 
     `cordoned` also covers draining and a taint for removal. `ready` is the scheduler's view of the
     node's health. `labels` has only the keys that some `node_terms` select on; a Slurm node has
@@ -107,7 +107,7 @@ class PendingRequest(Record, kw_only=True):
 
 
 class Demand(Record, kw_only=True):
-    """A cluster's waiting GPU requests, oldest first. `omitted` more did not fit the message."""
+    """A cluster's waiting GPU requests, oldest first. `omitted` counts those that did not fit."""
 
     cluster: Name
     at_ms: TimeMs

@@ -20,13 +20,13 @@ FindingKind = Literal[
 
 
 class Finding(Record, kw_only=True):
-    """One finding as it stands now. It is open until it has `resolved_at_ms`.
+    """The current state of one finding. It is open until it has `resolved_at_ms`.
 
     `id` comes from the subject, kind and onset, so a replay repeats it. `since_ms` is when the
     condition began, which may be before the finding opened. `cost_usd_per_hour` is this holder's
     own share of the device, and `gpu_share` that share of a physical GPU. A `spinning` finding is
     never reclaimed. `offset` is the telemetry offset that caused this record: drop a record whose
-    offset is below the one you hold for its id. The server's own findings have none.
+    offset is below the one you have for its id. The server's own findings have none.
     A `health` finding lists its causes in `health_codes`, as the device's state does.
     """
 

@@ -33,5 +33,5 @@ class Workload(Value, kw_only=True, frozen=True):
 
     @property
     def key(self) -> str:
-        """`namespace/kind/name`. It stays the same when the owner is made again."""
+        """`namespace/kind/name`. It stays the same when the owner is recreated."""
         return f"{self.namespace}/{self.kind}/{self.name}"

@@ -8,26 +8,29 @@ from gpuwarden_schemas._settings import Secret, Section, about
 
 
 class KafkaSettings(Section, frozen=True):
-    """The connection to Kafka, and the shape of the topics that the worker creates."""
+    """The connection to Kafka, and the settings of the topics that the worker creates."""
 
-    bootstrap: Annotated[str, about("Brokers, as HOST:PORT with commas between.")] = (
+    bootstrap: Annotated[str, about("Brokers, as comma-separated HOST:PORT pairs.")] = (
         "127.0.0.1:9092"
     )
     prefix: Annotated[
-        str, about("Start of every topic's name.", pattern=r"^[A-Za-z0-9._-]{1,200}$")
+        str, about("Prefix of every topic's name.", pattern=r"^[A-Za-z0-9._-]{1,200}$")
     ] = "gpuwarden"
     partitions: Annotated[
-        int, about("Partitions of a new topic, and so the most workers.", ge=1, le=4096)
+        int, about("Partitions of a new topic, which limits the number of workers.", ge=1, le=4096)
     ] = 12
     replicas: Annotated[
-        int, about("Copies of a new topic. 0 means one a broker, up to three.", ge=0, le=16)
+        int,
+        about(
+            "Replication factor of a new topic. 0 means one per broker, up to three.", ge=0, le=16
+        ),
     ] = 0
     tls: Annotated[bool, about("Use TLS. Any of the three files below turns it on too.")] = False
-    ca_file: Annotated[str, about("Authority to trust, in place of the system's.")] = ""
+    ca_file: Annotated[str, about("CA certificate to trust in place of the system's.")] = ""
     cert_file: Annotated[str, about("Client certificate, in PEM.")] = ""
-    key_file: Annotated[str, about("Its private key, in PEM with no passphrase.")] = ""
+    key_file: Annotated[str, about("Client key, in PEM with no passphrase.")] = ""
     sasl_mechanism: Annotated[
-        Literal["SCRAM-SHA-256", "SCRAM-SHA-512", "PLAIN"], about("How to log in.")
+        Literal["SCRAM-SHA-256", "SCRAM-SHA-512", "PLAIN"], about("SASL mechanism.")
     ] = "SCRAM-SHA-512"
     username: Annotated[str, about("SASL user. Setting it turns SASL on.")] = ""
     password: Annotated[Secret | None, about("SASL password.")] = None

@@ -75,9 +75,9 @@ class GpuSample(Load, kw_only=True):
     """One physical GPU. With `instances`, those are the devices and its own load is ignored.
 
     A GPU that did not answer in time is listed without readings. `xids` are the events since the
-    last sample, and `xid_gauge` is DCGM's latest code, which sticks. GPUs that reach each other
-    over NVLink share an `nvlink_island`. `price_usd_per_hour` counts only where the node's facts
-    carry no price.
+    last sample, and `xid_gauge` is DCGM's latest XID, which stays until the next one. GPUs that
+    reach each other over NVLink share an `nvlink_island`. `price_usd_per_hour` is used only if the
+    node's facts have no price.
     """
 
     uuid: Name

@@ -37,7 +37,7 @@ Reason = Literal[
 
 
 class Holding(Record, kw_only=True):
-    """A holder of a device. `xids` are the latest errors of the holder's own making."""
+    """A holder of a device. `xids` are the latest errors that its own application caused."""
 
     holder: Holder
     workload: Workload
@@ -48,7 +48,7 @@ class Holding(Record, kw_only=True):
 
 
 class Means(Record, kw_only=True):
-    """Time-weighted means over the window. `power_ratio` is power over its limit."""
+    """Time-weighted means over the window. `power_ratio` is power divided by the power limit."""
 
     activity_ratio: float | None = None
     gpu_util_percent: float | None = None
@@ -78,8 +78,9 @@ class DeviceState(Record, kw_only=True):
     `activity_ratio` is the window's mean, or the latest reading where there is no window; the other
     readings are the latest. `gpu_share` is the part of the physical GPU that the device is, and
     `price_usd_per_hour` the price of that part. While `holders_stale`, the mapping is unavailable
-    and the last known holders stand. `last_active_at_ms` is the latest sample that showed any work.
-    With `activity_missing`, the latest sample had no reading of activity for this device.
+    and the last known holders are shown. `last_active_at_ms` is the time of the latest sample that
+    showed any work. With `activity_missing`, the latest sample had no reading of activity for this
+    device.
 
     `health_codes` are the causes of bad health, the worst first, such as `row_remap_failed` or
     `xid_79`. A code never changes, but new ones may appear. `health_reasons` has a sentence for
@@ -125,10 +126,11 @@ class DeviceState(Record, kw_only=True):
 class NodeState(NodeRecord, kw_only=True):
     """One node. It is sent on change, when an idle holding does any work, and once a minute.
 
-    A `silent` node is out of every count, and its devices are as last seen; a removed node is
-    silent too. `sampled_at_ms` is absent until a first sample. `offset` is the telemetry offset
-    that this state includes: drop a record whose offset is below the one you hold for its key. A
-    finding of this node with an offset up to this one is open only if `open_findings` has its id.
+    A `silent` node is left out of all totals, and its devices are as last seen. A removed node is
+    silent too. `sampled_at_ms` is absent until the first sample. `offset` is the last telemetry
+    offset that this state includes: drop a record whose offset is below the one you have for its
+    key. `open_findings` has the ids of the node's open findings. A finding that it omits is
+    resolved, unless the finding's own offset is higher than this one.
     """
 
     offset: int

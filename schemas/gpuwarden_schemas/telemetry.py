@@ -6,10 +6,10 @@ from gpuwarden_schemas.samples import NodeSample
 
 
 class Tick(Record, kw_only=True, tag="tick"):
-    """Time passing in one partition. Silence is counted in these, so that it replays exactly.
+    """A timestamp written to each partition. Silence is measured in ticks, so it replays exactly.
 
-    One tick counts for at most twice its `interval_ms`: while ticks could not be written, samples
-    could not either.
+    One tick counts for at most twice its `interval_ms`, because while ticks could not be written,
+    samples could not be written either.
     """
 
     at_ms: TimeMs
@@ -28,7 +28,7 @@ Telemetry = NodeSample | NodeFacts | JobOutcome | Acknowledgement | Tick
 
 
 class Rejection(Record, kw_only=True):
-    """A telemetry message that could not be used, with its start in base64."""
+    """A telemetry message that could not be used, with its first bytes in base64."""
 
     reason: str
     partition: int

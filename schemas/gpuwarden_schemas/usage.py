@@ -1,4 +1,4 @@
-"""The usage topic: closed summaries, and the ledger."""
+"""The usage topic: how each device was used, and what that cost."""
 
 from gpuwarden_schemas._base import NodeRecord, Record
 from gpuwarden_schemas.facts import JobOutcome
@@ -43,7 +43,7 @@ class HoldingUsage(Record, kw_only=True):
 
 
 class GpuUsage(Record, kw_only=True):
-    """One physical GPU over the span: its worst health, last counters, and what was new."""
+    """One physical GPU over the span: its worst health, last counters and new errors."""
 
     uuid: str
     health: Health

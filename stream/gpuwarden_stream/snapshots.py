@@ -12,25 +12,25 @@ from gpuwarden_stream.migrations import MIGRATIONS
 FORMAT_VERSION = len(MIGRATIONS) + 1
 _MAGIC = b"gpuwarden"
 _HEAD = len(_MAGIC) + 1
-_CHECK_BYTES = 4
+_CHECKSUM_BYTES = 4
 
 
 def dump(memory: Memory) -> bytes:
     body = cramjam.zstd.compress(msgspec.msgpack.encode(memory), level=1)
     data = _MAGIC + bytes([FORMAT_VERSION]) + bytes(body)
-    return data + _check(data)
+    return data + _checksum(data)
 
 
-def restore(data: bytes, place: str, way_out: str) -> Memory:
-    """Return the memory in `data`. `place` and `way_out` word the refusal of damaged data."""
+def restore(data: bytes, place: str, remedy: str) -> Memory:
+    """Return the memory in `data`. `place` and `remedy` go into the error for damaged data."""
     if data.startswith(_MAGIC) and len(data) > _HEAD and data[_HEAD - 1] > FORMAT_VERSION:
         raise UserError(
             f"The checkpoint in {place} has format {data[_HEAD - 1]}, and this gpuwarden reads up "
             f"to {FORMAT_VERSION}. Run the newer release that wrote it."
         )
-    content = memoryview(data)[:-_CHECK_BYTES]
+    content = memoryview(data)[:-_CHECKSUM_BYTES]
     try:
-        if not content or _check(content) != data[-_CHECK_BYTES:]:
+        if not content or _checksum(content) != data[-_CHECKSUM_BYTES:]:
             raise ValueError("its checksum is wrong")
         body = memoryview(cramjam.zstd.decompress(content[_HEAD:]))
         if steps := MIGRATIONS[data[_HEAD - 1] - 1 :]:
@@ -40,8 +40,8 @@ def restore(data: bytes, place: str, way_out: str) -> Memory:
             body = memoryview(msgspec.msgpack.encode(untyped))
         return msgspec.msgpack.decode(body, type=Memory)
     except (cramjam.DecompressionError, msgspec.DecodeError, ValueError) as error:
-        raise UserError(f"The checkpoint in {place} is damaged ({error}). {way_out}") from None
+        raise UserError(f"The checkpoint in {place} is damaged ({error}). {remedy}") from None
 
 
-def _check(content: bytes | memoryview) -> bytes:
-    return zlib.crc32(content).to_bytes(_CHECK_BYTES)
+def _checksum(content: bytes | memoryview) -> bytes:
+    return zlib.crc32(content).to_bytes(_CHECKSUM_BYTES)

@@ -101,7 +101,7 @@ def test_a_stored_failed_remap_clears_with_the_flag_after_a_rewording(stored_by,
 @pytest.mark.parametrize("cure", ["reset", "acknowledgement"])
 def test_an_unknown_stored_fault_stays_latched_until_a_reset_or_an_acknowledgement(cure):
     timeline = restore_with_unknown("XID 79 (fallen off the bus)")
-    run_faulty(timeline, 20, lambda _: quiet_gpus())
+    run_faulty(timeline, 20, lambda _: quiet_gpus(energy_millijoules=10**10))
     failed = device(timeline, "reset-xid-79")
     assert (failed.health, failed.health_codes) == ("CRIT", ("unrecognized_fault",))
     if cure == "reset":

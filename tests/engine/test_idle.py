@@ -62,7 +62,7 @@ def test_a_burst_job_that_ends_leaves_nothing_behind():
     node = Timeline().run(5, [gpu(0.9, pod("burst"))]).run(30, [gpu(0.0)])
     assert (node.verdicts(), node.records, node.totals().allocated) == (["free"], [], 0)
     (device,) = node.pipeline.driver.engine.memory.nodes["default/n1"].gpus["GPU-0"].devices
-    assert (device.holds, device.away, device.tenancy.window) == ((), (), b"")
+    assert (device.holdings, device.former_holders, device.assessment.window) == ((), (), b"")
 
 
 def test_nine_evictions_never_push_the_ratio_past_half_or_leave_a_finding():

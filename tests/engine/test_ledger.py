@@ -34,7 +34,7 @@ def test_with_no_price_time_is_unpriced_and_never_free_of_charge():
     assert (node.totals().idle_cost_usd_per_hour, node.totals().unpriced) == (None, 1)
     assert sum(row.unpriced_ms for row in node.rows()) == 20 * MINUTE_MS
     assert not any(row.cost_nano_usd for row in node.rows())
-    assert node.found("idle")[0].summary.endswith("It is unpriced.")
+    assert node.found("idle")[0].summary.endswith("Its price is unknown.")
 
 
 def test_the_nodes_price_beats_the_agents_and_is_divided_by_physical_gpus():

@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from gpuwarden_schemas import Tick
-from gpuwarden_stream.engine.engine import NODES_IN_STEP_MAX
+from gpuwarden_stream.engine.engine import UNSTAGGERED_NODES_MAX
 from tests.support.messages import MINUTE_MS, START_MS, Timeline, facts, gpu, pod, sample
 
 IDLE = [gpu(0.0, pod("a"))]
@@ -133,7 +133,7 @@ def test_a_node_with_no_holder_is_unclaimed_and_says_what_blocks_its_drain(pool,
     node = Timeline().feed(facts(drain_blockers=("pod ml/db has no controller",), **pool))
     assert node.run(minutes - 1, [gpu(0.0)]).open() == []
     assert node.run(1, [gpu(0.0)]).open() == [("node_unclaimed", "notice")]
-    assert "blocked: pod ml/db has no controller." in node.found("node_unclaimed")[0].summary
+    assert "drained: pod ml/db has no controller." in node.found("node_unclaimed")[0].summary
     assert node.step(IDLE).open() == []
 
 
@@ -143,7 +143,7 @@ def test_a_node_that_nothing_would_drain_is_never_unclaimed(known):
 
 
 def test_a_large_fleet_spreads_its_work_over_the_minute_and_is_judged_and_billed_the_same():
-    fleet = {f"n{n}": IDLE for n in range(8 * NODES_IN_STEP_MAX)}
+    fleet = {f"n{n}": IDLE for n in range(8 * UNSTAGGERED_NODES_MAX)}
     timeline = Timeline().feed(*(facts(node=name, price_usd_per_hour=3.6) for name in fleet))
     timeline.run(15 - 1 / 6, fleet)
     assert set(timeline.verdicts()) == {"warming"}

@@ -3,21 +3,21 @@
 from gpuwarden_schemas import Holder, HoldingUsage, Load, Reason, Verdict, WorkloadClass
 from gpuwarden_stream.engine import window
 from gpuwarden_stream.engine.classes import classify
-from gpuwarden_stream.engine.holdings import UNKNOWN, Hold, HolderLookup, same_holder
+from gpuwarden_stream.engine.config import EngineConfig, Thresholds
+from gpuwarden_stream.engine.holdings import UNKNOWN, HolderLookup, TrackedHolding, same_holder
 from gpuwarden_stream.engine.ledger import DeviceAccount
 from gpuwarden_stream.engine.stored import Stored, shared, written_often
-from gpuwarden_stream.engine.tuning import Thresholds, Tuning
 from gpuwarden_stream.engine.usage_rows import usage_rows
 from gpuwarden_stream.engine.verdicts import judge
 
 WORK_FROM_RATIO = 0.01
 """A reading this high is work, and stops a reclaim. Counters of an unused GPU hover just over 0."""
-AWAY_MAX = 256
+FORMER_HOLDERS_MAX = 256
 
 
 @written_often
-class Tenancy(Stored):
-    """What has been seen since the newest holder arrived."""
+class Assessment(Stored):
+    """The window and the verdict, which both start again when a new holder arrives."""
 
     since_ms: int
     verdict_since_ms: int
@@ -29,27 +29,27 @@ class Tenancy(Stored):
 
 
 class FormerHolder(Stored):
-    """A holder that dropped out, and may yet return to its window."""
+    """A holder that left. If it returns within the grace period, it gets its window back."""
 
-    hold: Hold
+    holding: TrackedHolding
     left_ms: int
-    tenancy: Tenancy | None
+    assessment: Assessment | None
 
 
 @written_often
 class Device(Stored):
-    """A reading covers the time since the one before, and that time is booked as things stood."""
+    """Each reading covers the time since the last, at the verdict and price that applied then."""
 
     instance: int | None
     at_ms: int
-    tenancy: Tenancy
+    assessment: Assessment
     thresholds: Thresholds
     sums: window.SliceSums
     account: DeviceAccount
     due_ms: int = 0
-    named: tuple[Holder, ...] = ()
-    holds: tuple[Hold, ...] = ()
-    away: tuple[FormerHolder, ...] = ()
+    reported: tuple[Holder, ...] = ()
+    holdings: tuple[TrackedHolding, ...] = ()
+    former_holders: tuple[FormerHolder, ...] = ()
     holders_stale: bool = False
     profile: str = ""
     instance_uuid: str = ""
@@ -68,9 +68,9 @@ class Device(Stored):
     process_count: int | None = None
 
     @classmethod
-    def new(cls, instance: int | None, at_ms: int, tuning: Tuning) -> "Device":
+    def new(cls, instance: int | None, at_ms: int, config: EngineConfig) -> "Device":
         return cls(
-            instance, at_ms, _vacancy(at_ms), tuning.default, window.SliceSums(), DeviceAccount()
+            instance, at_ms, _free_since(at_ms), config.default, window.SliceSums(), DeviceAccount()
         )
 
     @property
@@ -84,20 +84,25 @@ class Device(Stored):
         at_ms = self.engine_at_ms
         return at_ms is not None and self.at_ms - at_ms < self.thresholds.window_ms
 
-    def holders_in(self, load: Load, tuning: Tuning) -> tuple[Holder, ...]:
+    def holders_in(self, load: Load, config: EngineConfig) -> tuple[Holder, ...]:
         """Return who holds the device, for a sample that names nobody."""
         memory = load.memory_used_mib
         if load.holders is None:
-            if self.named and self.named != UNKNOWN:
-                return self.named
+            if self.reported and self.reported != UNKNOWN:
+                return self.reported
             if memory is None:
-                return self.named if self.earlier_samples or self.account.samples else UNKNOWN
+                return self.reported if self.earlier_samples or self.account.samples else UNKNOWN
         if load.services_only:
             return ()
-        return UNKNOWN if memory is not None and memory >= tuning.rules.held_from_mib else ()
+        return UNKNOWN if memory is not None and memory >= config.rules.held_from_mib else ()
 
-    def read(
-        self, load: Load, at_ms: int, interval_ms: int, power_ratio: float | None, tuning: Tuning
+    def observe(
+        self,
+        load: Load,
+        at_ms: int,
+        interval_ms: int,
+        power_ratio: float | None,
+        config: EngineConfig,
     ) -> bool:
         """Take in a sample. Return whether an idle device has just done some work."""
         span_ms, self.at_ms = at_ms - self.at_ms, at_ms
@@ -111,7 +116,7 @@ class Device(Stored):
         if activity is not None:
             self.engine, self.engine_at_ms = activity, at_ms
         elif load.gpu_util_percent is not None:
-            activity = self._stand_in(load.gpu_util_percent, tuning)
+            activity = self._activity_from_gpu_util(load.gpu_util_percent, config)
         self.activity = activity
         if activity is not None and activity > account.activity_peak:
             account.activity_peak = activity
@@ -123,7 +128,7 @@ class Device(Stored):
             self.memory_total_mib = shared(load.memory_total_mib)
 
         real_util = None
-        if classified := classify(load, tuning.weights):
+        if classified := classify(load, config.weights):
             real_util, name = classified
             if name != self.workload_class:
                 account.end_class_run(self.workload_class)
@@ -136,57 +141,61 @@ class Device(Stored):
             # A first reading counts in the means like any other, though it books no time.
             first = window.SliceSums()
             first.add(interval_ms, load, activity, power_ratio, real_util)
-            self._keep(first.pack(at_ms))
+            self._append_slice(first.pack(at_ms))
 
         if (activity is not None and activity >= WORK_FROM_RATIO) or _shows_work(load):
-            tenancy = self.tenancy
-            before, tenancy.last_active_ms = tenancy.last_active_ms, at_ms
-            if tenancy.verdict == "idle":
+            assessment = self.assessment
+            before, assessment.last_active_ms = assessment.last_active_ms, at_ms
+            if assessment.verdict == "idle":
                 return before is None or at_ms - before > self.thresholds.slice_ms
         return False
 
-    def _stand_in(self, gpu_util_percent: float, tuning: Tuning) -> float | None:
-        """Return GPU util as activity, unless that would hide its quarrel with the engine's."""
-        quarrel = (
+    def _activity_from_gpu_util(
+        self, gpu_util_percent: float, config: EngineConfig
+    ) -> float | None:
+        """Return GPU util as activity, unless it is high while engine activity just read low."""
+        disagrees = (
             self.engine_at_ms is not None
-            and self.at_ms - self.engine_at_ms <= tuning.grace_ms
+            and self.at_ms - self.engine_at_ms <= config.grace_ms
             and self.engine < self.thresholds.idle_below_ratio
-            and gpu_util_percent >= tuning.rules.spinning_from_percent
+            and gpu_util_percent >= config.rules.spinning_from_percent
         )
-        return None if quarrel else gpu_util_percent / 100
+        return None if disagrees else gpu_util_percent / 100
 
     def skip_to(self, at_ms: int, *, observed: bool) -> None:
-        """Pass time that no reading describes: a gap, or the span in which the holders changed."""
-        self.cut_slice(frozen=self.tenancy.reason == "frozen")
+        """Skip time that no reading describes: a gap, or the span in which the holders changed."""
+        self.close_slice(frozen=self.assessment.reason == "frozen")
         if observed:
             self.account.unbooked_ms += at_ms - self.at_ms
         self.at_ms, self.due_ms = at_ms, 0
 
-    def cut_slice(self, *, frozen: bool) -> None:
-        """Move the sums into the window and the account. Frozen readings are no readings."""
+    def close_slice(self, *, frozen: bool) -> None:
+        """Move the sums into the window and the account. Frozen readings count as missing."""
         if (sums := self.sums).span_ms:
             self.sums = window.SliceSums()
             self.account.unbooked_ms += sums.span_ms
             if not frozen:
-                self._keep(sums.pack(self.at_ms))
+                self._append_slice(sums.pack(self.at_ms))
 
-    def _keep(self, piece: bytes) -> None:
-        self.account.slices += piece
-        if self.holds:
-            self.tenancy.window += piece
+    def _append_slice(self, packed: bytes) -> None:
+        self.account.slices += packed
+        if self.holdings:
+            self.assessment.window += packed
 
-    def settle(self, tuning: Tuning, phase_ms: int, *, frozen: bool) -> None:
+    def evaluate(self, config: EngineConfig, phase_ms: int, *, frozen: bool) -> None:
         """Bring the window and the verdict up to date."""
-        now_ms, tenancy, thresholds = self.at_ms, self.tenancy, self.thresholds
-        self.cut_slice(frozen=frozen)
+        now_ms, assessment, thresholds = self.at_ms, self.assessment, self.thresholds
+        self.close_slice(frozen=frozen)
         self.due_ms = now_ms - (now_ms - phase_ms) % thresholds.slice_ms + thresholds.slice_ms
-        if self.away:
-            self.away = tuple(a for a in self.away if now_ms - a.left_ms <= tuning.grace_ms)
-        if not self.holds:
+        if self.former_holders:
+            self.former_holders = tuple(
+                a for a in self.former_holders if now_ms - a.left_ms <= config.grace_ms
+            )
+        if not self.holdings:
             return
-        tenancy.window = window.latest(tenancy.window, now_ms, thresholds.window_ms)
-        means = window.Averages(tenancy.window)
-        full_ms = tenancy.since_ms + thresholds.window_ms
+        assessment.window = window.latest(assessment.window, now_ms, thresholds.window_ms)
+        means = window.Averages(assessment.window)
+        full_ms = assessment.since_ms + thresholds.window_ms
         verdict: Verdict
         reason: Reason
         if now_ms < full_ms:
@@ -195,24 +204,24 @@ class Device(Stored):
         elif frozen:
             verdict, reason = "unknown", "frozen"
         else:
-            verdict, reason = judge(means, self.from_engine, thresholds, tuning.rules)
-        if verdict != tenancy.verdict:
-            self.account.book(tenancy.verdict, self.price_nano)
-            tenancy.verdict, tenancy.verdict_since_ms = verdict, now_ms
-        tenancy.reason = reason
-        self._watch_memory(means, tuning)
+            verdict, reason = judge(means, self.from_engine, thresholds, config.rules)
+        if verdict != assessment.verdict:
+            self.account.book(assessment.verdict, self.price_nano)
+            assessment.verdict, assessment.verdict_since_ms = verdict, now_ms
+        assessment.reason = reason
+        self._track_memory_held(means, config)
 
-    def _watch_memory(self, means: window.Averages, tuning: Tuning) -> None:
-        rules, tenancy = tuning.rules, self.tenancy
-        if tenancy.reason in ("active", "too_few_readings", "frozen"):
-            tenancy.memory_held_since_ms = None
+    def _track_memory_held(self, means: window.Averages, config: EngineConfig) -> None:
+        rules, assessment = config.rules, self.assessment
+        if assessment.reason in ("active", "too_few_readings", "frozen"):
+            assessment.memory_held_since_ms = None
         elif self.memory_used_mib is not None:
-            activity = means.ratio(window.ACTIVITY) if tenancy.window else self.activity
+            activity = means.ratio(window.ACTIVITY) if assessment.window else self.activity
             quiet = activity is not None and activity < rules.memory_held_below_ratio
             if not quiet or self.memory_used_mib < rules.memory_held_mib:
-                tenancy.memory_held_since_ms = None
-            elif tenancy.memory_held_since_ms is None:
-                tenancy.memory_held_since_ms = self.at_ms
+                assessment.memory_held_since_ms = None
+            elif assessment.memory_held_since_ms is None:
+                assessment.memory_held_since_ms = self.at_ms
 
     def set_price(self, price_nano: int | None) -> None:
         if price_nano != self.price_nano:
@@ -226,7 +235,7 @@ class Device(Stored):
         account.end_class_run(self.workload_class)
         return usage_rows(
             account,
-            self.holds,
+            self.holdings,
             uuid=uuid,
             instance=self.instance,
             profile=self.profile,
@@ -236,62 +245,72 @@ class Device(Stored):
         )
 
     def _book(self) -> None:
-        self.cut_slice(frozen=self.tenancy.reason == "frozen")
-        self.account.book(self.tenancy.verdict, self.price_nano)
+        self.close_slice(frozen=self.assessment.reason == "frozen")
+        self.account.book(self.assessment.verdict, self.price_nano)
 
     def set_holders(
-        self, uuid: str, named: tuple[Holder, ...], owners: HolderLookup, tuning: Tuning
+        self, uuid: str, reported: tuple[Holder, ...], lookup: HolderLookup, config: EngineConfig
     ) -> list[HoldingUsage]:
-        """Make `named` the holders. If that is a change, return the usage of those before."""
+        """Set the holders. If they changed, return the usage rows of the previous ones."""
         now_ms = self.at_ms
-        away = [a for a in self.away if now_ms - a.left_ms <= tuning.grace_ms]
-        known = [*self.holds, *(a.hold for a in reversed(away))]
-        pairs: list[tuple[Hold, Hold | None]] = []
-        for holder in named:
-            hold, old = owners.hold(holder, known, now_ms)
-            if not any(same_holder(hold.holder, other.holder) for other, _ in pairs):
-                pairs.append((hold, old))
+        former = [a for a in self.former_holders if now_ms - a.left_ms <= config.grace_ms]
+        known = [*self.holdings, *(a.holding for a in reversed(former))]
+        pairs: list[tuple[TrackedHolding, TrackedHolding | None]] = []
+        for holder in reported:
+            holding, old = lookup.resolve(holder, known, now_ms)
+            if not any(same_holder(holding.holder, other.holder) for other, _ in pairs):
+                pairs.append((holding, old))
         continued = {id(old) for _, old in pairs}
         usage = []
-        if continued != {id(hold) for hold in self.holds}:
+        if continued != {id(holding) for holding in self.holdings}:
             usage = self.close_account(uuid)
-            leavers = [hold for hold in self.holds if id(hold) not in continued]
-            vacated = len(leavers) == len(self.holds)
-            away += [
-                FormerHolder(hold, now_ms, self.tenancy if vacated else None) for hold in leavers
+            left = [holding for holding in self.holdings if id(holding) not in continued]
+            all_left = len(left) == len(self.holdings)
+            former += [
+                FormerHolder(holding, now_ms, self.assessment if all_left else None)
+                for holding in left
             ]
-            kept = [a.tenancy for a in away if id(a.hold) in continued] if vacated else []
+            kept = [a.assessment for a in former if id(a.holding) in continued] if all_left else []
             if not pairs:
-                self.tenancy = _vacancy(now_ms)
-            elif id(None) in continued or (vacated and not any(kept)):
-                self.tenancy = Tenancy(now_ms, now_ms, "warming", "window_filling")
-            elif vacated:
-                self.tenancy = max(filter(None, kept), key=lambda tenancy: tenancy.since_ms)
+                self.assessment = _free_since(now_ms)
+            elif id(None) in continued or (all_left and not any(kept)):
+                self.assessment = Assessment(now_ms, now_ms, "warming", "window_filling")
+            elif all_left:
+                self.assessment = max(
+                    filter(None, kept), key=lambda assessment: assessment.since_ms
+                )
                 # One object in two places would come out of a checkpoint as two.
-                away = [
-                    FormerHolder(a.hold, a.left_ms, None) if a.tenancy == self.tenancy else a
-                    for a in away
+                former = [
+                    FormerHolder(a.holding, a.left_ms, None)
+                    if a.assessment == self.assessment
+                    else a
+                    for a in former
                 ]
-            self.away = tuple(a for a in away if id(a.hold) not in continued)[-AWAY_MAX:]
+            self.former_holders = tuple(a for a in former if id(a.holding) not in continued)[
+                -FORMER_HOLDERS_MAX:
+            ]
             self.due_ms = 0
-        self.named, self.holds = shared(named), tuple(hold for hold, _ in pairs)
-        self.choose_thresholds(tuning)
+        self.reported, self.holdings = shared(reported), tuple(holding for holding, _ in pairs)
+        self.choose_thresholds(config)
         return usage
 
-    def choose_thresholds(self, tuning: Tuning) -> None:
-        """Holders that share a device share its verdict, so the most patient policy applies."""
+    def choose_thresholds(self, config: EngineConfig) -> None:
+        """Holders that share a device share its verdict, so the most lenient policy applies."""
         chosen = min(
-            (tuning.thresholds(hold.workload, dict(hold.labels)) for hold in self.holds),
+            (
+                config.thresholds(holding.workload, dict(holding.labels))
+                for holding in self.holdings
+            ),
             key=lambda thresholds: (thresholds.idle_below_ratio, -thresholds.window_ms),
-            default=tuning.default,
+            default=config.default,
         )
         if chosen != self.thresholds:
             self.due_ms = 0
         self.thresholds = chosen
 
 
-def _vacancy(at_ms: int) -> Tenancy:
-    return Tenancy(at_ms, at_ms, "free", "no_holder")
+def _free_since(at_ms: int) -> Assessment:
+    return Assessment(at_ms, at_ms, "free", "no_holder")
 
 
 def _shows_work(load: Load) -> bool:

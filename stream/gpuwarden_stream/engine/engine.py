@@ -15,22 +15,22 @@ from gpuwarden_schemas import (
     Tick,
     Usage,
 )
+from gpuwarden_stream.engine.agent_tracker import GAP_INTERVALS, AgentTracker
 from gpuwarden_stream.engine.conditions import conditions
+from gpuwarden_stream.engine.config import SLICE_MS_MAX, EngineConfig, ms
 from gpuwarden_stream.engine.node import Node
 from gpuwarden_stream.engine.open_findings import OpenFindings
-from gpuwarden_stream.engine.sender import GAP_INTERVALS, Sender
 from gpuwarden_stream.engine.settings import Rules
 from gpuwarden_stream.engine.stored import Stored, shared
-from gpuwarden_stream.engine.tuning import SLICE_MS_MAX, Tuning, ms
 from gpuwarden_stream.engine.views import node_state
 
 _TICK_MS_MAX = 60_000
-NODES_IN_STEP_MAX = 50
-"""Further nodes end their minutes at moments of their own. All at once, they hold up pages."""
+UNSTAGGERED_NODES_MAX = 50
+"""Beyond this many nodes, evaluation is staggered over the minute, so it does not delay pages."""
 
 
 class Memory(Stored):
-    """All that the engine knows. `clock_ms` is the time that ticks have vouched for."""
+    """All that the engine knows. `clock_ms` is the elapsed time that ticks have counted."""
 
     next_offset: int = 0
     clock_ms: int = 0
@@ -54,16 +54,16 @@ class Outputs:
 class Engine:
     def __init__(self, rules: Rules, memory: Memory | None = None) -> None:
         self.memory = memory or Memory()
-        self._tuning = Tuning(rules)
+        self._tuning = EngineConfig(rules)
         self._changed: dict[str, Node] = {}
         self._findings: dict[str, Finding] = {}
         self._usage: list[NodeUsage] = []
         self._outcomes: list[JobOutcome] = []
         for node in self.memory.nodes.values():
-            node.retune(self._tuning)
+            node.apply_config(self._tuning)
 
     def feed(self, message: Telemetry, offset: int, broker_ms: int | None = None) -> None:
-        """Take in a message. `broker_ms` is when Kafka stored it, and shows up wrong clocks."""
+        """Take in a message. `broker_ms` is when Kafka stored it, and reveals clock skew."""
         if offset < self.memory.next_offset:
             return
         self.memory.next_offset = offset + 1
@@ -72,7 +72,7 @@ class Engine:
         elif isinstance(message, Tick):
             self._tick(broker_ms or message.at_ms, message.interval_ms)
         elif isinstance(message, NodeFacts):
-            self._learn(message, broker_ms or message.at_ms)
+            self._update_facts(message, broker_ms or message.at_ms)
         elif isinstance(message, Acknowledgement):
             self._acknowledge(message)
         else:
@@ -95,19 +95,19 @@ class Engine:
         return usage
 
     def republish(self) -> None:
-        """Make every state and open finding due again."""
+        """Include every state and open finding in the next drain."""
         self._changed |= self.memory.nodes
         for node in self.memory.nodes.values():
-            self._findings |= {e.finding.id: e.finding for e in node.book.entries.values()}
+            self._findings |= {e.finding.id: e.finding for e in node.findings.entries.values()}
 
     def finish(self) -> None:
         """Account for everything up to the last sample, at the end of a recording."""
         for key, node in self.memory.nodes.items():
             if not node.silent:
                 for gpu, device in node.devices():
-                    device.settle(self._tuning, node.phase_ms, frozen=gpu.frozen(self._tuning))
-                node.book.reword()
-                self._review(key, node)
+                    device.evaluate(self._tuning, node.phase_ms, frozen=gpu.frozen(self._tuning))
+                node.findings.mark_outdated()
+                self._update_findings(key, node)
             self._usage += node.close_usage(self._offset)
 
     @property
@@ -119,7 +119,7 @@ class Engine:
             node = Node(
                 shared(message.cluster), message.node, at_ms, self.memory.clock_ms, OpenFindings()
             )
-            if len(self.memory.nodes) >= NODES_IN_STEP_MAX:
+            if len(self.memory.nodes) >= UNSTAGGERED_NODES_MAX:
                 node.phase_ms = zlib.crc32(key.encode()) % SLICE_MS_MAX
             self.memory.nodes[key] = node
         return node
@@ -127,34 +127,34 @@ class Engine:
     def _observe(self, sample: NodeSample, broker_ms: int | None) -> None:
         key = sample.key
         node = self._node(sample, key, sample.at_ms)
-        if node.sender is None:
-            node.sender = Sender(sample.agent_id)
-        skew_ms = node.sender.skew_ms
-        if (at_ms := node.sender.date(sample, broker_ms, node.at_ms)) is None:
+        if node.agent is None:
+            node.agent = AgentTracker(sample.agent_id)
+        skew_ms = node.agent.skew_ms
+        if (at_ms := node.agent.corrected_time(sample, broker_ms, node.at_ms)) is None:
             return
         due = node.observe(sample, at_ms, self._offset, self._tuning, self._usage)
         was_silent, node.silent, node.heard_ms = node.silent, False, self.memory.clock_ms
-        grace_over = node.book.due_ms is not None and at_ms >= node.book.due_ms
-        if due or was_silent or grace_over or skew_ms != node.sender.skew_ms:
-            self._review(key, node)
+        grace_over = node.findings.due_ms is not None and at_ms >= node.findings.due_ms
+        if due or was_silent or grace_over or skew_ms != node.agent.skew_ms:
+            self._update_findings(key, node)
 
-    def _learn(self, facts: NodeFacts, at_ms: int) -> None:
+    def _update_facts(self, facts: NodeFacts, at_ms: int) -> None:
         key = facts.key
         if facts.removed and key not in self.memory.nodes:
             return
         node = self._node(facts, key, at_ms)
         node.facts_heard_ms = self.memory.clock_ms
-        if not node.learn(facts, self._tuning):
+        if not node.update_facts(facts, self._tuning):
             return
         if facts.removed:
             self._usage += node.close_usage(self._offset)
             node.silent, node.gpus, node.most_gpus = True, {}, 0
-        self._review(key, node)
+        self._update_findings(key, node)
 
     def _acknowledge(self, command: Acknowledgement) -> None:
         if (node := self.memory.nodes.get(command.key)) is not None:
             node.acknowledge(command.uuid)
-            self._review(command.key, node)
+            self._update_findings(command.key, node)
 
     def _tick(self, at_ms: int, interval_ms: int) -> None:
         memory = self.memory
@@ -166,38 +166,44 @@ class Engine:
         horizon_ms = sure_ms - self._tuning.silent_ms
         for key, node in [item for item in memory.nodes.items() if item[1].heard_ms <= horizon_ms]:
             if sure_ms - node.heard_ms > GAP_INTERVALS * node.interval_ms:
-                self._mind_silence(key, node)
+                self._handle_silence(key, node)
 
-    def _mind_silence(self, key: str, node: Node) -> None:
-        tuning, clock_ms = self._tuning, self.memory.clock_ms
+    def _handle_silence(self, key: str, node: Node) -> None:
+        config, clock_ms = self._tuning, self.memory.clock_ms
         silent_for_ms = clock_ms - node.heard_ms
         changed, node.silent = not node.silent, True
         self._usage += node.close_usage(self._offset)
-        for gpu in [g for g in node.gpus.values() if silent_for_ms >= node.patience_ms(g, tuning)]:
+        for gpu in [g for g in node.gpus.values() if silent_for_ms >= node.retention_ms(g, config)]:
             del node.gpus[gpu.uuid]
             changed = True
         # While the scheduler still lists the node, its silence stays a finding.
         heard_ms = max(node.heard_ms, node.facts_heard_ms or 0)
-        if not node.gpus and clock_ms - heard_ms >= ms(tuning.rules.forget_seconds):
+        if not node.gpus and clock_ms - heard_ms >= ms(config.rules.forget_seconds):
             del self.memory.nodes[key]
-            ended = node.book.reconcile((), self._now(node), self._offset, patient=False)
+            ended = node.findings.reconcile((), self._now(node), self._offset, allow_grace=False)
             self._record(key, node, ended)
         else:
-            self._review(key, node, changed=changed)
+            self._update_findings(key, node, changed=changed)
 
     def _now(self, node: Node) -> int:
-        """Return the time of the latest sample, to which ticks add once the node is silent."""
+        """Return the time of the latest sample, plus the time since then if the node is silent."""
         at_ms = node.first_heard_at_ms if node.at_ms is None else node.at_ms
         return at_ms + self.memory.clock_ms - node.heard_ms if node.silent else at_ms
 
-    def _review(self, key: str, node: Node, *, changed: bool = True) -> None:
+    def _update_findings(self, key: str, node: Node, *, changed: bool = True) -> None:
         now_ms = self._now(node)
-        if node.silent or node.at_ms is None or any(device.holds for _, device in node.devices()):
+        if (
+            node.silent
+            or node.at_ms is None
+            or any(device.holdings for _, device in node.devices())
+        ):
             node.unclaimed_since_ms = None
         elif node.unclaimed_since_ms is None:
             node.unclaimed_since_ms = now_ms
-        holding = conditions(node, now_ms, self.memory.clock_ms, self._tuning)
-        findings = node.book.reconcile(holding, now_ms, self._offset, patient=not node.silent)
+        current = conditions(node, now_ms, self.memory.clock_ms, self._tuning)
+        findings = node.findings.reconcile(
+            current, now_ms, self._offset, allow_grace=not node.silent
+        )
         if changed or findings:
             self._record(key, node, findings)
 

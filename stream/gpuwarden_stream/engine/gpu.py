@@ -1,18 +1,18 @@
-"""A physical GPU: what counts once however it is divided, and the devices that it is."""
+"""A physical GPU: its health, power and temperature, and its devices (itself or MIG instances)."""
 
 import re
 from collections.abc import Sequence
-from typing import Protocol
 
 from gpuwarden_common.findings import HEALTH_RANK
 from gpuwarden_schemas import GpuSample, GpuUsage, Health, HoldingUsage, Load, MigSample
 from gpuwarden_stream.engine import xids
+from gpuwarden_stream.engine.config import EngineConfig
 from gpuwarden_stream.engine.device import Device
-from gpuwarden_stream.engine.health import Vitals, answers
-from gpuwarden_stream.engine.holdings import XIDS_KEPT, HolderLookup
+from gpuwarden_stream.engine.health import GpuHealth, has_readings
+from gpuwarden_stream.engine.holdings import XIDS_KEPT
 from gpuwarden_stream.engine.ledger import NANO
+from gpuwarden_stream.engine.sample_context import SampleContext
 from gpuwarden_stream.engine.stored import Stored, shared, written_often
-from gpuwarden_stream.engine.tuning import Tuning
 
 _MIG_SLICES = 7
 _MIG_SLICES_BY_MODEL = {"A30": 4, "RTX PRO 6000": 4, "RTX PRO 5000": 2}
@@ -21,25 +21,9 @@ _POWER_RATIO_MAX = 2.0
 _NO_LOAD = Load()
 
 
-class Round(Protocol):
-    """One node sample on its way through the node's GPUs, and what it has changed so far."""
-
-    tuning: Tuning
-    at_ms: int
-    gap_ms: int
-    interval_ms: int
-    steady_ms: int
-    phase_ms: int
-    changed: bool
-    reprice: bool
-
-    def owners(self) -> HolderLookup: ...
-    def keep(self, usage: list[HoldingUsage]) -> None: ...
-
-
 @written_often
 class GpuAccount(Stored):
-    """The board's part of the current usage span."""
+    """The physical GPU's part of the current usage span."""
 
     power_sum: float = 0.0
     power_count: int = 0
@@ -55,7 +39,7 @@ class GpuAccount(Stored):
 class Gpu(Stored):
     uuid: str
     at_ms: int
-    vitals: Vitals
+    health: GpuHealth
     account: GpuAccount
     devices: tuple[Device, ...] = ()
     index: int | None = None
@@ -68,24 +52,24 @@ class Gpu(Stored):
     energy_moved_ms: int = 0
     absent_ms: int = 0
     """Observed time for which a source that lists all GPUs has left this one out."""
-    parked: tuple[Device, ...] = ()
-    """MIG instances that have just gone. One that was only missed gets its window back."""
+    removed_instances: tuple[Device, ...] = ()
+    """MIG instances that have just disappeared. One that returns soon gets its window back."""
 
     @classmethod
-    def new(cls, sample: GpuSample, at_ms: int, tuning: Tuning) -> "Gpu":
-        vitals = Vitals(tuning.hot_celsius(sample.model))
-        return cls(sample.uuid, at_ms, vitals, GpuAccount(), energy_moved_ms=at_ms)
+    def new(cls, sample: GpuSample, at_ms: int, config: EngineConfig) -> "Gpu":
+        health = GpuHealth(config.hot_celsius(sample.model))
+        return cls(sample.uuid, at_ms, health, GpuAccount(), energy_moved_ms=at_ms)
 
-    def frozen(self, tuning: Tuning) -> bool:
-        return self.energy is not None and self.at_ms - self.energy_moved_ms >= tuning.frozen_ms
+    def frozen(self, config: EngineConfig) -> bool:
+        return self.energy is not None and self.at_ms - self.energy_moved_ms >= config.frozen_ms
 
-    def observe(self, sample: GpuSample, now: Round) -> None:
+    def observe(self, sample: GpuSample, context: SampleContext) -> None:
         if (energy := sample.energy_millijoules or None) != self.energy:
             if energy is not None and self.energy is not None and energy < self.energy // 2:
-                self.vitals.saw_reset()
-                now.changed = True
-            self.energy_moved_ms = now.at_ms
-            if energy is not None or answers(sample):
+                self.health.note_reset()
+                context.changed = True
+            self.energy_moved_ms = context.at_ms
+            if energy is not None or has_readings(sample):
                 self.energy = energy
         if (
             sample.index != self.index
@@ -93,11 +77,13 @@ class Gpu(Stored):
             or sample.price_usd_per_hour != self.own_price_usd
             or sample.nvlink_island != self.nvlink_island
         ):
-            self._identify(sample, now)
-        new_xids = None if self.vitals.unchanged_by(sample) else self._examine(sample, now)
+            self._update_identity(sample, context)
+        new_xids = (
+            None if self.health.unchanged_by(sample) else self._update_health(sample, context)
+        )
 
         account = self.account
-        self.at_ms = now.at_ms
+        self.at_ms = context.at_ms
         self.temperature_celsius = celsius = sample.temperature_celsius
         if celsius is not None:
             account.celsius_sum += celsius
@@ -113,95 +99,109 @@ class Gpu(Stored):
                 power_ratio = watts / sample.power_limit_watts
 
         if not sample.instances and self.devices and self.devices[0].instance is None:
-            self._observe_device(self.devices[0], sample, power_ratio, now)
+            self._observe_device(self.devices[0], sample, power_ratio, context)
         else:
-            for device, load in self._divide(sample, now):
-                # The board's power says nothing about one MIG instance.
-                self._observe_device(device, load, None if sample.instances else power_ratio, now)
+            for device, load in self._match_devices(sample, context):
+                # The whole GPU's power says nothing about one MIG instance.
+                self._observe_device(
+                    device, load, None if sample.instances else power_ratio, context
+                )
         if new_xids:
-            self._blame_holder(new_xids)
+            self._attribute_xids(new_xids)
 
     def _observe_device(
-        self, device: Device, load: Load, power_ratio: float | None, now: Round
+        self, device: Device, load: Load, power_ratio: float | None, context: SampleContext
     ) -> None:
-        at_ms, tuning = now.at_ms, now.tuning
-        if at_ms - device.at_ms > now.gap_ms:
+        at_ms, config = context.at_ms, context.config
+        if at_ms - device.at_ms > context.gap_ms:
             device.skip_to(at_ms, observed=False)
-        if (named := load.holders or device.holders_in(load, tuning)) != device.named:
+        if (reported := load.holders or device.holders_in(load, config)) != device.reported:
             device.skip_to(at_ms, observed=True)
-            now.keep(device.set_holders(self.uuid, named, now.owners(), tuning))
-            now.changed = True
-        if device.read(load, at_ms, now.interval_ms, power_ratio, tuning):
-            now.changed = True
+            context.add_rows(device.set_holders(self.uuid, reported, context.lookup(), config))
+            context.changed = True
+        if device.observe(load, at_ms, context.interval_ms, power_ratio, config):
+            context.changed = True
         if at_ms >= device.due_ms:
-            device.settle(tuning, now.phase_ms, frozen=self.frozen(tuning))
-            now.changed = True
+            device.evaluate(config, context.phase_ms, frozen=self.frozen(config))
+            context.changed = True
 
-    def _identify(self, sample: GpuSample, now: Round) -> None:
+    def _update_identity(self, sample: GpuSample, context: SampleContext) -> None:
         if sample.index is not None:
             self.index = sample.index
         if sample.nvlink_island is not None:
             self.nvlink_island = sample.nvlink_island
         if sample.model and sample.model != self.model:
             self.model = shared(sample.model)
-            self.vitals.set_limit(self.model, now.tuning)
+            self.health.set_limit(self.model, context.config)
         if sample.price_usd_per_hour != self.own_price_usd and (
-            sample.price_usd_per_hour or answers(sample)
+            sample.price_usd_per_hour or has_readings(sample)
         ):
             self.own_price_usd = shared(sample.price_usd_per_hour)
-            now.reprice = True
+            context.reprice = True
 
-    def _examine(self, sample: GpuSample, now: Round) -> list[int]:
-        vitals, account = self.vitals, self.account
-        before = vitals.codes
+    def _update_health(self, sample: GpuSample, context: SampleContext) -> list[int]:
+        health, account = self.health, self.account
+        before = health.codes
         answered = any(device.activity is not None for device in self.devices) or (
             self.temperature_celsius is not None
         )
-        watched_ms = now.steady_ms if answered and now.at_ms - self.at_ms <= now.gap_ms else 0
-        new_xids, replays = vitals.examine(sample, self.model, now.at_ms, watched_ms, now.tuning)
+        watched_ms = (
+            context.steady_ms if answered and context.at_ms - self.at_ms <= context.gap_ms else 0
+        )
+        new_xids, replays = health.update(
+            sample, self.model, context.at_ms, watched_ms, context.config
+        )
         account.pcie_replays += replays
         account.xids = (*account.xids, *new_xids)[-XIDS_KEPT:]
-        account.worst = max(account.worst, vitals.health, key=HEALTH_RANK.__getitem__)
-        now.changed |= bool(new_xids) or vitals.codes != before
+        account.worst = max(account.worst, health.state, key=HEALTH_RANK.__getitem__)
+        context.changed |= bool(new_xids) or health.codes != before
         return new_xids
 
-    def _blame_holder(self, new_xids: list[int]) -> None:
-        # An XID names the board, so with several holders nobody knows whose it was.
-        holds = [hold for device in self.devices for hold in device.holds]
-        if len(holds) == 1:
+    def _attribute_xids(self, new_xids: list[int]) -> None:
+        # An XID names only the GPU, so with several holders it is unknown which one caused it.
+        holdings = [holding for device in self.devices for holding in device.holdings]
+        if len(holdings) == 1:
             own = (xid for xid in new_xids if xid in xids.APPLICATION)
-            holds[0].xids = (*holds[0].xids, *own)[-XIDS_KEPT:]
+            holdings[0].xids = (*holdings[0].xids, *own)[-XIDS_KEPT:]
 
-    def _divide(self, sample: GpuSample, now: Round) -> Sequence[tuple[Device, Load]]:
+    def _match_devices(
+        self, sample: GpuSample, context: SampleContext
+    ) -> Sequence[tuple[Device, Load]]:
         """Match the devices to the sample's MIG instances, or to the whole GPU."""
-        if self.devices and not answers(sample):
+        if self.devices and not has_readings(sample):
             return [(device, _NO_LOAD) for device in self.devices]
         loads: dict[tuple[int | None, str], Load]
         loads = {(mig.id, mig.profile): mig for mig in sample.instances} or {(None, ""): sample}
         if loads.keys() != {device.key for device in self.devices}:
-            self._rearrange(loads, now)
+            self._replace_devices(loads, context)
         return [(device, loads[device.key]) for device in self.devices]
 
-    def _rearrange(self, loads: dict[tuple[int | None, str], Load], now: Round) -> None:
-        known = {d.key: d for d in self.parked if now.at_ms - d.at_ms <= now.tuning.grace_ms}
+    def _replace_devices(
+        self, loads: dict[tuple[int | None, str], Load], context: SampleContext
+    ) -> None:
+        known = {
+            d.key: d
+            for d in self.removed_instances
+            if context.at_ms - d.at_ms <= context.config.grace_ms
+        }
         for key in known.keys() & loads.keys():
-            known[key].skip_to(now.at_ms, observed=False)
+            known[key].skip_to(context.at_ms, observed=False)
         for device in self.devices:
             known[device.key] = device
             if device.key not in loads:
-                self._vacate(device, now)
-                now.keep(device.close_account(self.uuid))
+                self._end_device_holdings(device, context)
+                context.add_rows(device.close_account(self.uuid))
         for key, load in loads.items():
             if key not in known:
-                known[key] = Device.new(key[0], now.at_ms, now.tuning)
+                known[key] = Device.new(key[0], context.at_ms, context.config)
             if isinstance(load, MigSample):
                 known[key].profile, known[key].instance_uuid = shared(load.profile), load.uuid
         self.devices = tuple(known.pop(key) for key in loads)
-        self.parked = tuple(known.values())
-        self._share_out()
-        now.changed = now.reprice = True
+        self.removed_instances = tuple(known.values())
+        self._assign_shares()
+        context.changed = context.reprice = True
 
-    def _share_out(self) -> None:
+    def _assign_shares(self) -> None:
         """Give each MIG instance its share of the compute slices, or failing that an even one."""
         found = [_PROFILE_SLICES.search(device.profile) for device in self.devices]
         sizes = [int(match[1]) if match and all(found) else 1 for match in found]
@@ -215,38 +215,40 @@ class Gpu(Stored):
     def set_price(self, usd_from_node: float | None) -> None:
         usd = usd_from_node or self.own_price_usd
         for device in self.devices:
-            # Rounded down, so that the devices together never cost more than the node.
+            # SampleContexted down, so that the devices together never cost more than the node.
             device.set_price(None if usd is None else int(round(usd * NANO, 3) * device.gpu_share))
 
-    def vacate(self, now: Round) -> None:
+    def end_holdings(self, context: SampleContext) -> None:
         """End the holdings of a GPU that its source has stopped listing."""
         for device in self.devices:
-            if device.holds:
-                self._vacate(device, now)
+            if device.holdings:
+                self._end_device_holdings(device, context)
 
-    def _vacate(self, device: Device, now: Round) -> None:
-        device.skip_to(now.at_ms, observed=now.at_ms - device.at_ms <= now.gap_ms)
-        now.keep(device.set_holders(self.uuid, (), now.owners(), now.tuning))
-        now.changed = True
+    def _end_device_holdings(self, device: Device, context: SampleContext) -> None:
+        device.skip_to(context.at_ms, observed=context.at_ms - device.at_ms <= context.gap_ms)
+        context.add_rows(device.set_holders(self.uuid, (), context.lookup(), context.config))
+        context.changed = True
 
     def close_account(self) -> tuple[GpuUsage, list[HoldingUsage]]:
-        account, vitals = self.account, self.vitals
-        self.account = GpuAccount(worst=vitals.health)
-        counted = vitals.counters is not None and vitals.counters.pcie_replays is not None
-        board = GpuUsage(
+        account, health = self.account, self.health
+        self.account = GpuAccount(worst=health.state)
+        counted = health.counters is not None and health.counters.pcie_replays is not None
+        gpu_usage = GpuUsage(
             uuid=self.uuid,
             index=self.index,
             model=self.model,
-            health=max(account.worst, vitals.health, key=HEALTH_RANK.__getitem__),
+            health=max(account.worst, health.state, key=HEALTH_RANK.__getitem__),
             power_watts=_mean(account.power_sum, account.power_count),
             temperature_celsius=_mean(account.celsius_sum, account.celsius_count),
             temperature_peak_celsius=account.celsius_peak if account.celsius_count else None,
-            temperature_limit_celsius=vitals.hot_celsius,
+            temperature_limit_celsius=health.hot_celsius,
             new_pcie_replays=account.pcie_replays if counted else None,
-            counters=vitals.counters,
+            counters=health.counters,
             xids=account.xids,
         )
-        return board, [row for device in self.devices for row in device.close_account(self.uuid)]
+        return gpu_usage, [
+            row for device in self.devices for row in device.close_account(self.uuid)
+        ]
 
 
 def _mean(total: float, count: int) -> float | None:

@@ -1,12 +1,12 @@
-"""The health of one physical GPU. Getting worse is immediate, and getting better takes proof."""
+"""The health of one physical GPU. It worsens at once, and improves only on evidence of recovery."""
 
 from msgspec.structs import astuple
 
 from gpuwarden_schemas import Counters, GpuSample, Health
 from gpuwarden_stream.engine import causes
 from gpuwarden_stream.engine.causes import CAUSES
+from gpuwarden_stream.engine.config import EngineConfig, ms
 from gpuwarden_stream.engine.stored import Stored, shared
-from gpuwarden_stream.engine.tuning import Tuning, ms
 
 THERMAL_THROTTLING = 0x20 | 0x40
 ECC_WINDOWS_IN_A_ROW = 3
@@ -48,8 +48,8 @@ class Faults(Stored):
         self.latched = [code for code in self.latched if code in codes]
 
 
-class Vitals(Stored):
-    """The last value of every counter, and the trouble that they showed."""
+class GpuHealth(Stored):
+    """The last value of every counter, and the faults that they showed."""
 
     hot_celsius: float
     slowdown_celsius: float | None = None
@@ -58,38 +58,38 @@ class Vitals(Stored):
     ecc_rise_window: int = 0
     ecc_rise_streak: int = 0
     reset_since_xid: bool = False
-    trouble: Faults | None = None
+    faults: Faults | None = None
 
     @property
-    def health(self) -> Health:
-        if (trouble := self.trouble) is None:
+    def state(self) -> Health:
+        if (faults := self.faults) is None:
             return "OK"
-        if trouble.latched:
+        if faults.latched:
             return "CRIT"
-        return "HOT" if trouble.heat else "WARN" if trouble.warnings else "OK"
+        return "HOT" if faults.heat else "WARN" if faults.warnings else "OK"
 
     @property
     def codes(self) -> tuple[str, ...]:
         """The codes of the causes, the worst first."""
-        if (trouble := self.trouble) is None:
+        if (faults := self.faults) is None:
             return ()
-        return (*trouble.latched, *filter(None, [trouble.heat]), *trouble.warnings)
+        return (*faults.latched, *filter(None, [faults.heat]), *faults.warnings)
 
     def sentences(self) -> tuple[str, ...]:
         """Return a sentence for each of `codes`. These are only for people to read."""
-        if (trouble := self.trouble) is None:
+        if (faults := self.faults) is None:
             return ()
-        celsius, limit = trouble.overheated_celsius, trouble.overheated_limit_celsius
+        celsius, limit = faults.overheated_celsius, faults.overheated_limit_celsius
         return tuple(CAUSES[c].sentence.format(celsius=celsius, limit=limit) for c in self.codes)
 
-    def set_limit(self, model: str, tuning: Tuning) -> None:
-        limit = tuning.hot_celsius(model)
+    def set_limit(self, model: str, config: EngineConfig) -> None:
+        limit = config.hot_celsius(model)
         self.hot_celsius = shared(float(min(limit, self.slowdown_celsius or limit)))
 
     def unchanged_by(self, sample: GpuSample) -> bool:
-        """Whether `examine` can be left out for this sample."""
+        """Whether `update` can be skipped for this sample."""
         return (
-            self.trouble is None
+            self.faults is None
             and sample.counters == self.counters
             and (sample.temperature_celsius or 0.0) < self.hot_celsius
             and sample.xid_gauge == self.xid_gauge
@@ -99,128 +99,136 @@ class Vitals(Stored):
             )
         )
 
-    def examine(
-        self, sample: GpuSample, model: str, at_ms: int, watched_ms: int, tuning: Tuning
+    def update(
+        self, sample: GpuSample, model: str, at_ms: int, watched_ms: int, config: EngineConfig
     ) -> tuple[list[int], int]:
         """Take in a sample, and return its new XIDs and PCIe replays.
 
         `watched_ms` is how long one source has read this GPU without a break.
         """
         watched = watched_ms > 0
-        trouble = self.trouble = self.trouble or Faults()
+        faults = self.faults = self.faults or Faults()
         if sample.slowdown_celsius is not None and sample.slowdown_celsius != self.slowdown_celsius:
             self.slowdown_celsius = shared(max(sample.slowdown_celsius, 0.0))
-            self.set_limit(model, tuning)
-        there = answers(sample) and not sample.lost
-        trouble.answering_since_ms = _run(trouble.answering_since_ms, there, at_ms, unbroken=True)
+            self.set_limit(model, config)
+        answering = has_readings(sample) and not sample.lost
+        faults.answering_since_ms = _true_since(
+            faults.answering_since_ms, answering, at_ms, unbroken=True
+        )
         if sample.lost:
-            trouble.add(causes.LOST, at_ms)
-        elif _lasted(trouble.answering_since_ms, at_ms, tuning.rules.health.quiet_seconds):
-            trouble.clear(causes.LOST, causes.GONE)
-        replays = self._compare_counters(sample.counters or _NO_COUNTERS, trouble, at_ms, tuning)
-        new_xids = self._new_xids(sample, trouble, at_ms, watched_ms >= GAUGE_WATCHED_MS)
+            faults.add(causes.LOST, at_ms)
+        elif _lasted(faults.answering_since_ms, at_ms, config.rules.health.quiet_seconds):
+            faults.clear(causes.LOST, causes.GONE)
+        replays = self._compare_counters(sample.counters or _NO_COUNTERS, faults, at_ms, config)
+        new_xids = self._new_xids(sample, faults, at_ms, watched_ms >= GAUGE_WATCHED_MS)
         for xid in new_xids:
             if xid in causes.XID:
-                trouble.add(causes.XID[xid], at_ms)
-        self._watch_heat(sample, trouble, at_ms, tuning, watched)
-        quiet_since_ms = at_ms - ms(tuning.rules.health.quiet_seconds)
-        trouble.warnings = {
+                faults.add(causes.XID[xid], at_ms)
+        self._track_heat(sample, faults, at_ms, config, watched)
+        quiet_since_ms = at_ms - ms(config.rules.health.quiet_seconds)
+        faults.warnings = {
             code: seen_ms
-            for code, seen_ms in trouble.warnings.items()
+            for code, seen_ms in faults.warnings.items()
             if seen_ms > quiet_since_ms or seen_ms == at_ms
         }
-        if self.health == "OK" and trouble.throttled_since_ms is None:
-            self.trouble = None
+        if self.state == "OK" and faults.throttled_since_ms is None:
+            self.faults = None
         return new_xids, replays
 
     def mark_gone(self, at_ms: int) -> None:
-        self.trouble = self.trouble or Faults()
-        self.trouble.add(causes.GONE, at_ms)
+        self.faults = self.faults or Faults()
+        self.faults.add(causes.GONE, at_ms)
 
-    def saw_reset(self) -> None:
-        """Clear the faults that a reset mends. The others have evidence of their own."""
+    def note_reset(self) -> None:
+        """Clear the faults that a reset fixes. The other two clear when their counters do."""
         self.reset_since_xid = self.xid_gauge is not None
-        if self.trouble is not None:
-            self.trouble.clear_all_but(causes.REMAP_FAILED, causes.ECC_VOLATILE)
+        if self.faults is not None:
+            self.faults.clear_all_but(causes.REMAP_FAILED, causes.ECC_VOLATILE)
 
     def acknowledge(self) -> None:
-        if self.trouble is not None:
-            self.trouble.clear_all_but(causes.REMAP_FAILED)
+        if self.faults is not None:
+            self.faults.clear_all_but(causes.REMAP_FAILED)
 
-    def _compare_counters(self, new: Counters, trouble: Faults, at_ms: int, tuning: Tuning) -> int:
+    def _compare_counters(
+        self, new: Counters, faults: Faults, at_ms: int, config: EngineConfig
+    ) -> int:
         old = self.counters or _NO_COUNTERS
         if new.ecc_uncorrected_volatile not in (None, old.ecc_uncorrected_volatile):
             if _rise(new.ecc_uncorrected_volatile, old.ecc_uncorrected_volatile):
-                self.saw_reset()
+                self.note_reset()
             if new.ecc_uncorrected_volatile:
-                trouble.add(causes.ECC_VOLATILE, at_ms)
+                faults.add(causes.ECC_VOLATILE, at_ms)
             else:
-                trouble.clear(causes.ECC_VOLATILE)
+                faults.clear(causes.ECC_VOLATILE)
         if _rise(old.ecc_uncorrected_lifetime, new.ecc_uncorrected_lifetime):
-            trouble.add(causes.ECC_LIFETIME, at_ms)
+            faults.add(causes.ECC_LIFETIME, at_ms)
         if new.row_remap_failed:
-            trouble.add(causes.REMAP_FAILED, at_ms)
+            faults.add(causes.REMAP_FAILED, at_ms)
         elif new.row_remap_failed is not None:
-            trouble.clear(causes.REMAP_FAILED)
+            faults.clear(causes.REMAP_FAILED)
 
         if new.row_remap_pending:
-            trouble.add(causes.REMAP_PENDING, at_ms)
+            faults.add(causes.REMAP_PENDING, at_ms)
         if replays := _rise(old.pcie_replays, new.pcie_replays):
-            trouble.add(causes.PCIE_REPLAYS, at_ms)
+            faults.add(causes.PCIE_REPLAYS, at_ms)
         if _rise(old.ecc_corrected_volatile, new.ecc_corrected_volatile) or _rise(
             old.ecc_corrected_lifetime, new.ecc_corrected_lifetime
         ):
-            window = at_ms // tuning.default.window_ms
+            window = at_ms // config.default.window_ms
             if window != self.ecc_rise_window:
                 in_a_row = window == self.ecc_rise_window + 1
                 self.ecc_rise_streak = self.ecc_rise_streak + 1 if in_a_row else 1
                 self.ecc_rise_window = window
             if self.ecc_rise_streak >= ECC_WINDOWS_IN_A_ROW:
-                trouble.add(causes.ECC_CORRECTED, at_ms)
+                faults.add(causes.ECC_CORRECTED, at_ms)
 
         if new not in (old, _NO_COUNTERS):
             fields = zip(Counters.__struct_fields__, astuple(new), astuple(old), strict=True)
             self.counters = shared(Counters(**{k: o if n is None else n for k, n, o in fields}))
         return replays
 
-    def _new_xids(self, sample: GpuSample, trouble: Faults, at_ms: int, watched: bool) -> list[int]:
+    def _new_xids(self, sample: GpuSample, faults: Faults, at_ms: int, watched: bool) -> list[int]:
         new_xids = list(sample.xids)
         gauge = sample.xid_gauge
         if gauge is None and self.reset_since_xid:
             self.xid_gauge, self.reset_since_xid = None, False
         elif gauge is not None and gauge != self.xid_gauge:
             # Some exporters leave the series out until the first XID, so one that appears while
-            # the GPU is being watched is news.
+            # the GPU is being watched is a new event.
             if self.xid_gauge is not None or watched:
                 new_xids += [gauge] if gauge and gauge not in new_xids else []
             elif gauge in causes.XID_OF_UNKNOWN_AGE:
-                trouble.add(causes.XID_OF_UNKNOWN_AGE[gauge], at_ms)
+                faults.add(causes.XID_OF_UNKNOWN_AGE[gauge], at_ms)
             self.xid_gauge, self.reset_since_xid = gauge, False
         return new_xids
 
-    def _watch_heat(
-        self, sample: GpuSample, trouble: Faults, at_ms: int, tuning: Tuning, watched: bool
+    def _track_heat(
+        self, sample: GpuSample, faults: Faults, at_ms: int, config: EngineConfig, watched: bool
     ) -> None:
-        rules, celsius = tuning.rules.health, sample.temperature_celsius
+        rules, celsius = config.rules.health, sample.temperature_celsius
         throttled = bool((sample.throttle_reasons or 0) & THERMAL_THROTTLING)
         if celsius is None:
-            cool = sample.throttle_reasons is not None and trouble.heat != causes.OVERHEATED
+            cool = sample.throttle_reasons is not None and faults.heat != causes.OVERHEATED
         else:
             cool = celsius <= self.hot_celsius - rules.cool_by_celsius
-        trouble.throttled_since_ms = _run(trouble.throttled_since_ms, throttled, at_ms, watched)
-        trouble.cool_since_ms = _run(trouble.cool_since_ms, cool and not throttled, at_ms, watched)
-        if trouble.heat:
-            if _lasted(trouble.cool_since_ms, at_ms, rules.cool_seconds):
-                trouble.heat = ""
+        faults.throttled_since_ms = _true_since(
+            faults.throttled_since_ms, throttled, at_ms, watched
+        )
+        faults.cool_since_ms = _true_since(
+            faults.cool_since_ms, cool and not throttled, at_ms, watched
+        )
+        if faults.heat:
+            if _lasted(faults.cool_since_ms, at_ms, rules.cool_seconds):
+                faults.heat = ""
         elif celsius is not None and celsius >= self.hot_celsius:
-            trouble.add(causes.OVERHEATED, at_ms)
-            trouble.overheated_celsius = round(celsius)
-            trouble.overheated_limit_celsius = round(self.hot_celsius)
-        elif _lasted(trouble.throttled_since_ms, at_ms, rules.throttled_seconds):
-            trouble.add(causes.THROTTLED, at_ms)
+            faults.add(causes.OVERHEATED, at_ms)
+            faults.overheated_celsius = round(celsius)
+            faults.overheated_limit_celsius = round(self.hot_celsius)
+        elif _lasted(faults.throttled_since_ms, at_ms, rules.throttled_seconds):
+            faults.add(causes.THROTTLED, at_ms)
 
 
-def answers(sample: GpuSample) -> bool:
+def has_readings(sample: GpuSample) -> bool:
     """Whether the GPU gave any of the readings that every source has some of."""
     return bool(sample.instances) or any(
         reading is not None
@@ -239,9 +247,9 @@ def _rise(before: int | None, after: int | None) -> int:
     return 0 if before is None or after is None else max(after - before, 0)
 
 
-def _run(since_ms: int | None, holds: bool, at_ms: int, unbroken: bool) -> int | None:
-    """Return since when something has held without a break."""
-    if not holds:
+def _true_since(since_ms: int | None, is_true: bool, at_ms: int, unbroken: bool) -> int | None:
+    """Return since when something has been true without a break."""
+    if not is_true:
         return None
     return since_ms if since_ms is not None and unbroken else at_ms
 

@@ -1,4 +1,4 @@
-"""Who holds a device, and how a name in a sample becomes an owner."""
+"""Who holds a device, and how a holder in a sample is matched to its workload."""
 
 from collections.abc import Iterable
 
@@ -11,7 +11,7 @@ UNKNOWN = (Holder(kind="unknown", name="unknown"),)
 XIDS_KEPT = 8
 
 
-class Hold(Stored):
+class TrackedHolding(Stored):
     """One holder of one device."""
 
     holder: Holder
@@ -44,24 +44,30 @@ class HolderLookup:
         self._node = node
         self._facts = facts
 
-    def knows(self, named: Holder) -> bool:
-        return any(same_holder(facts.holder, named) for facts in self._facts)
+    def knows(self, reported: Holder) -> bool:
+        return any(same_holder(facts.holder, reported) for facts in self._facts)
 
-    def hold(self, named: Holder, known: Iterable[Hold], now_ms: int) -> tuple[Hold, Hold | None]:
+    def resolve(
+        self, reported: Holder, known: Iterable[TrackedHolding], now_ms: int
+    ) -> tuple[TrackedHolding, TrackedHolding | None]:
         """Return the holding for a name in a sample, and the one of `known` that it continues."""
-        facts = next((f for f in self._facts if same_holder(f.holder, named)), None)
-        holder = named if facts is None else facts.holder
-        if named.uid and not holder.uid:
-            holder = replace(holder, uid=named.uid)
-        old = next((hold for hold in known if same_holder(hold.holder, holder)), None)
+        facts = next((f for f in self._facts if same_holder(f.holder, reported)), None)
+        holder = reported if facts is None else facts.holder
+        if reported.uid and not holder.uid:
+            holder = replace(holder, uid=reported.uid)
+        old = next((holding for holding in known if same_holder(holding.holder, holder)), None)
         if facts is not None:
             since_ms, xids = (now_ms, ()) if old is None else (old.since_ms, old.xids)
             labels = tuple(sorted(facts.labels.items()))
-            hold = Hold(holder, facts.workload, since_ms, facts.team, facts.reapable, labels, xids)
-            return hold, old
+            holding = TrackedHolding(
+                holder, facts.workload, since_ms, facts.team, facts.reapable, labels, xids
+            )
+            return holding, old
         if old is not None and (old.holder.uid or not holder.uid):
             return old, old
-        return Hold(holder, self._own_workload(holder), old.since_ms if old else now_ms), old
+        return TrackedHolding(
+            holder, self._own_workload(holder), old.since_ms if old else now_ms
+        ), old
 
     def _own_workload(self, holder: Holder) -> Workload:
         match holder.kind:

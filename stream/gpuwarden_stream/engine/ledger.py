@@ -14,7 +14,7 @@ class DeviceAccount(Stored):
     booked: tuple[tuple[Verdict, int | None, int], ...] = ()
     """Runs of a verdict, a price in nano-dollars an hour, and milliseconds."""
     class_run_ms: int = 0
-    """Time in the device's present class. Most devices keep theirs, and so need no table."""
+    """Time in the device's present class. Most devices stay in one, and need no `class_ms`."""
     class_ms: dict[WorkloadClass, int] | None = None
     slices: bytes = b""
     samples: int = 0

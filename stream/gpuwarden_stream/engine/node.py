@@ -7,14 +7,15 @@ import msgspec
 
 from gpuwarden_common.limits import GPUS_PER_NODE_MAX, USAGE_SPAN_MS
 from gpuwarden_schemas import GpuSample, GpuUsage, HoldingUsage, NodeFacts, NodeSample, NodeUsage
+from gpuwarden_stream.engine.agent_tracker import AgentTracker
 from gpuwarden_stream.engine.causes import GONE
+from gpuwarden_stream.engine.config import EngineConfig, ms
 from gpuwarden_stream.engine.device import Device
 from gpuwarden_stream.engine.gpu import Gpu
 from gpuwarden_stream.engine.holdings import HolderLookup
 from gpuwarden_stream.engine.open_findings import OpenFindings
-from gpuwarden_stream.engine.sender import GAP_INTERVALS, Sender
+from gpuwarden_stream.engine.sample_context import SampleContext
 from gpuwarden_stream.engine.stored import Stored, shared, written_often
-from gpuwarden_stream.engine.tuning import Tuning, ms
 
 _ROWS_PER_RECORD_MAX = 400
 
@@ -29,8 +30,8 @@ class Node(Stored):
     name: str
     first_heard_at_ms: int
     heard_ms: int
-    book: OpenFindings
-    sender: Sender | None = None
+    findings: OpenFindings
+    agent: AgentTracker | None = None
     at_ms: int | None = None
     interval_ms: int = 0
     source: str = ""
@@ -45,7 +46,7 @@ class Node(Stored):
     unclaimed_since_ms: int | None = None
     usage_from_ms: int = 0
     closed_rows: tuple[HoldingUsage, ...] = ()
-    closed_boards: tuple[GpuUsage, ...] = ()
+    closed_gpus: tuple[GpuUsage, ...] = ()
     phase_ms: int = 0
     """How long after the clock's minute its slices and usage spans end."""
 
@@ -55,87 +56,103 @@ class Node(Stored):
     def devices(self) -> Iterator[tuple[Gpu, Device]]:
         """Yield the devices of the latest sample, and those that are missing from it by a fault."""
         for gpu in self.gpus.values():
-            if gpu.at_ms == self.at_ms or gpu.vitals.health == "CRIT":
+            if gpu.at_ms == self.at_ms or gpu.health.state == "CRIT":
                 for device in gpu.devices:
                     yield gpu, device
 
     def observe(
-        self, sample: NodeSample, at_ms: int, offset: int, tuning: Tuning, usage: list[NodeUsage]
+        self,
+        sample: NodeSample,
+        at_ms: int,
+        offset: int,
+        config: EngineConfig,
+        usage: list[NodeUsage],
     ) -> bool:
-        """Take in a sample, adding closed spans to `usage`. Return whether state is due."""
-        now = _Round(self, sample, at_ms, tuning)
+        """Take in a sample, adding closed spans to `usage`. Return whether to publish."""
+        context = SampleContext(
+            sample, at_ms, self.phase_ms, config, self._holder_lookup, self._add_rows
+        )
         if sample.source != self.source:
-            self.source, self.steady_since_ms, now.changed = shared(sample.source), at_ms, True
+            self.source, self.steady_since_ms, context.changed = shared(sample.source), at_ms, True
         span_ms = at_ms - (self.at_ms or 0)
-        if self.at_ms is None or span_ms > now.gap_ms:
+        if self.at_ms is None or span_ms > context.gap_ms:
             span_ms, self.steady_since_ms = 0, at_ms
             if self.at_ms in (None, self.usage_from_ms) or self._span_is_over(at_ms):
                 usage += self.close_usage(offset)
                 self.usage_from_ms = at_ms
-        now.steady_ms = at_ms - self.steady_since_ms
+        context.steady_ms = at_ms - self.steady_since_ms
         gpus = self.gpus
         listed = 0
         for reading in sample.gpus:
             if (gpu := gpus.get(reading.uuid)) is None:
-                gpu = gpus[reading.uuid] = Gpu.new(reading, at_ms, tuning)
-                now.new_indexes += (reading.index,)
+                gpu = gpus[reading.uuid] = Gpu.new(reading, at_ms, config)
+                context.new_indexes += (reading.index,)
             elif gpu.at_ms == at_ms:
                 continue
-            gpu.observe(reading, now)
+            gpu.observe(reading, context)
             gpu.absent_ms = 0
             listed += 1
         if listed > self.most_gpus:
-            self.most_gpus, now.reprice = listed, True
+            self.most_gpus, context.reprice = listed, True
         if listed < len(gpus):
-            self._mind_the_absent(listed, sample.lists_all_gpus, span_ms, now)
+            self._handle_missing_gpus(listed, sample.lists_all_gpus, span_ms, context)
         self.at_ms, self.interval_ms = at_ms, sample.interval_ms
-        if now.reprice:
+        if context.reprice:
             self._reprice(self.facts())
         if self._span_is_over(at_ms) or len(self.closed_rows) > _ROWS_PER_RECORD_MAX:
             usage += self.close_usage(offset)
-            now.changed = True
-        return now.changed or now.reprice
+            context.changed = True
+        return context.changed or context.reprice
+
+    def _holder_lookup(self) -> HolderLookup:
+        facts = self.facts()
+        return HolderLookup(self.name, facts.holders if facts else ())
+
+    def _add_rows(self, rows: list[HoldingUsage]) -> None:
+        self.closed_rows += tuple(rows)
 
     def _span_is_over(self, at_ms: int) -> bool:
         into_span_ms = (at_ms - self.phase_ms) % USAGE_SPAN_MS
         return at_ms - into_span_ms > self.usage_from_ms
 
-    def _mind_the_absent(self, listed: int, lists_all: bool, span_ms: int, now: "_Round") -> None:
-        tuning = now.tuning
-        for gpu in [gpu for gpu in self.gpus.values() if gpu.at_ms != now.at_ms]:
-            succeeded = gpu.index is not None and gpu.index in now.new_indexes
-            replaced = (lists_all or succeeded) and listed >= self.most_gpus
+    def _handle_missing_gpus(
+        self, listed: int, lists_all: bool, span_ms: int, context: SampleContext
+    ) -> None:
+        config = context.config
+        for gpu in [gpu for gpu in self.gpus.values() if gpu.at_ms != context.at_ms]:
+            index_reused = gpu.index is not None and gpu.index in context.new_indexes
+            replaced = (lists_all or index_reused) and listed >= self.most_gpus
             if replaced or len(self.gpus) > 2 * GPUS_PER_NODE_MAX:
                 self._drop(gpu)
-                now.changed = True
+                context.changed = True
             elif lists_all:
-                gpu.observe(GpuSample(uuid=gpu.uuid), now)
-                # With no GPU listed at all it is the driver that is away, as during a reboot.
+                gpu.observe(GpuSample(uuid=gpu.uuid), context)
+                # With no GPU listed at all it is the driver that is down, as during a reboot.
                 gpu.absent_ms = gpu.absent_ms + span_ms if listed and span_ms else 0
-                overdue = gpu.absent_ms >= max(ms(tuning.rules.health.gone_seconds), 1)
-                if overdue and GONE not in gpu.vitals.codes:
-                    gpu.vitals.mark_gone(now.at_ms)
-                    now.changed = True
+                overdue = gpu.absent_ms >= max(ms(config.rules.health.gone_seconds), 1)
+                if overdue and GONE not in gpu.health.codes:
+                    gpu.health.mark_gone(context.at_ms)
+                    context.changed = True
             else:
-                now.changed |= gpu.at_ms == self.at_ms
-                gpu.vacate(now)
-                if now.at_ms - gpu.at_ms > self.patience_ms(gpu, tuning):
+                context.changed |= gpu.at_ms == self.at_ms
+                gpu.end_holdings(context)
+                if context.at_ms - gpu.at_ms > self.retention_ms(gpu, config):
                     self._drop(gpu)
-                    now.changed = True
+                    context.changed = True
 
     @staticmethod
-    def patience_ms(gpu: Gpu, tuning: Tuning) -> int:
-        """Return how long a GPU is remembered once it is no longer heard of."""
-        latched = gpu.vitals.health == "CRIT"
-        return ms(tuning.rules.forget_faults_seconds if latched else tuning.rules.forget_seconds)
+    def retention_ms(gpu: Gpu, config: EngineConfig) -> int:
+        """Return how long a GPU is remembered after its last sample."""
+        latched = gpu.health.state == "CRIT"
+        return ms(config.rules.forget_faults_seconds if latched else config.rules.forget_seconds)
 
     def _drop(self, gpu: Gpu) -> None:
-        board, rows = self.gpus.pop(gpu.uuid).close_account()
-        self.closed_rows += tuple(rows)
+        gpu_usage, rows = self.gpus.pop(gpu.uuid).close_account()
+        self._add_rows(rows)
         if any(row.uuid == gpu.uuid for row in self.closed_rows):
-            self.closed_boards += (board,)
+            self.closed_gpus += (gpu_usage,)
 
-    def learn(self, facts: NodeFacts, tuning: Tuning) -> bool:
+    def update_facts(self, facts: NodeFacts, config: EngineConfig) -> bool:
         """Take in facts. Return whether they differ from the last."""
         before = self.facts()
         if before is not None and msgspec.structs.replace(facts, at_ms=before.at_ms) == before:
@@ -143,13 +160,12 @@ class Node(Stored):
         self.packed_facts = zlib.compress(msgspec.msgpack.encode(facts), 1)
         if not facts.removed:
             self._reprice(facts)
-            owners = HolderLookup(self.name, facts.holders)
+            lookup = HolderLookup(self.name, facts.holders)
             for gpu, device in self.devices():
-                if named := device.named:
-                    # No sample will ever tell that the holder of a vanished GPU has ended.
-                    named = tuple(filter(owners.knows, named)) if gpu.absent_ms else named
-                    rows = device.set_holders(gpu.uuid, named, owners, tuning)
-                    self.closed_rows += tuple(rows)
+                if reported := device.reported:
+                    # A missing GPU has no samples, so only facts can show that its holder ended.
+                    reported = tuple(filter(lookup.knows, reported)) if gpu.absent_ms else reported
+                    self._add_rows(device.set_holders(gpu.uuid, reported, lookup, config))
         return True
 
     def _reprice(self, facts: NodeFacts | None) -> None:
@@ -161,32 +177,35 @@ class Node(Stored):
 
     def acknowledge(self, uuid: str) -> None:
         for gpu in [gpu for gpu in self.gpus.values() if uuid in ("", gpu.uuid)]:
-            if GONE in gpu.vitals.codes:
+            if GONE in gpu.health.codes:
                 self._drop(gpu)
             else:
-                gpu.vitals.acknowledge()
+                gpu.health.acknowledge()
 
-    def retune(self, tuning: Tuning) -> None:
-        """Follow the rules in force, which may not be those of the checkpoint."""
+    def apply_config(self, config: EngineConfig) -> None:
+        """Apply the current rules, which may have changed since the checkpoint was written."""
         for gpu in self.gpus.values():
-            gpu.model, gpu.vitals.counters = shared(gpu.model), shared(gpu.vitals.counters)
-            gpu.vitals.set_limit(gpu.model, tuning)
+            gpu.model, gpu.health.counters = shared(gpu.model), shared(gpu.health.counters)
+            gpu.health.set_limit(gpu.model, config)
             for device in gpu.devices:
-                device.named = shared(device.named)
-                device.choose_thresholds(tuning)
+                device.reported = shared(device.reported)
+                device.choose_thresholds(config)
 
     def close_usage(self, offset: int) -> list[NodeUsage]:
         """Close the span at the latest sample, if any time has passed in it."""
         if self.at_ms is None or self.at_ms <= self.usage_from_ms:
             return []
-        boards, rows = {board.uuid: board for board in self.closed_boards}, list(self.closed_rows)
+        gpu_usages, rows = (
+            {gpu_usage.uuid: gpu_usage for gpu_usage in self.closed_gpus},
+            list(self.closed_rows),
+        )
         for gpu in self.gpus.values():
-            board, own_rows = gpu.close_account()
+            gpu_usage, own_rows = gpu.close_account()
             rows += own_rows
             if gpu.at_ms >= self.usage_from_ms:
-                boards[gpu.uuid] = board
+                gpu_usages[gpu.uuid] = gpu_usage
         from_ms, self.usage_from_ms = self.usage_from_ms, self.at_ms
-        self.closed_rows = self.closed_boards = ()
+        self.closed_rows = self.closed_gpus = ()
         record = NodeUsage(
             cluster=self.cluster,
             node=self.name,
@@ -194,32 +213,7 @@ class Node(Stored):
             to_ms=self.at_ms,
             offset=offset,
             source=self.source,
-            gpus=tuple(boards.values()),
+            gpus=tuple(gpu_usages.values()),
             holdings=tuple(rows),
         )
         return [record] if rows else []
-
-
-class _Round:
-    """See `gpu.Round`."""
-
-    def __init__(self, node: Node, sample: NodeSample, at_ms: int, tuning: Tuning) -> None:
-        self.tuning = tuning
-        self.at_ms = at_ms
-        self.gap_ms = GAP_INTERVALS * sample.interval_ms
-        self.interval_ms = sample.interval_ms
-        self.steady_ms = 0
-        self.phase_ms = node.phase_ms
-        self.new_indexes: tuple[int | None, ...] = ()
-        self.changed = self.reprice = False
-        self._node = node
-        self._owners: HolderLookup | None = None
-
-    def owners(self) -> HolderLookup:
-        if self._owners is None:
-            facts = self._node.facts()
-            self._owners = HolderLookup(self._node.name, facts.holders if facts else ())
-        return self._owners
-
-    def keep(self, usage: list[HoldingUsage]) -> None:
-        self._node.closed_rows += tuple(usage)

@@ -1,4 +1,4 @@
-"""A node's open findings, kept in step with the conditions that hold."""
+"""A node's open findings, kept in step with its current conditions."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -16,11 +16,11 @@ _REFRESH_MS_MIN, _REFRESH_MS_MAX = 300_000, 900_000
 
 @dataclass(slots=True)
 class Condition:
-    """Something that holds now.
+    """Something that is true now, and deserves a finding.
 
-    `describe` gets the time since when it has held, and is called only when a record is due. A
-    change in `gist` makes one due. A condition that is not `ripe` keeps a finding open, but opens
-    none. With `warn_after_ms`, a finding that old becomes a warning.
+    `describe` gets the time at which the condition began. It is called only when a record must be
+    published, such as when `fingerprint` changes. Without `may_open`, the condition keeps a finding
+    open but does not open one. With `warn_after_ms`, a finding of that age becomes a warning.
     """
 
     kind: FindingKind
@@ -28,15 +28,15 @@ class Condition:
     severity: Severity
     since_ms: int
     describe: Describe
-    gist: str = ""
-    ripe: bool = True
+    fingerprint: str = ""
+    may_open: bool = True
     warn_after_ms: int | None = None
     grace_ms: int = 0
 
 
 class OpenFinding(Stored):
     finding: Finding
-    gist: str
+    fingerprint: str
     grace_ms: int
     ends_ms: int | None = None
 
@@ -44,40 +44,40 @@ class OpenFinding(Stored):
 class OpenFindings(Stored):
     entries: dict[str, OpenFinding] = {}
     due_ms: int | None = None
-    """When the first grace runs out."""
+    """When the earliest grace period ends."""
 
     def reconcile(
-        self, conditions: Iterable[Condition], now_ms: int, offset: int, *, patient: bool = True
+        self, conditions: Iterable[Condition], now_ms: int, offset: int, *, allow_grace: bool = True
     ) -> list[Finding]:
-        """Return the findings that opened, changed or resolved. `patient` grants the grace."""
+        """Return the findings that opened, changed or resolved."""
         changes = []
-        holding = set()
+        current = set()
         for condition in conditions:
             key = f"{condition.kind} {condition.subject}"
             entry = self.entries.get(key)
             if entry is not None and entry.ends_ms is not None and entry.ends_ms < now_ms:
                 changes.append(self._resolve(key, entry.ends_ms, offset))
                 entry = None
-            if entry is not None or condition.ripe:
-                holding.add(key)
-                if finding := self._uphold(key, entry, condition, now_ms, offset):
+            if entry is not None or condition.may_open:
+                current.add(key)
+                if finding := self._open_or_update(key, entry, condition, now_ms, offset):
                     changes.append(finding)
         self.due_ms = None
-        for key, entry in [item for item in self.entries.items() if item[0] not in holding]:
+        for key, entry in [item for item in self.entries.items() if item[0] not in current]:
             if entry.ends_ms is None:
                 entry.ends_ms = now_ms + entry.grace_ms
-            if entry.ends_ms <= now_ms or not patient:
+            if entry.ends_ms <= now_ms or not allow_grace:
                 changes.append(self._resolve(key, min(entry.ends_ms, now_ms), offset))
             elif self.due_ms is None or entry.ends_ms < self.due_ms:
                 self.due_ms = entry.ends_ms
         return changes
 
-    def reword(self) -> None:
+    def mark_outdated(self) -> None:
         """Make the next `reconcile` bring every summary up to date."""
         for entry in self.entries.values():
-            entry.gist = "out of date"
+            entry.fingerprint = "out of date"
 
-    def _uphold(
+    def _open_or_update(
         self, key: str, entry: OpenFinding | None, condition: Condition, now_ms: int, offset: int
     ) -> Finding | None:
         old = entry.finding if entry else None
@@ -92,7 +92,7 @@ class OpenFindings(Stored):
             # The summary says for how long, so it is rewritten as that grows.
             refresh_ms = min(max((now_ms - since_ms) // 10, _REFRESH_MS_MIN), _REFRESH_MS_MAX)
             fresh = now_ms - old.updated_at_ms < refresh_ms
-            if fresh and severity == old.severity and condition.gist == entry.gist:
+            if fresh and severity == old.severity and condition.fingerprint == entry.fingerprint:
                 return None
         finding = condition.describe(since_ms)
         finding.id = (
@@ -104,7 +104,7 @@ class OpenFindings(Stored):
         )
         finding.since_ms, finding.opened_at_ms = since_ms, opened_ms
         finding.updated_at_ms, finding.offset = max(now_ms, old.updated_at_ms if old else 0), offset
-        self.entries[key] = OpenFinding(finding, condition.gist, condition.grace_ms)
+        self.entries[key] = OpenFinding(finding, condition.fingerprint, condition.grace_ms)
         return finding
 
     def _resolve(self, key: str, at_ms: int, offset: int) -> Finding:

@@ -1,4 +1,4 @@
-"""Every threshold and wait by which the engine judges."""
+"""The engine's thresholds and delays."""
 
 from typing import Annotated, Literal
 
@@ -14,66 +14,115 @@ Degrees = Annotated[float, Meta(gt=0, le=300)]
 
 
 class Policy(Section, frozen=True):
-    """Other thresholds for some workloads. The first policy whose every test passes applies."""
+    """Different thresholds for some workloads. The first policy that matches in full applies."""
 
-    name: Annotated[str, about("Shown by `explain`.", min_length=1)]
+    name: Annotated[str, about("The name that `explain` shows.", min_length=1)]
     namespaces: Annotated[tuple[str, ...], about("Namespaces or accounts; `*` is a wildcard.")] = ()
     kinds: Annotated[tuple[str, ...], about("Workload kinds, such as Notebook.")] = ()
     labels: Annotated[dict[str, str], about("Labels that the pod or its owner must have.")] = {}
-    idle_below_ratio: Annotated[Share | None, about("As in `rules`. 0 is never idle.")] = None
-    window_seconds: Annotated[Window | None, about("As in `rules`.")] = None
-    idle_warn_after_seconds: Annotated[Wait | None, about("As in `rules`.")] = None
-    memory_held_after_seconds: Annotated[Wait | None, about("As in `rules`.")] = None
-    stalled_after_seconds: Annotated[Wait | None, about("As in `rules`.")] = None
+    idle_below_ratio: Annotated[Share | None, about("Overrides `rules`. With 0, never idle.")] = (
+        None
+    )
+    window_seconds: Annotated[Window | None, about("Overrides `rules`.")] = None
+    idle_warn_after_seconds: Annotated[Wait | None, about("Overrides `rules`.")] = None
+    memory_held_after_seconds: Annotated[Wait | None, about("Overrides `rules`.")] = None
+    stalled_after_seconds: Annotated[Wait | None, about("Overrides `rules`.")] = None
 
 
 class HealthRules(Section, frozen=True):
-    """When a GPU is WARN or HOT, and when it is well again."""
+    """When a GPU is WARN or HOT, and when it is OK again."""
 
-    hot_celsius: Annotated[Degrees, about("Temperature limit of a model not listed below.")] = 93
+    hot_celsius: Annotated[Degrees, about("Temperature limit for all other models.")] = 93
     hot_celsius_by_model: Annotated[
         dict[str, Degrees],
-        about("Limits by part of the model's name, over H100 and H200 95 and RTX 6000 Ada 92."),
+        about(
+            "Temperature limits by part of the model's name. They override the built-in ones: "
+            "95 for the H100 and H200, and 92 for the RTX 6000 Ada."
+        ),
     ] = {}
     cool_by_celsius: Annotated[Degrees, about("HOT ends this far below the limit.")] = 5
-    cool_seconds: Annotated[Wait, about("How long it must stay that cool.")] = 300
-    throttled_seconds: Annotated[Wait, about("Thermal throttling this long is HOT.")] = 300
-    quiet_seconds: Annotated[Wait, about("WARN ends after this long with no new sign.")] = 900
-    gone_seconds: Annotated[Wait, about("A GPU missing this long is CRIT.")] = 180
+    cool_seconds: Annotated[Wait, about("How long a GPU must stay cool to end HOT.")] = 300
+    throttled_seconds: Annotated[Wait, about("Thermal throttling for this long is HOT.")] = 300
+    quiet_seconds: Annotated[Wait, about("WARN ends after this long with no new error.")] = 900
+    gone_seconds: Annotated[Wait, about("A GPU that is missing for this long is CRIT.")] = 180
 
 
 class Rules(Section, frozen=True):
-    """What the engine decides by."""
+    """The thresholds and delays behind verdicts and findings."""
 
-    window_seconds: Annotated[Window, about("Span of the mean.")] = 900
-    observed_ratio_min: Annotated[Share, about("Share of it that a verdict needs.")] = 0.8
+    window_seconds: Annotated[Window, about("The window over which readings are averaged.")] = 900
+    observed_ratio_min: Annotated[
+        Share, about("Share of the window that must have readings for a verdict.")
+    ] = 0.8
     idle_below_ratio: Annotated[Share, about("Mean activity under this is idle.")] = 0.05
-    idle_warn_after_seconds: Annotated[Wait, about("When `idle` turns to a warning.")] = 900
+    idle_warn_after_seconds: Annotated[
+        Wait, about("Age at which an `idle` finding becomes a warning.")
+    ] = 900
     held_from_mib: Annotated[
-        float, about("Memory in use that makes an unnamed holder `unknown`.", gt=0)
+        float,
+        about("With this much memory in use and no named holder, the holder is `unknown`.", gt=0),
     ] = 100
-    memory_held_mib: Annotated[float, about("Memory that `memory_held` needs.", gt=0)] = 512
-    memory_held_below_ratio: Annotated[Share, about("Its highest mean activity.")] = 0.02
-    memory_held_after_seconds: Annotated[Wait, about("How long both must last.")] = 1200
-    stalled_from_ratio: Annotated[Share, about("Least mean activity of a stall.")] = 0.9
-    stalled_pipes_below_ratio: Annotated[Share, about("Its tensor, DRAM and FP64 bound.")] = 0.01
-    stalled_power_below_ratio: Annotated[Share, about("Its bound on power over limit.")] = 0.35
-    stalled_after_seconds: Annotated[Wait, about("When `stalled` opens.")] = 900
+    memory_held_mib: Annotated[
+        float, about("Memory in use from which `memory_held` applies.", gt=0)
+    ] = 512
+    memory_held_below_ratio: Annotated[
+        Share, about("`memory_held` needs mean activity under this.")
+    ] = 0.02
+    memory_held_after_seconds: Annotated[
+        Wait, about("How long memory must be held unused before `memory_held` opens.")
+    ] = 1200
+    stalled_from_ratio: Annotated[Share, about("`stalled` needs at least this mean activity.")] = (
+        0.9
+    )
+    stalled_pipes_below_ratio: Annotated[
+        Share, about("`stalled` needs tensor, DRAM and FP64 activity under this.")
+    ] = 0.01
+    stalled_power_below_ratio: Annotated[
+        Share, about("`stalled` needs power under this share of the power limit.")
+    ] = 0.35
+    stalled_after_seconds: Annotated[
+        Wait, about("How long the verdict must be `stalled` before a finding opens.")
+    ] = 900
     spinning_from_percent: Annotated[
-        float, about("GPU util at which a quiet engine is doubted.", ge=0, le=100)
+        float,
+        about(
+            "From this GPU util, low engine activity means a polling loop or a stuck counter.",
+            ge=0,
+            le=100,
+        ),
     ] = 30
-    stuck_power_from_ratio: Annotated[Share, about("Power over limit that shows it stuck.")] = 0.5
-    frozen_seconds: Annotated[Window, about("Energy standing still this long is frozen.")] = 300
+    stuck_power_from_ratio: Annotated[
+        Share, about("From this share of the power limit, the counter is taken to be stuck.")
+    ] = 0.5
+    frozen_seconds: Annotated[
+        Window, about("Readings are frozen if the energy counter does not change for this long.")
+    ] = 300
     grace_seconds: Annotated[
-        Wait, about("How long a finding outlives its cause, and a holder may be away.")
+        Wait,
+        about(
+            "How long a finding stays open after its cause ends, and how long a holder "
+            "may be absent and still keep its window."
+        ),
     ] = 120
-    silent_seconds: Annotated[Window, about("No sample for this long is a silent node.")] = 180
-    forget_seconds: Annotated[Window, about("A silent node's state is then deleted.")] = 3600
-    forget_faults_seconds: Annotated[Window, about("The same with a latched fault.")] = 604_800
-    unclaimed_seconds: Annotated[
-        Wait, about("When `node_unclaimed` opens without Karpenter. 0 turns that off.")
+    silent_seconds: Annotated[Window, about("A node is silent after this long with no sample.")] = (
+        180
+    )
+    forget_seconds: Annotated[
+        Window, about("A silent node's state is deleted after this long.")
     ] = 3600
-    unclaimed_margin_seconds: Annotated[Wait, about("With it: wait past consolidateAfter.")] = 900
+    forget_faults_seconds: Annotated[
+        Window, about("How long a GPU with a latched fault is kept after its last sample.")
+    ] = 604_800
+    unclaimed_seconds: Annotated[
+        Wait,
+        about(
+            "Without Karpenter, `node_unclaimed` opens after this long with no holder. "
+            "0 turns that off."
+        ),
+    ] = 3600
+    unclaimed_margin_seconds: Annotated[
+        Wait, about("With Karpenter, `node_unclaimed` opens this long after consolidateAfter.")
+    ] = 900
     real_util_weights: Annotated[
         Literal["ai", "hpc", "memory"] | tuple[Weight, Weight, Weight, Weight],
         about("A preset, or weights of SM, tensor, DRAM and engine activity."),

@@ -8,7 +8,7 @@ from gpuwarden_stream.engine import window
 from gpuwarden_stream.engine.causes import REMAP_FAILED
 from gpuwarden_stream.engine.device import Device
 from gpuwarden_stream.engine.gpu import Gpu
-from gpuwarden_stream.engine.holdings import Hold
+from gpuwarden_stream.engine.holdings import TrackedHolding
 from gpuwarden_stream.engine.ledger import NANO
 from gpuwarden_stream.engine.node import Node
 
@@ -21,34 +21,36 @@ _HEALTH_WORDS = {
 
 
 class Describer:
-    """Writes one node's findings. The book adds id, severity and times."""
+    """Writes one node's findings. `OpenFindings` adds the id, severity and times."""
 
     def __init__(self, node: Node, now_ms: int) -> None:
         self._node = node
         self._now_ms = now_ms
 
-    def idle(self, gpu: Gpu, device: Device, hold: Hold, since_ms: int) -> Finding:
-        text = f"has been idle for {self._for(since_ms)}"
-        if device.tenancy.reason == "spinning":
+    def idle(self, gpu: Gpu, device: Device, holding: TrackedHolding, since_ms: int) -> Finding:
+        text = f"has been idle for {self._since(since_ms)}"
+        if device.assessment.reason == "spinning":
             text += ", though a polling loop keeps its GPU util high"
-        return self._of_holding("idle", gpu, device, hold, text)
+        return self._of_holding("idle", gpu, device, holding, text)
 
-    def memory_held(self, gpu: Gpu, device: Device, hold: Hold, since_ms: int) -> Finding:
+    def memory_held(
+        self, gpu: Gpu, device: Device, holding: TrackedHolding, since_ms: int
+    ) -> Finding:
         used = device.memory_used_mib
         memory = "memory" if used is None else f"{used:,.0f} MiB"
-        text = f"has kept {memory} without working for {self._for(since_ms)}"
-        return self._of_holding("memory_held", gpu, device, hold, text)
+        text = f"has held {memory} without doing any work for {self._since(since_ms)}"
+        return self._of_holding("memory_held", gpu, device, holding, text)
 
-    def stalled(self, gpu: Gpu, device: Device, hold: Hold, since_ms: int) -> Finding:
+    def stalled(self, gpu: Gpu, device: Device, holding: TrackedHolding, since_ms: int) -> Finding:
         text = (
-            f"has looked busy for {self._for(since_ms)} with no arithmetic, no memory traffic "
-            "and low power, like a hung collective"
+            f"has looked busy for {self._since(since_ms)} with no arithmetic, no memory traffic "
+            "and low power, which suggests a hung job"
         )
-        return self._of_holding("stalled", gpu, device, hold, text)
+        return self._of_holding("stalled", gpu, device, holding, text)
 
     def health(self, gpu: Gpu, _since_ms: int) -> Finding:
-        codes, reasons = gpu.vitals.codes, gpu.vitals.sentences()
-        state, advice = _HEALTH_WORDS[gpu.vitals.health]
+        codes, reasons = gpu.health.codes, gpu.health.sentences()
+        state, advice = _HEALTH_WORDS[gpu.health.state]
         if REMAP_FAILED in codes:
             advice = "Drain the node, and replace the GPU."
         finding = self._of_gpu("health", gpu, f"{state}: {'; '.join(reasons[:5])}. {advice}")
@@ -57,17 +59,17 @@ class Describer:
 
     def frozen(self, gpu: Gpu, since_ms: int) -> Finding:
         text = (
-            f"has given the same readings for {self._for(since_ms)}, so it is not judged. "
+            f"has given the same readings for {self._since(since_ms)}, so it has no verdict. "
             "Restart DCGM or its exporter on the node."
         )
         return self._of_gpu("telemetry_fault", gpu, text)
 
     def stuck_counter(self, gpu: Gpu, device: Device, _since_ms: int) -> Finding:
-        means = window.Averages(device.tenancy.window)
+        means = window.Averages(device.assessment.window)
         text = (
             f"reads {means.ratio(window.ACTIVITY) or 0:.1%} engine activity at "
             f"{means.ratio(window.GPU_UTIL) or 0:.0%} GPU util. The counter looks stuck, so the "
-            "GPU is not called idle. Restart DCGM or its exporter on the node."
+            "GPU does not count as idle. Restart DCGM or its exporter on the node."
         )
         return self._of_gpu("telemetry_fault", gpu, text)
 
@@ -75,8 +77,8 @@ class Describer:
         return self._finding(
             "telemetry_fault",
             f"The clock of {self._node.name} is {duration(abs(skew_ms))} "
-            f"{'ahead of' if skew_ms > 0 else 'behind'} Kafka's. Its samples are corrected. "
-            "Check time synchronisation on the node.",
+            f"{'ahead of' if skew_ms > 0 else 'behind'} Kafka's. Its timestamps are corrected. "
+            "Check NTP on the node.",
         )
 
     def two_agents(self, _since_ms: int) -> Finding:
@@ -91,49 +93,53 @@ class Describer:
         if self._node.at_ms is None:
             text = f"{name} has GPUs but has never sent a sample. Check that the agent runs there."
         else:
-            text = f"{name} has sent no sample for {self._for(since_ms)}"
+            text = f"{name} has sent no sample for {self._since(since_ms)}"
             cordoned = facts is not None and facts.cordoned
             text += ", and is cordoned." if cordoned else ". Check the node and its agent."
         return self._of_node("node_silent", text, facts)
 
     def unclaimed(self, facts: NodeFacts, since_ms: int) -> Finding:
         gpus = self._node.gpus.values()
-        models = _some(sorted({gpu.model or "model unknown" for gpu in gpus}))
-        fitted = f" ({counted(len(gpus), 'GPU')}, {models})" if gpus else ""
-        text = f"{self._node.name}{fitted} has had no holder for {self._for(since_ms)}."
+        models = _name_list(sorted({gpu.model or "model unknown" for gpu in gpus}))
+        hardware = f" ({counted(len(gpus), 'GPU')}, {models})" if gpus else ""
+        text = f"{self._node.name}{hardware} has had no holder for {self._since(since_ms)}."
         if facts.drain_blockers:
-            text += f" Its drain is blocked: {_some(list(facts.drain_blockers))}."
+            text += f" It cannot be drained: {_name_list(list(facts.drain_blockers))}."
         elif facts.node_pool:
-            text += f" Nothing seen blocks its drain; check NodePool {facts.node_pool}."
+            text += f" Nothing appears to block a drain; check NodePool {facts.node_pool}."
         return self._of_node("node_unclaimed", text, facts)
 
     def _of_holding(
-        self, kind: FindingKind, gpu: Gpu, device: Device, hold: Hold, text: str
+        self, kind: FindingKind, gpu: Gpu, device: Device, holding: TrackedHolding, text: str
     ) -> Finding:
-        sharers = len(device.holds)
+        sharers = len(device.holdings)
         usd = None if device.price_nano is None else device.price_nano / NANO / sharers
-        activity = window.Averages(device.tenancy.window).shown(window.ACTIVITY)
+        activity = window.Averages(device.assessment.window).shown(window.ACTIVITY)
         basis = "activity" if device.from_engine else "GPU util"
         shared_by = f" (one of {sharers} holders)" if sharers > 1 else ""
         return self._finding(
             kind,
-            f"{self._place(gpu, device)}, held by {_who(hold)}{shared_by}, {text}: "
+            f"{self._gpu_label(gpu, device)}, held by {_holder_label(holding)}{shared_by}, {text}: "
             f"mean {basis} {activity or 0:.1%}.{_cost(usd)}",
             gpu,
-            hold,
+            holding,
             instance=device.instance,
             activity_ratio=activity,
             cost_usd_per_hour=usd,
             gpu_share=device.gpu_share / sharers,
-            spinning=device.tenancy.reason == "spinning",
+            spinning=device.assessment.reason == "spinning",
         )
 
     def _of_gpu(self, kind: FindingKind, gpu: Gpu, text: str) -> Finding:
-        holds = [hold for device in gpu.devices for hold in device.holds]
-        held = f", held by {_some([_who(hold) for hold in holds])}," if holds else ""
+        holdings = [holding for device in gpu.devices for holding in device.holdings]
+        held = (
+            f", held by {_name_list([_holder_label(holding) for holding in holdings])},"
+            if holdings
+            else ""
+        )
         usd = _price([gpu])
-        summary = f"{self._place(gpu)}{held} {text}{_cost(usd)}"
-        sole = holds[0] if len(holds) == 1 else None
+        summary = f"{self._gpu_label(gpu)}{held} {text}{_cost(usd)}"
+        sole = holdings[0] if len(holdings) == 1 else None
         return self._finding(kind, summary, gpu, sole, cost_usd_per_hour=usd)
 
     def _of_node(self, kind: FindingKind, text: str, facts: NodeFacts | None) -> Finding:
@@ -145,13 +151,13 @@ class Describer:
         kind: FindingKind,
         summary: str,
         gpu: Gpu | None = None,
-        hold: Hold | None = None,
+        holding: TrackedHolding | None = None,
         **fields: Any,
     ) -> Finding:
         if gpu is not None:
             fields |= {"uuid": gpu.uuid, "index": gpu.index, "model": gpu.model}
-        if hold is not None:
-            fields |= {"holder": hold.holder, "workload": hold.workload, "team": hold.team}
+        if holding is not None:
+            fields |= {"holder": holding.holder, "workload": holding.workload, "team": holding.team}
         return Finding(
             id="",
             kind=kind,
@@ -166,24 +172,24 @@ class Describer:
             **fields,
         )
 
-    def _place(self, gpu: Gpu, device: Device | None = None) -> str:
+    def _gpu_label(self, gpu: Gpu, device: Device | None = None) -> str:
         name = f"GPU {gpu.index}" if gpu.index is not None else gpu.uuid
         if device is not None and device.instance is not None:
             name = f"MIG instance {device.instance} {device.profile}".rstrip() + f" of {name}"
         return f"{name}{f' ({gpu.model})' if gpu.model else ''} on {self._node.name}"
 
-    def _for(self, since_ms: int) -> str:
+    def _since(self, since_ms: int) -> str:
         return duration(self._now_ms - since_ms)
 
 
-def _who(hold: Hold) -> str:
-    holder, label = hold.holder, workload_label(hold.workload)
+def _holder_label(holding: TrackedHolding) -> str:
+    holder, label = holding.holder, workload_label(holding.workload)
     if holder.kind == "process":
         label = f"{holder.name} (pid {holder.uid})" if holder.uid else holder.name
     return f"{label} of {holder.user}" if holder.user else label
 
 
-def _some(names: list[str]) -> str:
+def _name_list(names: list[str]) -> str:
     names = list(dict.fromkeys(names))
     more = len(names) - _NAMES_SHOWN
     return ", ".join(names[:_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
@@ -195,4 +201,4 @@ def _price(gpus: list[Gpu]) -> float | None:
 
 
 def _cost(usd: float | None) -> str:
-    return " It is unpriced." if usd is None else f" It costs {dollars(usd)} an hour."
+    return " Its price is unknown." if usd is None else f" It costs {dollars(usd)} an hour."

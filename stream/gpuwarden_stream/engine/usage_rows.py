@@ -6,7 +6,7 @@ from typing import TypeVar
 from gpuwarden_common.times import HOUR_MS
 from gpuwarden_schemas import HoldingUsage, Verdict
 from gpuwarden_stream.engine import window
-from gpuwarden_stream.engine.holdings import Hold
+from gpuwarden_stream.engine.holdings import TrackedHolding
 from gpuwarden_stream.engine.ledger import DeviceAccount
 
 K = TypeVar("K")
@@ -14,7 +14,7 @@ K = TypeVar("K")
 
 def usage_rows(
     account: DeviceAccount,
-    holds: Sequence[Hold | None],
+    holdings: Sequence[TrackedHolding | None],
     *,
     uuid: str,
     instance: int | None,
@@ -37,16 +37,16 @@ def usage_rows(
         return []
     means = window.Averages(account.slices)
     memory_mib = means.memory_mib()
-    count = len(holds) or 1
+    count = len(holdings) or 1
     return [
         HoldingUsage(
             uuid=uuid,
             instance=instance,
             profile=profile,
             gpu_share=gpu_share,
-            holder=hold.holder if hold else None,
-            workload=hold.workload if hold else None,
-            team=hold.team if hold else "",
+            holder=holding.holder if holding else None,
+            workload=holding.workload if holding else None,
+            team=holding.team if holding else "",
             samples=account.samples,
             sharers=count,
             verdict_ms=_parts(verdict_ms, place, count),
@@ -66,7 +66,7 @@ def usage_rows(
             memory_total_mib=memory_total_mib,
             process_count=process_count,
         )
-        for place, hold in enumerate(holds or [None])
+        for place, holding in enumerate(holdings or [None])
     ]
 
 

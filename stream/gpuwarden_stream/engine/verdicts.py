@@ -1,8 +1,8 @@
 """The verdict on a full window."""
 
 from gpuwarden_schemas import Reason, Verdict
+from gpuwarden_stream.engine.config import Thresholds
 from gpuwarden_stream.engine.settings import Rules
-from gpuwarden_stream.engine.tuning import Thresholds
 from gpuwarden_stream.engine.window import (
     ACTIVITY,
     DECODER,
@@ -25,16 +25,16 @@ def judge(
     if activity is None or means.observed_ms < rules.observed_ratio_min * thresholds.window_ms:
         return "unknown", "too_few_readings"
     if activity < thresholds.idle_below_ratio:
-        return _judge_quiet(means, from_engine, thresholds.idle_below_ratio, rules)
+        return _judge_low_activity(means, from_engine, thresholds.idle_below_ratio, rules)
     if activity >= rules.stalled_from_ratio and _does_no_arithmetic(means, rules):
         return "stalled", "no_arithmetic"
     return "busy", "active"
 
 
-def _judge_quiet(
+def _judge_low_activity(
     means: Averages, from_engine: bool, threshold: float, rules: Rules
 ) -> tuple[Verdict, Reason]:
-    # A quiet engine under high GPU util is a polling loop or a stuck counter. Both happen.
+    # Low engine activity with high GPU util means either a polling loop or a stuck counter.
     doubted = from_engine and _reaches(means, GPU_UTIL, rules.spinning_from_percent / 100)
     if any(_reaches(means, signal, threshold) for signal in (SM, TENSOR, DRAM)):
         return "busy", "stuck_counter" if doubted else "other_work"

@@ -20,17 +20,17 @@ def node_state(node: Node, offset: int) -> NodeState:
         silent=node.silent,
         devices=tuple([_device_state(gpu, device) for gpu, device in node.devices()]),
         facts=node.facts(),
-        open_findings=tuple([entry.finding.id for entry in node.book.entries.values()]),
+        open_findings=tuple([entry.finding.id for entry in node.findings.entries.values()]),
     )
 
 
 def _device_state(gpu: Gpu, device: Device) -> DeviceState:
-    tenancy, thresholds = device.tenancy, device.thresholds
+    assessment, thresholds = device.assessment, device.thresholds
     state = DeviceState(
         uuid=gpu.uuid,
         index=gpu.index,
         model=gpu.model,
-        health=gpu.vitals.health,
+        health=gpu.health.state,
         temperature_celsius=gpu.temperature_celsius,
         power_watts=gpu.power_watts,
         nvlink_island=gpu.nvlink_island,
@@ -40,10 +40,10 @@ def _device_state(gpu: Gpu, device: Device) -> DeviceState:
         gpu_share=device.gpu_share,
         price_usd_per_hour=None if device.price_nano is None else device.price_nano / NANO,
         samples=device.earlier_samples + device.account.samples,
-        verdict=tenancy.verdict,
-        reason=tenancy.reason,
-        verdict_since_ms=tenancy.verdict_since_ms,
-        last_active_at_ms=tenancy.last_active_ms,
+        verdict=assessment.verdict,
+        reason=assessment.reason,
+        verdict_since_ms=assessment.verdict_since_ms,
+        last_active_at_ms=assessment.last_active_ms,
         holders_stale=device.holders_stale,
         activity_missing=device.activity is None,
         activity_ratio=device.activity,
@@ -53,22 +53,22 @@ def _device_state(gpu: Gpu, device: Device) -> DeviceState:
         memory_used_mib=device.memory_used_mib,
         memory_total_mib=device.memory_total_mib,
     )
-    if codes := gpu.vitals.codes:
-        state.health_codes, state.health_reasons = codes, gpu.vitals.sentences()
+    if codes := gpu.health.codes:
+        state.health_codes, state.health_reasons = codes, gpu.health.sentences()
         state.row_remap_failed = REMAP_FAILED in codes
     if device.real_util is not None:
         state.real_util_percent = int(device.real_util * 10_000 + 0.5) / 100
-    if device.holds:
+    if device.holdings:
         state.holdings = tuple(
             Holding(
-                holder=hold.holder,
-                workload=hold.workload,
-                since_ms=hold.since_ms,
-                team=hold.team,
-                reapable=hold.reapable,
-                xids=hold.xids,
+                holder=holding.holder,
+                workload=holding.workload,
+                since_ms=holding.since_ms,
+                team=holding.team,
+                reapable=holding.reapable,
+                xids=holding.xids,
             )
-            for hold in device.holds
+            for holding in device.holdings
         )
         state.policy = AppliedPolicy(
             name=thresholds.name,
@@ -76,8 +76,8 @@ def _device_state(gpu: Gpu, device: Device) -> DeviceState:
             window_seconds=thresholds.window_ms / 1000,
             warn_after_seconds=thresholds.idle_warn_after_ms / 1000,
         )
-    if tenancy.window:
-        state.means = _means(window.Averages(tenancy.window), thresholds.window_ms)
+    if assessment.window:
+        state.means = _means(window.Averages(assessment.window), thresholds.window_ms)
         state.activity_ratio = state.means.activity_ratio
     if state.activity_ratio is not None:
         state.activity_from = "engine" if device.from_engine else "gpu_util"

@@ -1,6 +1,6 @@
 """Time-weighted means, kept small and cheap.
 
-Samples add to `Sums`. About once a minute those are packed into one 40-byte slice of means. A
+Samples add to `SliceSums`. About once a minute those are packed into one 40-byte slice of means. A
 window is a run of slices in a `bytes`, which a checkpoint copies as it is.
 """
 
@@ -15,7 +15,7 @@ from gpuwarden_stream.engine.stored import Stored, written_often
 # A slice: its midpoint, its span, the part of it with an activity reading, mean memory in KiB,
 # then ten ratios in ten-thousandths. Integers keep a steady 5% from reading as 4.9999%.
 _SLICE: Final = struct.Struct("<qIII10H")
-_PLACE: Final = struct.Struct("<qI")
+_MIDPOINT_AND_SPAN: Final = struct.Struct("<qI")
 _WORDS, _HALVES = _SLICE.size // 4, _SLICE.size // 2
 _SPAN, _OBSERVED, _MEMORY = 2, 3, 4
 ACTIVITY, GPU_UTIL, SM, TENSOR, DRAM, FP64, ENCODER, DECODER, POWER, REAL_UTIL = range(10, 20)
@@ -31,27 +31,27 @@ class SliceSums(Stored):
 
     span_ms: int = 0
     activity: float = 0.0
-    activity_lacks_ms: int = 0
+    activity_missing_ms: int = 0
     gpu_util: float = 0.0
-    gpu_util_lacks_ms: int = 0
+    gpu_util_missing_ms: int = 0
     sm: float = 0.0
-    sm_lacks_ms: int = 0
+    sm_missing_ms: int = 0
     tensor: float = 0.0
-    tensor_lacks_ms: int = 0
+    tensor_missing_ms: int = 0
     dram: float = 0.0
-    dram_lacks_ms: int = 0
+    dram_missing_ms: int = 0
     fp64: float = 0.0
-    fp64_lacks_ms: int = 0
+    fp64_missing_ms: int = 0
     encoder: float = 0.0
-    encoder_lacks_ms: int = 0
+    encoder_missing_ms: int = 0
     decoder: float = 0.0
-    decoder_lacks_ms: int = 0
+    decoder_missing_ms: int = 0
     power: float = 0.0
-    power_lacks_ms: int = 0
+    power_missing_ms: int = 0
     real_util: float = 0.0
-    real_util_lacks_ms: int = 0
+    real_util_missing_ms: int = 0
     memory: float = 0.0
-    memory_lacks_ms: int = 0
+    memory_missing_ms: int = 0
 
     def add(
         self,
@@ -65,55 +65,55 @@ class SliceSums(Stored):
         self.span_ms += span_ms
         weight = span_ms * 1.0
         if activity is None:
-            self.activity_lacks_ms += span_ms
+            self.activity_missing_ms += span_ms
         elif activity:
             self.activity += activity * weight
         if (value := load.gpu_util_percent) is None:
-            self.gpu_util_lacks_ms += span_ms
+            self.gpu_util_missing_ms += span_ms
         elif value:
             self.gpu_util += value * weight
         if (value := load.sm_ratio) is None:
-            self.sm_lacks_ms += span_ms
+            self.sm_missing_ms += span_ms
         elif value:
             self.sm += value * weight
         if (value := load.tensor_ratio) is None:
-            self.tensor_lacks_ms += span_ms
+            self.tensor_missing_ms += span_ms
         elif value:
             self.tensor += value * weight
         if (value := load.dram_ratio) is None:
-            self.dram_lacks_ms += span_ms
+            self.dram_missing_ms += span_ms
         elif value:
             self.dram += value * weight
         if (value := load.fp64_ratio) is None:
-            self.fp64_lacks_ms += span_ms
+            self.fp64_missing_ms += span_ms
         elif value:
             self.fp64 += value * weight
         if (value := load.encoder_percent) is None:
-            self.encoder_lacks_ms += span_ms
+            self.encoder_missing_ms += span_ms
         elif value:
             self.encoder += value * weight
         if (value := load.decoder_percent) is None:
-            self.decoder_lacks_ms += span_ms
+            self.decoder_missing_ms += span_ms
         elif value:
             self.decoder += value * weight
         if power_ratio is None:
-            self.power_lacks_ms += span_ms
+            self.power_missing_ms += span_ms
         else:
             self.power += power_ratio * weight
         if real_util is None:
-            self.real_util_lacks_ms += span_ms
+            self.real_util_missing_ms += span_ms
         elif real_util:
             self.real_util += real_util * weight
         if (value := load.memory_used_mib) is None:
-            self.memory_lacks_ms += span_ms
+            self.memory_missing_ms += span_ms
         elif value:
             self.memory += value * weight
 
     def pack(self, end_ms: int) -> bytes:
         """Return the slice that ends at `end_ms`."""
         span = self.span_ms
-        memory_ms = span - self.memory_lacks_ms
-        activity_ms = span - self.activity_lacks_ms
+        memory_ms = span - self.memory_missing_ms
+        activity_ms = span - self.activity_missing_ms
         return _SLICE.pack(
             end_ms - span // 2,
             span,
@@ -123,15 +123,15 @@ class SliceSums(Stored):
             else _MEMORY_MISSING,
             # Never rounded down to nothing: "exactly 0 throughout" is evidence of a stuck counter.
             _fixed(self.activity, activity_ms) or (self.activity > 0),
-            _fixed(self.gpu_util / 100, span - self.gpu_util_lacks_ms),
-            _fixed(self.sm, span - self.sm_lacks_ms),
-            _fixed(self.tensor, span - self.tensor_lacks_ms),
-            _fixed(self.dram, span - self.dram_lacks_ms),
-            _fixed(self.fp64, span - self.fp64_lacks_ms),
-            _fixed(self.encoder / 100, span - self.encoder_lacks_ms),
-            _fixed(self.decoder / 100, span - self.decoder_lacks_ms),
-            _fixed(self.power, span - self.power_lacks_ms),
-            _fixed(self.real_util, span - self.real_util_lacks_ms),
+            _fixed(self.gpu_util / 100, span - self.gpu_util_missing_ms),
+            _fixed(self.sm, span - self.sm_missing_ms),
+            _fixed(self.tensor, span - self.tensor_missing_ms),
+            _fixed(self.dram, span - self.dram_missing_ms),
+            _fixed(self.fp64, span - self.fp64_missing_ms),
+            _fixed(self.encoder / 100, span - self.encoder_missing_ms),
+            _fixed(self.decoder / 100, span - self.decoder_missing_ms),
+            _fixed(self.power, span - self.power_missing_ms),
+            _fixed(self.real_util, span - self.real_util_missing_ms),
         )
 
 
@@ -143,7 +143,7 @@ def latest(slices: bytes, now_ms: int, window_ms: int) -> bytes:
     """Return the slices that lie mostly in the window, or partly if they are a large part of it."""
     first = 0
     while first < len(slices):
-        midpoint_ms, span_ms = _PLACE.unpack_from(slices, first)
+        midpoint_ms, span_ms = _MIDPOINT_AND_SPAN.unpack_from(slices, first)
         reach_ms = span_ms // 2 if span_ms * 4 > window_ms else 0
         if midpoint_ms + reach_ms > now_ms - window_ms:
             break

@@ -1,4 +1,4 @@
-"""What each XID code asks for, after NVIDIA's catalog. Codes not listed ask for nothing."""
+"""The action that each XID needs, according to NVIDIA's catalog. Other XIDs need none."""
 
 APPLICATION = frozenset({11, 13, 25, 31, 32, 43, 45, 69, 80})
 """The application's own fault. These are recorded against the holder."""

@@ -1,4 +1,4 @@
-"""The rules, worked out for quick use."""
+"""The rules in the form that the engine uses: in milliseconds, with policies resolved."""
 
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
@@ -20,7 +20,7 @@ def ms(seconds: float) -> int:
 
 
 class Thresholds(Stored):
-    """A policy with its gaps filled from the rules."""
+    """A policy, with the general rules in place of the values that it leaves out."""
 
     name: str
     idle_below_ratio: float
@@ -31,8 +31,8 @@ class Thresholds(Stored):
     stalled_after_ms: int
 
 
-class Tuning:
-    """The rules, and what follows from them."""
+class EngineConfig:
+    """The rules, and values derived from them once."""
 
     def __init__(self, rules: Rules) -> None:
         self.rules = rules
@@ -40,8 +40,8 @@ class Tuning:
         self.grace_ms = ms(rules.grace_seconds)
         self.frozen_ms = ms(rules.frozen_seconds)
         self.silent_ms = ms(rules.silent_seconds)
-        self.default = self._fill(Policy(name="default"))
-        self._policies = [(policy, self._fill(policy)) for policy in rules.policies]
+        self.default = self._resolve(Policy(name="default"))
+        self._policies = [(policy, self._resolve(policy)) for policy in rules.policies]
 
     def thresholds(self, workload: Workload, labels: Mapping[str, str]) -> Thresholds:
         for policy, thresholds in self._policies:
@@ -59,7 +59,7 @@ class Tuning:
                 return limits[max(parts, key=len)]
         return self.rules.health.hot_celsius
 
-    def _fill(self, policy: Policy) -> Thresholds:
+    def _resolve(self, policy: Policy) -> Thresholds:
         def pick(name: str) -> float:
             own: float | None = getattr(policy, name)
             return float(getattr(self.rules, name) if own is None else own)
