@@ -59,6 +59,7 @@ def _of_device(
     gpu: Gpu, device: Device, now_ms: int, describer: Describer, config: EngineConfig
 ) -> Iterator[Condition]:
     assessment, thresholds = device.assessment, device.thresholds
+    # Subjects are hashed into finding ids, so their form must not change.
     place = f"{gpu.uuid} {device.instance}"
     if assessment.reason == "stuck_counter":
         yield _telemetry_fault(
@@ -70,7 +71,7 @@ def _of_device(
     since_ms = max(assessment.verdict_since_ms - thresholds.window_ms, assessment.since_ms)
     for holding in device.holdings:
         holder = holding.holder
-        # A job's account may be learnt late, and must not make it a new subject.
+        # A job's account may become known late, and must not make it a new subject.
         namespace = holder.namespace if holder.kind == "pod" else holder.kind
         pid = holder.uid if holder.kind == "process" else ""
         condition = partial(

@@ -57,7 +57,7 @@ class Device(Stored):
     price_nano: int | None = None
     earlier_samples: int = 0
     activity: float | None = None
-    engine: float = 0.0
+    engine_ratio: float = 0.0
     engine_at_ms: int | None = None
     gpu_util_percent: float | None = None
     real_util: float | None = None
@@ -114,7 +114,7 @@ class Device(Stored):
 
         activity = load.engine_ratio
         if activity is not None:
-            self.engine, self.engine_at_ms = activity, at_ms
+            self.engine_ratio, self.engine_at_ms = activity, at_ms
         elif load.gpu_util_percent is not None:
             activity = self._activity_from_gpu_util(load.gpu_util_percent, config)
         self.activity = activity
@@ -157,7 +157,7 @@ class Device(Stored):
         disagrees = (
             self.engine_at_ms is not None
             and self.at_ms - self.engine_at_ms <= config.grace_ms
-            and self.engine < self.thresholds.idle_below_ratio
+            and self.engine_ratio < self.thresholds.idle_below_ratio
             and gpu_util_percent >= config.rules.spinning_from_percent
         )
         return None if disagrees else gpu_util_percent / 100
@@ -188,9 +188,7 @@ class Device(Stored):
         self.close_slice(frozen=frozen)
         self.due_ms = now_ms - (now_ms - phase_ms) % thresholds.slice_ms + thresholds.slice_ms
         if self.former_holders:
-            self.former_holders = tuple(
-                a for a in self.former_holders if now_ms - a.left_ms <= config.grace_ms
-            )
+            self.former_holders = self._within_grace(config)
         if not self.holdings:
             return
         assessment.window = window.latest(assessment.window, now_ms, thresholds.window_ms)
@@ -253,8 +251,8 @@ class Device(Stored):
     ) -> list[HoldingUsage]:
         """Set the holders. If they changed, return the usage rows of the previous ones."""
         now_ms = self.at_ms
-        former = [a for a in self.former_holders if now_ms - a.left_ms <= config.grace_ms]
-        known = [*self.holdings, *(a.holding for a in reversed(former))]
+        former = list(self._within_grace(config))
+        known = [*self.holdings, *(f.holding for f in reversed(former))]
         pairs: list[tuple[TrackedHolding, TrackedHolding | None]] = []
         for holder in reported:
             holding, old = lookup.resolve(holder, known, now_ms)
@@ -270,37 +268,34 @@ class Device(Stored):
                 FormerHolder(holding, now_ms, self.assessment if all_left else None)
                 for holding in left
             ]
-            kept = [a.assessment for a in former if id(a.holding) in continued] if all_left else []
+            kept = [f.assessment for f in former if id(f.holding) in continued] if all_left else []
             if not pairs:
                 self.assessment = _free_since(now_ms)
             elif id(None) in continued or (all_left and not any(kept)):
                 self.assessment = Assessment(now_ms, now_ms, "warming", "window_filling")
             elif all_left:
-                self.assessment = max(
-                    filter(None, kept), key=lambda assessment: assessment.since_ms
-                )
+                self.assessment = max(filter(None, kept), key=lambda each: each.since_ms)
                 # One object in two places would come out of a checkpoint as two.
                 former = [
-                    FormerHolder(a.holding, a.left_ms, None)
-                    if a.assessment == self.assessment
-                    else a
-                    for a in former
+                    FormerHolder(f.holding, f.left_ms, None)
+                    if f.assessment == self.assessment
+                    else f
+                    for f in former
                 ]
-            self.former_holders = tuple(a for a in former if id(a.holding) not in continued)[
-                -FORMER_HOLDERS_MAX:
-            ]
+            former = [f for f in former if id(f.holding) not in continued]
+            self.former_holders = tuple(former[-FORMER_HOLDERS_MAX:])
             self.due_ms = 0
         self.reported, self.holdings = shared(reported), tuple(holding for holding, _ in pairs)
         self.choose_thresholds(config)
         return usage
 
+    def _within_grace(self, config: EngineConfig) -> tuple[FormerHolder, ...]:
+        return tuple(f for f in self.former_holders if self.at_ms - f.left_ms <= config.grace_ms)
+
     def choose_thresholds(self, config: EngineConfig) -> None:
         """Holders that share a device share its verdict, so the most lenient policy applies."""
         chosen = min(
-            (
-                config.thresholds(holding.workload, dict(holding.labels))
-                for holding in self.holdings
-            ),
+            (config.thresholds(each.workload, dict(each.labels)) for each in self.holdings),
             key=lambda thresholds: (thresholds.idle_below_ratio, -thresholds.window_ms),
             default=config.default,
         )

@@ -54,13 +54,13 @@ class Outputs:
 class Engine:
     def __init__(self, rules: Rules, memory: Memory | None = None) -> None:
         self.memory = memory or Memory()
-        self._tuning = EngineConfig(rules)
+        self._config = EngineConfig(rules)
         self._changed: dict[str, Node] = {}
         self._findings: dict[str, Finding] = {}
         self._usage: list[NodeUsage] = []
         self._outcomes: list[JobOutcome] = []
         for node in self.memory.nodes.values():
-            node.apply_config(self._tuning)
+            node.apply_config(self._config)
 
     def feed(self, message: Telemetry, offset: int, broker_ms: int | None = None) -> None:
         """Take in a message. `broker_ms` is when Kafka stored it, and reveals clock skew."""
@@ -105,7 +105,7 @@ class Engine:
         for key, node in self.memory.nodes.items():
             if not node.silent:
                 for gpu, device in node.devices():
-                    device.evaluate(self._tuning, node.phase_ms, frozen=gpu.frozen(self._tuning))
+                    device.evaluate(self._config, node.phase_ms, frozen=gpu.frozen(self._config))
                 node.findings.mark_outdated()
                 self._update_findings(key, node)
             self._usage += node.close_usage(self._offset)
@@ -132,7 +132,7 @@ class Engine:
         skew_ms = node.agent.skew_ms
         if (at_ms := node.agent.corrected_time(sample, broker_ms, node.at_ms)) is None:
             return
-        due = node.observe(sample, at_ms, self._offset, self._tuning, self._usage)
+        due = node.observe(sample, at_ms, self._offset, self._config, self._usage)
         was_silent, node.silent, node.heard_ms = node.silent, False, self.memory.clock_ms
         grace_over = node.findings.due_ms is not None and at_ms >= node.findings.due_ms
         if due or was_silent or grace_over or skew_ms != node.agent.skew_ms:
@@ -144,7 +144,7 @@ class Engine:
             return
         node = self._node(facts, key, at_ms)
         node.facts_heard_ms = self.memory.clock_ms
-        if not node.update_facts(facts, self._tuning):
+        if not node.update_facts(facts, self._config):
             return
         if facts.removed:
             self._usage += node.close_usage(self._offset)
@@ -163,13 +163,13 @@ class Engine:
         memory.last_tick_at_ms = at_ms
         # A sample is dated by the tick before it, so it may be one tick younger than it looks.
         sure_ms = memory.clock_ms - min(interval_ms, _TICK_MS_MAX)
-        horizon_ms = sure_ms - self._tuning.silent_ms
+        horizon_ms = sure_ms - self._config.silent_ms
         for key, node in [item for item in memory.nodes.items() if item[1].heard_ms <= horizon_ms]:
             if sure_ms - node.heard_ms > GAP_INTERVALS * node.interval_ms:
                 self._handle_silence(key, node)
 
     def _handle_silence(self, key: str, node: Node) -> None:
-        config, clock_ms = self._tuning, self.memory.clock_ms
+        config, clock_ms = self._config, self.memory.clock_ms
         silent_for_ms = clock_ms - node.heard_ms
         changed, node.silent = not node.silent, True
         self._usage += node.close_usage(self._offset)
@@ -200,7 +200,7 @@ class Engine:
             node.unclaimed_since_ms = None
         elif node.unclaimed_since_ms is None:
             node.unclaimed_since_ms = now_ms
-        current = conditions(node, now_ms, self.memory.clock_ms, self._tuning)
+        current = conditions(node, now_ms, self.memory.clock_ms, self._config)
         findings = node.findings.reconcile(
             current, now_ms, self._offset, allow_grace=not node.silent
         )

@@ -195,10 +195,8 @@ class Node(Stored):
         """Close the span at the latest sample, if any time has passed in it."""
         if self.at_ms is None or self.at_ms <= self.usage_from_ms:
             return []
-        gpu_usages, rows = (
-            {gpu_usage.uuid: gpu_usage for gpu_usage in self.closed_gpus},
-            list(self.closed_rows),
-        )
+        gpu_usages = {closed.uuid: closed for closed in self.closed_gpus}
+        rows = list(self.closed_rows)
         for gpu in self.gpus.values():
             gpu_usage, own_rows = gpu.close_account()
             rows += own_rows
