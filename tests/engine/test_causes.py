@@ -6,6 +6,10 @@ import zlib
 import cramjam
 import msgspec
 import pytest
+
+from gpuwarden_schemas import Acknowledgement, Counters
+from gpuwarden_stream import snapshots
+from gpuwarden_stream.engine.causes import CAUSES
 from tests.release.samples import V1
 from tests.release.telemetry import (
     FAULTY_NODE,
@@ -17,10 +21,6 @@ from tests.release.telemetry import (
     run_faulty,
 )
 from tests.release.test_checkpoints import STILL_LISTED, health, restore, resume
-
-from gpuwarden_schemas import Acknowledgement, Counters
-from gpuwarden_stream import snapshots
-from gpuwarden_stream.engine.causes import CAUSES
 
 HEAD, CHECKSUM = len(b"gpuwarden") + 1, 4
 CODES = {
