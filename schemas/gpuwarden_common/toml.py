@@ -6,6 +6,7 @@ import unicodedata
 from pathlib import Path
 from typing import Any
 
+from gpuwarden_common.decoding import decode_text
 from gpuwarden_common.errors import UserError
 
 _FILE_BYTES_MAX = 4 << 20
@@ -19,13 +20,11 @@ def read_toml(path: Path, what: str, named_by: str) -> dict[str, Any]:
             data = file.read(_FILE_BYTES_MAX + 1)
         if len(data) > _FILE_BYTES_MAX:
             raise UserError(f"{subject} is over 4 MiB. Check {named_by}.")
-        text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
     except OSError as error:
         raise UserError(
             f"Cannot read the {what} {path}: {error.strerror}. Check {named_by}."
         ) from None
-    except UnicodeDecodeError:
-        raise UserError(f"{subject} is not text. Save it as UTF-8.") from None
+    text = decode_text(data)
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
@@ -33,7 +32,7 @@ def read_toml(path: Path, what: str, named_by: str) -> dict[str, Any]:
 
 
 def _remedy(text: str, error: Exception) -> str:
-    """Name what the eye cannot see. The line itself is not shown, as it may hold a secret."""
+    """Point out mistakes that are hard to see. The line itself is not shown, as it may hold a secret."""
     if place := re.search(r"at line (\d+), column (\d+)", str(error)):
         rest = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :]
         if rest.startswith("```"):
@@ -43,4 +42,4 @@ def _remedy(text: str, error: Exception) -> str:
         if not rest[:1].isascii():
             name = unicodedata.name(rest[0], "unusual character").lower()
             return f"Type the {name} there again, in plain ASCII."
-    return "Mend that line."
+    return "Fix that line."

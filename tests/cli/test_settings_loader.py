@@ -147,7 +147,7 @@ def test_a_clash_of_file_and_variable_names_both(refusal, file):
     assert message.startswith(f"{file} with $GPUWARDEN_PRICES__PROMETHEUS_URL: prices is wrong")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
 def test_files_saved_on_windows_are_read(load, encoding):
     assert load('# Ours\r\ncluster = "münchen"\r\n'.encode(encoding)).cluster == "münchen"
 
@@ -159,11 +159,10 @@ def test_files_saved_on_windows_are_read(load, encoding):
         ("cluster = \N{LEFT DOUBLE QUOTATION MARK}a", "Type the left double quotation mark"),
         ('```toml\ncluster = "a"\n```', "Remove the Markdown fence."),
         ('cluster = "a"\rlog_level = "info"\r', "Save it with Unix or Windows line ends."),
-        ("cluster = \r\n", "Mend that line."),
-        ("cluster = " + "[" * 5000, "Mend that line."),
-        ('cluster = "münchen"'.encode("latin-1"), "Save it as UTF-8."),
+        ("cluster = \r\n", "Fix that line."),
+        ("cluster = " + "[" * 5000, "Fix that line."),
     ],
-    ids=["no-break space", "quotes", "fence", "CR", "no value", "deep", "latin-1"],
+    ids=["no-break space", "quotes", "fence", "CR", "no value", "deep"],
 )
 def test_a_file_that_is_not_toml_gets_a_remedy(refusal, content, remedy):
     assert remedy in refusal(content)

@@ -124,7 +124,7 @@ def test_a_wrong_file_is_refused_at_the_start(path, text, complaint):
         PriceFile(PriceSettings(file=str(path)))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_a_file_from_windows_is_read(path, encoding):
     path.write_text(PRICES, encoding, newline="\r\n")
     assert PriceFile(PriceSettings(file=str(path))).node_price("dgx-1") == 16

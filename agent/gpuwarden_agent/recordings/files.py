@@ -63,7 +63,7 @@ def _format_of(text: TextFile) -> str:
     if re.search(_OTHER_VIEWS, text.head, re.MULTILINE):
         raise text.error(1, f"this view of nvidia-smi is not read. Record with `{_QUERY}`")
     rows = sum(re.search(r"(^|[,;\t|])[ \"]*\d", line) is not None for line in lines)
-    if 2 * rows >= len(lines) and lines[0][0] not in "{[<" and text.head.count("\ufffd") < 100:
+    if 2 * rows >= len(lines) and lines[0][0] not in "{[<":
         return "csv"
     raise text.error(
         1,

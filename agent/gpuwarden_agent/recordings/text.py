@@ -1,6 +1,5 @@
-"""A file as text, however it was packed and saved, and never all in memory."""
+"""Streams a file as text, gzipped or not, in any encoding and with any line ends."""
 
-import codecs
 import gzip
 import io
 import os
@@ -10,32 +9,32 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import IO, Final
+from typing import Final, cast
 
 from gpuwarden_agent.recordings.context import ReadContext
+from gpuwarden_common.decoding import decode_blocks
 from gpuwarden_common.errors import UserError
 
 STDIN: Final = "-"
 _CHUNK_BYTES: Final = 1 << 18
 _LINE_LENGTH_MAX: Final = 1 << 22
-_OTHER_PACKINGS: Final = {
+_OTHER_ARCHIVES: Final = {
     b"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save it as CSV",
-    b"\x28\xb5\x2f\xfd": "packed with zstd. Use `zstdcat FILE | gpuwarden replay -`",
-    b"\xfd7zXZ": "packed with xz. Use `xzcat FILE | gpuwarden replay -`",
-    b"BZh9": "packed with bzip2. Use `bzcat FILE | gpuwarden replay -`",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd. Use `zstdcat FILE | gpuwarden replay -`",
+    b"\xfd7zXZ": "compressed with xz. Use `xzcat FILE | gpuwarden replay -`",
+    b"BZh9": "compressed with bzip2. Use `bzcat FILE | gpuwarden replay -`",
 }
 
 
 class TextFile:
     """One input. `head` is its start, and `chunks` or `lines` then give all of it, once."""
 
-    def __init__(self, name: str, raw: IO[bytes], context: ReadContext) -> None:
+    def __init__(self, name: str, raw: io.BufferedReader, context: ReadContext) -> None:
         self.name = name
         self.context = context
         self.unterminated_line: int | None = None
         """The last line's number, from when it is yielded, if no line end follows it."""
         self._raw = raw
-        self._read_bytes = 0
         self._chunks = self._decoded()
         self.head = ""
         while (
@@ -81,73 +80,48 @@ class TextFile:
         )
 
     def _decoded(self) -> Iterator[str]:
-        decoder = None
-        for data in self._unpacked():
-            if decoder is None:
-                codec = codecs.getincrementaldecoder(self._encoding(data))("replace")
-                decoder = io.IncrementalNewlineDecoder(codec, translate=True)
-            # Files that were joined have byte-order marks inside, and a crash leaves zeros.
-            yield decoder.decode(data).replace("\ufeff", "").replace("\0", "")
-        if decoder:
-            yield decoder.decode(b"", final=True)
+        newlines = io.IncrementalNewlineDecoder(None, translate=True)
+        yield from map(newlines.decode, decode_blocks(self._blocks()))
+        yield newlines.decode("", final=True)
+
+    def _blocks(self) -> Iterator[bytes]:
+        """Yield the bytes in blocks that end between characters, whatever the encoding."""
+        block = b""
+        for number, data in enumerate(self._unpacked()):
+            if number == 0:
+                self._refuse_archives(data)
+            block += data
+            # Two ASCII bytes at an even offset end a character in both UTF-8 and UTF-16.
+            ends = range(len(block) // 2 * 2, 0, -2)
+            end = next((end for end in ends if block[end - 2 : end].isascii()), len(block))
+            yield block[:end]
+            block = block[end:]
+        yield block
 
     def _unpacked(self) -> Iterator[bytes]:
         try:
-            first = self._read()
-            blocks = chain([first], iter(self._read, b""))
-            yield from self._gunzipped(blocks) if first.startswith(b"\x1f\x8b") else blocks
-        except OSError as error:
-            raise self.error(None, f"cannot read it: {error.strerror}. Check the disk") from None
-
-    def _gunzipped(self, blocks: Iterator[bytes]) -> Iterator[bytes]:
-        unpacking = gzip.GzipFile(fileobj=_Blocks(blocks))
-        try:
-            while data := unpacking.read1(_CHUNK_BYTES):
+            size = os.fstat(self._raw.fileno()).st_size
+            # A pipe may show only one byte, and no text starts with the first of gzip's two.
+            gzipped = self._raw.peek(1).startswith(b"\x1f")
+            # Unlike `read`, `read1` loses no data when the gzip stream is cut off.
+            read = gzip.open(self._raw).read1 if gzipped else self._raw.read  # noqa: SIM115
+            while data := read(_CHUNK_BYTES):
+                done = self._raw.tell() / size if size and self._raw.seekable() else None
+                self.context.progress(f"Reading {self.name}", done)
                 yield data
         except EOFError:
             self.context.note(f"{self.name} is cut off inside its gzip data. The rest was read.")
         except (gzip.BadGzipFile, zlib.error) as error:
             raise self.error(None, f"its gzip data is damaged ({error}). Copy it again") from None
+        except OSError as error:
+            raise self.error(None, f"cannot read it: {error.strerror}. Check the disk") from None
 
-    def _read(self) -> bytes:
-        data = self._raw.read(_CHUNK_BYTES)
-        self._read_bytes += len(data)
-        size = os.fstat(self._raw.fileno()).st_size
-        self.context.progress(f"Reading {self.name}", self._read_bytes / size if size else None)
-        return data
-
-    def _encoding(self, start: bytes) -> str:
-        for magic, what in _OTHER_PACKINGS.items():
+    def _refuse_archives(self, start: bytes) -> None:
+        for magic, what in _OTHER_ARCHIVES.items():
             if start.startswith(magic):
                 raise self.error(None, f"it is {what}")
         if start[257:262] == b"ustar":
             raise self.error(None, "it is a tar archive. Unpack it, and name its files")
-        if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-            return "utf-32-le" if start[0] else "utf-32-be"
-        if start.startswith(codecs.BOM_UTF16_LE) or (
-            start[0:1] != b"\0" == start[1:2] == start[3:4]
-        ):
-            return "utf-16-le"
-        if start.startswith(codecs.BOM_UTF16_BE) or (
-            start[1:2] != b"\0" == start[0:1] == start[2:3]
-        ):
-            return "utf-16-be"
-        return "utf-8"
-
-
-class _Blocks(io.RawIOBase):
-    """Blocks as a file, so that bytes already taken from a pipe can be unpacked."""
-
-    def __init__(self, blocks: Iterator[bytes]) -> None:
-        self._blocks = blocks
-        self._block = io.BytesIO()
-
-    def read(self, size: int = -1) -> bytes:
-        data = self._block.read(size)
-        if len(data) < size:
-            self._block = io.BytesIO(next(self._blocks, b""))
-            data += self._block.read(size - len(data))
-        return data
 
 
 @contextmanager
@@ -160,4 +134,5 @@ def open_text(path: str, context: ReadContext) -> Iterator[TextFile]:
             folder = isinstance(error, IsADirectoryError)
             remedy = "Name the files in it" if folder else "Check the path and its permissions"
             raise UserError(f"Cannot read {path}: {error.strerror}. {remedy}.") from None
-        yield TextFile("standard input" if path == STDIN else path, raw, context)
+        name = "standard input" if path == STDIN else path
+        yield TextFile(name, cast(io.BufferedReader, raw), context)
