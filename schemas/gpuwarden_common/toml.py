@@ -32,7 +32,7 @@ def read_toml(path: Path, what: str, named_by: str) -> dict[str, Any]:
 
 
 def _remedy(text: str, error: Exception) -> str:
-    """Point out mistakes that are hard to see. The line itself is not shown, as it may hold a secret."""
+    """Point out mistakes that are hard to see. The line is not shown: it may hold a secret."""
     if place := re.search(r"at line (\d+), column (\d+)", str(error)):
         rest = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :]
         if rest.startswith("```"):

@@ -40,7 +40,7 @@ async def test_an_outage_or_a_fresh_karpenter_keeps_the_last_prices(karpenter, c
 async def test_a_password_in_the_url_is_not_logged(caplog):
     url = f"http://me:hunter2@127.0.0.1:{free_port()}"
     await KarpenterPrices(PriceSettings(prometheus_url=url)).refresh()
-    assert "nothing answers" in caplog.text
+    assert "cannot be reached" in caplog.text
     assert "hunter2" not in caplog.text
 
 

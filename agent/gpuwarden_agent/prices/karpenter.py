@@ -5,12 +5,13 @@ import logging
 from collections.abc import Iterable, Mapping
 
 import aiohttp
-import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
 from gpuwarden_agent.prices.settings import PriceSettings
 from gpuwarden_agent.prices.table import USD_PER_HOUR_MAX, Offering
 from gpuwarden_common.errors import UserError
+from gpuwarden_common.problem_log import ProblemLog
+from gpuwarden_common.prometheus import PrometheusClient, PrometheusError
 
 log = logging.getLogger(__name__)
 
@@ -23,24 +24,11 @@ _QUERY = f'max by (instance_type, capacity_type, zone) ({{__name__=~"{"|".join(_
 _TIMEOUT_SECONDS = 20
 _RETRY_SECONDS = 30
 
-_Reading = tuple[Mapping[str, str], float]
-
-
-class _Series(msgspec.Struct):
-    metric: dict[str, str]
-    value: tuple[float, str]
-
-
-class _Vector(msgspec.Struct):
-    result: list[_Series]
-
-
-class _Answer(msgspec.Struct):
-    data: _Vector
+_Reading = tuple[Mapping[str, str | None], float]
 
 
 class KarpenterPrices:
-    """`prices` is replaced whenever one changes, and stands through an outage."""
+    """`prices` is replaced whenever one changes, and is kept through an outage."""
 
     def __init__(self, settings: PriceSettings) -> None:
         self._settings = settings
@@ -48,10 +36,14 @@ class KarpenterPrices:
             "prices.karpenter_url" if settings.karpenter_url else "prices.prometheus_url"
         )
         self._wanted = bool(settings.karpenter_url or settings.prometheus_url)
-        self.complaint = ""
+        self._problem_log = ProblemLog(log)
+        self.problem = ""
         self.prices: dict[Offering, float] = {}
         self.tried = not self._wanted
-        self.failing = False
+
+    @property
+    def failing(self) -> bool:
+        return bool(self.problem)
 
     async def run(self) -> None:
         while self._wanted:
@@ -61,23 +53,23 @@ class KarpenterPrices:
 
     async def refresh(self) -> None:
         try:
-            readings = await self._read()
-            complaint = "" if readings else "the answer has no price estimates"
-        except (aiohttp.ClientError, OSError, msgspec.DecodeError, ValueError, UserError) as error:
-            readings, complaint = [], _cause(error)
-        if complaint and complaint != self.complaint:
-            log.warning(
-                "Cannot read Karpenter's prices: %s. The last ones stay in force. Check %s.",
-                *(complaint, self._setting),
+            readings = await (self._scrape() if self._settings.karpenter_url else self._query())
+            self.problem = "" if readings else "the answer has no price estimates"
+        except (aiohttp.ClientError, OSError, ValueError, UserError) as error:
+            readings, self.problem = [], _cause(error)
+        if self.problem:
+            self._problem_log.report(
+                f"Cannot read Karpenter's prices: {self.problem}. The last ones stay in use. "
+                f"Check {self._setting}."
             )
         self._take(readings)
-        self.complaint, self.failing, self.tried = complaint, bool(complaint), True
+        self.tried = True
 
     def _take(self, readings: Iterable[_Reading]) -> None:
         # Merged, because a Karpenter that has just started lists only some offerings.
         prices = dict(self.prices)
         for labels, usd in readings:
-            offering = Offering(*(labels.get(label, "") for label in Offering._fields))
+            offering = Offering(*(labels.get(label) or "" for label in Offering._fields))
             # A reservation is shown at almost nothing, only so that Karpenter prefers it.
             if (
                 0 < usd <= USD_PER_HOUR_MAX
@@ -90,20 +82,25 @@ class KarpenterPrices:
         if prices != self.prices:
             self.prices = prices
 
-    async def _read(self) -> list[_Reading]:
+    async def _scrape(self) -> list[_Reading]:
         timeout = aiohttp.ClientTimeout(total=_TIMEOUT_SECONDS)
-        async with aiohttp.ClientSession(timeout=timeout, raise_for_status=True) as session:
-            if self._settings.karpenter_url:
-                async with session.get(self._settings.karpenter_url) as answer:
-                    return await asyncio.to_thread(_parse_metrics, await answer.text("utf-8"))
-            token = self._settings.prometheus_token
-            async with session.get(
-                self._settings.prometheus_url.rstrip("/") + "/api/v1/query",
-                params={"query": _QUERY},
-                headers={"Authorization": f"Bearer {token.reveal()}"} if token else {},
-            ) as answer:
-                vector = msgspec.json.decode(await answer.read(), type=_Answer).data
-            return [(series.metric, float(series.value[1])) for series in vector.result]
+        async with (
+            aiohttp.ClientSession(timeout=timeout, raise_for_status=True) as session,
+            session.get(self._settings.karpenter_url) as response,
+        ):
+            return await asyncio.to_thread(_parse_metrics, await response.text("utf-8"))
+
+    async def _query(self) -> list[_Reading]:
+        token = self._settings.prometheus_token
+        client = PrometheusClient(
+            self._settings.prometheus_url,
+            token=lambda: token.reveal() if token else "",
+            token_setting="prices.prometheus_token",
+            timeout_seconds=_TIMEOUT_SECONDS,
+            use_proxy_variables=False,
+        )
+        result = await client.query_async("query", query=_QUERY)
+        return [(series.metric, float(series.value[1])) for series in result if series.value]
 
 
 def _parse_metrics(text: str) -> list[_Reading]:
@@ -117,7 +114,9 @@ def _parse_metrics(text: str) -> list[_Reading]:
 
 
 def _cause(error: Exception) -> str:
-    """Never the library's own words: they repeat the URL, which may hold a password."""
+    """Avoid aiohttp's own messages: they repeat the URL, which may hold a password."""
+    if isinstance(error, PrometheusError):
+        return error.cause
     if isinstance(error, UserError):
         return str(error).rstrip(".")
     if isinstance(error, aiohttp.ClientResponseError):

@@ -16,7 +16,7 @@ class PriceSettings(Section, frozen=True):
         str, about("Karpenter's metrics, such as http://karpenter:8080/metrics.", pattern=_URL)
     ] = ""
     prometheus_url: Annotated[
-        str, about("A Prometheus that scrapes Karpenter, as another way there.", pattern=_URL)
+        str, about("A Prometheus that scrapes Karpenter, instead of karpenter_url.", pattern=_URL)
     ] = ""
     prometheus_token: Annotated[Secret | None, about("Bearer token for that Prometheus.")] = None
     refresh_seconds: Annotated[

@@ -71,8 +71,8 @@ async def check_karpenter(settings: Settings) -> list[Check]:
         return []
     karpenter = KarpenterPrices(settings.prices)
     await karpenter.refresh()
-    if karpenter.complaint:
+    if karpenter.problem:
         setting = "karpenter_url" if settings.prices.karpenter_url else "prometheus_url"
-        detail = f"Cannot read them: {karpenter.complaint}. Check prices.{setting}."
+        detail = f"Cannot read them: {karpenter.problem}. Check prices.{setting}."
         return [Check("prices", "Karpenter", "problem", detail)]
     return [Check("prices", "Karpenter", "ok", f"{counted(len(karpenter.prices), 'price')}.")]
