@@ -5,7 +5,9 @@ import signal
 import pytest
 
 from gpuwarden_agent.sources import dcgmi
+from gpuwarden_agent.sources.base import SourceContext
 from gpuwarden_agent.sources.merge import has_readings
+from gpuwarden_agent.sources.settings import SourceSettings
 from gpuwarden_common.shell import LocalShell
 from tests.sources.waiting import failure, until
 
@@ -14,7 +16,7 @@ from tests.sources.waiting import failure, until
 async def source(gpus):
     """Alone, so that each read waits for its rows however slow the machine is."""
     shell = LocalShell()
-    yield (source := dcgmi.DcgmiSource(shell, 0.2))
+    yield (source := dcgmi.DcgmiSource(SourceContext(SourceSettings(), 0.2, shell)))
     await source.close()
     await shell.close()
 

@@ -2,8 +2,11 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+from gpuwarden_agent.sources.settings import SourceSettings
+from gpuwarden_agent.sources.table import SOURCES, SourceType
+from gpuwarden_common.shell import Shell
 from gpuwarden_schemas import GpuSample
 
 
@@ -18,7 +21,7 @@ class GpuProcess:
 
 @dataclass
 class NodeReading:
-    """One look at a node's GPUs, with the clues that holder sources need.
+    """One reading of a node's GPUs, with the clues that holder sources need.
 
     `processes` is None where the source cannot list them. `minors` gives each UUID's number in
     /dev/nvidiaN. A GPU's `holders` is None unless the source itself names them. Where a GPU's
@@ -34,6 +37,19 @@ class NodeReading:
     lists_all_instances: bool = False
     xids_watched: frozenset[str] = frozenset()
     dropped: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def traits(self) -> SourceType:
+        """The row of the one source that gave this reading."""
+        return SOURCES[self.source]
+
+
+class SourceContext(NamedTuple):
+    """What every source's class is constructed with."""
+
+    settings: SourceSettings
+    interval_seconds: float
+    shell: Shell
 
 
 class Source(Protocol):

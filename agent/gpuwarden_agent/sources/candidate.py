@@ -6,14 +6,15 @@ import time
 from typing import Final
 
 from gpuwarden_agent.sources.base import NodeReading, Source
+from gpuwarden_agent.sources.table import SOURCES
 from gpuwarden_common.errors import SourceUnavailable
+from gpuwarden_common.retry import Backoff
 
 log = logging.getLogger(__name__)
 
 _RETRY_ROUNDS_MAX: Final = 6
 # Four of the exporter's default 30-second collections.
 _FROZEN_AFTER_SECONDS: Final = 120
-_CACHING: Final = ("dcgm-exporter", "dcgmi")
 
 
 class Candidate:
@@ -24,16 +25,18 @@ class Candidate:
 
     def __init__(self, source: Source, interval_seconds: float) -> None:
         self.name = source.name
+        self.traits = SOURCES[source.name]
         self.works: bool | None = None
         self.reason = "It has not answered yet."
         self.task: asyncio.Task[None] | None = None
         self.reading: NodeReading | None = None
         self.replaced: list[NodeReading] = []
         self.rounds_to_skip = 0
+        self.useless_rounds = 0
         self._source = source
         self._interval_seconds = interval_seconds
         self._read_at = 0.0
-        self._failures = 0
+        self._backoff = Backoff(1, _RETRY_ROUNDS_MAX)
         self._energy: dict[str, tuple[int, int]] = {}
 
     @property
@@ -42,7 +45,7 @@ class Candidate:
 
     @property
     def frozen(self) -> set[tuple[str, str]]:
-        """This source's name with each GPU whose energy counter stands still."""
+        """This source's name with each GPU whose energy counter has stopped moving."""
         reads = _FROZEN_AFTER_SECONDS / self._interval_seconds
         return {(self.name, uuid) for uuid, (_, same) in self._energy.items() if same >= reads}
 
@@ -51,7 +54,7 @@ class Candidate:
             self.task = asyncio.create_task(self._read())
 
     def take(self) -> NodeReading | None:
-        """Return the latest reading, once, unless it is too old to pass for the present."""
+        """Return the latest reading, once, unless it is too old to count as current."""
         if time.monotonic() - self._read_at > max(1.5 * self._interval_seconds, 1):
             self._put(None)
         reading, self.reading = self.reading, None
@@ -78,10 +81,11 @@ class Candidate:
                 log.exception("The source %s failed.", self.name)
             self._fail(reason)
         else:
-            self.works, self._failures, self._read_at = True, 0, time.monotonic()
+            self.works, self._read_at = True, time.monotonic()
+            self._backoff.succeeded()
             self.reason = "It did not answer within the interval."
             self._put(reading)
-            if self.name in _CACHING:
+            if self.traits.caches:
                 self._follow_energy(reading)
 
     def _put(self, reading: NodeReading | None) -> None:
@@ -91,8 +95,7 @@ class Candidate:
 
     def _fail(self, reason: str) -> None:
         self.works, self.reason = False, reason
-        self.rounds_to_skip = min(2 ** min(self._failures, 8) - 1, _RETRY_ROUNDS_MAX - 1)
-        self._failures += 1
+        self.rounds_to_skip = int(self._backoff.next_delay()) - 1
 
     def _follow_energy(self, reading: NodeReading) -> None:
         earlier, self._energy = self._energy, {}

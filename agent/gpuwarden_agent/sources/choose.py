@@ -4,20 +4,20 @@ import asyncio
 import logging
 from collections import Counter
 from dataclasses import dataclass
+from pkgutil import resolve_name
 from typing import Final
 
-from gpuwarden_agent.sources.base import NodeReading, Source
+from gpuwarden_agent.sources.base import NodeReading, Source, SourceContext
 from gpuwarden_agent.sources.candidate import Candidate
 from gpuwarden_agent.sources.continuity import Continuity
 from gpuwarden_agent.sources.merge import devices, has_readings
-from gpuwarden_agent.sources.settings import SOURCE_NAMES, SourceName, SourceSettings
+from gpuwarden_agent.sources.settings import SourceSettings
+from gpuwarden_agent.sources.table import SOURCES
 from gpuwarden_common.errors import SourceUnavailable
 from gpuwarden_common.shell import LocalShell, Shell
 
 log = logging.getLogger(__name__)
 
-# These two run programs. So they work over SSH, and they are used only for what the others lack.
-_PROGRAMS: Final = ("dcgmi", "nvidia-smi")
 _USELESS_ROUNDS_MAX: Final = 6
 _REST_ROUNDS: Final = 60
 
@@ -26,7 +26,7 @@ _REST_ROUNDS: Final = 60
 class Trial:
     """What one source gave when tried alone: a reading, or else the reason why not."""
 
-    name: SourceName
+    name: str
     reading: NodeReading | None
     reason: str = ""
 
@@ -36,7 +36,7 @@ def open_source(
 ) -> Source:
     """Return a source that reads through the best that the node has. Nothing runs until `read`.
 
-    With an SSH shell, only dcgmi and nvidia-smi are used. The caller closes a shell that it gives.
+    Over SSH, only sources that run a program are used. The caller closes a shell that it gives.
     """
     return _Chooser(settings, interval_seconds, shell)
 
@@ -47,48 +47,31 @@ async def try_sources(
     """Try each allowed source alone, best first."""
     place = shell or LocalShell()
 
-    async def attempt(name: SourceName) -> Trial:
-        source = _open(name, settings, min(interval_seconds, 1), place)
+    async def attempt(source: Source) -> Trial:
         try:
             reading = await source.read()
-            # DCGM's profiling fields are blank in its first rows.
-            for _ in range(2 if name == "dcgmi" else 0):
+            for _ in range(reading.traits.warm_up_reads):
                 reading = reading if _profiled([reading], set()) else await source.read()
-            return Trial(name, reading)
+            return Trial(source.name, reading)
         except SourceUnavailable as error:
-            return Trial(name, None, str(error))
+            return Trial(source.name, None, str(error))
         finally:
             await source.close()
 
     try:
-        return await asyncio.gather(*map(attempt, _allowed(settings, place)))
+        context = SourceContext(settings, min(interval_seconds, 1), place)
+        return await asyncio.gather(*map(attempt, _allowed_sources(context)))
     finally:
         if shell is None:
             await place.close()
 
 
-def _allowed(settings: SourceSettings, shell: Shell) -> list[SourceName]:
-    names = [name for name in SOURCE_NAMES if name in settings.use]
-    return [name for name in names if shell.host is None or name in _PROGRAMS]
-
-
-def _open(name: SourceName, settings: SourceSettings, interval: float, shell: Shell) -> Source:
-    """Each is imported only if it is used, because the agent's memory is tight."""
-    if name == "nvml":
-        from gpuwarden_agent.sources.nvml import NvmlSource
-
-        return NvmlSource(interval)
-    if name == "dcgm-exporter":
-        from gpuwarden_agent.sources.exporter import ExporterSource
-
-        return ExporterSource(settings.exporter_url)
-    if name == "dcgmi":
-        from gpuwarden_agent.sources.dcgmi import DcgmiSource
-
-        return DcgmiSource(shell, interval)
-    from gpuwarden_agent.sources.smi import SmiSource
-
-    return SmiSource(shell)
+def _allowed_sources(context: SourceContext) -> list[Source]:
+    return [
+        resolve_name(f"{__package__}.{row.class_path}")(context)
+        for name, row in SOURCES.items()
+        if name in context.settings.use and (context.shell.host is None or row.runs_program)
+    ]
 
 
 class _Chooser:
@@ -99,34 +82,31 @@ class _Chooser:
         self._shell = shell or LocalShell()
         self._owns_shell = shell is None
         self._place = f" on {self._shell.host}" if self._shell.host else ""
-        self._candidates = {
-            name: Candidate(_open(name, settings, interval, self._shell), interval)
-            for name in _allowed(settings, self._shell)
-        }
+        sources = _allowed_sources(SourceContext(settings, interval, self._shell))
+        self._candidates = [Candidate(source, interval) for source in sources]
         self._continuity = Continuity()
         self._working: set[str] = set()
-        self._dcgmi_useless_rounds = 0
         self._first = True
         self._dropped: Counter[str] = Counter()
 
     async def read(self) -> NodeReading:
-        everyone = list(self._candidates.values())
-        await self._ask(everyone)
-        # A slow start or login must not pass for a node without GPUs.
-        while self._first and _undecided(everyone):
-            await self._ask(everyone)
+        candidates = self._candidates
+        await self._read_round(candidates)
+        # A slow start or login must not look like a node without GPUs.
+        while self._first and _undecided(candidates):
+            await self._read_round(candidates)
         self._first = False
-        return self._join(everyone)
+        return self._join(candidates)
 
     async def close(self) -> None:
-        await asyncio.gather(*(candidate.close() for candidate in self._candidates.values()))
+        await asyncio.gather(*(candidate.close() for candidate in self._candidates))
         if self._owns_shell:
             await self._shell.close()
 
-    async def _ask(self, everyone: list[Candidate]) -> None:
+    async def _read_round(self, candidates: list[Candidate]) -> None:
         started = asyncio.get_running_loop().time()
-        direct = [each for each in everyone if each.name not in _PROGRAMS]
-        programs = [each for each in everyone if each.name in _PROGRAMS]
+        direct = [each for each in candidates if not each.traits.runs_program]
+        programs = [each for each in candidates if each.traits.runs_program]
         running = [each for each in programs if each.works]
         for candidate in (*direct, *running):
             self._begin(candidate)
@@ -137,43 +117,42 @@ class _Chooser:
             elif candidate not in running:
                 self._begin(candidate)
         deadline = started + 0.8 * self._interval_seconds
-        await _wait(_expected(everyone), deadline)
-        if not any(each.reading for each in everyone):
-            await _wait(everyone, deadline)
+        await _wait(_expected(candidates), deadline)
+        if not any(each.reading for each in candidates):
+            await _wait(candidates, deadline)
 
     def _begin(self, candidate: Candidate) -> None:
-        """One that failed is tried ever more rarely, unless nothing else works."""
-        if candidate.rounds_to_skip and any(each.works for each in self._candidates.values()):
+        """A source that failed is retried with backoff, unless nothing else works."""
+        if candidate.rounds_to_skip and any(each.works for each in self._candidates):
             candidate.rounds_to_skip -= 1
         else:
             candidate.rounds_to_skip = 0
             candidate.begin()
 
     def _needed(self, program: Candidate, direct: list[Candidate]) -> bool:
-        nvml = self._candidates.get("nvml")
-        nvml_serves = nvml is not None and nvml.works is not False
-        if program.name == "nvidia-smi":
-            return not nvml_serves  # It reads the same library.
+        has_driver = any(each.traits.calls_driver and each.works is not False for each in direct)
+        if program.traits.driver_fallback:
+            return not has_driver
         if any(each.reading_now for each in _expected(direct)):
-            return bool(program.works) or not nvml_serves  # It is too early to tell.
+            return bool(program.works) or not has_driver  # It is too early to tell.
         frozen = {pair for each in direct for pair in each.frozen}
         if _profiled([each.reading for each in direct if each.reading], frozen):
             return False
-        # Beside NVML, dcgmi is there only for profiling, which many GPUs do not have.
-        if not nvml_serves or self._dcgmi_useless_rounds >= _USELESS_ROUNDS_MAX + _REST_ROUNDS:
-            self._dcgmi_useless_rounds = 0
-        return self._dcgmi_useless_rounds < _USELESS_ROUNDS_MAX
+        # Beside the driver, a program is there only for profiling, which many GPUs do not have.
+        if not has_driver or program.useless_rounds >= _USELESS_ROUNDS_MAX + _REST_ROUNDS:
+            program.useless_rounds = 0
+        return program.useless_rounds < _USELESS_ROUNDS_MAX
 
-    def _join(self, everyone: list[Candidate]) -> NodeReading:
-        readings = [reading for each in everyone if (reading := each.take())]
-        for candidate in everyone:
+    def _join(self, candidates: list[Candidate]) -> NodeReading:
+        readings = [reading for each in candidates if (reading := each.take())]
+        for candidate in candidates:
+            _count_useless_round(candidate, readings)
             while candidate.replaced:
                 self._continuity.keep_xids(candidate.replaced.pop(0))
-        self._judge_dcgmi(readings)
-        self._log_changes(everyone, falls_back=bool(readings))
+        self._log_changes(candidates, falls_back=bool(readings))
         if not readings:
-            raise SourceUnavailable(_explain(everyone))
-        frozen = {pair for each in everyone for pair in each.frozen}
+            raise SourceUnavailable(_explain(candidates))
+        frozen = {pair for each in candidates for pair in each.frozen}
         joined = self._continuity.join(readings, frozen)
         self._count_dropped(joined)
         return joined
@@ -186,17 +165,9 @@ class _Chooser:
             if not before or len(str(total)) > len(str(before)):
                 log.warning("Unusable %s dropped so far%s: %d.", kind, self._place, total)
 
-    def _judge_dcgmi(self, readings: list[NodeReading]) -> None:
-        own = next((reading for reading in readings if reading.source == "dcgmi"), None)
-        loads = [device for gpu in (own.gpus if own else ()) for device in devices(gpu)]
-        if any(device.engine_ratio is not None for device in loads):
-            self._dcgmi_useless_rounds = 0
-        elif own or self._dcgmi_useless_rounds >= _USELESS_ROUNDS_MAX:
-            self._dcgmi_useless_rounds += 1
-
-    def _log_changes(self, everyone: list[Candidate], falls_back: bool) -> None:
+    def _log_changes(self, candidates: list[Candidate], falls_back: bool) -> None:
         place = self._place
-        for candidate in everyone:
+        for candidate in candidates:
             if candidate.works and candidate.name not in self._working:
                 self._working.add(candidate.name)
                 log.info("The source %s works%s.", candidate.name, place)
@@ -206,6 +177,16 @@ class _Chooser:
                     log.warning(
                         "Going on without %s%s. %s", candidate.name, place, candidate.reason
                     )
+
+
+def _count_useless_round(candidate: Candidate, readings: list[NodeReading]) -> None:
+    """Count the rounds in a row without profiling from this source, and those that it rests."""
+    own = [reading for reading in readings if reading.source == candidate.name]
+    loads = [device for reading in own for gpu in reading.gpus for device in devices(gpu)]
+    if any(device.engine_ratio is not None for device in loads):
+        candidate.useless_rounds = 0
+    elif own or candidate.useless_rounds >= _USELESS_ROUNDS_MAX:
+        candidate.useless_rounds += 1
 
 
 def _undecided(candidates: list[Candidate]) -> bool:
@@ -237,7 +218,8 @@ def _profiled(readings: list[NodeReading], frozen: set[tuple[str, str]]) -> bool
 
 def _explain(candidates: list[Candidate]) -> str:
     if not candidates:
-        return "Over SSH only dcgmi and nvidia-smi work. Add one of them to sources.use."
+        programs = " and ".join(name for name, row in SOURCES.items() if row.runs_program)
+        return f"Over SSH only {programs} work. Add one of them to sources.use."
     tried = [each for each in candidates if each.task] or candidates
     if len({each.reason for each in tried}) == 1 and tried[0].works is False:
         return tried[0].reason

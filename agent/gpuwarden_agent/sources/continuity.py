@@ -56,11 +56,11 @@ class _Xids:
     from_gauge: int | None = None
 
     def apply(self, gpu: GpuSample, views: merge.Views) -> None:
-        watched = any(gpu.uuid in reading.xids_watched for reading, _ in views)
+        watchers = {reading.source for reading, _ in views if gpu.uuid in reading.xids_watched}
         gauges = {r.source: view.xid_gauge for r, view in views if view.xid_gauge is not None}
         self.pending += (code for _, view in views for code in view.xids)
-        if watched:
-            self.providers.add("nvml")
+        if watchers:
+            self.providers |= watchers
             if self.from_gauge and self.from_gauge in self.pending:  # NVML was only late.
                 self.pending.remove(self.from_gauge)
             self.from_gauge = None

@@ -12,10 +12,10 @@ from typing import Final
 from gpuwarden_agent.formats.dmon import parse_row, row_entity
 from gpuwarden_agent.formats.fields import BY_ID, PROFILING_IDS, Dropped, Readings
 from gpuwarden_agent.formats.samples import gpu_sample, mig_sample
-from gpuwarden_agent.sources.base import NodeReading
+from gpuwarden_agent.sources.base import NodeReading, SourceContext
 from gpuwarden_common.errors import SourceUnavailable
 from gpuwarden_common.limits import GPUS_PER_NODE_MAX
-from gpuwarden_common.shell import Child, Shell, ShellError
+from gpuwarden_common.shell import Child, ShellError
 from gpuwarden_schemas import GpuSample
 
 log = logging.getLogger(__name__)
@@ -146,10 +146,10 @@ class _Monitor:
 class DcgmiSource:
     name = "dcgmi"
 
-    def __init__(self, shell: Shell, interval_seconds: float) -> None:
-        self._shell = shell
+    def __init__(self, context: SourceContext) -> None:
+        self._shell = context.shell
         # At the interval itself, dmon's drift would now and then leave a sample with no row.
-        self._period_seconds = max(interval_seconds / 2, 0.1)
+        self._period_seconds = max(context.interval_seconds / 2, 0.1)
         self._gpus: list[_DcgmGpu] = []
         self._knows_instances = False
         self._reads_until_discovery = 0

@@ -7,7 +7,7 @@ import aiohttp
 
 from gpuwarden_agent.formats.exporter import LineParser, read_page
 from gpuwarden_agent.formats.fields import Dropped
-from gpuwarden_agent.sources.base import NodeReading
+from gpuwarden_agent.sources.base import NodeReading, SourceContext
 from gpuwarden_common.errors import SourceUnavailable
 
 _TIMEOUT_SECONDS: Final = 5
@@ -18,9 +18,9 @@ _REMEDY: Final = "Start dcgm-exporter, or set sources.exporter_url."
 class ExporterSource:
     name = "dcgm-exporter"
 
-    def __init__(self, url: str) -> None:
-        self._url = url
-        parts = urlsplit(url)
+    def __init__(self, context: SourceContext) -> None:
+        self._url = context.settings.exporter_url
+        parts = urlsplit(self._url)
         # A password or a token may be in the rest of the URL.
         self._place = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
         self._parser = LineParser()

@@ -9,7 +9,7 @@ from gpuwarden_agent.sources.base import NodeReading
 from gpuwarden_schemas import GpuSample, Load, MigSample
 
 _LOAD: Final = (*(key for key in Load.__struct_fields__ if key in DEVICE_KEYS), "process_count")
-_BOARD: Final = (
+_WHOLE_GPU: Final = (
     "power_watts",
     "power_limit_watts",
     "energy_millijoules",
@@ -27,7 +27,7 @@ def devices(gpu: GpuSample) -> Sequence[Load]:
 
 
 def has_readings(gpu: GpuSample) -> bool:
-    return any(getattr(gpu, key) is not None for key in _BOARD) or any(
+    return any(getattr(gpu, key) is not None for key in _WHOLE_GPU) or any(
         getattr(device, key) is not None for device in devices(gpu) for key in _LOAD
     )
 
@@ -44,19 +44,19 @@ def without_readings(gpu: GpuSample) -> GpuSample:
 
 
 def gather(readings: list[NodeReading], frozen: Collection[tuple[str, str]]) -> dict[str, Views]:
-    """Return each GPU's views. `frozen` has the source and UUID of those that stand still."""
+    """Return each GPU's views. `frozen` has the source and UUID of those that are frozen."""
     # DCGM goes on serving a GPU that has gone, so the newest whole list decides which there are.
     whole = [reading for reading in readings if reading.lists_all_gpus]
-    whole.sort(key=lambda reading: reading.source == "dcgmi")
+    whole.sort(key=lambda reading: reading.traits.stale_inventory)
     views: dict[str, Views] = {gpu.uuid: [] for each in whole[:1] or readings for gpu in each.gpus}
     for reading in readings:
         for gpu in reading.gpus:
             if gpu.uuid in views:
                 views[gpu.uuid].append((reading, gpu))
-    return {uuid: _believable(own, frozen) for uuid, own in views.items()}
+    return {uuid: _without_stale_readings(own, frozen) for uuid, own in views.items()}
 
 
-def _believable(views: Views, frozen: Collection[tuple[str, str]]) -> Views:
+def _without_stale_readings(views: Views, frozen: Collection[tuple[str, str]]) -> Views:
     """Take the readings out of the views that hold old values.
 
     A frozen view stays if there is no other, so that the engine sees and reports it. Beside a live
@@ -66,7 +66,7 @@ def _believable(views: Views, frozen: Collection[tuple[str, str]]) -> Views:
         return views
     best, gpu = views[0]
     # Where the driver does not answer us, it does not answer DCGM either.
-    if any(view.lost for _, view in views) or (best.source == "nvml" and not has_readings(gpu)):
+    if any(view.lost for _, view in views) or (best.traits.calls_driver and not has_readings(gpu)):
         return [
             (r, view if view.lost or view.xids else without_readings(view)) for r, view in views
         ]
@@ -91,7 +91,7 @@ def combine(views: Views, used: set[str]) -> GpuSample:
     for reading, view in views:
         gpu.index = view.index if gpu.index is None else gpu.index
         gpu.model = gpu.model or view.model
-        gave = _fill(gpu, view, _BOARD) | view.lost
+        gave = _fill(gpu, view, _WHOLE_GPU) | view.lost
         for device, theirs in _same_devices(gpu, view):
             gave |= _fill(device, theirs, _LOAD) | _fill_holders(device, theirs, reading)
         if gave:
@@ -106,8 +106,7 @@ def knows_layout(reading: NodeReading, gpu: GpuSample) -> bool:
 
 
 def _layout(views: Views) -> tuple[MigSample, ...]:
-    # dcgmi learns of a new layout last.
-    ordered = sorted(views, key=lambda view: view[0].source == "dcgmi")
+    ordered = sorted(views, key=lambda view: view[0].traits.stale_inventory)
     knowing = [gpu for reading, gpu in ordered if knows_layout(reading, gpu)]
     # In a container without MIG privileges, NVML finds MIG on and no instances. DCGM sees them.
     sure = [gpu for gpu in knowing if gpu.instances or gpu.gpu_util_percent is not None]

@@ -11,7 +11,7 @@ from typing import Any, Final
 
 import pynvml
 
-from gpuwarden_agent.sources.base import NodeReading
+from gpuwarden_agent.sources.base import NodeReading, SourceContext
 from gpuwarden_agent.sources.call_thread import CallThread
 from gpuwarden_agent.sources.nvml_gpu import GpuReading, NvmlGpu
 from gpuwarden_common.errors import SourceUnavailable
@@ -42,9 +42,9 @@ _REMEDIES: Final = {
 class NvmlSource:
     name = "nvml"
 
-    def __init__(self, interval_seconds: float) -> None:
-        self._interval_seconds = interval_seconds
-        self._patience_seconds = min(max(0.3 * interval_seconds, 2), 5)
+    def __init__(self, context: SourceContext) -> None:
+        self._interval_seconds = context.interval_seconds
+        self._patience_seconds = min(max(0.3 * context.interval_seconds, 2), 5)
         self._library = CallThread("nvml")
         self._topology = CallThread("nvml-topology")
         self._workers: list[CallThread] = []

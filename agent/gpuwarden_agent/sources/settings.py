@@ -1,13 +1,16 @@
 """Settings for reading GPUs."""
 
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 from urllib.parse import urlsplit
 
+from gpuwarden_agent.sources.table import SOURCES
 from gpuwarden_common.settings import Section, about
 
-SourceName = Literal["nvml", "dcgm-exporter", "dcgmi", "nvidia-smi"]
-
-SOURCE_NAMES: tuple[SourceName, ...] = ("nvml", "dcgm-exporter", "dcgmi", "nvidia-smi")
+SOURCE_NAMES = tuple(SOURCES)
+if TYPE_CHECKING:
+    SourceName = str
+else:
+    SourceName = Literal[SOURCE_NAMES]
 
 
 class SourceSettings(Section, frozen=True):

@@ -11,11 +11,11 @@ from typing import Final
 from gpuwarden_agent.formats.fields import Dropped, Readings
 from gpuwarden_agent.formats.samples import gpu_sample, whole_number
 from gpuwarden_agent.formats.smi import COLUMNS, IDENTITY_COLUMNS, RowParser, SmiRow
-from gpuwarden_agent.sources.base import GpuProcess, NodeReading
+from gpuwarden_agent.sources.base import GpuProcess, NodeReading, SourceContext
 from gpuwarden_agent.sources.smi_details import Details, MigNames, parse_listing, parse_report
 from gpuwarden_common.errors import SourceUnavailable
 from gpuwarden_common.limits import GPUS_PER_NODE_MAX
-from gpuwarden_common.shell import CommandTimedOut, Completed, Shell, ShellError
+from gpuwarden_common.shell import CommandTimedOut, Completed, ShellError
 
 _CSV: Final = "--format=csv,noheader,nounits"
 _TIMEOUT_SECONDS_MIN: Final = 4
@@ -49,8 +49,8 @@ class SmiSource:
 
     name = "nvidia-smi"
 
-    def __init__(self, shell: Shell) -> None:
-        self._shell = shell
+    def __init__(self, context: SourceContext) -> None:
+        self._shell = context.shell
         self._columns: list[str] = []
         self._timeout_seconds: float = _TIMEOUT_SECONDS_MAX
         self._known: dict[str, SmiRow] = {}

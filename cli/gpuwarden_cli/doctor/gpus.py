@@ -141,7 +141,7 @@ def _reading_checks(area: str, readings: Sequence[NodeReading]) -> Iterator[Chec
     for uuid in sorted({gpu.uuid for reading in readings for gpu in reading.gpus if gpu.lost}):
         yield Check(area, uuid, "problem", "The driver has lost this GPU. Reset it, or reboot.")
     lacking = _lacking(readings)
-    by_nvml = any(reading.source == "nvml" for reading in readings)
+    by_nvml = any(reading.traits.calls_driver for reading in readings)
     for need in lacking:
         unsupported = by_nvml and _PROFILING not in need.remedy
         remedy = (
