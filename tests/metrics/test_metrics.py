@@ -100,7 +100,8 @@ def test_what_is_unknown_has_no_series(serve):
 def test_there_are_no_figures_until_the_view_has_caught_up(serve):
     server = serve(node("a", device("idle", "x")), caught_up=False)
     assert [(s.name, s.value) for s in series(server)] == [("gpuwarden_fleet_caught_up", 0)]
-    for server.fleet.caught_up in (True, False):
+    for caught_up in (True, False):
+        server.fleet.set_caught_up(caught_up)
         assert server.metric("gpuwarden_idle_ratio") == 1
     assert server.metric("gpuwarden_fleet_caught_up") == 0
 

@@ -1,7 +1,5 @@
 """How commands reach history: through the server if one answers, or else in the file."""
 
-import http.client
-import shutil
 from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
@@ -10,7 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 import msgspec
 from msgspec.structs import asdict
 
-from gpuwarden_cli.client.server import Client, ServerAway
+from gpuwarden_cli.client.server import Client, ServerUnreachable
 from gpuwarden_cli.config.settings import Settings
 from gpuwarden_cli.output.fleet import print_caveats
 from gpuwarden_common.clock import now_ms
@@ -58,13 +56,17 @@ class HistoryClient:
     def export(self, question: ExportRequest, target: Path) -> int:
         """Write the file, and return its number of rows."""
 
+        def from_server(client: Client) -> int:
+            headers = client.download(question.path, target, **asdict(question))
+            return int(headers.get(ROWS_HEADER, 0))
+
         def from_file(db: "Connection") -> int:
             from gpuwarden_sinks.history.export import export
             from gpuwarden_sinks.history.scope import Scope
 
             return export(Scope.of(db, question, now_ms()), question, target)
 
-        return self._reach(question, lambda client: _download(client, question, target), from_file)
+        return self._reach(question, from_server, from_file)
 
     def _reach(
         self,
@@ -76,7 +78,7 @@ class HistoryClient:
         client = Client(self._settings, self._server)
         try:
             return from_server(client)
-        except ServerAway:
+        except ServerUnreachable:
             from gpuwarden_sinks.history import database
 
             path = self._settings.state_path / database.FILE_NAME
@@ -91,18 +93,6 @@ class HistoryClient:
             ) from None
         with closing(db), database.explained(path):
             return from_file(db)
-
-
-def _download(client: Client, question: ExportRequest, target: Path) -> int:
-    with (
-        client.download(question.path, **asdict(question)) as response,
-        target.open("wb") as file,
-        suppress(ConnectionError, http.client.HTTPException),
-    ):
-        shutil.copyfileobj(response, file)
-        if not response.length:
-            return int(response.headers.get(ROWS_HEADER, 0))
-    raise UserError(f"{client.url} broke off the export. Try again.")
 
 
 def hours_of(value: float, flag: str) -> float:

@@ -1,9 +1,10 @@
-"""How commands ask the server."""
+"""The commands' HTTP client for the server's API."""
 
-import http.client
-import urllib.error
-import urllib.request
-from typing import TypeVar
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 from urllib.parse import urlencode, urlsplit
 
 import msgspec
@@ -14,88 +15,108 @@ from gpuwarden_cli.daemons.access import is_loopback
 from gpuwarden_cli.daemons.tokens import client_token
 from gpuwarden_common.errors import UserError
 
+if TYPE_CHECKING:
+    import httpx2
+
 T = TypeVar("T")
 
 _TIMEOUT_SECONDS = 60
 _DOWNLOAD_TIMEOUT_SECONDS = 3600
 
 
-class ServerAway(UserError):
+class ServerUnreachable(UserError):
     """No server answers. A command that can read the stored files does that instead."""
 
 
 class Client:
-    """The server's JSON API. `url` is where it last answered, or else where it is first sought."""
+    """The server's JSON API. `url` is the address that last answered, or the first one to try."""
 
     def __init__(self, settings: Settings, server: str | None = None) -> None:
         self._urls = server_urls(settings, server)
         self.url = self._urls[0]
-        self._token = client_token(settings)
+        self._headers = {"Content-Type": b"application/json"}
+        if token := client_token(settings):
+            self._headers["Authorization"] = f"Bearer {token}".encode(errors="surrogateescape")
 
-    def get(self, path: str, answer: type[T], **query: object) -> T:
-        """Return the answer, decoded. Parameters that are None are left out."""
-        return self._decode(self._open(_with_query(path, query), None).read(), answer)
+    def get(self, path: str, model: type[T], **query: object) -> T:
+        """Return the decoded response. Parameters that are None are left out."""
+        with self._request("GET", _with_query(path, query)) as response:
+            return self._decode(response.read(), model)
 
-    def download(self, path: str, **query: object) -> http.client.HTTPResponse:
-        """Return the answer as a stream. The server may take long to make it."""
-        return self._open(_with_query(path, query), None, _DOWNLOAD_TIMEOUT_SECONDS)
+    def post(self, path: str, model: type[T], body: object) -> T:
+        with self._request("POST", path, msgspec.json.encode(body)) as response:
+            return self._decode(response.read(), model)
 
-    def post(self, path: str, answer: type[T], body: object) -> T:
-        return self._decode(self._open(path, msgspec.json.encode(body)).read(), answer)
+    def download(self, path: str, target: Path, **query: object) -> "httpx2.Headers":
+        """Save the response in a file, and return its headers. The server may take a long time."""
+        request = self._request("GET", _with_query(path, query), None, _DOWNLOAD_TIMEOUT_SECONDS)
+        with request as response, target.open("wb") as file:
+            file.writelines(response.iter_bytes())
+            return response.headers
 
-    def _open(
-        self, path: str, body: bytes | None, timeout_seconds: float = _TIMEOUT_SECONDS
-    ) -> http.client.HTTPResponse:
+    @contextmanager
+    def _request(
+        self, method: str, path: str, body: bytes | None = None, timeout: float = _TIMEOUT_SECONDS
+    ) -> Iterator["httpx2.Response"]:
+        """Try each address in turn, and yield the response before its body is read."""
+        import httpx2  # Here, so that commands that call no server start without it.
+
         failures = []
         for url in self._urls:
+            response = None
             try:
-                response = self._send(url, path, body, timeout_seconds)
-            except urllib.error.HTTPError as error:
-                self.url = url
-                raise UserError(self._refusal(error)) from None
-            except (OSError, ValueError, http.client.HTTPException) as error:
+                # A client that is given a transport ignores the proxy variables.
+                direct = httpx2.HTTPTransport() if is_loopback(urlsplit(url).hostname) else None
+                with (
+                    httpx2.Client(transport=direct, timeout=timeout, headers=self._headers) as http,
+                    http.stream(
+                        method, url + path, content=body, headers=self._headers
+                    ) as response,
+                ):
+                    self.url, self._urls = url, [url]
+                    if not response.is_success:
+                        raise UserError(self._error_message(response))
+                    yield response
+                    return
+            # An ImportError says that a SOCKS proxy is set, which needs another package.
+            except (httpx2.HTTPError, httpx2.InvalidURL, ValueError, ImportError) as error:
+                if response is not None:
+                    raise UserError(f"{url} did not finish its response. Try again.") from None
                 failures.append(f"{url} ({_cause(error)})")
-                if not isinstance(error, urllib.error.URLError):
+                if not isinstance(
+                    error,
+                    httpx2.ConnectError
+                    | httpx2.ConnectTimeout
+                    | httpx2.ProxyError
+                    | httpx2.UnsupportedProtocol,
+                ):
                     break  # The request may have arrived, and must not be carried out twice.
-            else:
-                self.url, self._urls = url, [url]
-                return response
-        raise ServerAway(
+        raise ServerUnreachable(
             f"No server answers at {' or '.join(failures)}. "
             "Start `gpuwarden serve`, `run` or `demo`, or name one with --server."
         )
 
-    def _send(
-        self, url: str, path: str, body: bytes | None, timeout_seconds: float
-    ) -> http.client.HTTPResponse:
-        request = urllib.request.Request(url + path, body, {"Content-Type": "application/json"})
-        if self._token:
-            request.add_unredirected_header("Authorization", f"Bearer {self._token}")
-        proxies: dict[str, str] | None = {} if is_loopback(urlsplit(url).hostname) else None
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler(proxies))
-        response: http.client.HTTPResponse = opener.open(request, timeout=timeout_seconds)
-        return response
-
-    def _refusal(self, error: urllib.error.HTTPError) -> str:
+    def _error_message(self, response: "httpx2.Response") -> str:
         try:
-            return msgspec.json.decode(error.read(), type=dict[str, str])["error"]
+            return msgspec.json.decode(response.read(), type=dict[str, str])["error"]
         except (msgspec.DecodeError, KeyError):
             return (
-                f"{self.url} answered {error.code}. Check that --server names gpuwarden's server."
+                f"{self.url} answered {response.status_code}. "
+                "Check that --server names gpuwarden's server."
             )
 
-    def _decode(self, body: bytes, answer: type[T]) -> T:
+    def _decode(self, body: bytes, model: type[T]) -> T:
         try:
-            return msgspec.json.decode(body, type=answer)
+            return msgspec.json.decode(body, type=model)
         except msgspec.DecodeError as error:
             raise UserError(
-                f"Cannot read the answer of {self.url}: {error}. "
-                "Check that it is gpuwarden's server, and of this release."
+                f"Cannot read the response from {self.url}: {error}. "
+                "Check that it is a gpuwarden server of the same release."
             ) from None
 
 
 def server_urls(settings: Settings, server: str | None = None) -> list[str]:
-    """Return where to seek the server, in order. A killed server leaves its address behind."""
+    """Return the addresses to try, in order. The one in state_dir may be a killed server's."""
     if server:
         addresses = [server]
     elif settings.http.url:
@@ -113,9 +134,8 @@ def _address_in_state_dir(settings: Settings) -> str:
         return ""
 
 
-def _cause(error: Exception) -> object:
-    reason = getattr(error, "reason", error)
-    return getattr(reason, "strerror", None) or reason
+def _cause(error: Exception) -> str:
+    return re.sub(r"^\[Errno -?\d+\] ", "", str(error))
 
 
 def _with_query(path: str, query: dict[str, object]) -> str:

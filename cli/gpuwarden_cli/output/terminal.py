@@ -1,10 +1,11 @@
 """Output for people and for scripts. Users' text never counts as markup or control codes."""
 
-import json
+import re
 import sys
 from collections.abc import Iterable, Sequence
 
 import msgspec
+import orjson
 from rich import box
 from rich.cells import cell_len
 from rich.console import Console
@@ -74,9 +75,13 @@ def print_hanging(label: Text, text: str) -> None:
 
 
 def print_json(value: object) -> None:
-    text = msgspec.json.format(msgspec.json.encode(value)).decode()
+    text = orjson.dumps(msgspec.to_builtins(value, str_keys=True), option=orjson.OPT_INDENT_2)
     # JSON's own escapes survive an output that is not UTF-8.
-    print(text if text.isascii() else json.dumps(json.loads(text), indent=2))
+    print(re.sub(r"[^\x00-\x7f]", _json_escape, text.decode()))
+
+
+def _json_escape(character: re.Match[str]) -> str:
+    return "".join(f"\\u{unit}" for unit in character[0].encode("utf-16-be").hex(" ", 2).split())
 
 
 def _text(cell: Cell) -> Text:

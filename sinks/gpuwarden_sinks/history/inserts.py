@@ -1,11 +1,11 @@
 """Records into rows. Each statement takes its rows as one JSON text, which DuckDB parses."""
 
-import json
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Any, Final, get_args
 
 import msgspec
+import orjson
 
 from gpuwarden_schemas import Counters, Finding, JobOutcome, NodeUsage, Verdict, WorkloadClass
 from gpuwarden_sinks.history.database import Connection
@@ -22,7 +22,7 @@ def _fields(sql_type: str, names: str | Iterable[str]) -> dict[str, Any]:
 
 def _rows(shape: Mapping[str, Any]) -> str:
     """Return a subquery over the JSON rows in $1. A value that does not fit its type is NULL."""
-    return f"(SELECT unnest(from_json($1, '{json.dumps([shape])}'), max_depth := 2))"
+    return f"(SELECT unnest(from_json($1, '{orjson.dumps([shape]).decode()}'), max_depth := 2))"
 
 
 def _rounded(record: str, decimals: Mapping[str, int]) -> str:

@@ -148,7 +148,7 @@ def usd(nano_usd: float | None) -> float | None:
 
 
 def idle_usd(row: Row) -> float | None:
-    """The tables do not say which verdict unpriced time had, so a cost of 0 counts as unpriced."""
+    """Prices are above 0, so idle time that cost nothing had no price."""
     return waste_cost_usd(
         (row["idle_nano_usd"] or 0) / 1e9,
         any_waste=bool(row["idle_gpu_ms"]),
