@@ -1,4 +1,4 @@
-from gpuwarden_sinks.alerts.settings import AlertmanagerReceiver
+from gpuwarden_sinks.alerts.receivers.alertmanager import AlertmanagerSettings
 from tests.support.alertmanager import Alertmanager
 from tests.support.processes import eventually_async as until
 from tests.support.sinks import MINUTE, finding
@@ -6,7 +6,7 @@ from tests.support.sinks import MINUTE, finding
 
 def to(*replicas):
     urls = tuple(replica.url for replica in replicas)
-    return {"alertmanager": {"main": AlertmanagerReceiver(urls=urls, resend_seconds=0.2)}}
+    return {"alertmanager": {"main": AlertmanagerSettings(urls=urls, resend_seconds=0.2)}}
 
 
 def severities(alertmanager):

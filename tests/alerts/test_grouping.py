@@ -4,15 +4,15 @@ from msgspec.structs import replace
 from gpuwarden_cli.config.loader import load_settings
 from gpuwarden_common.errors import UserError
 from gpuwarden_schemas import Holder, Secret, Workload
-from gpuwarden_sinks.alerts.alert import open_alerts
-from gpuwarden_sinks.alerts.settings import Route
+from gpuwarden_sinks.alerts.routing import Route
+from tests.support.alerts import open_alerts
 from tests.support.sinks import MINUTE, T0, finding
 
 NOW = T0 + 35 * MINUTE
 
 
 def alerts(findings, *routes, previous=None):
-    return open_alerts(findings, NOW, routes or (Route(),), previous)
+    return open_alerts(findings, NOW, routes, previous)
 
 
 def silent(number, after_seconds=0, severity="warning"):

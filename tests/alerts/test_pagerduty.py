@@ -8,7 +8,7 @@ from prometheus_client import generate_latest
 
 from gpuwarden_common.errors import UserError
 from gpuwarden_schemas import FindingKind, Secret
-from gpuwarden_sinks.alerts.settings import PagerDutyReceiver
+from gpuwarden_sinks.alerts.receivers.pagerduty import PagerDutySettings
 from tests.support.pagerduty import DROP, HANG, PagerDuty
 from tests.support.processes import eventually_async as until
 from tests.support.prometheus import check_metrics
@@ -21,7 +21,7 @@ _markers = count()
 @pytest.fixture
 def receiver(pagerduty, secret):
     def make(key=pagerduty.routing_key, file="key", url=pagerduty.url, **route):
-        return PagerDutyReceiver(url=url, routing_key=secret(file, key), **route)
+        return PagerDutySettings(url=url, routing_key=secret(file, key), **route)
 
     return make
 
@@ -317,6 +317,6 @@ async def test_a_dead_receiver_holds_up_no_other(paging, receiver, pagerduty):
 def test_a_bad_key_stops_the_start(paging, receiver, pagerduty):
     with pytest.raises(UserError, match=r"alerts.pagerduty.a: The routing key has 5 characters"):
         paging(pagerduty={"a": receiver("short", "short")})
-    absent = PagerDutyReceiver(url=pagerduty.url, routing_key=Secret(env="UNSET_ROUTING_KEY"))
+    absent = PagerDutySettings(url=pagerduty.url, routing_key=Secret(env="UNSET_ROUTING_KEY"))
     with pytest.raises(UserError, match=r"\$UNSET_ROUTING_KEY is empty"):
         paging(pagerduty={"a": absent})

@@ -5,7 +5,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from gpuwarden_common.errors import UserError
-from gpuwarden_sinks.alerts.settings import WebhookReceiver
+from gpuwarden_sinks.alerts.receivers.webhook import WebhookSettings
 from tests.support.processes import eventually_async as until
 from tests.support.sinks import finding
 
@@ -34,7 +34,7 @@ async def chat(secret):
     app.router.add_post("/hooks/hunter2", chat.receive)
     async with TestServer(app, host="127.0.0.1") as server:
         url = secret("url", str(server.make_url("/hooks/hunter2")))
-        chat.settings = {"webhook": {"chat": WebhookReceiver(url=url)}}
+        chat.settings = {"webhook": {"chat": WebhookSettings(url=url)}}
         yield chat
 
 
@@ -103,5 +103,5 @@ async def test_an_outage_hides_the_url_and_what_came_and_went(serve, chat, caplo
 
 def test_a_secret_that_is_no_url_is_refused_unshown(serve, secret):
     with pytest.raises(UserError, match="not a URL") as caught:
-        serve(webhook={"chat": WebhookReceiver(url=secret("url", "hooks/hunter2"))})
+        serve(webhook={"chat": WebhookSettings(url=secret("url", "hooks/hunter2"))})
     assert "hunter2" not in str(caught.value)

@@ -3,7 +3,8 @@
 import pytest
 
 from gpuwarden_schemas import Counters, Holder, Secret
-from gpuwarden_sinks.alerts.settings import AlertSettings, WebhookReceiver
+from gpuwarden_sinks.alerts.receivers.webhook import WebhookSettings
+from gpuwarden_sinks.alerts.settings import AlertSettings
 from gpuwarden_sinks.backtest.backtest import Backtest
 from gpuwarden_sinks.reclaim.settings import ReclaimSettings
 from tests.support.messages import MINUTE_MS, START_MS, Timeline, gpu, pod
@@ -94,8 +95,8 @@ def test_a_slurm_job_pages_but_is_spared():
 def test_pages_follow_each_receivers_route_and_no_secret_is_read():
     url = Secret(env="NOT_SET")
     receivers = {
-        "chat": WebhookReceiver(url=url, min_severity="notice"),
-        "hardware": WebhookReceiver(url=url, kinds=("health",)),
+        "chat": WebhookSettings(url=url, min_severity="notice"),
+        "hardware": WebhookSettings(url=url, kinds=("health",)),
     }
     gpus = [gpu(0.0, HOG), gpu(0.0, index=1, counters=Counters(row_remap_failed=True))]
 

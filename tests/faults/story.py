@@ -19,13 +19,13 @@ from msgspec.structs import replace
 from gpuwarden_agent.simulator.simulator import Simulator
 from gpuwarden_cli.replay.pipeline import Pipeline
 from gpuwarden_schemas import USAGE, Demand, NodeUsage, Verdict
-from gpuwarden_sinks.alerts.alert import open_alerts
 from gpuwarden_sinks.history.export import export
 from gpuwarden_sinks.history.history import History
 from gpuwarden_sinks.history.requests import ExportRequest
 from gpuwarden_sinks.history.scope import Scope
 from gpuwarden_sinks.history.settings import HistorySettings
 from gpuwarden_stream.engine.settings import Rules
+from tests.support.alerts import open_alerts
 from tests.support.messages import gpu, pod, sample
 from tests.support.stack import metric
 

@@ -11,7 +11,7 @@ from gpuwarden_common.errors import UserError
 from gpuwarden_common.settings import Section
 from gpuwarden_common.text import counted
 from gpuwarden_schemas import Secret
-from gpuwarden_sinks.alerts.settings import is_http_url
+from gpuwarden_sinks.alerts.receivers.http import is_http_url
 
 _FREE_GIB_MIN = 1
 _ROUTING_KEY_LENGTH = 32

@@ -1,16 +1,7 @@
-"""The step from open findings to alerts, in words that someone on call can act on.
+"""An alert, and its text: what is wrong, where, and what it costs."""
 
-    alerts = {}
-    for findings, now_ms in moments:
-        alerts = open_alerts(findings, now_ms, routes, previous=alerts)
-
-A key that is new, or whose severity has risen, is a page. A key that is gone is resolved.
-"""
-
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from math import fsum
-from statistics import fmean
 from typing import Final
 
 from msgspec import Struct, field
@@ -18,11 +9,10 @@ from msgspec import Struct, field
 from gpuwarden_common.findings import SEVERITY_RANK
 from gpuwarden_common.text import counted, dollars, duration, printable, workload_label
 from gpuwarden_schemas import Finding, FindingKind, Severity
-from gpuwarden_sinks.alerts.grouping import Group, Span, group_subject
-from gpuwarden_sinks.alerts.settings import Route
+from gpuwarden_sinks.alerts.grouping import Group, Span
 from gpuwarden_sinks.fleet.kinds import Category
 from gpuwarden_sinks.fleet.links import finding_page
-from gpuwarden_sinks.fleet.subjects import identity, subject_of, team_of
+from gpuwarden_sinks.fleet.subjects import identity, team_of
 
 SUMMARY_LENGTH_MAX: Final = 1024
 _NAMES_SHOWN: Final = 3
@@ -31,8 +21,8 @@ _NAMES_SHOWN: Final = 3
 class Alert(Struct, frozen=True, kw_only=True):
     """One thing to tell a person.
 
-    `names` say what it is about. `size` counts its devices, or its silent nodes. `page` is the
-    dashboard's, below the public URL. The cost is None when nothing that it covers has a price.
+    `names` say what it is about. `size` counts its devices, or its silent nodes. `page` is a
+    path on the dashboard. The cost is None when nothing that it covers has a price.
     """
 
     key: str
@@ -48,26 +38,6 @@ class Alert(Struct, frozen=True, kw_only=True):
     page: str
     team: str = ""
     cost_usd_per_hour: float | None = None
-
-
-def open_alerts(
-    findings: Iterable[Finding],
-    now_ms: int,
-    routes: Sequence[Route] = (Route(),),
-    previous: Mapping[str, Alert] | None = None,
-) -> dict[str, Alert]:
-    """Return, by key, the alerts that any of the routes wants. `previous` is the last result."""
-    by_subject: defaultdict[str, list[Finding]] = defaultdict(list)
-    for finding in findings:
-        by_subject[subject_of(finding)].append(finding)
-    spans: defaultdict[str, dict[str, Span]] = defaultdict(dict)
-    for alert in (previous or {}).values():
-        spans[alert.subject][alert.key] = alert.span_ms
-    return {
-        group.key: describe(group, now_ms)
-        for subject, found in by_subject.items()
-        for group in group_subject(subject, found, routes, spans[subject])
-    }
 
 
 def describe(group: Group, now_ms: int) -> Alert:
@@ -105,7 +75,7 @@ def clip(text: str, length_max: int) -> str:
 
 
 def waste_summary(findings: Sequence[Finding], now_ms: int) -> str:
-    """Sum up one workload's findings. Long names are cut, so that the figures always fit."""
+    """Summarize one workload's findings. Long names are cut, so that the figures always fit."""
     idle = [finding for finding in findings if finding.kind != "stalled"]
     stalled = [finding for finding in findings if finding.kind == "stalled"]
     states = [
@@ -137,7 +107,7 @@ def _state(findings: Sequence[Finding], word: str, now_ms: int) -> str:
     text = f"{_count(findings)} {word} for {bound}{duration(max(now_ms - min(onsets), 0))}"
     activity = {_device(f): f.activity_ratio for f in findings if f.activity_ratio is not None}
     if activity:
-        text += f" at {fmean(activity.values()):.1%} activity"
+        text += f" at {fsum(activity.values()) / len(activity):.1%} activity"
     if held := _devices(finding for finding in findings if finding.kind == "memory_held"):
         text += ", with memory held" + ("" if held == devices else f" on {len(held):,}")
     return text

@@ -2,16 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from fnmatch import fnmatchcase
 from typing import Final
 
 from msgspec import Struct
 
 from gpuwarden_common.findings import SEVERITY_RANK
 from gpuwarden_schemas import Finding, Severity
-from gpuwarden_sinks.alerts.settings import Route
+from gpuwarden_sinks.alerts.routing import Route
 from gpuwarden_sinks.fleet.kinds import KINDS, Category
-from gpuwarden_sinks.fleet.subjects import namespace_of, team_of
+from gpuwarden_sinks.fleet.subjects import team_of
 
 Span = tuple[int, int]
 """When the first and the last of an alert's findings opened."""
@@ -38,32 +37,19 @@ def group_subject(
 
     `spans` has the subject's alerts so far, by key, so that silent nodes stay in theirs.
     """
-    wanted = [f for f in findings if any(_concerns(r, f) and _is_severe(r, f) for r in routes)]
+    wanted = [f for f in findings if any(route.wants(f) for route in routes)]
     if not wanted:
         return []
     if wanted[0].kind == "node_silent":
         return _outages(subject, wanted, spans)
-    # One finding decides that a workload is worth an alert, which then tells of all its GPUs.
-    covered = [f for f in findings if any(_concerns(route, f) for route in routes)]
+    # One finding is enough to alert on a workload, and the alert then covers all its GPUs.
+    covered = [f for f in findings if any(route.covers(f) for route in routes)]
     onsets = [finding.opened_at_ms for finding in covered]
     return [_group(subject, subject, covered, (min(onsets), max(onsets)))]
 
 
-def _concerns(route: Route, finding: Finding) -> bool:
-    if route.kinds and finding.kind not in route.kinds:
-        return False
-    if not route.namespaces:
-        return True
-    namespace = namespace_of(finding)
-    return bool(namespace) and any(fnmatchcase(namespace, name) for name in route.namespaces)
-
-
-def _is_severe(route: Route, finding: Finding) -> bool:
-    return SEVERITY_RANK[finding.severity] >= SEVERITY_RANK[route.min_severity]
-
-
 def _outages(subject: str, findings: Iterable[Finding], known: Mapping[str, Span]) -> list[Group]:
-    """Put each silent node with those that went silent at about the same time.
+    """Group each silent node with those that went silent at about the same time.
 
     A span only grows, and only towards onsets that are nearest to it. So a node never moves to
     another alert, whichever of the others come back.
@@ -85,6 +71,6 @@ def _outages(subject: str, findings: Iterable[Finding], known: Mapping[str, Span
 def _group(key: str, subject: str, findings: Sequence[Finding], span_ms: Span) -> Group:
     severity = max((finding.severity for finding in findings), key=SEVERITY_RANK.__getitem__)
     kind = KINDS[findings[0].kind]
-    # A faulty GPU outlasts its holders, so it belongs to no team.
+    # A hardware fault outlasts the GPU's holders, so its alert names no team.
     team = team_of(findings) if kind.is_about_workload else ""
     return Group(key, subject, kind.category, severity, span_ms, team, findings)

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from gpuwarden_common.findings import SEVERITY_RANK
 from gpuwarden_schemas import Finding, Severity
 from gpuwarden_sinks.alerts.grouping import Group, group_subject
-from gpuwarden_sinks.alerts.outbox import Sent
 from gpuwarden_sinks.alerts.receivers.base import CLOSING, Action, Receiver
-from gpuwarden_sinks.alerts.settings import Route
+from gpuwarden_sinks.alerts.routing import Route
+from gpuwarden_sinks.alerts.sent import Sent
 from gpuwarden_sinks.fleet.kinds import Category
 
 _OUTAGE_UPDATE_NODES_MIN: Final = 5
@@ -39,14 +39,14 @@ class Change:
 
     @property
     def settles(self) -> int:
-        """How many times `settle_seconds` it must stay wanted before it is made."""
+        """How long it must stay needed before it is sent, in multiples of `settle_seconds`."""
         if self.severity == "critical" or self.action in ("supersede", "update"):
             return 0
         return _OUTAGE_SETTLES if (self.category, self.action) == ("node_silent", "open") else 1
 
     @property
     def order(self) -> tuple[bool, int, int, bool, float]:
-        """Attempts count, so that one request that always fails holds up no other."""
+        """The sort key. With attempts in it, a request that keeps failing blocks no other."""
         rank = SEVERITY_RANK[self.severity]
         return self.action == "update", self.attempts, -rank, self.action in CLOSING, self.due_at
 
@@ -56,7 +56,7 @@ def plan(
     findings: Collection[Finding],
     records: Mapping[str, Sent],
     routes: Sequence[Route],
-    channel: Receiver,
+    receiver: type[Receiver],
     stale: Collection[str],
 ) -> tuple[list[Change], dict[tuple[str, str], Sent | None]]:
     """Return the requests that one subject needs, and the edits of its records that need none.
@@ -65,7 +65,7 @@ def plan(
     """
     spans = {sent.alert.key: sent.alert.span_ms for sent in records.values()}
     groups = group_subject(subject, findings, routes, spans)
-    wanted = {channel.identify(group, records): group for group in groups}
+    wanted = {receiver.alert_id(group, records): group for group in groups}
     changes: list[Change] = []
     edits: dict[tuple[str, str], Sent | None] = {}
     for id_, group in wanted.items():
@@ -74,10 +74,10 @@ def plan(
             changes.append(Change("open", subject, id_, group.category, group.severity, group))
         elif id_ in stale or _has_doubled(sent, group):
             changes.append(Change("update", subject, id_, group.category, group.severity, group))
-        if sent is not None and (followed := _followed(sent, group)) != sent:
-            edits[subject, id_] = followed
+        if sent is not None and (refreshed := _refreshed(sent, group)) != sent:
+            edits[subject, id_] = refreshed
     for action, sent in _unwanted(records, wanted, findings):
-        if action == "supersede" and not channel.closes_superseded:
+        if action == "supersede" and not receiver.closes_superseded:
             edits[subject, sent.id] = None
         else:
             changes.append(
@@ -87,13 +87,13 @@ def plan(
 
 
 def _has_doubled(sent: Sent, group: Group) -> bool:
-    """Whether an outage has outgrown what people were told."""
+    """Whether an outage is now at least twice the size that was last sent."""
     nodes_min = max(2 * sent.alert.size, _OUTAGE_UPDATE_NODES_MIN)
     return group.category == "node_silent" and len(group.findings) >= nodes_min
 
 
-def _followed(sent: Sent, group: Group) -> Sent:
-    """Note what decides later pages: who is part of an outage, and that a crisis has eased."""
+def _refreshed(sent: Sent, group: Group) -> Sent:
+    """Record what later pages depend on: an outage's span, and a drop from critical."""
     if group.category == "node_silent":
         return replace(sent, alert=replace(sent.alert, span_ms=group.span_ms))
     if sent.severity == "critical" and group.severity != "critical":
@@ -109,13 +109,13 @@ def _unwanted(
         if sent.id in wanted:
             continue
         if sent.alert.key not in successors:
-            yield "withdraw" if _lives_on(sent, findings) else "resolve", sent
+            yield "withdraw" if _is_still_open(sent, findings) else "resolve", sent
         # The old alert stays until the new one has arrived, so that there is never none.
         elif (successor := successors[sent.alert.key]) and successor.state == "open":
             yield "supersede", sent
 
 
-def _lives_on(sent: Sent, findings: Collection[Finding]) -> bool:
+def _is_still_open(sent: Sent, findings: Collection[Finding]) -> bool:
     if sent.alert.category != "node_silent":
         return bool(findings)
     first_ms, last_ms = sent.alert.span_ms

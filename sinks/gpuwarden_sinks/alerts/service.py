@@ -1,4 +1,4 @@
-"""The server's part that runs a lane for each destination, and reports on them."""
+"""The service that runs a dispatcher for each destination, and reports on them."""
 
 import asyncio
 import logging
@@ -10,18 +10,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from gpuwarden_common.errors import UserError
+from gpuwarden_common.problem_log import ProblemLog
 from gpuwarden_sinks.alerts.dispatcher import Dispatcher
-from gpuwarden_sinks.alerts.outbox import Address, Outbox, stored_addresses
-from gpuwarden_sinks.alerts.receivers.alertmanager import Alertmanager
-from gpuwarden_sinks.alerts.receivers.base import Receiver
-from gpuwarden_sinks.alerts.receivers.pagerduty import PagerDuty
-from gpuwarden_sinks.alerts.receivers.webhook import Webhook
-from gpuwarden_sinks.alerts.settings import (
-    AlertmanagerReceiver,
-    AlertSettings,
-    PagerDutyReceiver,
-    Route,
-)
+from gpuwarden_sinks.alerts.outbox import Outbox, stored_addresses
+from gpuwarden_sinks.alerts.receivers.base import Receiver, ReceiverSettings
+from gpuwarden_sinks.alerts.routing import Route
+from gpuwarden_sinks.alerts.sent import Address
+from gpuwarden_sinks.alerts.settings import RECEIVERS, AlertSettings
 from gpuwarden_sinks.fleet.open_findings import FindingIndex
 from gpuwarden_sinks.server.service import RESTART_DELAY_SECONDS, ServerContext, Service
 
@@ -31,10 +26,10 @@ _SECRETS_REREAD_SECONDS: Final = 2
 
 
 class Alerts(Service, Collector):
-    """A lane belongs to a destination, not to a receiver's name.
+    """A dispatcher belongs to a destination, not to a receiver's name.
 
     So receivers that share a routing key share its rate limit, and renaming one pages nobody. When
-    a destination leaves the settings, or its secret changes, its lane stays to resolve its alerts.
+    a destination is removed, or its secret changes, its dispatcher stays to resolve its alerts.
     """
 
     name = "alerts"
@@ -43,42 +38,44 @@ class Alerts(Service, Collector):
         self._context = context
         self._settings = settings
         self._results: Counter[tuple[str, str]] = Counter()
-        self._lanes: dict[str, Dispatcher] = {}
-        self._unreadable: set[Address] = set()
+        self._dispatchers: dict[str, Dispatcher] = {}
         self._configured = {
-            address: (self._channel(address, route), route) for address, route in self._addresses()
+            address: (self._create(address, route), route)
+            for name, route in settings.receivers.items()
+            for address in route.addresses(name)
         }
+        self._secret_problem = ProblemLog(log, level=logging.ERROR)
         stored = stored_addresses(context.store)
-        self._board = FindingIndex(context.fleet) if self._configured or stored else None
-        if self._board is not None:
-            self._board.on_change.append(self._notice)
+        self._findings = FindingIndex(context.fleet) if self._configured or stored else None
+        if self._findings is not None:
+            self._findings.on_change.append(self._mark_changed)
         self._route()
-        for destination in stored.keys() - self._lanes.keys():
+        for destination in stored.keys() - self._dispatchers.keys():
             self._retire(destination, stored[destination])
         context.registry.register(self)
 
     async def run(self) -> None:
-        if not self._lanes:
-            log.info("No receiver is set under [alerts], so findings page nobody")
+        if not self._dispatchers:
+            log.info("No receiver is set under [alerts], so nobody is paged")
             return
         running: set[Dispatcher] = set()
         async with asyncio.TaskGroup() as group:
             while True:
-                running.intersection_update(self._lanes.values())
-                for lane in set(self._lanes.values()) - running:
-                    running.add(lane)
-                    group.create_task(self._keep_running(lane))
+                running.intersection_update(self._dispatchers.values())
+                for dispatcher in set(self._dispatchers.values()) - running:
+                    running.add(dispatcher)
+                    group.create_task(self._keep_running(dispatcher))
                 await asyncio.sleep(_SECRETS_REREAD_SECONDS)
                 self._reread_secrets()
                 self._route()
 
     def collect(self) -> Iterator[Metric]:
-        lanes: dict[str, list[Dispatcher]] = {name: [] for name in self._settings.receivers}
-        for lane in self._lanes.values():
-            lanes.setdefault(lane.channel.address.receiver, []).append(lane)
+        dispatchers: dict[str, list[Dispatcher]] = {name: [] for name in self._settings.receivers}
+        for dispatcher in self._dispatchers.values():
+            dispatchers.setdefault(dispatcher.receiver.address.receiver, []).append(dispatcher)
         requests = CounterMetricFamily(
             "gpuwarden_alert_requests",
-            "Requests to a receiver: delivered, failed (tried again) or refused (given up).",
+            "Requests to a receiver: delivered, failed (will be retried) or refused (not retried).",
             labels=["receiver", "result"],
         )
         sent = GaugeMetricFamily(
@@ -91,91 +88,84 @@ class Alerts(Service, Collector):
         )
         unsaved = GaugeMetricFamily(
             "gpuwarden_alerts_unrecorded",
-            "Deliveries that only memory holds, because the disk refuses.",
+            "Deliveries recorded only in memory, because the disk cannot be written.",
             labels=["receiver"],
         )
-        for name in sorted({*lanes, *(name for name, _ in self._results)}):
-            own = lanes.get(name, [])
+        for name in sorted({*dispatchers, *(name for name, _ in self._results)}):
+            own = dispatchers.get(name, [])
             for result in ("delivered", "failed", "refused"):
                 requests.add_metric([name, result], self._results[name, result])
-            sent.add_metric([name], max((len(lane.outbox) for lane in own), default=0))
-            delay.add_metric([name], max((lane.delay_seconds() for lane in own), default=0))
-            unsaved.add_metric([name], sum(lane.outbox.unsaved for lane in own))
+            sent.add_metric([name], max((len(dispatcher.outbox) for dispatcher in own), default=0))
+            delay.add_metric(
+                [name], max((dispatcher.delay_seconds() for dispatcher in own), default=0)
+            )
+            unsaved.add_metric([name], sum(dispatcher.outbox.unsaved for dispatcher in own))
         yield from (requests, sent, delay, unsaved)
 
-    def _addresses(self) -> Iterator[tuple[Address, Route]]:
-        for name, receiver in self._settings.receivers.items():
-            if isinstance(receiver, PagerDutyReceiver):
-                yield Address(name, receiver.url, receiver.routing_key), receiver
-            elif isinstance(receiver, AlertmanagerReceiver):
-                yield from ((Address(name, url, receiver.token), receiver) for url in receiver.urls)
-            else:
-                yield Address(name, secret=receiver.url), receiver
-
-    def _channel(self, address: Address, route: Route | None) -> Receiver:
-        kind, public_url = address.receiver.partition(".")[0], self._context.public_url
+    def _create(self, address: Address, settings: ReceiverSettings | None) -> Receiver:
+        if address.type not in RECEIVERS:
+            raise UserError(f"This version has no receiver of type {address.type!r}.")
         try:
-            if kind == "alertmanager":
-                seconds = route.resend_seconds if isinstance(route, AlertmanagerReceiver) else None
-                return Alertmanager(address, public_url, seconds)
-            return (PagerDuty if kind == "pagerduty" else Webhook)(address, public_url)
+            return RECEIVERS[address.type].create(address, self._context.public_url, settings)
         except UserError as error:
             raise UserError(f"alerts.{address.receiver}: {error}") from None
 
     def _reread_secrets(self) -> None:
         for address, (_, route) in self._configured.items():
             try:
-                self._configured[address] = (self._channel(address, route), route)
-                self._unreadable.discard(address)
+                self._configured[address] = (self._create(address, route), route)
             except UserError as error:
-                if address not in self._unreadable:
-                    log.error("%s The last good value stays in use.", error)
-                self._unreadable.add(address)
+                self._secret_problem.report(f"{error} The last good value stays in use.")
 
     def _route(self) -> None:
         routes: defaultdict[str, list[Route]] = defaultdict(list)
-        for channel, route in self._configured.values():
-            if channel.destination not in routes:
-                self._lane(channel).channel = channel
-            routes[channel.destination].append(route)
-        for destination, lane in self._lanes.items():
-            lane.route(routes[destination])
+        for receiver, route in self._configured.values():
+            if receiver.destination not in routes:
+                self._dispatcher(receiver).receiver = receiver
+            routes[receiver.destination].append(route)
+        for destination, dispatcher in self._dispatchers.items():
+            dispatcher.schedule.set_routes(routes[destination])
 
-    def _lane(self, channel: Receiver) -> Dispatcher:
-        assert self._board is not None
-        if channel.destination not in self._lanes:
-            self._lanes[channel.destination] = Dispatcher(
-                self._context, self._board, channel, self._settings.settle_seconds, self._results
+    def _dispatcher(self, receiver: Receiver) -> Dispatcher:
+        assert self._findings is not None
+        if receiver.destination not in self._dispatchers:
+            self._dispatchers[receiver.destination] = Dispatcher(
+                self._context,
+                self._findings,
+                receiver,
+                self._settings.settle_seconds,
+                self._results,
             )
-        return self._lanes[channel.destination]
+        return self._dispatchers[receiver.destination]
 
     def _retire(self, destination: str, address: Address) -> None:
         """Resolve what an earlier server sent to a place that the settings no longer name."""
         try:
-            channel = self._channel(address, None)
-        except UserError:
-            channel = None
-        if channel is not None and channel.destination == destination:
-            self._lane(channel)
-            return
+            receiver = self._create(address, None)
+            if receiver.destination == destination:
+                self._dispatcher(receiver)
+                return
+            cause = "Its secret has changed."
+        except UserError as error:
+            cause = str(error)
         outbox = Outbox(self._context.store, destination, address)
         places = [(subject, id_) for subject in outbox.subjects() for id_ in outbox.of(subject)]
         for _, id_ in places:
-            log.error("%s: resolve %s by hand: its secret is gone", address.receiver, id_)
+            log.error("%s: resolve %s by hand. %s", address.receiver, id_, cause)
         self._results[address.receiver, "refused"] += len(places)
         outbox.write(dict.fromkeys(places))
 
-    def _notice(self, subject: str, urgent: bool) -> None:
-        for lane in self._lanes.values():
-            lane.notice(subject, urgent)
+    def _mark_changed(self, subject: str, urgent: bool) -> None:
+        for dispatcher in self._dispatchers.values():
+            dispatcher.mark_changed(subject, urgent)
 
-    async def _keep_running(self, lane: Dispatcher) -> None:
-        while not lane.finished:
+    async def _keep_running(self, dispatcher: Dispatcher) -> None:
+        while not dispatcher.finished:
             try:
-                await lane.run()
+                await dispatcher.run()
             except Exception:
-                receiver = lane.channel.address.receiver
-                log.exception("%s failed, and will start again", receiver)
-                self._results[receiver, "failed"] += 1
+                name = dispatcher.receiver.address.receiver
+                log.exception("%s failed, and will start again", name)
+                self._results[name, "failed"] += 1
                 await asyncio.sleep(RESTART_DELAY_SECONDS)
-        del self._lanes[lane.channel.destination]
+        del self._dispatchers[dispatcher.receiver.destination]

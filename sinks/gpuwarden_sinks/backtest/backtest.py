@@ -1,4 +1,4 @@
-"""Runs alerting and reclaiming over a fleet on message time, and touches nothing.
+"""Runs alerting and reclaiming on the messages' time, and sends and stops nothing.
 
 backtest = Backtest(pipeline.fleet, settings.alerts, settings.reclaim)  # Before any message.
 pipeline.on_tick.append(backtest.tick)
@@ -24,7 +24,7 @@ from gpuwarden_sinks.reclaim.settings import ReclaimSettings
 
 
 class Backtest:
-    """It only reads the fleet. `reclaim.mode` makes no difference to it."""
+    """It only reads the fleet. It ignores `reclaim.mode`."""
 
     def __init__(self, fleet: Fleet, alerts: AlertSettings, reclaim: ReclaimSettings) -> None:
         self._fleet = fleet

@@ -1,60 +1,75 @@
-"""The pages that would have gone out. Only subjects whose findings changed are looked at."""
+"""The pages that would have been sent, had every request been delivered as soon as it was due."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from gpuwarden_common.findings import SEVERITY_RANK
-from gpuwarden_sinks.alerts.alert import Alert, open_alerts
-from gpuwarden_sinks.alerts.settings import AlertSettings, Route
+from gpuwarden_sinks.alerts.plan import Change
+from gpuwarden_sinks.alerts.receivers.base import DeliveryResult, Message, Receiver
+from gpuwarden_sinks.alerts.routing import Route
+from gpuwarden_sinks.alerts.schedule import Schedule
+from gpuwarden_sinks.alerts.sent import Address, SentAlerts
+from gpuwarden_sinks.alerts.settings import RECEIVERS, AlertSettings
 from gpuwarden_sinks.backtest.result import LISTED_MAX, Page
 from gpuwarden_sinks.fleet.open_findings import FindingIndex
 from gpuwarden_sinks.fleet.view import Fleet
 
 
 class Pages:
-    """Follows each receiver's alerts. With no receiver set, one called `default` stands in."""
+    """Runs each receiver's schedule. With no receiver set, it assumes one called `default`."""
 
     def __init__(self, fleet: Fleet, settings: AlertSettings) -> None:
         self.listed: list[Page] = []
         self.count = 0
-        self._routes: dict[str, Route] = {**settings.receivers} or {"default": Route()}
-        self._board = FindingIndex(fleet)
-        self._changed: set[str] = set()
-        self._alerts: dict[tuple[str, str], dict[str, Alert]] = {}
-        self._sent: defaultdict[tuple[str, str], list[Page]] = defaultdict(list)
-        self._board.on_change.append(lambda subject, _: self._changed.add(subject))
+        self._unresolved: defaultdict[tuple[str, str], list[Page]] = defaultdict(list)
+        self._schedules: dict[str, Schedule] = {}
+        findings = FindingIndex(fleet)
+        routes: dict[str, Route] = {**settings.receivers} or {"default": Route()}
+        for name, route in routes.items():
+            receiver = RECEIVERS[Address(name).type] if settings.receivers else Receiver
+            schedule = Schedule(findings, SentAlerts(), receiver, settings.settle_seconds)
+            schedule.set_routes([route])
+            findings.on_change.append(schedule.mark_changed)
+            self._schedules[name] = schedule
 
     def tick(self, now_ms: int) -> None:
-        for subject in sorted(self._changed):
-            new: dict[tuple[str, str], Page] = {}
-            for receiver in self._routes:
-                for alert in self._risen(receiver, subject, now_ms):
-                    page = new.setdefault((alert.key, alert.severity), _page(alert, now_ms))
-                    page.receivers.append(receiver)
-                    self._sent[receiver, alert.key].append(page)
-            self.count += len(new)
-            self.listed += list(new.values())[: LISTED_MAX - len(self.listed)]
-        self._changed.clear()
-
-    def _risen(self, receiver: str, subject: str, now_ms: int) -> Iterator[Alert]:
-        """Bring one receiver's alerts on a subject up to date, and yield those that page."""
-        before = self._alerts.pop((receiver, subject), {})
-        route = self._routes[receiver]
-        after = open_alerts(self._board.findings(subject), now_ms, [route], before)
-        if after:
-            self._alerts[receiver, subject] = after
-        for key in before.keys() - after.keys():
-            for page in self._sent.pop((receiver, key)):
-                page.resolved_at_ms = now_ms
-        for key, alert in after.items():
-            rank = SEVERITY_RANK[before[key].severity] if key in before else -1
-            if SEVERITY_RANK[alert.severity] > rank:
-                yield alert
+        new: dict[tuple[int, str, str], Page] = {}
+        for name, schedule in self._schedules.items():
+            for at_ms, message in _advance(schedule, now_ms):
+                alert = message.alert
+                if message.action == "open":
+                    page = new.setdefault((at_ms, alert.key, alert.severity), _page(message, at_ms))
+                    page.receivers.append(name)
+                    self._unresolved[name, alert.key].append(page)
+                elif message.action in ("resolve", "withdraw"):
+                    for page in self._unresolved.pop((name, alert.key), ()):
+                        page.resolved_at_ms = at_ms
+        self.count += len(new)
+        self.listed += [new[key] for key in sorted(new)][: LISTED_MAX - len(self.listed)]
 
 
-def _page(alert: Alert, now_ms: int) -> Page:
+def _advance(schedule: Schedule, now_ms: int) -> Iterator[tuple[int, Message]]:
+    # What fell due between two ticks was sent before this tick changed the findings.
+    yield from _deliver(schedule, schedule.due((now_ms - 1) / 1000))
+    while True:
+        schedule.replan(schedule.changed, now_ms / 1000)
+        yield from _deliver(schedule, schedule.due(now_ms / 1000))
+        if not schedule.changed:
+            return
+
+
+def _deliver(schedule: Schedule, changes: Iterable[Change]) -> Iterator[tuple[int, Message]]:
+    for change in sorted(changes, key=lambda change: change.due_at):
+        at_ms = round(change.due_at * 1000)
+        delivery = schedule.prepare([change], at_ms)
+        schedule.sent.write(delivery.intents)
+        schedule.finish(delivery, DeliveryResult("delivered"))
+        yield at_ms, delivery.messages[0]
+
+
+def _page(message: Message, at_ms: int) -> Page:
+    alert = message.alert
     return Page(
-        at_ms=now_ms,
+        at_ms=at_ms,
         key=alert.key,
         severity=alert.severity,
         kinds=alert.kinds,

@@ -1,4 +1,4 @@
-"""The result of a backtest. Lists are oldest first, and totals count what a list leaves out."""
+"""The result of a backtest. Lists are oldest first, and totals include what a list omits."""
 
 from msgspec import Struct
 
@@ -9,7 +9,7 @@ LISTED_MAX = 10_000
 
 
 class Page(Struct, kw_only=True):
-    """An alert that would have opened, or risen in severity."""
+    """An alert that would have been sent, or sent again at a higher severity."""
 
     at_ms: int
     key: str
@@ -25,7 +25,7 @@ class WouldReclaim(Struct, kw_only=True):
 
     It is a regret if it has `worked_at_ms`. `gpu_hours` and `cost_usd` are what it went on to hold
     unused until then: the most that could have been saved, as a free GPU is still billed. With
-    `after_reset`, the breaker had tripped earlier, and a person is taken to have reset it.
+    `after_reset`, the breaker had tripped earlier, and a person is assumed to have reset it.
     """
 
     cluster: str

@@ -8,6 +8,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, Final
 
 import msgspec
+import orjson
 from msgspec import Struct
 
 from gpuwarden_common.findings import SEVERITY_RANK
@@ -45,14 +46,14 @@ class Target(Struct, frozen=True):
 
 
 def targets_of(finding: Finding) -> dict[Target, str]:
-    """Return the objects that should hear of a finding, each with its UID where that is known."""
+    """Return the objects that get an Event for a finding, each with its UID if known."""
     if is_warning(finding):
         return {}
     kind, holder, workload = KINDS[finding.kind], finding.holder, finding.workload
     targets: dict[Target, str] = {}
     if holder and holder.kind == "pod" and kind.is_about_workload:
         targets[Target("v1", "Pod", holder.namespace, holder.name)] = holder.uid
-    # A reclaim's pods go away, and the story must stay with their owner.
+    # A reclaim deletes the pods, so its Events must also be on their owner.
     if workload and (kind.about == "action" or (kind.about == "request" and not targets)):
         version = "v1" if workload.kind == "Pod" else workload.api_version
         if version:
@@ -64,13 +65,13 @@ def targets_of(finding: Finding) -> dict[Target, str]:
 
 
 def _could_exist(target: Target) -> bool:
-    """Names come from telemetry and go into URLs, so `../nodes` must not pass for a pod."""
+    """Names come from telemetry and go into URLs, so `../nodes` must not pass as a pod name."""
     names = [target.name] if target.is_node else [target.namespace, target.name]
     return all(_NAME.fullmatch(name) for name in names)
 
 
 def event(target: Target, uid: str, finding: Finding, instance: str) -> dict[str, Any]:
-    """Return the Event for a finding as it stands. The same news always gets the same name."""
+    """Return a finding's current Event. Its name is repeatable, so a retry adds no duplicate."""
     kind = KINDS[finding.kind]
     reason, note = kind.event_reason, finding.summary
     if finding.resolved_at_ms is not None:
@@ -79,7 +80,7 @@ def event(target: Target, uid: str, finding: Finding, instance: str) -> dict[str
     else:
         stage, at_ms = finding.severity, finding.updated_at_ms
         note = f"{finding.severity.capitalize()}: {note}"
-    news = msgspec.json.encode([finding.id, stage, target.key, uid])
+    hashed = msgspec.json.encode([finding.id, stage, target.key, uid])
     stem = target.name.partition(".")[0][:63].rstrip("-")
     regarding = {
         "apiVersion": target.api_version,
@@ -90,22 +91,22 @@ def event(target: Target, uid: str, finding: Finding, instance: str) -> dict[str
     }
     return {
         "metadata": {
-            "name": f"{stem}.{hashlib.blake2b(news, digest_size=10).hexdigest()}",
+            "name": f"{stem}.{hashlib.blake2b(hashed, digest_size=10).hexdigest()}",
             "namespace": target.namespace or "default",
         },
         "eventTime": f"{_EPOCH + timedelta(milliseconds=at_ms):%Y-%m-%dT%H:%M:%S.%fZ}",
         "type": "Warning" if stage in ("warning", "critical") else "Normal",
         "reason": reason,
         "action": "Resolve" if stage == "resolved" else "Report",
-        "note": _fitted(note, _NOTE_BYTES_MAX),
+        "note": _truncated(note, _NOTE_BYTES_MAX),
         "regarding": {name: value for name, value in regarding.items() if value},
         "reportingController": "gpuwarden.io/server",
-        "reportingInstance": _fitted(instance, _INSTANCE_BYTES_MAX),
+        "reportingInstance": _truncated(instance, _INSTANCE_BYTES_MAX),
     }
 
 
 def annotation(findings: Iterable[Finding]) -> str:
-    """Return a pod's findings as JSON. It leaves out what drifts, or the pod would never rest."""
+    """Return a pod's findings as JSON. Changing figures are left out, to avoid constant patches."""
     by_kind: defaultdict[str, list[Finding]] = defaultdict(list)
     for finding in findings:
         by_kind[finding.kind].append(finding)
@@ -117,10 +118,10 @@ def annotation(findings: Iterable[Finding]) -> str:
         }
         for kind, found in sorted(by_kind.items())
     }
-    return msgspec.json.encode(value).decode()
+    return orjson.dumps(value).decode()
 
 
-def _fitted(text: str, bytes_max: int) -> str:
+def _truncated(text: str, bytes_max: int) -> str:
     encoded = printable(text).encode()
     if len(encoded) <= bytes_max:
         return encoded.decode()

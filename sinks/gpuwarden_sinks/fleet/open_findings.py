@@ -1,4 +1,4 @@
-"""The open findings by subject, kept in step with the fleet so that no sink walks them all."""
+"""The open findings by subject, kept up to date so that no sink has to scan them all."""
 
 from collections.abc import Callable, Collection
 
@@ -14,8 +14,8 @@ class FindingIndex:
         self._findings: dict[str, dict[str, Finding]] = {}
         self._subjects: dict[str, str] = {}
         for finding in fleet.open.values():
-            self._follow(finding)
-        fleet.on_finding.append(self._follow)
+            self._update(finding)
+        fleet.on_finding.append(self._update)
 
     def subjects(self) -> Collection[str]:
         return self._findings.keys()
@@ -23,18 +23,18 @@ class FindingIndex:
     def findings(self, subject: str) -> Collection[Finding]:
         return self._findings.get(subject, {}).values()
 
-    def _follow(self, finding: Finding) -> None:
-        # The subject moves when the cluster agent names the owner of a pod.
+    def _update(self, finding: Finding) -> None:
+        # The subject changes when the cluster agent names the owner of a pod.
         if (old := self._subjects.pop(finding.id, None)) is not None:
             del self._findings[old][finding.id]
             if not self._findings[old]:
                 del self._findings[old]
-            self._tell(old, urgent=False)
+            self._notify(old, urgent=False)
         if finding.resolved_at_ms is None:
             subject = self._subjects[finding.id] = subject_of(finding)
             self._findings.setdefault(subject, {})[finding.id] = finding
-            self._tell(subject, urgent=finding.severity == "critical")
+            self._notify(subject, urgent=finding.severity == "critical")
 
-    def _tell(self, subject: str, *, urgent: bool) -> None:
+    def _notify(self, subject: str, *, urgent: bool) -> None:
         for listener in self.on_change:
             listener(subject, urgent)

@@ -1,20 +1,48 @@
 """One replica of Alertmanager."""
 
 from collections.abc import Mapping, Sequence
-from typing import Final
+from typing import Annotated, Final, Self
 
+from gpuwarden_common.settings import about
 from gpuwarden_common.text import rfc3339
+from gpuwarden_schemas import Secret
 from gpuwarden_sinks.alerts.grouping import Group
-from gpuwarden_sinks.alerts.outbox import Address, Sent
-from gpuwarden_sinks.alerts.receivers.base import CLOSING, DeliveryResult, Limits, Message, Receiver
+from gpuwarden_sinks.alerts.receivers.base import (
+    CLOSING,
+    DeliveryResult,
+    Limits,
+    Message,
+    ReceiverSettings,
+)
+from gpuwarden_sinks.alerts.receivers.http import HttpReceiver, check_plain_url
+from gpuwarden_sinks.alerts.sent import Address, Sent
 from gpuwarden_sinks.fleet.kinds import KINDS
 
 _PATH: Final = "/api/v2/alerts"
-# Long, so that a server that is away does not resolve its alerts and then page for them again.
+# Long, so that alerts do not expire, and then page again, while the server is down.
 _LIFETIME_MS: Final = 3_600_000
 
 
-class Alertmanager(Receiver):
+class AlertmanagerSettings(ReceiverSettings, frozen=True, kw_only=True):
+    """An Alertmanager, or a cluster of them."""
+
+    urls: Annotated[
+        tuple[str, ...], about("Every replica, such as `http://alertmanager-0:9093`.", min_length=1)
+    ]
+    token: Annotated[Secret | None, about("Bearer token, if a proxy in front asks for one.")] = None
+    resend_seconds: Annotated[
+        float, about("How often open alerts are sent again.", ge=0.1, le=900)
+    ] = 60
+
+    def __post_init__(self) -> None:
+        for url in self.urls:
+            check_plain_url("each of urls", url)
+
+    def addresses(self, name: str) -> list[Address]:
+        return [Address(name, url, self.token) for url in self.urls]
+
+
+class Alertmanager(HttpReceiver):
     limits = Limits(
         window_seconds=1,
         requests_max=100,
@@ -22,14 +50,19 @@ class Alertmanager(Receiver):
         routine_in_flight_max=2,
         batch_max=200,
     )
+    _token = ""
 
-    def __init__(self, address: Address, public_url: str, resend_seconds: float | None) -> None:
-        super().__init__(address, address.url.rstrip("/").removesuffix(_PATH) + _PATH, public_url)
-        self.resend_seconds = resend_seconds
-        self._token = address.secret.reveal() if address.secret else ""
+    @classmethod
+    def create(cls, address: Address, public_url: str, settings: ReceiverSettings | None) -> Self:
+        receiver = cls(address, public_url, address.url.rstrip("/").removesuffix(_PATH) + _PATH)
+        if isinstance(settings, AlertmanagerSettings):
+            receiver.resend_seconds = settings.resend_seconds
+        receiver._token = address.secret.reveal() if address.secret else ""
+        return receiver
 
-    def identify(self, group: Group, records: Mapping[str, Sent]) -> str:
-        """Labels are the identity here, and these are all that can change in them."""
+    @staticmethod
+    def alert_id(group: Group, records: Mapping[str, Sent]) -> str:
+        """Alertmanager identifies an alert by its labels, and only these can change."""
         return f"{group.key} {group.severity} {group.team}"
 
     def headers(self) -> dict[str, str]:
@@ -39,12 +72,12 @@ class Alertmanager(Receiver):
     def body(self, messages: Sequence[Message], now_ms: int) -> object:
         return [self._alert(message, now_ms) for message in messages]
 
-    def judge(self, status: int, retry_after: str) -> DeliveryResult:
+    def result_of(self, status: int, retry_after: str) -> DeliveryResult:
         if status == 400:
             return DeliveryResult(
                 "unsure", "it answered 400, and may have kept some alerts; check urls"
             )
-        return super().judge(status, retry_after)
+        return super().result_of(status, retry_after)
 
     def _alert(self, message: Message, now_ms: int) -> dict[str, object]:
         alert = message.alert

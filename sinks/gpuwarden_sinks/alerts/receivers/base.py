@@ -1,25 +1,24 @@
-"""What PagerDuty, Alertmanager and webhooks have in common."""
+"""What every receiver provides, whatever protocol it speaks.
+
+The agent loads each receiver's file with the settings, so import large libraries inside methods.
+"""
 
 import hashlib
-import ipaddress
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
-from typing import ClassVar, Final, Literal
-from urllib.parse import urlsplit
+from typing import Any, ClassVar, Final, Literal, Self
 
-import aiohttp
 import msgspec
 
 from gpuwarden_common.findings import SEVERITY_RANK
 from gpuwarden_sinks.alerts.alert import Alert
 from gpuwarden_sinks.alerts.grouping import Group
-from gpuwarden_sinks.alerts.outbox import Address, Sent
-
-TIMEOUT_SECONDS: Final = 10
+from gpuwarden_sinks.alerts.routing import Route
+from gpuwarden_sinks.alerts.sent import Address, Sent
 
 Action = Literal["open", "update", "resolve", "supersede", "withdraw"]
-"""The last three close an alert: it is over, a graver one took its place, or it is unwanted."""
+"""The last three close an alert: it is over, another replaced it, or no route wants it."""
 CLOSING: Final = ("resolve", "supersede", "withdraw")
 
 
@@ -41,7 +40,7 @@ class DeliveryResult:
 
 @dataclass(frozen=True)
 class Limits:
-    """What critical alerts may use beyond `routine_requests_max` is kept free for them."""
+    """Rate limits. Requests beyond `routine_requests_max` are reserved for critical alerts."""
 
     window_seconds: float
     requests_max: int
@@ -50,36 +49,46 @@ class Limits:
     batch_max: int
 
 
+class ReceiverSettings(Route, frozen=True, kw_only=True):
+    def addresses(self, name: str) -> list[Address]:
+        """Return each place to send to, without reading any secret."""
+        raise NotImplementedError
+
+
 class Receiver:
-    """One place to send to. Two receivers that reach the same place have one `destination`."""
+    """One place to send to. Receivers with the same type, `url` and `key` are one `destination`."""
 
     limits: ClassVar[Limits]
     closes_superseded: ClassVar[bool] = True
     resend_seconds: float | None = None
 
-    def __init__(self, address: Address, url: str, public_url: str, key: str = "") -> None:
+    def __init__(self, address: Address, public_url: str, url: str, key: str = "") -> None:
         self.address = address
-        place = msgspec.json.encode([address.receiver.partition(".")[0], url, key])
+        # The hash is stored, so these bytes must never change.
+        place = msgspec.json.encode([address.type, url, key])
         self.destination = hashlib.blake2b(place, digest_size=8).hexdigest()
-        self._url = url
+        self._url, self._key = url, key
         self._public_url = public_url.rstrip("/")
 
-    def body(self, messages: Sequence[Message], now_ms: int) -> object:
+    @classmethod
+    def create(cls, address: Address, public_url: str, settings: ReceiverSettings | None) -> Self:
+        """Read the secret and return the receiver, or raise `UserError`.
+
+        `settings` is None for a receiver that was removed and still has alerts to resolve.
+        """
         raise NotImplementedError
 
-    def headers(self) -> dict[str, str]:
-        return {"Content-Type": "application/json", "User-Agent": "gpuwarden"}
-
-    def identify(self, group: Group, records: Mapping[str, Sent]) -> str:
+    @staticmethod
+    def alert_id(group: Group, records: Mapping[str, Sent]) -> str:
         """Return the id under which a group should be open, given its subject's records.
 
         An escalation gets a new id, since a repeat under the old one would wake nobody. So does an
-        alert whose forerunner is being closed, which it then need not wait for.
+        alert whose predecessor is being closed, so that it need not wait for that.
         """
         live = [r for r in records.values() if r.alert.key == group.key and r.state != "closing"]
-        gravest = max(live, key=lambda r: (SEVERITY_RANK[r.severity], r.id), default=None)
-        if gravest and SEVERITY_RANK[gravest.severity] >= SEVERITY_RANK[group.severity]:
-            return gravest.id
+        worst = max(live, key=lambda r: (SEVERITY_RANK[r.severity], r.id), default=None)
+        if worst and SEVERITY_RANK[worst.severity] >= SEVERITY_RANK[group.severity]:
+            return worst.id
         id_ = first = f"{group.key}/critical" if group.severity == "critical" else group.key
         count = 1
         while id_ in records:
@@ -90,51 +99,12 @@ class Receiver:
     def link(self, page: str) -> str:
         return self._public_url + page if self._public_url else ""
 
-    def session(self) -> aiohttp.ClientSession:
-        return aiohttp.ClientSession(
-            # No request may queue for a connection behind one that hangs.
-            connector=aiohttp.TCPConnector(limit=0),
-            timeout=aiohttp.ClientTimeout(total=TIMEOUT_SECONDS, connect=TIMEOUT_SECONDS / 2),
-            trust_env=not _is_local(urlsplit(self._url).hostname or ""),
-        )
+    def connect(self) -> AbstractAsyncContextManager[Any]:
+        """Return a context that holds what requests share, such as a connection pool."""
+        return nullcontext()
 
     async def send(
-        self, session: aiohttp.ClientSession, messages: Sequence[Message], now_ms: int
+        self, connection: Any, messages: Sequence[Message], now_ms: int
     ) -> DeliveryResult:
-        """Make one request. A cause never quotes the reply or the error: both can hold the URL."""
-        body = msgspec.json.encode(self.body(messages, now_ms))
-        try:
-            async with session.post(
-                self._url, data=body, headers=self.headers(), allow_redirects=False
-            ) as response:
-                return self.judge(response.status, response.headers.get("Retry-After", ""))
-        except aiohttp.ClientSSLError:
-            return DeliveryResult(
-                "missed", "TLS failed; name a private authority in $SSL_CERT_FILE"
-            )
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
-            return DeliveryResult("missed", "cannot connect; check the address and the network")
-        except TimeoutError:
-            return DeliveryResult("unsure", f"no answer within {TIMEOUT_SECONDS} s")
-        except (aiohttp.ClientError, OSError, ValueError) as error:
-            return DeliveryResult("unsure", f"the request broke off ({type(error).__name__})")
-
-    def judge(self, status: int, retry_after: str) -> DeliveryResult:
-        cause = f"it answered {status}"
-        wait_seconds = float(retry_after) if retry_after.isdecimal() else 0
-        if 200 <= status < 300:
-            return DeliveryResult("delivered")
-        if status == 400:
-            return DeliveryResult("refused", f"{cause}; check the receiver's key and URL")
-        if status >= 500:
-            return DeliveryResult("unsure", cause, wait_seconds)
-        if status == 429:
-            return DeliveryResult("missed", f"{cause}, too many requests", wait_seconds)
-        return DeliveryResult("missed", f"{cause}; check the receiver's URL and credentials")
-
-
-def _is_local(host: str) -> bool:
-    """Whether $HTTPS_PROXY must not apply."""
-    with suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"
+        """Make one request, with what `connect` gave. A failure is returned, not raised."""
+        raise NotImplementedError

@@ -1,14 +1,21 @@
 """PagerDuty's Events API v2."""
 
 from collections.abc import Sequence
-from typing import Final
+from typing import Annotated, Final, Self
 
 from gpuwarden_common.errors import UserError
+from gpuwarden_common.settings import about
 from gpuwarden_common.text import rfc3339
-from gpuwarden_schemas import Severity
+from gpuwarden_schemas import Secret, Severity
 from gpuwarden_sinks.alerts.alert import clip
-from gpuwarden_sinks.alerts.outbox import Address
-from gpuwarden_sinks.alerts.receivers.base import CLOSING, Limits, Message, Receiver
+from gpuwarden_sinks.alerts.receivers.base import (
+    CLOSING,
+    Limits,
+    Message,
+    ReceiverSettings,
+)
+from gpuwarden_sinks.alerts.receivers.http import HttpReceiver, check_plain_url
+from gpuwarden_sinks.alerts.sent import Address
 
 _KEY_LENGTH: Final = 32
 _SEVERITIES: Final[dict[Severity, str]] = {
@@ -19,8 +26,23 @@ _SEVERITIES: Final[dict[Severity, str]] = {
 }
 
 
-class PagerDuty(Receiver):
-    # PagerDuty allows about 120 a minute. The extra second covers the time on the way.
+class PagerDutySettings(ReceiverSettings, frozen=True, kw_only=True):
+    """A PagerDuty service, reached through the Events API v2."""
+
+    routing_key: Annotated[Secret, about("The integration key, of 32 characters.")]
+    url: Annotated[str, about("Where events go. EU accounts use events.eu.pagerduty.com.")] = (
+        "https://events.pagerduty.com/v2/enqueue"
+    )
+
+    def __post_init__(self) -> None:
+        check_plain_url("url", self.url)
+
+    def addresses(self, name: str) -> list[Address]:
+        return [Address(name, self.url, self.routing_key)]
+
+
+class PagerDuty(HttpReceiver):
+    # PagerDuty allows about 120 a minute. The extra second covers the time in transit.
     limits = Limits(
         window_seconds=61,
         requests_max=120,
@@ -29,14 +51,15 @@ class PagerDuty(Receiver):
         batch_max=1,
     )
 
-    def __init__(self, address: Address, public_url: str) -> None:
-        self._key = address.secret.reveal() if address.secret else ""
-        if len(self._key) != _KEY_LENGTH:
+    @classmethod
+    def create(cls, address: Address, public_url: str, settings: ReceiverSettings | None) -> Self:
+        key = address.secret.reveal() if address.secret else ""
+        if len(key) != _KEY_LENGTH:
             raise UserError(
-                f"The routing key has {len(self._key)} characters, not {_KEY_LENGTH}. "
+                f"The routing key has {len(key)} characters, not {_KEY_LENGTH}. "
                 "Use the integration key of an Events API v2 integration."
             )
-        super().__init__(address, address.url, public_url, self._key)
+        return cls(address, public_url, address.url, key)
 
     def body(self, messages: Sequence[Message], now_ms: int) -> object:
         (message,) = messages

@@ -6,14 +6,21 @@ Markdown, where it is inside a code span.
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Final
+from typing import Annotated, Final, Self
 
 from gpuwarden_common.errors import UserError
 from gpuwarden_common.findings import SEVERITY_RANK
+from gpuwarden_common.settings import about
+from gpuwarden_schemas import Secret
 from gpuwarden_sinks.alerts.alert import clip
-from gpuwarden_sinks.alerts.outbox import Address
-from gpuwarden_sinks.alerts.receivers.base import CLOSING, Limits, Message, Receiver
-from gpuwarden_sinks.alerts.settings import is_http_url
+from gpuwarden_sinks.alerts.receivers.base import (
+    CLOSING,
+    Limits,
+    Message,
+    ReceiverSettings,
+)
+from gpuwarden_sinks.alerts.receivers.http import HttpReceiver, is_http_url
+from gpuwarden_sinks.alerts.sent import Address
 from gpuwarden_sinks.fleet.kinds import KINDS
 
 _LINES_MAX: Final = 8
@@ -29,8 +36,17 @@ _HEADINGS: Final = {
 }
 
 
-class Webhook(Receiver):
-    # Whatever waits for the window goes out as one message, so a flood sums itself up.
+class WebhookSettings(ReceiverSettings, frozen=True, kw_only=True):
+    """A Slack-compatible incoming webhook."""
+
+    url: Annotated[Secret, about("The webhook's URL, which must be kept secret.")]
+
+    def addresses(self, name: str) -> list[Address]:
+        return [Address(name, secret=self.url)]
+
+
+class Webhook(HttpReceiver):
+    # All that waited for the rate limit goes out as one message, so a flood becomes a summary.
     limits = Limits(
         window_seconds=30,
         requests_max=12,
@@ -40,11 +56,12 @@ class Webhook(Receiver):
     )
     closes_superseded = False
 
-    def __init__(self, address: Address, public_url: str) -> None:
+    @classmethod
+    def create(cls, address: Address, public_url: str, settings: ReceiverSettings | None) -> Self:
         url = address.secret.reveal() if address.secret else ""
         if not is_http_url(url):
             raise UserError("The webhook's secret is not a URL. Put the whole https:// URL there.")
-        super().__init__(address, url, public_url)
+        return cls(address, public_url, url)
 
     def body(self, messages: Sequence[Message], now_ms: int) -> object:
         ordered = sorted(messages, key=_importance)
@@ -52,15 +69,15 @@ class Webhook(Receiver):
         blocks: list[object] = []
         for message in ordered[:_LINES_MAX]:
             heading = self._linked(_heading(message), message.alert.page)
-            summary = _inert(message.alert.summary)
+            summary = _escaped(message.alert.summary)
             lines.append(f"{heading}: `{summary}`")
             plain = {"type": "plain_text", "text": summary, "emoji": False}
-            blocks += [_note(heading), {"type": "section", "text": plain}]
+            blocks += [_context_block(heading), {"type": "section", "text": plain}]
         if rest := ordered[_LINES_MAX:]:
             counts = Counter(_heading(message).lower() for message in rest)
             tally = "; ".join(f"{count:,} {heading}" for heading, count in counts.items())
             lines.append(self._linked(f"And {len(rest):,} more: {tally}", "/"))
-            blocks.append(_note(lines[-1]))
+            blocks.append(_context_block(lines[-1]))
         text = "\n".join(lines)
         return {"text": text, "blocks": blocks, "unfurl_links": False, "unfurl_media": False}
 
@@ -81,11 +98,11 @@ def _heading(message: Message) -> str:
     return _HEADINGS.get(message.action) or message.alert.severity.capitalize()
 
 
-def _note(markup: str) -> object:
+def _context_block(markup: str) -> object:
     return {"type": "context", "elements": [{"type": "mrkdwn", "text": markup, "verbatim": True}]}
 
 
-def _inert(text: str) -> str:
+def _escaped(text: str) -> str:
     """Return text that cannot mention, link, or end its code span."""
     escaped = clip(text, _SUMMARY_LENGTH_MAX).translate(_ESCAPES)
     return escaped.replace("://", f":{_ZERO_WIDTH_SPACE}//")
