@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec import Meta, Struct
 
+from gpuwarden_schemas._decoding import decode_text
 from gpuwarden_schemas._errors import UserError
 
 
@@ -33,9 +34,9 @@ class Secret(Section, frozen=True):
         place = self.file or f"${self.env}"
         try:
             path = Path(self.file).expanduser()
-            value = path.read_text("utf-8-sig") if self.file else os.environ.get(self.env, "")
-        except (OSError, UnicodeDecodeError) as error:
-            cause = error.strerror if isinstance(error, OSError) else "it is not text"
+            value = decode_text(path.read_bytes()) if self.file else os.environ.get(self.env, "")
+        except OSError as error:
+            cause = error.strerror
             raise UserError(f"Cannot read the secret in {place}: {cause}. Fix the file.") from None
         if not value.strip():
             raise UserError(f"The secret in {place} is empty. Put the value there.")

@@ -183,8 +183,8 @@ def test_a_variable_moves_a_secret_to_a_file(load):
 def test_a_secret_file_is_read_anew_without_its_wrapping(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     secret = Secret(file="~/key")
-    for value in ("first", "rotated"):
-        (tmp_path / "key").write_text(f"{value}\r\n", encoding="utf-8-sig")
+    for value, encoding in (("first", "utf-8-sig"), ("rotated", "utf-16")):
+        (tmp_path / "key").write_text(f"{value}\r\n", encoding=encoding)
         assert secret.reveal() == value
 
 
