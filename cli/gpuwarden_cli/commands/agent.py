@@ -1,6 +1,7 @@
 """`gpuwarden agent`."""
 
 import asyncio
+import os
 
 from gpuwarden_cli.config.loader import load_settings
 from gpuwarden_cli.config.options import AGENT_ADDRESS, Config, Kafka, Listen, Nodes, SshUser
@@ -15,6 +16,8 @@ def command(
     ssh_user: SshUser = None,
 ) -> None:
     """Sample this node's GPUs, or other nodes' over SSH, and publish to Kafka."""
+    # aiohttp uses frozenlist only for its hooks, and the compiled form takes 1 MB of our 60.
+    os.environ.setdefault("FROZENLIST_NO_EXTENSIONS", "1")
     from gpuwarden_cli.daemons.runtime import run_daemon
 
     settings = load_settings(config, kafka=kafka).over_ssh(nodes, ssh_user)
