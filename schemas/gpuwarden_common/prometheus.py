@@ -35,7 +35,7 @@ class TemporaryFailure(PrometheusError):
     """The same query may work in a moment."""
 
 
-class Series(msgspec.Struct, gc=False):
+class ResultSeries(msgspec.Struct, gc=False):
     """One series of a result. An instant vector has `value`, and a range has `values`."""
 
     metric: dict[str, str | None]
@@ -44,7 +44,7 @@ class Series(msgspec.Struct, gc=False):
 
 
 class _Data(msgspec.Struct):
-    result: list[Series]
+    result: list[ResultSeries]
 
 
 class _QueryResponse(msgspec.Struct):
@@ -90,7 +90,7 @@ class PrometheusClient:
         self._on_warning = on_warning
         self._has_answered = False
 
-    def query(self, endpoint: str, **parameters: str) -> list[Series]:
+    def query(self, endpoint: str, **parameters: str) -> list[ResultSeries]:
         """Return the result from the endpoint `query` or `query_range`."""
         request, body = self._request(endpoint, parameters), bytearray()
         with (
@@ -102,7 +102,7 @@ class PrometheusClient:
                 self._append(body, data)
         return self._result(response, body)
 
-    async def query_async(self, endpoint: str, **parameters: str) -> list[Series]:
+    async def query_async(self, endpoint: str, **parameters: str) -> list[ResultSeries]:
         """Do what `query` does, without blocking."""
         request, body = self._request(endpoint, parameters), bytearray()
         with self._network_errors():
@@ -145,7 +145,7 @@ class PrometheusClient:
         if len(body) > _RESPONSE_BYTES_MAX:
             raise QueryTooLarge(f"{self.name} sent over 128 MiB", "Query less")
 
-    def _result(self, response: httpx2.Response, body: bytearray) -> list[Series]:
+    def _result(self, response: httpx2.Response, body: bytearray) -> list[ResultSeries]:
         if not response.is_success:
             raise self._status_error(response, body)
         try:

@@ -15,7 +15,12 @@ from gpuwarden_agent.recordings.assemble import EXPORTER, assemble
 from gpuwarden_agent.recordings.context import Delivery, ReadContext, Row
 from gpuwarden_agent.recordings.prometheus_json import rows_of
 from gpuwarden_common.errors import UserError
-from gpuwarden_common.prometheus import PrometheusClient, QueryTooLarge, Series, TemporaryFailure
+from gpuwarden_common.prometheus import (
+    PrometheusClient,
+    QueryTooLarge,
+    ResultSeries,
+    TemporaryFailure,
+)
 from gpuwarden_common.retry import Backoff
 from gpuwarden_common.text import duration, rfc3339
 from gpuwarden_common.times import HOUR_MS, MINUTE_MS
@@ -90,7 +95,7 @@ def _rows(
 
 def _page(
     client: PrometheusClient, after_ms: int, end_ms: int, step_ms: int | None
-) -> list[Series]:
+) -> list[ResultSeries]:
     end = f"{end_ms / 1000:.3f}"
     if step_ms is None:
         return _query(
@@ -106,7 +111,7 @@ def _page(
     )
 
 
-def _query(client: PrometheusClient, endpoint: str, **parameters: str) -> list[Series]:
+def _query(client: PrometheusClient, endpoint: str, **parameters: str) -> list[ResultSeries]:
     backoff = Backoff()
     for _ in range(_RETRIES):
         try:

@@ -14,7 +14,7 @@ from gpuwarden_agent.recordings.assemble import EXPORTER
 from gpuwarden_agent.recordings.context import Row
 from gpuwarden_agent.recordings.sort_buffer import SortBuffer
 from gpuwarden_agent.recordings.text import TextFile
-from gpuwarden_common.prometheus import Series
+from gpuwarden_common.prometheus import ResultSeries
 from gpuwarden_common.times import LATEST_MS
 
 _LIST_START: Final = re.compile(r'"result"\s*:\s*\[|\[(?=\s*\{\s*"metric")')
@@ -23,7 +23,7 @@ _SERIES_LENGTH_MAX: Final = 1 << 26
 _REMEDY: Final = "Query DCGM metrics with no function or sum around them, or use --prometheus URL"
 
 
-def rows_of(results: Iterable[Series], dropped: Dropped) -> Iterator[Row]:
+def rows_of(results: Iterable[ResultSeries], dropped: Dropped) -> Iterator[Row]:
     """Yield the series' rows, in no order. Raise ValueError for a broken time or value."""
     # A device's metrics are scraped together, so a table of them makes few rows of many points.
     tables: defaultdict[tuple[SeriesLabels, tuple[float, ...]], list[tuple[Field, list[float]]]]
@@ -52,7 +52,7 @@ def read_answers(text: TextFile, shelf: SortBuffer) -> None:
     spool, found = shelf.dated[EXPORTER], False
     for line, item in _Items(text):
         try:
-            result = msgspec.convert(item, Series, strict=False)
+            result = msgspec.convert(item, ResultSeries, strict=False)
             name = result.metric.get("__name__")
             if name is None:
                 raise ValueError("the series has no __name__ to say what it measures")
