@@ -28,6 +28,8 @@ class Finding(Record, kw_only=True):
     never reclaimed. `offset` is the telemetry offset that caused this record: drop a record whose
     offset is below the one you have for its id. The server's own findings have none.
     A `health` finding lists its causes in `health_codes`, as the device's state does.
+    A `reclaim` finding about a workload has `reclaim_phase`: announced, reclaimed, undone or
+    reverted.
     """
 
     id: str
@@ -54,6 +56,7 @@ class Finding(Record, kw_only=True):
     spinning: bool = False
     offset: int | None = None
     health_codes: tuple[str, ...] = ()
+    reclaim_phase: str = ""
 
     @property
     def key(self) -> str:
