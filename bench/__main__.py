@@ -45,7 +45,7 @@ def main():
         "small": lambda seconds: asyncio.run(scale.beside_prometheus(SMALL, seconds)),
         "large": lambda seconds: asyncio.run(scale.alone(LARGE, seconds)),
         "agent": lambda seconds: agent.footprint(min(seconds, 100)),
-        "history": lambda _: history.answers(),
+        "history": lambda _: history.latencies(),
     }
     parser = argparse.ArgumentParser(prog="make bench ARGS=...")
     parser.add_argument("--only", choices=runs, action="append", help="run just this part")

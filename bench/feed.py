@@ -15,13 +15,13 @@ _CONNECTIONS = 32
 _BURSTS_PER_STEP = 500
 
 
-async def _deliver(link, record):
+async def _deliver(connections, record):
     """Retry as an agent does. A new topic's partitions take a moment to get their leaders."""
     for _ in range(100):
         with suppress(KafkaUnavailable):
-            return await link.send([record])
+            return await connections.send([record])
         await asyncio.sleep(0.3)
-    return await link.send([record])
+    return await connections.send([record])
 
 
 class Feed:
@@ -31,29 +31,29 @@ class Feed:
         self._prefix = kafka.prefix
         self._simulator = Simulator(now_ms(), gpus=gpus, seed=1)
         self.node_names = [node.name for node in self._simulator.nodes]
-        self._links = [KafkaConnections(kafka) for _ in range(_CONNECTIONS)]
-        self._alarm_link = KafkaConnections(kafka)
+        self._connections = [KafkaConnections(kafka) for _ in range(_CONNECTIONS)]
+        self._alarm_connections = KafkaConnections(kafka)
 
     def close(self):
-        for link in (*self._links, self._alarm_link):
-            link.close()
+        for connections in (*self._connections, self._alarm_connections):
+            connections.close()
 
     async def backlog(self, until_ms, interval_ms=INTERVAL_MS):
         """Publish at full speed, up to the time that `until_ms()` gives."""
 
-        async def send(link, records):
+        async def send(connections, records):
             for record in records:
-                await _deliver(link, record)
+                await _deliver(connections, record)
 
         while self.at_ms + interval_ms <= until_ms():
-            shares = [[] for _ in self._links]
+            shares = [[] for _ in self._connections]
             for record in self._step(interval_ms):
                 shares[hash(record.key) % len(shares)].append(record)
-            await asyncio.gather(*map(send, self._links, shares))
+            await asyncio.gather(*map(send, self._connections, shares))
 
     async def live(self, seconds):
         """Publish in real time, with the nodes spread evenly over each interval."""
-        started, links = time.monotonic(), cycle(self._links)
+        started, links = time.monotonic(), cycle(self._connections)
         burst = max(1, len(self.node_names) // _BURSTS_PER_STEP)
         for step in range(round(seconds * 1000 / INTERVAL_MS)):
             nodes_done, sends = 0, []
@@ -78,7 +78,7 @@ class Feed:
             source="bench",
             gpus=gpus,
         )
-        await self._alarm_link.send([self._record(sample)])
+        await self._alarm_connections.send([self._record(sample)])
 
     def _step(self, interval_ms):
         self.at_ms += interval_ms

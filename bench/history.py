@@ -63,7 +63,7 @@ _READINGS = {
 }
 
 
-def answers():
+def latencies():
     """Return the wall seconds of each command, and of each page until its content shows."""
     return asyncio.run(_measure())
 

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from bench import answers
+from bench import extender
 from bench.baseline import prometheuses
 from bench.meters import metric, note, rss_bytes
 from bench.pipeline import SAMPLES, WINDOW_MS, Stack
@@ -42,7 +42,7 @@ async def beside_prometheus(gpus, seconds):
         result["cpu_us_per_gpu_sample"]["worker_backlog"] = round(backlog_us, 2)
         note("Asking the extender")
         await feed.backlog(now_ms)
-        result["extender_ms"] = await asyncio.to_thread(answers.extender, server, feed.node_names)
+        result["extender_ms"] = await asyncio.to_thread(extender.latencies, server, feed.node_names)
         result["two_workers"] = await _share_load(stack, worker)
     return result
 

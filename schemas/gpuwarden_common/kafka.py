@@ -85,10 +85,10 @@ async def read_range(
 
 
 async def stop_consumer(consumer: AIOKafkaConsumer) -> None:
-    """Stop a consumer in a task of its own, which keeps its cancellations apart from ours.
+    """Stop a consumer in a separate task, to keep its cancellations apart from ours.
 
-    While a broker is away, aiokafka's `stop` raises the CancelledError of one of its tasks, which
-    would end the caller without a word. At other moments it swallows the caller's own.
+    While a broker is down, aiokafka's `stop` raises the CancelledError of one of its tasks, which
+    would end the caller silently. At other times it swallows the caller's own cancellation.
     """
 
     async def stop() -> None:

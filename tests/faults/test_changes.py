@@ -64,7 +64,7 @@ def check_refusal(worker):
     assert "Traceback" not in worker.log
 
 
-def test_more_partitions_are_refused_with_the_way_out(stack):
+def test_more_partitions_are_refused_with_the_remedy(stack):
     stack.create_topics()
     stack.wait(lambda: stack.topic("telemetry") in stack.admin(lambda admin: admin.list_topics()))
     grow(stack, "telemetry")
@@ -72,7 +72,7 @@ def test_more_partitions_are_refused_with_the_way_out(stack):
 
 
 @pytest.mark.long
-def test_a_running_worker_refuses_them_too_and_the_way_out_keeps_history(stack):
+def test_a_running_worker_refuses_them_too_and_the_remedy_keeps_history(stack):
     worker, server = stack.up("stream", "serve")
     tell(stack, range(21))
     grow(stack, "telemetry", "checkpoints")

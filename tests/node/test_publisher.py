@@ -98,7 +98,7 @@ async def test_a_message_over_a_limit_is_refused_and_holds_up_no_other(settings,
 async def test_a_recording_that_cannot_be_sent_says_why(message, cause):
     nowhere = KafkaSettings(bootstrap=f"127.0.0.1:{free_port()}")
     with pytest.raises(UserError, match=cause):
-        async with LosslessPublisher(nowhere, patience_seconds=0) as publisher:
+        async with LosslessPublisher(nowhere, timeout_seconds=0) as publisher:
             await publisher.publish(message)
 
 

@@ -79,7 +79,7 @@ def test_a_history_file_that_is_broken_costs_no_latched_fault(stack, gpus):
     stack.wait(lambda: "Move it aside" in daemon.log)
 
 
-def test_a_damaged_checkpoint_stops_the_start_with_the_way_out(stack):
+def test_a_damaged_checkpoint_stops_the_start_with_the_remedy(stack):
     stack.state_dir.mkdir()
     (stack.state_dir / CHECKPOINT_FILE_NAME).write_bytes(b"gpuwarden\x01 cut short")
     daemon = stack.start("run")

@@ -1,10 +1,10 @@
-"""Connections that append records to Kafka, one round at a time.
+"""Connections that append records to Kafka, one batch at a time.
 
 This uses aiokafka's connections and record format but not its producer, for two reasons. The
 producer asks for metadata in a way that makes a broker create a missing topic, with the wrong
 partitions and timestamps. And it retries from a queue of its own, where a record can be neither
-dropped nor stamped again. Order holds because a round ends before the next begins. A round that is
-cut short may be repeated, which readers ignore.
+dropped nor stamped again. Order holds because a batch ends before the next begins. An interrupted
+batch may be sent again, and readers ignore the duplicates.
 """
 
 import asyncio
@@ -44,7 +44,7 @@ class KafkaUnavailable(UserError):
 
 
 class TopicRefused(KafkaUnavailable):
-    """The brokers answer, but not for this topic."""
+    """The brokers are up, but this topic is missing, forbidden or has no leader."""
 
 
 @dataclass(slots=True)
@@ -76,7 +76,7 @@ class KafkaConnections:
         self._leaders_expire = 0.0
 
     async def leaders(self, topic: str) -> list[int]:
-        """Return the broker that leads each partition, or raise KafkaTrouble."""
+        """Return the broker that leads each partition, or raise KafkaUnavailable."""
         if time.monotonic() > self._leaders_expire:
             self._leaders.clear()
             self._leaders_expire = time.monotonic() + _METADATA_AGE_SECONDS_MAX
@@ -90,45 +90,50 @@ class KafkaConnections:
         return self._leaders[topic]
 
     async def send(self, records: Sequence[Outgoing]) -> None:
-        """Settle all the records that can be, then raise KafkaTrouble if any is left."""
-        troubles: list[BaseException] = []
+        """Send every record that can be sent, then raise KafkaUnavailable if any is left."""
+        failures: list[BaseException] = []
         for topic in dict.fromkeys(record.topic for record in records):
             try:
                 leaders = await self.leaders(topic)
-            except KafkaUnavailable as trouble:
-                troubles.append(trouble)
+            except KafkaUnavailable as error:
+                failures.append(error)
                 continue
-            shares: dict[int, dict[int, list[Outgoing]]] = defaultdict(lambda: defaultdict(list))
+            by_broker: dict[int, dict[int, list[Outgoing]]] = defaultdict(lambda: defaultdict(list))
             for record in records:
                 if record.topic == topic:
                     partition = _partition(record.key, len(leaders))
-                    shares[leaders[partition]][partition].append(record)
-            appends = (self._append(broker, topic, share) for broker, share in shares.items())
-            troubles += filter(None, await asyncio.gather(*appends, return_exceptions=True))
-        if troubles:
+                    by_broker[leaders[partition]][partition].append(record)
+            appends = (
+                self._append(broker, topic, by_partition)
+                for broker, by_partition in by_broker.items()
+            )
+            failures += filter(None, await asyncio.gather(*appends, return_exceptions=True))
+        if failures:
             self._leaders.clear()
-            raise troubles[0]
+            raise failures[0]
 
     def close(self) -> None:
         while self._connections:
             self._connections.popitem()[1].close()
 
-    async def _append(self, broker: int, topic: str, share: dict[int, list[Outgoing]]) -> None:
+    async def _append(
+        self, broker: int, topic: str, by_partition: dict[int, list[Outgoing]]
+    ) -> None:
         if broker not in self._brokers:
             raise _refusal(topic, errors.LeaderNotAvailableError.errno)
         connection = await self._connection(self._brokers[broker])
-        batches = [(partition, _batch(records)) for partition, records in share.items()]
+        batches = [(partition, _batch(records)) for partition, records in by_partition.items()]
         request = ProduceRequest(None, _ALL_REPLICAS, TIMEOUT_MS // 2, [(topic, batches)])
-        response = await self._ask(connection, request)
+        response = await self._request(connection, request)
         failed = {}
         for partition, code, *_ in response.topics[0][1]:
             if code:
                 failed[partition] = code
             else:
-                for record in share[partition]:
+                for record in by_partition[partition]:
                     record.delivered = True
         for partition, code in failed.items():
-            records = share[partition]
+            records = by_partition[partition]
             if code not in _TOO_LARGE:
                 raise _refusal(topic, code)
             if len(records) == 1:
@@ -140,13 +145,13 @@ class KafkaConnections:
     async def _metadata(self, topic: str) -> Any:
         request = MetadataRequest([topic], allow_auto_topic_creation=False)
         bootstrap = random.sample(self._bootstrap, len(self._bootstrap))
-        troubles = []
+        failures = []
         for address in dict.fromkeys([*self._connections, *bootstrap, *self._brokers.values()]):
             try:
-                return await self._ask(await self._connection(address), request)
-            except KafkaUnavailable as trouble:
-                troubles.append(trouble)
-        raise min(troubles, key=str)  # The same one each time, so that it is logged once.
+                return await self._request(await self._connection(address), request)
+            except KafkaUnavailable as error:
+                failures.append(error)
+        raise min(failures, key=str)  # The same one each time, so that it is logged once.
 
     async def _connection(self, address: Address) -> Any:
         connection = self._connections.pop(address, None)
@@ -160,7 +165,7 @@ class KafkaConnections:
         self._connections[address] = connection
         return connection
 
-    async def _ask(self, connection: Any, request: Any) -> Any:
+    async def _request(self, connection: Any, request: Any) -> Any:
         try:
             return await connection.send(request)
         except NETWORK_ERRORS as error:

@@ -35,15 +35,15 @@ log = logging.getLogger(__name__)
 Message = NodeSample | NodeFacts | JobOutcome | Acknowledgement | Demand
 Publish = Callable[[Message], None]
 
-_ROUND_BYTES = 512 << 10
+_BATCH_BYTES = 512 << 10
 _STAMP_BYTES = 32
 _RETRY_SECONDS_MIN = 0.1
 _RETRY_SECONDS_MAX = 5
-_FAREWELL_SECONDS = 5
+_SHUTDOWN_SECONDS = 5
 
 
 class Publisher:
-    """Takes messages without waiting, and delivers them in order whenever Kafka is there.
+    """Takes messages without waiting, and delivers them in order whenever Kafka is up.
 
     Keep `run()` going as a task. When it is cancelled, it takes a few seconds to send what is left.
     """
@@ -52,7 +52,7 @@ class Publisher:
         self, settings: KafkaSettings, registry: CollectorRegistry, buffer_bytes: int = 64 << 20
     ) -> None:
         self._prefix = settings.prefix
-        self._link = KafkaConnections(settings)
+        self._connections = KafkaConnections(settings)
         self._bytes_max = buffer_bytes
         self._waiting: deque[Outgoing] = deque()
         self._waiting_bytes = 0
@@ -60,7 +60,7 @@ class Publisher:
         self._demands: dict[bytes, Outgoing] = {}
         self._arrived = asyncio.Event()
         self._connected = False
-        self._kafka = ProblemLog(log, over="Kafka takes messages again")
+        self._kafka = ProblemLog(log, over="Kafka accepts messages again")
         self._overflow = ProblemLog(log, over="The buffer has drained")
         self._refusal = ProblemLog(log)
         self._sent = Counter(
@@ -68,17 +68,17 @@ class Publisher:
         )
         dropped = Counter(
             "gpuwarden_dropped_messages",
-            "Messages given up: `buffer_full`, or `refused` for breaking a limit.",
+            "Messages dropped: `buffer_full`, or `refused` for exceeding a limit.",
             ["reason"],
             registry=registry,
         )
         self._overflowed, self._refused = dropped.labels("buffer_full"), dropped.labels("refused")
         Gauge(
-            "gpuwarden_buffered_messages", "Messages that wait for Kafka.", registry=registry
+            "gpuwarden_buffered_messages", "Messages not yet sent to Kafka.", registry=registry
         ).set_function(self._unsent)
 
     def publish(self, message: Message) -> None:
-        """Queue a message. One that breaks a limit is logged and counted instead."""
+        """Queue a message. One that is over a limit is logged and counted instead."""
         stamped = isinstance(message, NodeSample)
         if isinstance(message, NodeSample) and message.sent_at_ms is not None:
             message = msgspec.structs.replace(message, sent_at_ms=None)
@@ -102,23 +102,23 @@ class Publisher:
         try:
             await self._deliver_for_ever()
         except asyncio.CancelledError:
-            await self._send_the_rest()
+            await self._flush_on_shutdown()
             raise
         finally:
-            self._link.close()
+            self._connections.close()
 
     def _unsent(self) -> int:
         return len(self._waiting) + len(self._demands)
 
-    async def _send_the_rest(self) -> None:
+    async def _flush_on_shutdown(self) -> None:
         with suppress(TimeoutError):
-            async with asyncio.timeout(_FAREWELL_SECONDS):
+            async with asyncio.timeout(_SHUTDOWN_SECONDS):
                 while self._unsent():
                     try:
                         await self._drain()
                     except KafkaUnavailable:
                         if self._kafka.reason:
-                            break  # It was away already, and is not worth waiting for.
+                            break  # Kafka was already down, so do not wait for it.
                         await asyncio.sleep(_RETRY_SECONDS_MIN)
         if unsent := self._unsent():
             log.warning("Stopping with %s unsent", counted(unsent, "message"))
@@ -129,10 +129,10 @@ class Publisher:
             self._arrived.clear()
             try:
                 if not self._unsent():
-                    await self._link.leaders(TELEMETRY.name(self._prefix))
+                    await self._connections.leaders(TELEMETRY.name(self._prefix))
                 await self._drain()
-            except KafkaUnavailable as trouble:
-                self._kafka.report(f"{trouble} Messages wait in memory meanwhile.")
+            except KafkaUnavailable as error:
+                self._kafka.report(f"{error} Messages wait in memory meanwhile.")
                 await asyncio.sleep(backoff.next_delay(jitter=True))
                 continue
             self._connected = True
@@ -143,15 +143,15 @@ class Publisher:
 
     async def _drain(self) -> None:
         while self._unsent():
-            records, demands = self._take_round(), list(self._demands.values())
+            records, demands = self._take_batch(), list(self._demands.values())
             try:
-                await self._link.send([*records, *demands])
+                await self._connections.send([*records, *demands])
             finally:
                 self._settle(records, demands)
 
-    def _take_round(self) -> list[Outgoing]:
+    def _take_batch(self) -> list[Outgoing]:
         records, size = [], 0
-        while self._waiting and size < _ROUND_BYTES:
+        while self._waiting and size < _BATCH_BYTES:
             records.append(self._waiting.popleft())
             size += len(records[-1].value)
         self._waiting_bytes -= size
@@ -189,13 +189,13 @@ class LosslessPublisher:
             await publisher.publish(message)
     """
 
-    def __init__(self, settings: KafkaSettings, patience_seconds: float = 20) -> None:
+    def __init__(self, settings: KafkaSettings, timeout_seconds: float = 20) -> None:
         self.sent = 0
         self._prefix = settings.prefix
-        self._link = KafkaConnections(settings)
-        self._patience_seconds = patience_seconds
-        self._round: list[Outgoing] = []
-        self._round_bytes = 0
+        self._connections = KafkaConnections(settings)
+        self._timeout_seconds = timeout_seconds
+        self._batch: list[Outgoing] = []
+        self._batch_bytes = 0
 
     async def __aenter__(self) -> Self:
         return self
@@ -205,31 +205,31 @@ class LosslessPublisher:
             if kind is None:
                 await self.flush()
         finally:
-            self._link.close()
+            self._connections.close()
 
     async def publish(self, message: Message) -> None:
         record = _outgoing(message, self._prefix, stamped=False)
-        self._round.append(record)
-        self._round_bytes += len(record.value)
-        if self._round_bytes >= _ROUND_BYTES:
+        self._batch.append(record)
+        self._batch_bytes += len(record.value)
+        if self._batch_bytes >= _BATCH_BYTES:
             await self.flush()
 
     async def flush(self) -> None:
         """Return once Kafka has stored all that was published."""
-        deadline = time.monotonic() + self._patience_seconds
-        while records := self._round:
+        deadline = time.monotonic() + self._timeout_seconds
+        while records := self._batch:
             try:
-                await self._link.send(records)
-            except KafkaUnavailable as trouble:
+                await self._connections.send(records)
+            except KafkaUnavailable as error:
                 if time.monotonic() >= deadline:
-                    raise UserError(f"{trouble} Sent: {counted(self.sent, 'message')}.") from None
+                    raise UserError(f"{error} Sent: {counted(self.sent, 'message')}.") from None
                 await asyncio.sleep(0.25)
             finally:
                 self.sent += sum(record.delivered for record in records)
-                self._round = [record for record in records if not record.settled]
+                self._batch = [record for record in records if not record.settled]
             if refused := next((record for record in records if record.too_large), None):
                 raise UserError(_too_large(refused))
-        self._round_bytes = 0
+        self._batch_bytes = 0
 
 
 def _outgoing(message: Message, prefix: str, stamped: bool) -> Outgoing:
@@ -241,8 +241,8 @@ def _outgoing(message: Message, prefix: str, stamped: bool) -> Outgoing:
         topic.decode(value)  # Limits are checked only by decoding.
     except ValueError as error:
         raise UserError(
-            f"A {type(message).__name__} of {message.key[:100]} breaks a limit and cannot be sent: "
-            f"{error}. Mend it at its source."
+            f"A {type(message).__name__} of {message.key[:100]} is over a limit and cannot be "
+            f"sent: {error}. Fix it at its source."
         ) from None
     return Outgoing(topic.name(prefix), message.key.encode(), value, stamped)
 

@@ -14,7 +14,7 @@ from gpuwarden_common.errors import UserError
 from gpuwarden_common.kafka import KAFKA_ERRORS, open_consumer, partitions_of, read_range
 from gpuwarden_schemas import TELEMETRY, KafkaSettings
 
-_PATIENCE_SECONDS: Final = 60
+_READ_TIMEOUT_SECONDS: Final = 60
 
 
 def read_kafka(
@@ -84,7 +84,7 @@ def _records(
     runner: asyncio.Runner, consumer: AIOKafkaConsumer, partition: TopicPartition, stop: int
 ) -> Iterator[ConsumerRecord]:
     """The event loop runs only during a fetch, so memory holds one batch of each partition."""
-    batches = read_range(consumer, partition, stop, _PATIENCE_SECONDS)
+    batches = read_range(consumer, partition, stop, _READ_TIMEOUT_SECONDS)
 
     async def fetch() -> list[ConsumerRecord] | None:
         return await anext(batches, None)

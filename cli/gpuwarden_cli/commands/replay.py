@@ -15,7 +15,7 @@ from gpuwarden_common.errors import UserError
 if TYPE_CHECKING:
     from gpuwarden_agent.recordings.context import Delivery, ReadContext
 
-_OTHER, _HINTS = "Other inputs", "What a file does not say"
+_OTHER, _HINTS = "Other inputs", "Details that a file may lack"
 
 
 def _option(name: str, metavar: str, help: str, panel: str | None = None) -> object:
@@ -94,7 +94,7 @@ def command(
     deliveries = _read(files or [], prometheus, from_kafka, (since, until), settings, context)
     deliveries = replaying.priced(deliveries, price, settings)
     if kafka is None:
-        replaying.judge(deliveries, settings, context).print(json)
+        replaying.analyze(deliveries, settings, context).print(json)
     else:
         replaying.publish(deliveries, settings, context, json)
 

@@ -49,7 +49,7 @@ async def _work(settings: Settings, listen: str) -> None:
         server.context.registry,
     )
     if reason := await agent.why_no_gpus():
-        # Where GPUs have been seen before, their absence is news to report and no reason to stop.
+        # Where GPUs have been seen before, their absence is a finding and no reason to stop.
         if not engine.knows_nodes:
             await agent.close()
             raise UserError(

@@ -24,7 +24,7 @@ def is_loopback(host: str | None) -> bool:
 
 
 def may_call(request: "web.Request", token: Secret, *, bound_to_loopback: bool) -> bool:
-    """Whether a request may go on.
+    """Whether a request is allowed.
 
     All data is under /api/. Probes, metrics, the dashboard's static files and the extender, whose
     caller cannot send a token and which changes nothing, are outside it.

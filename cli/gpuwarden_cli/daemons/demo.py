@@ -1,4 +1,4 @@
-"""The simulated fleet through the real engine and server, with no way out to the world."""
+"""The simulated fleet through the real engine and server, isolated from every outside system."""
 
 import asyncio
 import time
@@ -21,7 +21,7 @@ from gpuwarden_sinks.reclaim.settings import ReclaimSettings
 from gpuwarden_sinks.reclaim.simulated import SimulatedCluster
 from gpuwarden_stream.local import TICK_MS
 
-# The past is sampled seldom, to be quick, yet often enough that no node counts as silent.
+# The past is sampled sparsely for speed, but often enough that no node counts as silent.
 _PAST_INTERVAL_MS: Final = 100_000
 _PAST_SAMPLES_MAX: Final = 100_000
 _PAST_STEPS_MIN, _PAST_STEPS_MAX = 27, 288
@@ -54,7 +54,7 @@ async def live_steps(last_ms: int) -> AsyncIterator[Step]:
 
 
 class Demo:
-    """Its settings are its own, so none of the user's can make it alert or reach a cluster."""
+    """Uses its own settings, so that the user's cannot make it alert or reach a cluster."""
 
     def __init__(self, gpus: int, seed: int, state_dir: Path, token: Secret | None = None) -> None:
         self._settings = Settings(
@@ -73,7 +73,7 @@ class Demo:
         self.server = Server(self._settings, self._fleet, self._acknowledge, simulated=cluster)
 
     async def report_past(self, *, as_json: bool) -> None:
-        """Live through the past hours, and print what was found. `as_json` keeps no history."""
+        """Simulate the past hours, and print what was found. `as_json` keeps no history."""
         if not as_json:
             self._pipeline.on_usage.append(self.server.history.add)
         report = Report(self._pipeline)
@@ -88,7 +88,7 @@ class Demo:
             self._fleet.forget_resolved()
 
     async def _simulate_past(self) -> None:
-        """The server's parts keep the wall clock, so here the deciders are driven by hand."""
+        """The server's services sleep by the wall clock, so call their steps directly here."""
         find_stranded = stranded_on_tick(self._fleet, self._settings.fragmentation)
         for step in past_steps(self._now_ms, self._gpus):
             await self._feed(step)

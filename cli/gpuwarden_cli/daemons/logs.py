@@ -7,11 +7,11 @@ from gpuwarden_common.text import printable
 
 
 class _Formatter(logging.Formatter):
-    """One line a record, in UTC, whatever a pod is called."""
+    """One line for each record, in UTC, even if a pod's name has control characters."""
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         at = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(record.created))
-        # The Kafka client calls an election an error. What does not mend itself, we report.
+        # The Kafka client logs a leader election as an error. We report what lasts.
         level = "WARNING" if record.name.startswith("aiokafka") else record.levelname
         return f"{at} {level} {record.name} {printable(record.message)}"
 

@@ -52,7 +52,7 @@ def _kubernetes_watcher(
     if settings.prices.karpenter_url or settings.prices.prometheus_url:
         Gauge(
             "gpuwarden_karpenter_prices_up",
-            "1 if Karpenter's prices were read at the last try. Otherwise the last ones stand.",
+            "1 if Karpenter's prices were read at the last try. Otherwise older ones are used.",
             registry=registry,
         ).set_function(lambda: watcher.karpenter.tried and not watcher.karpenter.failing)
     return watcher

@@ -43,7 +43,7 @@ class Server:
         simulated: Cluster | None = None,
     ) -> None:
         self._token = server_token(settings)
-        self._claim_state_dir(settings)
+        self._lock_state_dir(settings)
         self.context = context = ServerContext(
             cluster=settings.cluster,
             fleet=fleet,
@@ -73,7 +73,7 @@ class Server:
             GcTuning(),
         ]
         if simulated is None:
-            self.services += _outside_services(context, settings)
+            self.services += _external_services(context, settings)
             fleet.on_finding.append(self._log)
         self._logged: dict[str, str] = {}
 
@@ -84,22 +84,22 @@ class Server:
         """Serve every service's routes, and yield the URL."""
         routes = [route for service in self.services for route in service.routes()]
         async with serving(listen, self.context.registry, not_ready, routes, self._token) as url:
-            self._leave_address(url.replace("//0.0.0.0", "//127.0.0.1").replace("[::]", "[::1]"))
+            self._write_address(url.replace("//0.0.0.0", "//127.0.0.1").replace("[::]", "[::1]"))
             try:
                 yield url
             finally:
-                self._leave_address("")
+                self._write_address("")
 
     async def run(self) -> None:
         await run_services(self.services, self.context.registry)
 
-    def _leave_address(self, url: str) -> None:
+    def _write_address(self, url: str) -> None:
         # With a full disk the server must still start, and commands can be given --server.
         with suppress(OSError):
             self._lock.truncate(0)
             os.write(self._lock.fileno(), url.encode())
 
-    def _claim_state_dir(self, settings: Settings) -> None:
+    def _lock_state_dir(self, settings: Settings) -> None:
         try:
             self._lock = settings.lock_path.open("a")
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -124,7 +124,7 @@ class Server:
                 log.info("%s %s: %s", finding.severity.capitalize(), finding.id, finding.summary)
 
 
-def _outside_services(context: ServerContext, settings: Settings) -> list[Service]:
+def _external_services(context: ServerContext, settings: Settings) -> list[Service]:
     """Return the services that write to other systems. A simulated server has none of them."""
     services: list[Service] = [Alerts(context, settings.alerts)]
     if settings.events.enabled and settings.kubernetes.configured:

@@ -9,7 +9,7 @@ from gpuwarden_schemas import Secret
 
 
 def server_token(settings: Settings) -> Secret:
-    """Return where the token is, making the state folder and, if need be, the token."""
+    """Return the token. Create the state folder, and a token if none is configured."""
     path = settings.state_path / "token"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -14,26 +14,26 @@ from gpuwarden_common.text import counted
 from gpuwarden_schemas import DEMAND, FINDINGS, REJECTED, STATE, TELEMETRY, USAGE, KafkaSettings
 
 _LOG_APPEND_TIME = 1
-_PATIENCE_SECONDS = 3
+_MARGIN_SECONDS = 3
 
 
 async def check_kafka(settings: Settings) -> list[Check]:
     kafka = settings.kafka
     partitions: dict[str, int] = {}
     checks = []
-    with closing(KafkaConnections(kafka)) as link:
+    with closing(KafkaConnections(kafka)) as connections:
         for topic in (TELEMETRY, DEMAND, STATE, FINDINGS, USAGE, REJECTED):
             name = topic.name(kafka.prefix)
             try:
-                leaders = await link.leaders(name)
+                leaders = await connections.leaders(name)
             except TopicRefused as refusal:
                 checks.append(Check("kafka", topic.role, "warning", str(refusal)))
                 continue
-            except KafkaUnavailable as trouble:
+            except KafkaUnavailable as error:
                 if kafka == KafkaSettings():
-                    detail = "None is set or running here. Only `gpuwarden run` works without."
+                    detail = "None is set or running here. Only `gpuwarden run` needs no Kafka."
                     return [Check("kafka", "brokers", "note", detail)]
-                return [Check("kafka", "brokers", "problem", str(trouble))]
+                return [Check("kafka", "brokers", "problem", str(error))]
             if leaderless := sum(leader < 0 for leader in leaders):
                 detail = f"{name} has {counted(leaderless, 'partition')} with no leader."
                 checks.append(Check("kafka", topic.role, "problem", f"{detail} Start its brokers."))
@@ -48,11 +48,11 @@ async def check_kafka(settings: Settings) -> list[Check]:
 
 
 async def _clock(settings: Settings, partitions: int) -> Check:
-    """A broker tells its time only by stamping a message, so wait for the next tick or sample."""
+    """A broker's time shows only in a record's timestamp, so wait for the next tick or sample."""
     topic = TELEMETRY.name(settings.kafka.prefix)
     consumer = AIOKafkaConsumer(**settings.kafka.client_options())
     try:
-        async with asyncio.timeout(settings.stream.tick_seconds + _PATIENCE_SECONDS):
+        async with asyncio.timeout(settings.stream.tick_seconds + _MARGIN_SECONDS):
             await consumer.start()
             consumer.assign([TopicPartition(topic, number) for number in range(partitions)])
             record = await consumer.getone()
@@ -66,7 +66,7 @@ async def _clock(settings: Settings, partitions: int) -> Check:
         await stop_consumer(consumer)
     if record.timestamp_type != _LOG_APPEND_TIME:
         detail = (
-            "Brokers do not stamp samples, so a node's wrong clock cannot be corrected. "
+            "Brokers do not timestamp samples, so a node's wrong clock cannot be corrected. "
             f"Set message.timestamp.type=LogAppendTime on {topic}."
         )
         return Check("clock", "Kafka", "warning", detail)

@@ -1,4 +1,4 @@
-"""Publishing the past, for `replay --kafka` and `demo --kafka`."""
+"""Publishes past telemetry, for `replay --kafka` and `demo --kafka`."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -13,10 +13,10 @@ from gpuwarden_stream.worker.topics import create_topics
 
 @asynccontextmanager
 async def backfilling(settings: Settings) -> AsyncIterator[LosslessPublisher]:
-    """Yield a lossless publisher. The topics are made first, so that no worker need have run."""
+    """Yield a lossless publisher. It creates the topics first, in case no worker has run."""
     publisher = LosslessPublisher(settings.kafka)
     admin = AIOKafkaAdminClient(**settings.kafka.client_options(), request_timeout_ms=5000)
-    # The publisher tries again, and explains a broker that stays away.
+    # The publisher retries, and explains why a broker is unreachable.
     with suppress(*KAFKA_ERRORS):
         try:
             await admin.start()

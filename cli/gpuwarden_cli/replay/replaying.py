@@ -1,4 +1,4 @@
-"""Takes the past through the engine into a report, or to Kafka."""
+"""Turns recorded telemetry into a report, or publishes it to Kafka."""
 
 import asyncio
 import sys
@@ -24,7 +24,7 @@ from gpuwarden_sinks.backtest.report_models import SkippedRows
 def priced(
     deliveries: Iterable[Delivery], price: float | None, settings: Settings
 ) -> Iterator[Delivery]:
-    """Give every GPU this price, or with none its own from the price file. 0 is unpriced."""
+    """Give every GPU this price, or if it is None, use the price file. 0 means unpriced."""
     prices = PriceFile(settings.prices) if price is None else None
     for message, broker_ms in deliveries:
         if isinstance(message, NodeSample):
@@ -39,7 +39,7 @@ def priced(
         yield Delivery(message, broker_ms)
 
 
-def judge(deliveries: Iterable[Delivery], settings: Settings, context: ReadContext) -> Report:
+def analyze(deliveries: Iterable[Delivery], settings: Settings, context: ReadContext) -> Report:
     """Return the report of these messages, with the backtest of these settings."""
     pipeline = Pipeline(settings.rules)
     report = Report(pipeline, Backtest(pipeline.fleet, settings.alerts, settings.reclaim))
@@ -50,7 +50,7 @@ def judge(deliveries: Iterable[Delivery], settings: Settings, context: ReadConte
             pipeline.feed(message, broker_ms)
         pipeline.finish()
     if not samples:
-        raise UserError("The telemetry has no samples of GPUs. Reach further back.")
+        raise UserError("The telemetry has no samples of GPUs. Try an earlier --since.")
     report.notes += context.notes
     report.skipped, report.dropped_values = _skipped(context), dict(context.dropped)
     return report

@@ -1,4 +1,4 @@
-"""The fleet view: the latest state, findings and demand, with stale output fenced off."""
+"""The fleet view: the latest state, findings and demand, ignoring records that are out of date."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -15,7 +15,7 @@ _UNCONFIRMED = -1
 class Fleet:
     """What is true now. Anyone may read it, and only its methods change it.
 
-    Nothing may be delivered or acted on unless `caught_up`: until then the view is the past.
+    Nothing may be delivered or acted on unless `caught_up`: until then the view is out of date.
     `now_ms` is the wall clock in a server, and the messages' time in a replay.
     """
 
@@ -52,17 +52,17 @@ class Fleet:
             self.demand[record.cluster] = record
 
     def forget_node(self, key: str) -> None:
-        """Follow a tombstone. One for a node that still reports comes from a paused worker."""
+        """Apply a tombstone, unless the node still reports: then a paused worker sent it."""
         state = self.nodes.get(key)
         if state is not None and state.silent:
             self._drop_node(key)
 
     def forget_demand(self, cluster: str) -> None:
-        """Follow a tombstone."""
+        """Apply a tombstone."""
         self.demand.pop(cluster, None)
 
-    def doubt_all(self) -> None:
-        """Let any record of the engine replace what is here, because offsets have started again."""
+    def mark_unconfirmed(self) -> None:
+        """Let any record from the engine replace what is here, because offsets have restarted."""
         for key, state in self.nodes.items():
             self.nodes[key] = replace(state, offset=_UNCONFIRMED)
         for findings in (self.open, self.resolved):
@@ -70,8 +70,8 @@ class Fleet:
                 if finding.offset is not None:
                     findings[id_] = replace(finding, offset=_UNCONFIRMED)
 
-    def forget_doubted(self) -> None:
-        """Drop what no record has confirmed since `doubt_all`."""
+    def forget_unconfirmed(self) -> None:
+        """Drop what no record has confirmed since `mark_unconfirmed`."""
         for finding in [f for f in self.open.values() if f.offset == _UNCONFIRMED]:
             self.forget_finding(finding.id)
         for key in [key for key, state in self.nodes.items() if state.offset == _UNCONFIRMED]:
@@ -86,9 +86,9 @@ class Fleet:
         return old
 
     def forget_finding(self, id_: str) -> None:
-        """Follow a tombstone."""
+        """Apply a tombstone."""
         if (held := self.open.get(id_)) is not None:
-            self._keep(replace(held, resolved_at_ms=held.updated_at_ms))
+            self._store(replace(held, resolved_at_ms=held.updated_at_ms))
         self.resolved.pop(id_, None)
         self._resolved_ms.pop(id_, None)
 
@@ -97,14 +97,14 @@ class Fleet:
         now_ms = self.now_ms()
         wanted = {finding.id: finding for finding in findings}
         for held in [f for f in self.open.values() if f.kind == kind and f.id not in wanted]:
-            self._keep_declared(replace(held, updated_at_ms=now_ms, resolved_at_ms=now_ms))
+            self._store_declared(replace(held, updated_at_ms=now_ms, resolved_at_ms=now_ms))
         for finding in wanted.values():
             if (known := self.open.get(finding.id)) is not None:
                 peak = max(known.peak_severity, finding.severity, key=SEVERITY_RANK.__getitem__)
                 finding = replace(finding, peak_severity=peak, opened_at_ms=known.opened_at_ms)
                 if replace(finding, updated_at_ms=known.updated_at_ms) == known:
                     continue
-            self._keep_declared(replace(finding, updated_at_ms=now_ms))
+            self._store_declared(replace(finding, updated_at_ms=now_ms))
 
     def devices(self) -> Iterator[tuple[NodeState, DeviceState]]:
         """Yield the devices that count: those of nodes that are not silent."""
@@ -132,21 +132,21 @@ class Fleet:
             listener(old, state)
         if key in self._open_by_node:
             for finding in self.open_on(key):
-                if self._disowned(finding):
-                    self._keep(self._ended(finding))
+                if self._resolved_by_state(finding):
+                    self._store(self._as_resolved(finding))
 
     def _apply_finding(self, finding: Finding) -> None:
         held = self.open.get(finding.id) or self.resolved.get(finding.id)
         if held is not None and _order(finding) < _order(held):
             return
-        if finding.resolved_at_ms is None and self._disowned(finding):
+        if finding.resolved_at_ms is None and self._resolved_by_state(finding):
             if held is not None and held.resolved_at_ms is not None:
                 return
-            finding = self._ended(finding)
+            finding = self._as_resolved(finding)
         if finding != held:
-            self._keep(finding)
+            self._store(finding)
 
-    def _disowned(self, finding: Finding) -> bool:
+    def _resolved_by_state(self, finding: Finding) -> bool:
         """Whether the node's state is at least as new as the finding, and does not list it."""
         state = self.nodes.get(f"{finding.cluster}/{finding.node}")
         return (
@@ -156,16 +156,16 @@ class Fleet:
             and finding.id not in state.open_findings
         )
 
-    def _ended(self, finding: Finding) -> Finding:
+    def _as_resolved(self, finding: Finding) -> Finding:
         sampled_at_ms = self.nodes[f"{finding.cluster}/{finding.node}"].sampled_at_ms
         return replace(finding, resolved_at_ms=max(finding.updated_at_ms, sampled_at_ms or 0))
 
-    def _keep_declared(self, finding: Finding) -> None:
-        self._keep(finding)
+    def _store_declared(self, finding: Finding) -> None:
+        self._store(finding)
         for listener in self.on_declared:
             listener(finding)
 
-    def _keep(self, finding: Finding) -> None:
+    def _store(self, finding: Finding) -> None:
         key = f"{finding.cluster}/{finding.node}"
         if finding.resolved_at_ms is None:
             self.resolved.pop(finding.id, None)

@@ -1,4 +1,4 @@
-"""Keeps Python's own pauses from holding up a page in the server of a large fleet."""
+"""Keeps garbage collection and thread switching from delaying a page in a large fleet."""
 
 import asyncio
 import gc
@@ -8,15 +8,15 @@ from gpuwarden_sinks.server.service import Service
 
 _FULL_COLLECTION_SECONDS = 900
 _NEVER = 2**31 - 1
-_THREAD_TURN_SECONDS = 0.001
+_SWITCH_INTERVAL_SECONDS = 0.001
 
 
 class GcTuning(Service):
     name = "interpreter"
 
     async def run(self) -> None:
-        # While history's thread works, each system call on a page's way waits out one turn.
-        sys.setswitchinterval(_THREAD_TURN_SECONDS)
+        # While history's thread works, every system call for a page waits one switch interval.
+        sys.setswitchinterval(_SWITCH_INTERVAL_SECONDS)
         # A full collection takes 0.5 s at 100,000 GPUs, and Python would run two a minute.
         young, middle, _ = gc.get_threshold()
         gc.set_threshold(young, middle, _NEVER)

@@ -1,4 +1,4 @@
-"""The server's two ends in Kafka: what fills the fleet view, and what it writes back."""
+"""Fills the fleet view from Kafka, and writes the server's own records back."""
 
 import asyncio
 import logging
@@ -31,7 +31,7 @@ from gpuwarden_sinks.server.service import Service
 log = logging.getLogger(__name__)
 
 _SEND_SECONDS = 20
-_TIDY_SECONDS = 60
+_TOMBSTONE_CHECK_SECONDS = 60
 
 
 class KafkaWriter(Service):
@@ -45,7 +45,7 @@ class KafkaWriter(Service):
         self._kafka = kafka
         self._fleet = fleet
         self._unsent: dict[str, Finding | None] = {}
-        self._news = asyncio.Event()
+        self._has_unsent = asyncio.Event()
         fleet.on_declared.append(self._enqueue)
 
     async def acknowledge(self, command: Acknowledgement) -> None:
@@ -55,7 +55,7 @@ class KafkaWriter(Service):
         while True:
             if self._fleet.caught_up:
                 self._unsent |= {finding.id: None for finding in self._fleet.forget_resolved()}
-            self._news.clear()
+            self._has_unsent.clear()
             if batch := dict(self._unsent):
                 records = [(id_, encode(f) if f else None) for id_, f in batch.items()]
                 await self._send(FINDINGS.name(self._kafka.prefix), records)
@@ -63,14 +63,14 @@ class KafkaWriter(Service):
                     if self._unsent[id_] is finding:
                         del self._unsent[id_]
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._news.wait(), _TIDY_SECONDS)
+                await asyncio.wait_for(self._has_unsent.wait(), _TOMBSTONE_CHECK_SECONDS)
 
     def _enqueue(self, finding: Finding) -> None:
         self._unsent[finding.id] = finding
-        self._news.set()
+        self._has_unsent.set()
 
     async def _send(self, topic: str, records: Iterable[tuple[str, bytes | None]]) -> None:
-        # Writes are rare, and a connection of their own cannot be left broken by an outage.
+        # Writes are rare, and a new connection for each cannot be left broken by an outage.
         producer = AIOKafkaProducer(**self._kafka.client_options(), acks="all")
         try:
             async with asyncio.timeout(_SEND_SECONDS):
@@ -96,19 +96,19 @@ class KafkaReader(Service):
         self._kafka = kafka
         self._fleet = fleet
         self._positions: topic_reader.Positions = {}
-        self._doubting = False
-        self._trouble: str | None = None
+        self._rereading = False
+        self._problem: str | None = None
         self._bad_record = ProblemLog(log, level=logging.ERROR, repeat_seconds=60)
         self._skipped = Counter(
             "gpuwarden_server_skipped_records",
-            "Records that the server could not use, as from a newer worker.",
+            "Records that the server could not use, such as those of a newer worker.",
             registry=registry,
         )
 
     def not_ready(self) -> str | None:
         if self._fleet.caught_up:
             return None
-        return self._trouble or f"Catching up with Kafka at {self._kafka.bootstrap}"
+        return self._problem or f"Catching up with Kafka at {self._kafka.bootstrap}"
 
     async def run(self) -> None:
         fleet = self._fleet
@@ -129,21 +129,21 @@ class KafkaReader(Service):
             fleet.set_caught_up(False)
 
     def _apply(self, batch: topic_reader.Batch) -> None:
-        self._positions, self._trouble = batch.positions, batch.trouble
+        self._positions, self._problem = batch.positions, batch.problem
         self._skipped.inc(batch.undecodable)
         if batch.rewound:
-            self._fleet.doubt_all()
-            self._doubting = True
+            self._fleet.mark_unconfirmed()
+            self._rereading = True
         for topic, key, record in batch.records:
             try:
                 self._apply_record(topic, key, record)
             except Exception:
-                # The records behind it are not read again, and one of them may be a page.
+                # The rest of the batch is not read again, and may hold a finding that pages.
                 self._bad_record.report(f"Skipped the record of {key}", key="skip", exc_info=True)
                 self._skipped.inc()
-        if self._doubting and batch.caught_up:
-            self._doubting = False
-            self._fleet.forget_doubted()
+        if self._rereading and batch.caught_up:
+            self._rereading = False
+            self._fleet.forget_unconfirmed()
 
     def _apply_record(self, topic: Topic[Any], key: str, record: Any) -> None:
         if record is not None:

@@ -1,4 +1,4 @@
-"""The server: services that share one fleet view, and fail alone."""
+"""The server: services that share one fleet view, and fail independently."""
 
 import asyncio
 import logging
@@ -52,10 +52,10 @@ class Service:
 
 
 async def run_services(services: Sequence[Service], registry: CollectorRegistry) -> None:
-    """Run all services until cancelled. One that fails is started again, and holds up no other."""
+    """Run all services until cancelled. One that fails is restarted, and blocks no other."""
     failures = Counter(
         "gpuwarden_server_part_failures",
-        "Times that a part of the server failed and was started again.",
+        "Times that a service in the server failed and was restarted.",
         ["part"],
         registry=registry,
     )

@@ -1,4 +1,4 @@
-"""The server's small durable memory: what it has delivered, and what it has done."""
+"""The server's SQLite store of what it has delivered and what it has done."""
 
 import sqlite3
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class StoreError(UserError):
-    """The disk refused. Nothing was changed, and the write may be tried again."""
+    """SQLite failed. Nothing was changed, and the write may be retried."""
 
 
 class Store:
@@ -34,7 +34,7 @@ class Store:
             except sqlite3.OperationalError as error:
                 if not error.sqlite_errorname.startswith("SQLITE_IOERR_SHM"):
                     raise
-                # Sharing takes a further file, and a full disk must not keep a server from paging.
+                # Sharing needs another file, and a full disk must not keep a server from paging.
                 self._db.close()
                 version = self._open("EXCLUSIVE")
             if version > FORMAT_VERSION:
@@ -99,7 +99,7 @@ class Table(Generic[T]):
         return self._select("key = ?", key).get(key)
 
     def items(self, start: str = "", stop: str = "\U0010ffff") -> dict[str, T]:
-        """Return the entries from `start` up to, but without, `stop`."""
+        """Return the entries from `start` up to, but not including, `stop`."""
         return self._select("key >= ? AND key < ?", start, stop)
 
     def put(self, key: str, value: T) -> None:

@@ -1,4 +1,4 @@
-"""Follows whole topics, with no consumer group: each reader keeps its own place."""
+"""Follows whole topics, with no consumer group: each reader tracks its own offsets."""
 
 import asyncio
 import logging
@@ -19,15 +19,15 @@ Positions = dict[tuple[str, int], int]
 """The next offset to read, by topic name and partition."""
 
 _RETRY_SECONDS = 1
-_CONTACT_SECONDS = 10
+_PROBE_SECONDS = 10
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Records as (topic, key, message or None for a tombstone), and the place after them.
+    """Records as (topic, key, message or None for a tombstone), and the offsets after them.
 
     After a `rewound` batch the topics are read from their start, and may hold other records.
-    `trouble` says why Kafka cannot be read.
+    `problem` says why Kafka cannot be read.
     """
 
     records: list[tuple[Topic[Any], str, Any]]
@@ -35,11 +35,11 @@ class Batch:
     caught_up: bool
     undecodable: int = 0
     rewound: bool = False
-    trouble: str | None = None
+    problem: str | None = None
 
 
 class _Rewound(Exception):
-    """A topic ends before the place that was reached in it."""
+    """A topic ends before the offset that was already read."""
 
 
 async def follow(
@@ -49,10 +49,10 @@ async def follow(
     *,
     in_bulk: bool = False,
 ) -> AsyncGenerator[Batch, None]:
-    """Yield a batch at least once a second while Kafka answers, and outlast its absence.
+    """Yield a batch at least once a second while Kafka is up, and reconnect after an outage.
 
-    Records come at once, or with `in_bulk` gathered for a second, which is far cheaper. Close the
-    iterator with `contextlib.aclosing`.
+    Records come at once. With `in_bulk` they are gathered for a second, which is far cheaper.
+    Close the iterator with `contextlib.aclosing`.
     """
     by_name = {topic.name(kafka.prefix): topic for topic in topics}
     positions = dict(start)
@@ -76,12 +76,12 @@ async def follow(
                     yield batch
                     await asyncio.sleep(0)
         except _Rewound as topic:
-            log.warning("%s has lost records or was made again. Reading it anew.", topic)
+            log.warning("%s has lost records or was recreated. Reading it from the start.", topic)
             positions.clear()
             yield Batch([], {}, caught_up=False, rewound=True)
         except (*KAFKA_ERRORS, LookupError) as error:
             waiting = f"Waiting for Kafka at {kafka.bootstrap}: {str(error) or 'no answer'}"
-            yield Batch([], dict(positions), caught_up=False, trouble=outage.reason or waiting)
+            yield Batch([], dict(positions), caught_up=False, problem=outage.reason or waiting)
             outage.report(await why_unreachable(kafka) or waiting)
         finally:
             await stack.aclose()
@@ -96,32 +96,32 @@ async def _read(
         if partition in positions:
             consumer.seek(partition, positions[partition])
 
-    async def ask(after_seconds: float) -> dict[TopicPartition, int]:
+    async def probe(after_seconds: float) -> dict[TopicPartition, int]:
         await asyncio.sleep(after_seconds)
         reached = dict(positions)
         ends: dict[TopicPartition, int] = await consumer.end_offsets(partitions)
-        _check_shape(consumer, ends, reached)
+        _check_topics(consumer, ends, reached)
         return ends
 
-    # A consumer whose brokers are gone just returns nothing. Asking proves that they answer, and a
-    # reader that has not reached the previous answer has fallen behind. It asks in the background,
-    # since an answer waits behind each broker's fetch, and a page must not.
-    ends, caught_up = await ask(0), False
-    asking = asyncio.create_task(ask(_CONTACT_SECONDS))
+    # A consumer whose brokers are down just returns nothing. Asking for the end offsets proves that
+    # they are up, and a reader that has not reached the previous end offsets is lagging. The probe
+    # runs in the background, because it waits behind each broker's fetch, and a page must not.
+    ends, caught_up = await probe(0), False
+    probing = asyncio.create_task(probe(_PROBE_SECONDS))
     try:
         while True:
-            if asking.done():
-                caught_up, ends = caught_up and not ends, asking.result()
-                asking = asyncio.create_task(ask(_CONTACT_SECONDS))
+            if probing.done():
+                caught_up, ends = caught_up and not ends, probing.result()
+                probing = asyncio.create_task(probe(_PROBE_SECONDS))
             fetched = await consumer.getmany(timeout_ms=1000 if caught_up else 100, max_records=500)
             records, undecodable = _decode(fetched, by_name, positions)
-            async with asyncio.timeout(_CONTACT_SECONDS):
+            async with asyncio.timeout(_PROBE_SECONDS):
                 ends = {p: end for p, end in ends.items() if await consumer.position(p) < end}
             caught_up = caught_up or not ends
             yield Batch(records, dict(positions), caught_up, undecodable)
     finally:
-        asking.cancel()
-        await asyncio.gather(asking, return_exceptions=True)
+        probing.cancel()
+        await asyncio.gather(probing, return_exceptions=True)
 
 
 def _decode(
@@ -147,7 +147,7 @@ def _decode(
     return records, undecodable
 
 
-def _check_shape(
+def _check_topics(
     consumer: AIOKafkaConsumer, ends: Mapping[TopicPartition, int], positions: Positions
 ) -> None:
     for partition, end in ends.items():

@@ -1,4 +1,4 @@
-"""What the routes of every part share."""
+"""What the routes of every service share."""
 
 import math
 
@@ -9,7 +9,7 @@ from gpuwarden_common.errors import UserError
 
 
 def json_response(value: object, status: int = 200) -> web.Response:
-    """Answer with Structs, dataclasses or plain values as JSON."""
+    """Respond with Structs, dataclasses or plain values as JSON."""
     body = msgspec.json.encode(value)
     return web.Response(body=body, status=status, content_type="application/json")
 

@@ -27,7 +27,7 @@ from gpuwarden_stream.settings import StreamSettings
 _FAUST_LOG = logging.getLogger("faust")
 
 GATHER_MS = 300
-"""How long the broker gathers records. It is the worker's part of the time to a page."""
+"""How long the broker gathers records. This is the worker's share of the page latency."""
 _FETCH_BYTES = 1 << 20
 _RECORDS_PER_EVENT_MAX = 500
 _COMMIT_SECONDS = 5
@@ -133,7 +133,7 @@ class StreamApp(faust.App):
         self._telemetry = TELEMETRY.name(kafka.prefix)
 
         @self.agent(self.topic(self._telemetry, acks=False, value_serializer=_AsIs()))
-        async def judge(fetches: AsyncIterable[list[Fetched]]) -> None:
+        async def process(fetches: AsyncIterable[list[Fetched]]) -> None:
             async for fetch in fetches:
                 await handler.process(fetch)
 
@@ -157,7 +157,7 @@ class StreamApp(faust.App):
     async def commit_offset(self, partition: int, offset: int) -> None:
         """Tell the group where the checkpoint is. It only saves reading, so it may fail.
 
-        Faust's own commit would stop the app whenever Kafka is away.
+        Faust's own commit would stop the app whenever Kafka is down.
         """
         thread = self.consumer._thread  # type: ignore[attr-defined]
         offsets = {TopicPartition(self._telemetry, partition): offset}

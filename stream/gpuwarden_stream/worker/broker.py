@@ -1,4 +1,4 @@
-"""The worker's own connections to Kafka, beside the consumer that Faust keeps."""
+"""The worker's own connections to Kafka, besides Faust's consumer."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterable
@@ -10,33 +10,33 @@ from aiokafka.admin import AIOKafkaAdminClient
 from gpuwarden_common.kafka import KAFKA_ERRORS, open_consumer, read_range, stop_consumer
 from gpuwarden_schemas import KafkaSettings
 
-ANSWER_SECONDS = 20
+REQUEST_TIMEOUT_SECONDS = 20
 
 
 class Broker:
     def __init__(self, settings: KafkaSettings) -> None:
         self.settings = settings
-        options = settings.client_options() | {"request_timeout_ms": ANSWER_SECONDS * 1000}
+        options = settings.client_options() | {"request_timeout_ms": REQUEST_TIMEOUT_SECONDS * 1000}
         self.producer = AIOKafkaProducer(**options, enable_idempotence=True, max_batch_size=1 << 17)
         self.admin = AIOKafkaAdminClient(**options)
-        self._prober = AIOKafkaConsumer(**options)
+        self._offset_reader = AIOKafkaConsumer(**options)
 
     async def start(self) -> None:
-        for client in (self.admin, self._prober, self.producer):
+        for client in (self.admin, self._offset_reader, self.producer):
             await client.start()
 
     async def close(self) -> None:
-        # It would wait for ever to flush to a Kafka that is away. What is unsent will be redone.
+        # A flush would wait for ever while Kafka is down. Unsent output is produced again later.
         with suppress(*KAFKA_ERRORS):
             await asyncio.wait_for(self.producer.stop(), 3)
-        await stop_consumer(self._prober)
+        await stop_consumer(self._offset_reader)
         await self.admin.close()
 
-    async def ends(self, topic: str, partitions: Iterable[int]) -> dict[int, int]:
-        places = [TopicPartition(topic, partition) for partition in partitions]
-        async with asyncio.timeout(ANSWER_SECONDS):
-            ends = await self._prober.end_offsets(places)
-        return {place.partition: end for place, end in ends.items()}
+    async def end_offsets(self, topic: str, partitions: Iterable[int]) -> dict[int, int]:
+        wanted = [TopicPartition(topic, partition) for partition in partitions]
+        async with asyncio.timeout(REQUEST_TIMEOUT_SECONDS):
+            ends = await self._offset_reader.end_offsets(wanted)
+        return {each.partition: end for each, end in ends.items()}
 
     async def read(
         self, topic: str, partition: int, start: int, stop: int
@@ -44,10 +44,12 @@ class Broker:
         """Yield the records that Kafka still has from `start` up to, but not including, `stop`."""
         assigned = TopicPartition(topic, partition)
         async with open_consumer(
-            self.settings, request_timeout_ms=ANSWER_SECONDS * 1000, fetch_max_wait_ms=50
+            self.settings, request_timeout_ms=REQUEST_TIMEOUT_SECONDS * 1000, fetch_max_wait_ms=50
         ) as consumer:
             consumer.assign([assigned])
             consumer.seek(assigned, start)
-            async with aclosing(read_range(consumer, assigned, stop, ANSWER_SECONDS)) as batches:
+            async with aclosing(
+                read_range(consumer, assigned, stop, REQUEST_TIMEOUT_SECONDS)
+            ) as batches:
                 async for records in batches:
                     yield records

@@ -1,9 +1,9 @@
 """Checkpoints in Kafka: whole snapshots of one partition's engine, in chunks.
 
-Kafka cannot fence these writes, and a worker that was paused may wake and write the past. That is
-harmless here. A snapshot holds its own input offset, so any complete one is a right place to start
-from. And a writer trims the log only up to its own complete snapshot, so one always remains.
-A compacted Faust table offers neither: its keys could end up from different writers.
+Kafka cannot fence these writes, so a worker that was paused may wake up and write an old snapshot.
+That is harmless. Each snapshot holds its own input offset, so any complete one is a valid start. A
+writer deletes records only before its own complete snapshot, so one always remains. A compacted
+Faust table guarantees neither, because its keys could come from different writers.
 """
 
 import asyncio
@@ -20,8 +20,8 @@ from gpuwarden_common.problem_log import ProblemLog
 from gpuwarden_schemas import TELEMETRY
 from gpuwarden_stream import snapshots
 from gpuwarden_stream.engine.engine import Memory
-from gpuwarden_stream.worker.broker import ANSWER_SECONDS, Broker
-from gpuwarden_stream.worker.topics import START_AFRESH, checkpoint_topic, partitions_changed
+from gpuwarden_stream.worker.broker import REQUEST_TIMEOUT_SECONDS, Broker
+from gpuwarden_stream.worker.topics import NEW_PREFIX_REMEDY, checkpoint_topic, partitions_changed
 
 log = logging.getLogger(__name__)
 
@@ -48,11 +48,11 @@ class Checkpoints:
         self._partitions = partitions
 
     async def load(self) -> Memory | None:
-        """Return the furthest complete snapshot, if there is one."""
+        """Return the complete snapshot with the highest input offset, if there is one."""
         while True:
             end = await self._end()
-            found = await self._furthest(end)
-            # Another worker may have trimmed, meanwhile, up to a snapshot that lies past `end`.
+            found = await self._latest_complete(end)
+            # Another worker may have written a snapshot past `end` and deleted all before it.
             if found is not None or end == await self._end():
                 break
         if found is None:
@@ -61,7 +61,7 @@ class Checkpoints:
         if chunk.partitions != self._partitions:
             telemetry = TELEMETRY.name(self._broker.settings.prefix)
             raise partitions_changed(telemetry, chunk.partitions, self._partitions)
-        return snapshots.restore(data, self._topic, START_AFRESH)
+        return snapshots.restore(data, self._topic, NEW_PREFIX_REMEDY)
 
     async def save(self, data: bytes, next_offset: int) -> None:
         """Return once the snapshot is stored."""
@@ -78,7 +78,7 @@ class Checkpoints:
         first = min(stored.offset for stored in await asyncio.gather(*sends))
         trim = {TopicPartition(self._topic, self._partition): RecordsToDelete(first)}
         try:
-            await asyncio.wait_for(self._broker.admin.delete_records(trim), ANSWER_SECONDS)
+            await asyncio.wait_for(self._broker.admin.delete_records(trim), REQUEST_TIMEOUT_SECONDS)
         except KAFKA_ERRORS as error:
             _trim_problem.report(
                 f"Cannot delete old checkpoints from {self._topic}, so it keeps growing: "
@@ -87,9 +87,9 @@ class Checkpoints:
             )
 
     async def _end(self) -> int:
-        return (await self._broker.ends(self._topic, [self._partition]))[self._partition]
+        return (await self._broker.end_offsets(self._topic, [self._partition]))[self._partition]
 
-    async def _furthest(self, end: int) -> tuple[Chunk, bytes] | None:
+    async def _latest_complete(self, end: int) -> tuple[Chunk, bytes] | None:
         partial: dict[str, dict[int, bytes]] = {}
         best = None
         if not end:
@@ -100,7 +100,7 @@ class Checkpoints:
                     try:
                         chunk = msgspec.json.decode(record.key or b"", type=Chunk)
                     except (msgspec.DecodeError, UnicodeDecodeError):
-                        log.warning("Skipped a foreign record in %s", self._topic)
+                        log.warning("Skipped a record in %s that is not a checkpoint", self._topic)
                         continue
                     parts = partial.setdefault(chunk.snapshot, {})
                     parts[chunk.part] = record.value

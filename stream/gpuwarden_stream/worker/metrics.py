@@ -11,10 +11,10 @@ class WorkerMetrics:
         def gauge(name: str, text: str) -> Gauge:
             return Gauge(f"gpuwarden_stream_{name}", text, registry=registry)
 
-        self.messages = counter("messages", "Telemetry messages read, those read again included.")
+        self.messages = counter("messages", "Telemetry messages read, including repeats.")
         self.gpu_samples = counter("gpu_samples", "GPU readings in the messages read.")
         self.rejected = counter("rejected_messages", "Messages sent to the rejected topic.")
-        self.expired = counter("expired_messages", "Messages that retention removed unread.")
+        self.expired = counter("expired_messages", "Messages deleted by retention while unread.")
         self.checkpoints = counter("checkpoints", "Checkpoints stored.")
         self.partitions = gauge("partitions", "Partitions that this worker owns.")
-        self.lag = gauge("lag_messages", "Messages that wait for this worker.")
+        self.lag = gauge("lag_messages", "Consumer lag of this worker, in messages.")

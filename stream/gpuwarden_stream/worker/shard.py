@@ -30,13 +30,13 @@ from gpuwarden_stream.engine.settings import Rules
 from gpuwarden_stream.worker.broker import Broker
 from gpuwarden_stream.worker.checkpoints import Checkpoints
 from gpuwarden_stream.worker.metrics import WorkerMetrics
-from gpuwarden_stream.worker.topics import START_AFRESH, shortened
+from gpuwarden_stream.worker.topics import NEW_PREFIX_REMEDY, topic_truncated
 
 log = logging.getLogger(__name__)
 
 BEHIND_FROM_SECONDS = 30
 HOLD_SECONDS_MAX = 120
-"""While catching up, findings are held back this long, so that the past pages nobody."""
+"""While catching up, findings are held back this long, so that old faults page nobody."""
 
 _LOG_APPEND_TIME = 1
 _PAYLOAD_BYTES_KEPT = 16 << 10
@@ -45,9 +45,9 @@ _rejections = ProblemLog(log, repeat_seconds=60)  # One for all partitions.
 
 
 class Shard:
-    """It takes records in any order of delivery: repeats are dropped, and holes are read again.
+    """Accepts records in any order: it drops duplicates, and reads any gap from Kafka.
 
-    After any exception it must be thrown away. The next one starts from the checkpoint.
+    After any exception it must be discarded. Its replacement starts from the checkpoint.
     """
 
     def __init__(
@@ -75,8 +75,8 @@ class Shard:
     ) -> "Shard":
         store = Checkpoints(broker, partition, partitions)
         shard = cls(partition, Engine(rules, await store.load()), broker, store, metrics)
-        if shard.next_offset > (await broker.ends(shard._topic, [partition]))[partition]:
-            raise shortened(shard._topic, START_AFRESH)
+        if shard.next_offset > (await broker.end_offsets(shard._topic, [partition]))[partition]:
+            raise topic_truncated(shard._topic, NEW_PREFIX_REMEDY)
         shard._engine.republish()
         return shard
 
@@ -84,10 +84,10 @@ class Shard:
     def next_offset(self) -> int:
         return self._engine.memory.next_offset
 
-    async def take(self, records: Sequence[ConsumerRecord], end_offset: int) -> None:
+    async def process(self, records: Sequence[ConsumerRecord], end_offset: int) -> None:
         """Process consecutive records of a partition that ended at `end_offset` when fetched."""
         if records[0].offset > self.next_offset:
-            await self._fill_hole(records[0].offset)
+            await self._read_gap(records[0].offset)
         await self._feed(records)
         old = time.time() - records[-1].timestamp / 1000 > BEHIND_FROM_SECONDS
         was_behind, self.behind = (
@@ -101,7 +101,7 @@ class Shard:
             await self._publish()
 
     async def snapshot(self) -> "asyncio.Task[int] | None":
-        """Start storing a checkpoint if there is news. The task returns the offset to commit."""
+        """Start a checkpoint if there is new input. The task returns the offset to commit."""
         if self.next_offset == self._saved_offset:
             return None
         await self._publish()
@@ -109,7 +109,7 @@ class Shard:
         data, output = snapshots.dump(self._engine.memory), list(self._unconfirmed)
 
         async def store() -> int:
-            # Output first: what a checkpoint covers is never produced again.
+            # Wait for the output first, because what a checkpoint covers is never produced again.
             await asyncio.gather(*map(asyncio.shield, output))
             await self._store.save(data, offset)
             self._metrics.checkpoints.inc()
@@ -117,11 +117,11 @@ class Shard:
 
         return asyncio.create_task(store())
 
-    async def _fill_hole(self, stop: int) -> None:
+    async def _read_gap(self, stop: int) -> None:
         recovered = self.next_offset > 0
         expired = stop - self.next_offset
-        holes = self._broker.read(self._topic, self._partition, self.next_offset, stop)
-        async with aclosing(holes) as batches:
+        gap = self._broker.read(self._topic, self._partition, self.next_offset, stop)
+        async with aclosing(gap) as batches:
             async for records in batches:
                 expired -= len(records)
                 await self._feed(records)
@@ -129,7 +129,7 @@ class Shard:
             self._metrics.expired.inc(expired)
             log.warning(
                 "Retention removed %d messages of partition %d before they were read. That time "
-                "counts as unobserved. Keep %s for longer than a worker may be away.",
+                "counts as unobserved. Keep %s for longer than a worker may be down.",
                 expired,
                 self._partition,
                 self._topic,
@@ -194,7 +194,7 @@ class Shard:
         name = topic.name(self._broker.settings.prefix)
         if value is not None and len(value) > MESSAGE_BYTES_MAX:
             # Kafka would refuse it on every retry, and so stop the whole partition.
-            log.error("Left out a record of %d bytes for %r in %s", len(value), key, name)
+            log.error("Dropped an oversized record of %d bytes for %r in %s", len(value), key, name)
             return
         self._unconfirmed.append(await self._broker.producer.send(name, value, key))
 

@@ -1,4 +1,4 @@
-"""Creates the topics, and checks that they still have the shape that the state needs."""
+"""Creates the topics, and checks that they still match the stored state."""
 
 from contextlib import suppress
 
@@ -11,7 +11,7 @@ from gpuwarden_common.times import HOUR_MS
 from gpuwarden_schemas import DEMAND, FINDINGS, REJECTED, STATE, TELEMETRY, USAGE, KafkaSettings
 from gpuwarden_stream.settings import StreamSettings
 
-START_AFRESH = (
+NEW_PREFIX_REMEDY = (
     "Set a new kafka.prefix for every gpuwarden process. History and the reclaim log are kept, "
     "and windows fill again."
 )
@@ -30,7 +30,7 @@ def _configs(prefix: str, stream: StreamSettings) -> dict[str, dict[str, object]
         TELEMETRY.name(prefix): {
             **kept,
             "retention.ms": round(stream.retention_hours * HOUR_MS),
-            # The broker's clock is the one that all nodes' clocks are held against.
+            # Every node's clock is checked against the broker's.
             "message.timestamp.type": "LogAppendTime",
         },
         checkpoint_topic(prefix): {**kept, "retention.ms": -1, "retention.bytes": -1},
@@ -72,7 +72,7 @@ async def create_topics(
         if error not in (NoError, TopicAlreadyExistsError):
             raise UserError(
                 f"Kafka refused to create {name}: {next(iter(message), None) or error.message}. "
-                "Check kafka.replicas and the user's rights, or create the topics yourself."
+                "Check kafka.replicas and the user's ACLs, or create the topics yourself."
             )
 
 
@@ -94,21 +94,21 @@ async def check_present(admin: AIOKafkaAdminClient, prefix: str) -> None:
             raise UserError(f"{telemetry} is gone. Start the worker again, which creates it.")
 
 
-def shortened(topic: str, way_out: str) -> UserError:
+def topic_truncated(topic: str, remedy: str) -> UserError:
     return UserError(
-        f"{topic} ends before the place that was reached in it, as if it had been deleted and "
-        f"made again. {way_out}"
+        f"{topic} ends before the offset that was already read, so it was probably deleted and "
+        f"created again. {remedy}"
     )
 
 
 def partitions_changed(topic: str, before: int, now: int) -> UserError:
     return UserError(
-        f"{topic} has {now} partitions, but its state was kept for {before}, so nodes have moved "
-        f"away from their windows. {START_AFRESH}"
+        f"{topic} has {now} partitions, but its state was kept for {before}, so nodes are no "
+        f"longer in the partitions that hold their state. {NEW_PREFIX_REMEDY}"
     )
 
 
 async def _partitions(admin: AIOKafkaAdminClient, topic: str) -> int:
-    # Asking for a topic by name would create it, wrongly shaped, on a broker that allows that.
+    # Asking for a topic by name would create it, with the wrong settings, if the broker allows it.
     described = await admin.describe_topics()
     return next((len(t["partitions"]) for t in described if t["topic"] == topic), 0)

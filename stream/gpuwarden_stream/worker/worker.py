@@ -1,4 +1,4 @@
-"""The stream worker: follows the group's assignment, ticks, checkpoints and watches itself."""
+"""The stream worker: partition assignment, ticks, checkpoints and a watchdog."""
 
 import asyncio
 import gc
@@ -17,10 +17,15 @@ from gpuwarden_schemas import TELEMETRY, KafkaSettings, Tick, encode
 from gpuwarden_stream.engine.settings import Rules
 from gpuwarden_stream.settings import StreamSettings
 from gpuwarden_stream.worker.app import Fetched, StreamApp
-from gpuwarden_stream.worker.broker import ANSWER_SECONDS, Broker
+from gpuwarden_stream.worker.broker import REQUEST_TIMEOUT_SECONDS, Broker
 from gpuwarden_stream.worker.metrics import WorkerMetrics
 from gpuwarden_stream.worker.shard import Shard
-from gpuwarden_stream.worker.topics import check_partitions, check_present, create_topics, shortened
+from gpuwarden_stream.worker.topics import (
+    check_partitions,
+    check_present,
+    create_topics,
+    topic_truncated,
+)
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +35,7 @@ _HANDOVER_SECONDS = 8
 
 
 class Worker:
-    """Kafka's absence is waited out. Any other failure ends `run`, and a restart loses nothing."""
+    """Waits while Kafka is down. Any other failure ends `run`, and a restart loses nothing."""
 
     def __init__(
         self,
@@ -49,14 +54,14 @@ class Worker:
         self._tickers: list[asyncio.Task[None]] = []
         self._saving: dict[int, asyncio.Task[None]] = {}
         self._save_due: dict[int, float] = {}
-        self._turn = asyncio.Lock()
-        self._away: str | None = "Connecting to Kafka"
+        self._lock = asyncio.Lock()
+        self._unavailable: str | None = "Connecting to Kafka"
         self._outage = ProblemLog(log, "Kafka is reachable again", repeat_seconds=60)
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     def not_ready(self) -> str | None:
-        if self._away:
-            return self._away
+        if self._unavailable:
+            return self._unavailable
         if self._owned is None:
             return "Waiting for partitions"
         behind = [p for p in self._owned if p not in self._shards or self._shards[p].behind]
@@ -66,7 +71,7 @@ class Worker:
         self._broker = await self._connect()
         self._app = StreamApp(self._kafka, self._settings, self)
         gc.freeze()
-        tasks = [asyncio.create_task(job()) for job in (self._run_app, self._watch)]
+        tasks = [asyncio.create_task(job()) for job in (self._run_app, self._watchdog)]
         try:
             done, _ = await asyncio.wait([*tasks, self._failure], return_when="FIRST_COMPLETED")
             done.pop().result()
@@ -80,7 +85,7 @@ class Worker:
 
     async def assigned(self, partitions: set[int]) -> None:
         log.info("Assigned partitions %s", sorted(partitions))
-        self._forget()
+        self._drop_partitions()
         self._owned = partitions
         self._metrics.partitions.set(len(partitions))
         self._tickers = [asyncio.create_task(self._tick(partition)) for partition in partitions]
@@ -88,7 +93,7 @@ class Worker:
     async def revoked(self) -> None:
         """Checkpoint if that is quick, so that the next owner has little to redo."""
         with suppress(*KAFKA_ERRORS):
-            async with asyncio.timeout(_HANDOVER_SECONDS), self._turn:
+            async with asyncio.timeout(_HANDOVER_SECONDS), self._lock:
                 self._owned = None
                 if self._saving:
                     await asyncio.wait(self._saving.values())
@@ -97,17 +102,17 @@ class Worker:
                         await self._checkpoint(partition, shard)
                 if self._saving:
                     await asyncio.wait(self._saving.values())
-        self._forget()
+        self._drop_partitions()
 
     async def process(self, fetch: list[Fetched]) -> None:
         for fetched in fetch:
-            async with self._turn:
+            async with self._lock:
                 if fetched.partition not in (self._owned or ()) or self._failure.done():
                     continue
                 try:
                     await self._process(fetched)
                 except KAFKA_ERRORS as error:
-                    self._redo(fetched.partition, error)
+                    self._reload(fetched.partition, error)
                 except Exception as error:
                     self._fail(error)
 
@@ -116,7 +121,7 @@ class Worker:
         period = self._settings.checkpoint_seconds
         if (shard := shards.get(partition)) is None:
             if self._partitions is None:
-                async with asyncio.timeout(ANSWER_SECONDS):
+                async with asyncio.timeout(REQUEST_TIMEOUT_SECONDS):
                     self._partitions = await check_partitions(
                         self._broker.admin, self._kafka.prefix
                     )
@@ -125,7 +130,7 @@ class Worker:
             shards[partition] = shard
             # Partitions take turns, so that no pause is longer than one snapshot.
             self._save_due[partition] = time.monotonic() + period * (partition + 1) / count
-        await shard.take(fetched.records, fetched.end_offset)
+        await shard.process(fetched.records, fetched.end_offset)
         due = time.monotonic() >= self._save_due[partition] and partition not in self._saving
         if due and not shard.holding_back:
             self._save_due[partition] = time.monotonic() + period
@@ -136,7 +141,7 @@ class Worker:
             try:
                 await self._app.commit_offset(partition, await storing)
             except KAFKA_ERRORS as error:
-                self._redo(partition, error)
+                self._reload(partition, error)
             except Exception as error:
                 self._fail(error)
             finally:
@@ -149,18 +154,18 @@ class Worker:
         if not self._failure.done():
             self._failure.set_exception(error)
 
-    def _redo(self, partition: int, error: Exception) -> None:
-        log.warning("Partition %d goes back to its checkpoint after %r", partition, error)
+    def _reload(self, partition: int, error: Exception) -> None:
+        log.warning("Partition %d restarts from its checkpoint after %r", partition, error)
         self._shards.pop(partition, None)
 
-    def _forget(self) -> None:
+    def _drop_partitions(self) -> None:
         for ticker in self._tickers:
             ticker.cancel()
         self._owned, self._partitions, self._shards = None, None, {}
         self._metrics.partitions.set(0)
 
     async def _tick(self, partition: int) -> None:
-        """Write ticks one at a time, so that none pile up while Kafka is away."""
+        """Write ticks one at a time, so that none pile up while Kafka is down."""
         interval = self._settings.tick_seconds
         while True:
             tick = Tick(at_ms=now_ms(), interval_ms=round(interval * 1000))
@@ -182,10 +187,10 @@ class Worker:
                 await broker.close()
                 if not isinstance(error, KAFKA_ERRORS):
                     raise
-                await self._note_away(error)
+                await self._report_failure(error)
                 await asyncio.sleep(1)
             else:
-                self._away = None
+                self._unavailable = None
                 self._outage.clear()
                 return broker
 
@@ -194,45 +199,45 @@ class Worker:
         await self._app.wait_until_stopped()
         raise UserError(f"Faust stopped: {self._app.crash_reason!r}. Start the worker again.")
 
-    async def _watch(self) -> None:
-        """Exit if Kafka answers and yet nothing moves.
+    async def _watchdog(self) -> None:
+        """Exit if Kafka is reachable but the worker makes no progress.
 
-        Faust can drop out of its group unseen, and only a restart reads a rotated secret.
+        Faust can silently drop out of its group, and only a restart reads a rotated secret.
         """
-        before, moved_at = None, time.monotonic()
+        before, progressed_at = None, time.monotonic()
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
-            places = {p: shard.next_offset for p, shard in self._shards.items()}
-            if not await self._could_move(places) or places != before:
-                before, moved_at = places, time.monotonic()
-            if time.monotonic() - moved_at >= STUCK_SECONDS and not self._turn.locked():
+            offsets = {p: shard.next_offset for p, shard in self._shards.items()}
+            if not await self._expects_progress(offsets) or offsets != before:
+                before, progressed_at = offsets, time.monotonic()
+            if time.monotonic() - progressed_at >= STUCK_SECONDS and not self._lock.locked():
                 raise UserError(
-                    f"The worker has read nothing for {STUCK_SECONDS} s though Kafka answers. "
+                    f"The worker has read nothing for {STUCK_SECONDS} s, though Kafka is up. "
                     "Start it again; it resumes from its checkpoints."
                 )
 
-    async def _could_move(self, places: dict[int, int]) -> bool:
+    async def _expects_progress(self, offsets: dict[int, int]) -> bool:
         owned = self._owned
         try:
-            ends = await self._broker.ends(self._topic, owned or [0])
+            ends = await self._broker.end_offsets(self._topic, owned or [0])
         except KAFKA_ERRORS as error:
-            if answers := await self._note_away(error):
+            if reachable := await self._report_failure(error):
                 await check_present(self._broker.admin, self._kafka.prefix)
-            return answers
+            return reachable
         self._outage.clear()
-        self._away = None
-        if any(end < places.get(partition, 0) for partition, end in ends.items()):
-            raise shortened(self._topic, "Start the worker again.")
-        lag = sum(end - places.get(p, 0) for p, end in ends.items()) if owned else 0
+        self._unavailable = None
+        if any(end < offsets.get(partition, 0) for partition, end in ends.items()):
+            raise topic_truncated(self._topic, "Start the worker again.")
+        lag = sum(end - offsets.get(p, 0) for p, end in ends.items()) if owned else 0
         self._metrics.lag.set(lag)
         return owned is None or lag > 0
 
-    async def _note_away(self, error: BaseException) -> bool:
-        """Say why Kafka failed us. Return whether it answers a new connection all the same."""
-        self._away = self._away or f"Waiting for Kafka at {self._kafka.bootstrap}"
+    async def _report_failure(self, error: BaseException) -> bool:
+        """Log why a request failed. Return whether Kafka still accepts a new connection."""
+        self._unavailable = self._unavailable or f"Waiting for Kafka at {self._kafka.bootstrap}"
         reason = await why_unreachable(self._kafka)
-        self._away = reason or (
+        self._unavailable = reason or (
             f"Waiting for Kafka at {self._kafka.bootstrap}: {str(error) or 'no answer'}"
         )
-        self._outage.report(self._away)
+        self._outage.report(self._unavailable)
         return reason is None

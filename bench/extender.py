@@ -1,4 +1,4 @@
-"""How long people and the scheduler wait for an answer."""
+"""How long the scheduler waits for the extender."""
 
 import json
 import time
@@ -9,7 +9,7 @@ from bench.meters import percentile
 _CALLS = 100
 
 
-def extender(server, node_names):
+def latencies(server, node_names):
     """Return the milliseconds for a 1-GPU pod and 1,000 nodes, by verb."""
     container = {"name": "main", "resources": {"limits": {"nvidia.com/gpu": "1"}}}
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
