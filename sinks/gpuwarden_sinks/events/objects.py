@@ -4,7 +4,6 @@ import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from datetime import UTC, datetime, timedelta
 from typing import Any, Final
 
 import msgspec
@@ -12,16 +11,14 @@ import orjson
 from msgspec import Struct
 
 from gpuwarden_common.findings import SEVERITY_RANK
-from gpuwarden_common.text import printable, rfc3339
+from gpuwarden_common.kubernetes.events import event_body
+from gpuwarden_common.text import rfc3339
 from gpuwarden_schemas import Finding
 from gpuwarden_sinks.fleet.kinds import KINDS
 from gpuwarden_sinks.reclaim.wording import is_warning
 
 ANNOTATION: Final = "gpuwarden.io/findings"
-_NOTE_BYTES_MAX: Final = 1024
-_INSTANCE_BYTES_MAX: Final = 128
 _NAME: Final = re.compile(r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?")
-_EPOCH: Final = datetime.fromtimestamp(0, UTC)
 
 
 class Target(Struct, frozen=True):
@@ -82,27 +79,18 @@ def event(target: Target, uid: str, finding: Finding, instance: str) -> dict[str
         note = f"{finding.severity.capitalize()}: {note}"
     hashed = msgspec.json.encode([finding.id, stage, target.key, uid])
     stem = target.name.partition(".")[0][:63].rstrip("-")
-    regarding = {
-        "apiVersion": target.api_version,
-        "kind": target.kind,
-        "namespace": target.namespace,
-        "name": target.name,
-        "uid": uid,
-    }
-    return {
-        "metadata": {
-            "name": f"{stem}.{hashlib.blake2b(hashed, digest_size=10).hexdigest()}",
-            "namespace": target.namespace or "default",
-        },
-        "eventTime": f"{_EPOCH + timedelta(milliseconds=at_ms):%Y-%m-%dT%H:%M:%S.%fZ}",
-        "type": "Warning" if stage in ("warning", "critical") else "Normal",
-        "reason": reason,
-        "action": "Resolve" if stage == "resolved" else "Report",
-        "note": _truncated(note, _NOTE_BYTES_MAX),
-        "regarding": {name: value for name, value in regarding.items() if value},
-        "reportingController": "gpuwarden.io/server",
-        "reportingInstance": _truncated(instance, _INSTANCE_BYTES_MAX),
-    }
+    return event_body(
+        f"{stem}.{hashlib.blake2b(hashed, digest_size=10).hexdigest()}",
+        target,
+        uid,
+        at_ms=at_ms,
+        warning=stage in ("warning", "critical"),
+        reason=reason,
+        action="Resolve" if stage == "resolved" else "Report",
+        note=note,
+        controller="server",
+        instance=instance,
+    )
 
 
 def annotation(findings: Iterable[Finding]) -> str:
@@ -119,10 +107,3 @@ def annotation(findings: Iterable[Finding]) -> str:
         for kind, found in sorted(by_kind.items())
     }
     return orjson.dumps(value).decode()
-
-
-def _truncated(text: str, bytes_max: int) -> str:
-    encoded = printable(text).encode()
-    if len(encoded) <= bytes_max:
-        return encoded.decode()
-    return encoded[: bytes_max - 3].decode(errors="ignore") + "..."
