@@ -40,8 +40,8 @@ def test_a_64_gpu_job_is_one_alert_that_counts_each_dollar_once():
 @pytest.mark.parametrize(
     ("prices", "words", "cost"),
     [
-        ((0.526, None, None), "At least $0.526 an hour; 2 GPUs unpriced.", 0.526),
-        ((None, None), "Unpriced.", None),
+        ((0.526, None, None), "At least $0.526 an hour, with no price for 2 GPUs.", 0.526),
+        ((None, None), "The cost is unknown, because no price is set.", None),
     ],
 )
 def test_a_missing_price_is_said_and_is_not_zero(prices, words, cost):

@@ -59,7 +59,11 @@ def print_backtest(result: BacktestResult, owners_guessed: bool) -> None:
 
 def _print_pages(result: BacktestResult, owners_guessed: bool) -> None:
     count = result.totals.pages
-    fewer = " Live, a workload's pods share one." if owners_guessed and count > 1 else ""
+    fewer = (
+        " Live alerting sends only one for all pods of a workload."
+        if owners_guessed and count > 1
+        else ""
+    )
     say(f"{counted(count, 'page')} would have gone out.{fewer}")
     worst = sorted(result.pages, key=lambda page: (SEVERITY_RANK[page.severity], page.at_ms))
     for page in sorted(worst[-_PAGES_MAX:], key=lambda page: page.at_ms):
@@ -74,14 +78,17 @@ def _print_reclaims(result: BacktestResult, owners_guessed: bool) -> None:
         worth += f", not counting {hours(totals.unpriced_gpu_hours)} unpriced"
     say()
     say(
-        f"In enforce mode, had every workload opted in: {counted(totals.reclaims, 'reclaim')}, "
+        f"In enforce mode, with every workload opted in: {counted(totals.reclaims, 'reclaim')}, "
         f"freeing {hours(totals.gpu_hours)} GPU-hours{worth}."
     )
     if totals.opted_in:
         say(f"{totals.opted_in:,} of them were of workloads that have opted in.")
     if totals.regrets:
         regrets = counted(totals.regrets, "regret")
-        say(f"{regrets}, where the workload went on to work. A policy can wait longer.", "yellow")
+        say(
+            f"{regrets}: the workload started working later. Consider a longer grace period.",
+            "yellow",
+        )
     else:
         say("No regrets: none of them worked again.")
     if totals.breaker_trips:
@@ -92,7 +99,7 @@ def _print_reclaims(result: BacktestResult, owners_guessed: bool) -> None:
     ranked = sorted(groups.items(), key=lambda item: -sum(r.gpu_hours for r in item[1]))
     print_table(
         "Would have been reclaimed",
-        ["Workload", ">Times", ">GPU-h", *[">Worth"] * priced, ">Regrets", "Soonest back"],
+        ["Workload", ">Times", ">GPU-h", *[">Worth"] * priced, ">Regrets", "Resumed after"],
         (_cells(group, reclaims, priced) for group, reclaims in ranked[:ROWS_MAX]),
     )
     say_more(len(ranked) - ROWS_MAX)

@@ -116,10 +116,10 @@ def _state(findings: Sequence[Finding], word: str, now_ms: int) -> str:
 def _price(findings: Sequence[Finding]) -> str:
     cost = _cost(findings)
     if cost is None:
-        return "Unpriced"
+        return "The cost is unknown, because no price is set"
     priced = _devices(finding for finding in findings if finding.cost_usd_per_hour is not None)
     if unpriced := [finding for finding in findings if _device(finding) not in priced]:
-        return f"At least {dollars(cost)} an hour; {_count(unpriced)} unpriced"
+        return f"At least {dollars(cost)} an hour, with no price for {_count(unpriced)}"
     return f"{dollars(cost)} an hour"
 
 

@@ -13,7 +13,7 @@ from gpuwarden_sinks.fleet.subjects import subject_of
 
 
 async def grouped(findings: Iterable[Finding], limit: int) -> Findings:
-    """Return open findings with the worst and costliest first, or resolved with the latest."""
+    """Sort open findings by severity and then cost, and resolved ones by latest first."""
     members: defaultdict[str, list[Finding]] = defaultdict(list)
     async for finding in in_slices(findings):
         # Each silent node keeps its own line, which leads to its page.
