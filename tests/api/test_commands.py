@@ -7,7 +7,7 @@ from tests.support.processes import free_port, run_cli
 def test_status_leads_with_the_waste(filled):
     lines = [" ".join(line.split()) for line in filled.cli("status").stdout.splitlines()]
     assert lines[0] == "Idle: 3 of 4 held devices (75%), wasting $6.00 an hour."
-    assert "They cost $10.00 an hour, without 2 unpriced." in lines
+    assert "They cost $10.00 an hour, not counting 2 unpriced." in lines
     assert "Deployment ml/hog vision Tesla T4 2 of 2 40 min $4.00" in lines
     assert "CRIT n2:0 a row remap failed" in lines
     assert json.loads(filled.cli("status", "--json").stdout)["totals"]["idle"] == 3
@@ -16,9 +16,9 @@ def test_status_leads_with_the_waste(filled):
 def test_an_empty_fleet_and_an_absent_server_say_what_to_start(site):
     assert "Start `gpuwarden agent`" in site.cli("status").stdout
     assert "Start `gpuwarden agent`" in site.cli("explain").stdout
-    away = run_cli("status", "--server", f"127.0.0.1:{free_port()}")
-    assert away.returncode == 1
-    assert "No server answers" in away.stderr
+    unreachable = run_cli("status", "--server", f"127.0.0.1:{free_port()}")
+    assert unreachable.returncode == 1
+    assert "No server answers" in unreachable.stderr
 
 
 def test_a_name_cannot_drive_the_terminal(site):

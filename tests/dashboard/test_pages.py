@@ -57,7 +57,7 @@ def test_a_hostile_name_stays_text_on_every_page_and_its_links_work(site, page):
     assert page.evaluate("window.ran") is None
 
 
-def test_it_refreshes_in_place_and_says_when_the_server_is_behind_or_away(site, page):
+def test_it_refreshes_in_place_and_says_when_the_server_is_behind_or_unreachable(site, page):
     page.set_viewport_size({"width": 1200, "height": 500})
     page.goto(site.url)
     expect(region(page, "No node has reported yet")).to_be_visible()
@@ -105,9 +105,9 @@ def test_it_asks_for_the_token_and_keeps_it_for_the_tab(site, page):
     expect(page.get_by_role("alert")).to_have_text("The server refused that token.")
     page.get_by_label("Token").fill(TOKEN)
     page.keyboard.press("Enter")
-    expect(page.get_by_text("None is open.")).to_be_visible()
+    expect(page.get_by_text("No findings are open.")).to_be_visible()
     page.reload()
-    expect(page.get_by_text("None is open.")).to_be_visible()
+    expect(page.get_by_text("No findings are open.")).to_be_visible()
     assert TOKEN not in page.url + page.content()
     assert page.evaluate("localStorage.length") == 0
 

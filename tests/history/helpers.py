@@ -1,4 +1,4 @@
-"""A history part behind real HTTP, and usage records for it."""
+"""A history service behind real HTTP, and usage records for it."""
 
 import asyncio
 from contextlib import suppress
@@ -41,12 +41,12 @@ class Server:
         context = ServerContext(
             "default", self.fleet, self.store, self.registry, state_dir, "", None
         )
-        self.part = HistoryService(context, HistorySettings(**settings), kafka)
+        self.service = HistoryService(context, HistorySettings(**settings), kafka)
 
     async def __aenter__(self):
-        self._serving = serving("127.0.0.1:0", self.registry, lambda: None, self.part.routes())
+        self._serving = serving("127.0.0.1:0", self.registry, lambda: None, self.service.routes())
         self.url = await self._serving.__aenter__()
-        self.task = asyncio.create_task(self.part.run())
+        self.task = asyncio.create_task(self.service.run())
         await asyncio.sleep(0)
         return self
 
@@ -59,8 +59,8 @@ class Server:
 
     async def add(self, *records):
         for record in records:
-            self.part.add(record)
-        await self.part.flush()
+            self.service.add(record)
+        await self.service.flush()
 
     async def request(self, path, **query):
         async with ClientSession() as http, http.get(self.url + path, params=query) as response:

@@ -100,11 +100,11 @@ async def test_a_full_disk_is_named_and_loses_nothing(tmp_path):
     with full_disk(), pytest.raises(HistoryError, match="Check the free space"):
         await kept.flush()
     assert await kept.change(lambda writer: writer.positions) == {}
-    assert kept.ledger.groups[0].nano_usd == {"busy": 10**8}
+    assert kept.counters.groups[0].nano_usd == {"busy": 10**8}
 
     await kept.flush()
     assert await kept.change(lambda writer: writer.positions) == {("usage", 0): 2}
-    assert kept.ledger.groups[0].nano_usd == {"busy": 2 * 10**8}
+    assert kept.counters.groups[0].nano_usd == {"busy": 2 * 10**8}
     await kept.close()
 
 
@@ -208,17 +208,17 @@ async def test_a_finding_that_its_nodes_state_no_longer_lists_ends(server):
     assert await stored(server) == {"idle-1": START_MS + 9}
 
     await server.add(finding(offset=12))
-    await server.part.sweep()
+    await server.service.sweep()
     assert await stored(server) == {"idle-1": START_MS + 9}
 
 
-async def test_a_finding_that_vanished_while_history_was_away_ends_at_the_second_sweep(server):
+async def test_a_finding_that_vanished_while_history_was_down_ends_at_the_second_sweep(server):
     server.fleet.apply(finding("live"))
     await server.add(finding("gone"))
     server.fleet.set_caught_up(False)
-    await server.part.sweep()
+    await server.service.sweep()
     server.fleet.set_caught_up(True)
-    await server.part.sweep()
+    await server.service.sweep()
     assert await stored(server) == {"live": None, "gone": None}
-    await server.part.sweep()
+    await server.service.sweep()
     assert await stored(server) == {"live": None, "gone": server.now_ms}

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from gpuwarden_schemas import Counters, GpuUsage, Holder
-from gpuwarden_sinks.history.insights.shapes import GpuFraction, smallest_shape
+from gpuwarden_sinks.history.insights.fractions import GpuFraction, smallest_fraction
 from tests.history.helpers import SPAN_MS, holding, outcome, span
 from tests.support.messages import Timeline, facts, gpu, owned, pod
 
@@ -77,7 +77,7 @@ async def test_hard_work_keeps_its_gap_but_is_not_called_waste_nor_told_before_w
     await server.add(span(0, *rows))
     found = {i["workload"]["name"]: i for i in await server.insights("utilization_gap")}
     assert found.pop("memory_bound")["summary"].endswith("Under 10 is healthy.")
-    assert all("may be no waste" in insight["advice"] for insight in found.values())
+    assert all("may not be waste" in insight["advice"] for insight in found.values())
     assert found["fp64"]["summary"].endswith("a 56-point gap, as is usual for FP64 work.")
     for name in ("fp64", "compute_heavy"):
         assert (found[name]["severity"], '"hpc"' in found[name]["advice"]) == ("warning", True)
@@ -211,7 +211,7 @@ async def test_six_quiet_hours_show_in_the_default_span_with_a_profile_and_its_s
         *(span(step, small("cron", 0.1), node="cron", model=H100) for step in range(0, 287, 6)),
     )
     quiet, unpriced = await server.insights("right_sizing", hours=6)
-    assert "never passed 25% activity or 11.7 GiB of memory" in quiet["summary"]
+    assert "never exceeded 25% activity or 11.7 GiB of memory" in quiet["summary"]
     assert quiet["advice"] == (
         "Use a 2g.20gb MIG instance in place of the GPU, and save $5.00 an hour."
     )
@@ -233,7 +233,7 @@ async def test_gpus_that_never_worked_are_advised_away_but_a_late_starter_is_not
     )
     [fewer] = await server.insights("right_sizing")
     assert fewer["summary"] == "Job ml/lopsided (4 GPUs on n1) never used 3 of its GPUs in 1 h."
-    assert fewer["advice"] == "Ask for 1 GPU, and save $21.00 an hour."
+    assert fewer["advice"] == "Request 1 GPU, and save $21.00 an hour."
 
 
 @pytest.mark.parametrize(
@@ -252,5 +252,5 @@ async def test_gpus_that_never_worked_are_advised_away_but_a_late_starter_is_not
         (("NVIDIA RTX A3000", "", 1, 24_576), 1000, 0.25, GpuFraction(None, 1 / 4)),
     ],
 )
-def test_the_smallest_shape_fits_peak_memory_and_activity(device, peak_mib, activity, shape):
-    assert smallest_shape(*device, peak_mib, activity) == shape
+def test_the_smallest_fraction_fits_peak_memory_and_activity(device, peak_mib, activity, shape):
+    assert smallest_fraction(*device, peak_mib, activity) == shape

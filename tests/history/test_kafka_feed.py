@@ -29,7 +29,7 @@ async def test_it_catches_up_from_its_place_and_counts_a_replay_once(
                 await producer.send_and_wait(topic, encode(record), record.key.encode())
 
         async def stored(server, cost_usd, resolved_at_ms):
-            await server.part.flush()
+            await server.service.flush()
             found = (await server.get("history/findings"))["findings"]
             ends = [f.get("resolved_at_ms") for f in found]
             return (await server.total())["cost_usd"] == cost_usd and ends == [resolved_at_ms]

@@ -1,4 +1,4 @@
-"""How commands reach history: through the server if one answers, or else in the file."""
+"""Reads history through the server if one answers, or else from the file."""
 
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -31,11 +31,11 @@ class HistoryClient:
         self._server = server
         self._answered_by: Client | None = None
 
-    def ask(self, question: HistoryRequest, answer: type[T]) -> T:
+    def query(self, request: HistoryRequest, model: type[T]) -> T:
         def from_server(client: Client) -> T:
-            answered = client.get(question.path, answer, **asdict(question))
+            result = client.get(request.path, model, **asdict(request))
             self._answered_by = client
-            return answered
+            return result
 
         def from_file(db: "Connection") -> T:
             from gpuwarden_sinks.history.queries import prepare
@@ -43,38 +43,38 @@ class HistoryClient:
 
             path = self._settings.state_path / FILE_NAME
             with closing(Store(path if path.exists() else None)) as store:
-                return msgspec.convert(prepare(question, store, now_ms())(db), answer)
+                return msgspec.convert(prepare(request, store, now_ms())(db), model)
 
-        return self._reach(question, from_server, from_file)
+        return self._from_server_or_file(request, from_server, from_file)
 
     def print_caveats(self) -> None:
-        """A forgotten demo answers in place of the file, and its dollars must not pass as real."""
+        """A demo left running answers in place of the file, so say when figures are simulated."""
         if self._answered_by is not None:
             with suppress(UserError):
                 print_caveats(self._answered_by.get("/api/v1/server", ServerState))
 
-    def export(self, question: ExportRequest, target: Path) -> int:
+    def export(self, request: ExportRequest, target: Path) -> int:
         """Write the file, and return its number of rows."""
 
         def from_server(client: Client) -> int:
-            headers = client.download(question.path, target, **asdict(question))
+            headers = client.download(request.path, target, **asdict(request))
             return int(headers.get(ROWS_HEADER, 0))
 
         def from_file(db: "Connection") -> int:
             from gpuwarden_sinks.history.export import export
             from gpuwarden_sinks.history.scope import Scope
 
-            return export(Scope.of(db, question, now_ms()), question, target)
+            return export(Scope.of(db, request, now_ms()), request, target)
 
-        return self._reach(question, from_server, from_file)
+        return self._from_server_or_file(request, from_server, from_file)
 
-    def _reach(
+    def _from_server_or_file(
         self,
-        question: HistoryRequest,
+        request: HistoryRequest,
         from_server: Callable[[Client], T],
         from_file: Callable[["Connection"], T],
     ) -> T:
-        _check(question)
+        _check(request)
         client = Client(self._settings, self._server)
         try:
             return from_server(client)
@@ -107,9 +107,9 @@ def until_ms(text: str | None) -> int | None:
     return None if text is None else parse_moment("--until", text, now_ms())
 
 
-def _check(question: HistoryRequest) -> None:
+def _check(request: HistoryRequest) -> None:
     try:
-        msgspec.json.decode(msgspec.json.encode(question), type=type(question))
+        msgspec.json.decode(msgspec.json.encode(request), type=type(request))
     except (msgspec.ValidationError, UnicodeError) as error:
         cause = str(error).replace("`$.", "`--")
         raise UserError(f"Cannot use that option: {cause}. See --help.") from None

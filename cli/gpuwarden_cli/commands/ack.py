@@ -13,9 +13,9 @@ from gpuwarden_cli.config.options import Config, Json, Server
 from gpuwarden_cli.output.fleet import gpu_name
 from gpuwarden_cli.output.terminal import print_json, say
 from gpuwarden_common.errors import UserError
-from gpuwarden_sinks.api.models import AckRequest, AckResult, Selection, SickGpu
+from gpuwarden_sinks.api.models import AckRequest, AckResult, Selection, UnhealthyGpu
 
-_PATIENCE_SECONDS = 20
+_TIMEOUT_SECONDS = 20
 
 
 def command(
@@ -26,7 +26,7 @@ def command(
     server: Server = None,
     config: Config = None,
 ) -> None:
-    """Clear a latched CRIT fault, once the GPU is reset, replaced or judged fit."""
+    """Clear a latched CRIT fault, once the GPU is reset, replaced or found to be fine."""
     client = Client(load_settings(config), server)
     result = client.post("/api/v1/ack", AckResult, AckRequest(subject, by=_user()))
     unconfirmed = _still_latched(client, result.sent)
@@ -37,23 +37,23 @@ def command(
         for gpu in cleared:
             say(f"Cleared {_name(gpu)}: {'; '.join(gpu.reasons)}.")
         if not (result.sent or result.refused):
-            say(f"{subject} has no latched fault. WARN and HOT end by themselves; only CRIT stays.")
+            say(f"{subject} has no latched fault. WARN and HOT clear by themselves.")
     if result.refused:
         raise UserError(
             f"Cannot clear {', '.join(map(_name, result.refused))}: the row remap failure flag is "
-            "set, and it stays CRIT while it is. Take the GPU out and replace it."
+            "set, and the GPU stays CRIT until that flag clears. Replace the GPU."
         )
     if unconfirmed:
         raise UserError(
             f"Sent, but {', '.join(map(_name, unconfirmed))} is still CRIT after "
-            f"{_PATIENCE_SECONDS} s: the fault is back, or the worker is behind. "
+            f"{_TIMEOUT_SECONDS} s: the fault is back, or the worker is behind. "
             "See `gpuwarden status`."
         )
 
 
-def _still_latched(client: Client, sent: list[SickGpu]) -> list[SickGpu]:
-    """Wait for the engine's answer. The GPUs are all of one node."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+def _still_latched(client: Client, sent: list[UnhealthyGpu]) -> list[UnhealthyGpu]:
+    """Wait for the engine to clear the faults. The GPUs are all on one node."""
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     while sent and time.monotonic() < deadline:
         time.sleep(0.2)
         node = client.get("/api/v1/explain", Selection, subject=f"{sent[0].cluster}/{sent[0].node}")
@@ -62,7 +62,7 @@ def _still_latched(client: Client, sent: list[SickGpu]) -> list[SickGpu]:
     return sent
 
 
-def _name(gpu: SickGpu) -> str:
+def _name(gpu: UnhealthyGpu) -> str:
     return gpu_name(gpu.node, gpu.index, gpu.uuid)
 
 

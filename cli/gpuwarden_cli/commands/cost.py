@@ -26,15 +26,15 @@ def command(
     server: Server = None,
     config: Config = None,
 ) -> None:
-    """Show spend, waste and verified savings, beside the period before."""
-    question = CostRequest(
+    """Show spend, waste and verified savings, compared with the previous period."""
+    request = CostRequest(
         by=by,
         hours=hours_of(days, "--days"),
         until_ms=until_ms(until),
         limit=JSON_ROWS if as_json else _ROWS,
     )
     history = HistoryClient(load_settings(config), server)
-    report = history.ask(question, CostReport)
+    report = history.query(request, CostReport)
     if as_json:
         print_json(report)
         return
@@ -77,7 +77,7 @@ def _print_report(report: CostReport) -> None:
         say(f"The total includes {more}: see --json, or `gpuwarden export`.")
     say("Waste is the cost of GPUs that were held but idle.", "dim")
     if "Unpriced h" in names:
-        say("Unpriced hours are in no dollar figure. A price file would cover them.", "dim")
+        say("The dollar figures leave out unpriced hours. Set prices.file to include them.", "dim")
 
 
 def _print_period(label: str, period: Period, total: Costs | None) -> None:

@@ -41,9 +41,9 @@ def command(
 ) -> None:
     """Show how well GPUs were used, how hot they ran, and their hardware counters."""
     limit = JSON_ROWS if as_json or node else _ROWS
-    question = DiagRequest(node=node, hours=hours_of(hours, "--hours"), limit=limit)
+    request = DiagRequest(node=node, hours=hours_of(hours, "--hours"), limit=limit)
     history = HistoryClient(load_settings(config), server)
-    diag = history.ask(question, Diag)
+    diag = history.query(request, Diag)
     if as_json:
         return print_json(diag)
     history.print_caveats()

@@ -60,16 +60,16 @@ def command(
     found = _named(client, subject) if subject else _here(client, variable)
     cases = _cases(found.devices)[:_CASES_MAX]
     reclaiming = _reclaiming(client, cases)
-    answer = _ExplainOutput(
+    output = _ExplainOutput(
         state, variable, found.devices, found.omitted, found.findings, reclaiming
     )
     if as_json:
-        print_json(answer)
+        print_json(output)
     else:
-        _print(answer, cases)
+        _print(output, cases)
 
 
-def _ask(client: Client, subject: str | None) -> Selection:
+def _select(client: Client, subject: str | None) -> Selection:
     return client.get("/api/v1/explain", Selection, subject=subject)
 
 
@@ -79,9 +79,9 @@ def _host() -> str:
 
 
 def _named(client: Client, subject: str) -> Selection:
-    found = _ask(client, subject)
+    found = _select(client, subject)
     if not found.devices and subject.isdecimal():
-        found = _ask(client, f"{_host()}:{subject}")
+        found = _select(client, f"{_host()}:{subject}")
     if not found.devices:
         raise UserError(
             f"No GPU, node or holder of a GPU is called {subject} now. Give a pod, job id, "
@@ -92,10 +92,10 @@ def _named(client: Client, subject: str) -> Selection:
 
 def _here(client: Client, variable: str | None) -> Selection:
     names = dict.fromkeys([_host(), _host().partition(".")[0]])
-    found = next((s for s in (_ask(client, name) for name in names) if s.devices), None)
+    found = next((s for s in (_select(client, name) for name in names) if s.devices), None)
     if variable is None:
-        return found or _ask(client, None)
-    found = found or _node_of_uuids(client) or _ask(client, None)
+        return found or _select(client, None)
+    found = found or _node_of_uuids(client) or _select(client, None)
     if len({(each.cluster, each.node) for each in found.devices}) > 1:
         raise UserError(
             f"${variable} is set, but no one node or pod is called {_host()}. "
@@ -115,13 +115,13 @@ def _here(client: Client, variable: str | None) -> Selection:
 
 def _node_of_uuids(client: Client) -> Selection | None:
     for uuid in listed_uuids(os.environ)[:1]:
-        for each in _ask(client, uuid).devices[:1]:
-            return _ask(client, f"{each.cluster}/{each.node}")
+        for each in _select(client, uuid).devices[:1]:
+            return _select(client, f"{each.cluster}/{each.node}")
     return None
 
 
 def _cases(devices: list[Explanation]) -> list[list[Explanation]]:
-    """Put together the held devices with the same workloads and reason, flagged ones first."""
+    """Group the held devices with the same workloads and reason, flagged ones first."""
     cases: dict[object, list[Explanation]] = {}
     for each in devices:
         if holdings := each.device.holdings:
@@ -140,23 +140,23 @@ def _reclaiming(client: Client, cases: list[list[Explanation]]) -> list[_Reclaim
     ]
 
 
-def _print(answer: _ExplainOutput, cases: list[list[Explanation]]) -> None:
-    print_caveats(answer.server)
-    if answer.narrowed_by:
-        setting = f"{answer.narrowed_by}={os.environ[answer.narrowed_by]}"
-        say(f"Narrowed by {setting}{'.' if answer.devices else ', which leaves no GPU.'}")
-    elif not answer.devices:
+def _print(output: _ExplainOutput, cases: list[list[Explanation]]) -> None:
+    print_caveats(output.server)
+    if output.narrowed_by:
+        setting = f"{output.narrowed_by}={os.environ[output.narrowed_by]}"
+        say(f"Narrowed by {setting}{'.' if output.devices else ', which leaves no GPU.'}")
+    elif not output.devices:
         say("No node has reported yet. Start `gpuwarden agent` on a GPU node.")
-    if not answer.devices:
+    if not output.devices:
         return
-    _print_devices(answer)
+    _print_devices(output)
     for case in cases:
-        _print_case(case, answer.server.at_ms)
-    if len(_cases(answer.devices)) > len(cases):
+        _print_case(case, output.server.at_ms)
+    if len(_cases(output.devices)) > len(cases):
         say()
         say("Name a pod, job or GPU to see the evidence for the others.", "dim")
-    print_findings(answer.findings)
-    for reclaiming in answer.reclaiming:
+    print_findings(output.findings)
+    for reclaiming in output.reclaiming:
         say()
         say(f"Reclaiming {workload_label(reclaiming.workload)}", "bold")
         say(reclaiming.answer.summary)
@@ -171,7 +171,7 @@ def _name(each: Explanation) -> str:
     return gpu if device.instance is None else f"{gpu} MIG {device.instance}"
 
 
-def _print_devices(answer: _ExplainOutput) -> None:
+def _print_devices(output: _ExplainOutput) -> None:
     rows = (
         (
             _name(each),
@@ -181,13 +181,13 @@ def _print_devices(answer: _ExplainOutput) -> None:
             health_cell(each.device.health),
             dollars(each.device.price_usd_per_hour),
         )
-        for each in answer.devices
+        for each in output.devices
     )
     print_table("Devices", ("GPU", "Holder", "Verdict", "Class", "Health", ">Per hour"), rows)
-    say_more(answer.omitted, "name a pod, job or GPU to see fewer")
+    say_more(output.omitted, "name a pod, job or GPU to see fewer")
     for gpu, reasons in {
         gpu_name(e.node, e.device.index, e.device.uuid): e.device.health_reasons
-        for e in answer.devices
+        for e in output.devices
         if e.device.health != "OK"
     }.items():
         say(f"Health of {gpu}: {'; '.join(reasons)}.")

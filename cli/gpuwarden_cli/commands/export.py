@@ -38,7 +38,7 @@ def command(
     piped = str(file) == "-"
     if not piped and file.suffix.lower() not in _FORMATS:
         raise UserError(f"Cannot tell the format of {file}. End its name in .csv or .parquet.")
-    question = ExportRequest(
+    request = ExportRequest(
         table=table,
         format=_FORMATS.get(file.suffix.lower(), "csv"),
         hours=HOURS_MAX if days is None else hours_of(days, "--days"),
@@ -46,10 +46,10 @@ def command(
     )
     history = HistoryClient(load_settings(config), server)
     try:
-        # A failure must leave no half of a file, and must keep the one that was there.
+        # A failure must not leave a partial file, or destroy an existing one.
         with tempfile.TemporaryDirectory(dir=None if piped else file.parent) as folder:
             draft = Path(folder) / "export"
-            rows = history.export(question, draft)
+            rows = history.export(request, draft)
             if piped:
                 with draft.open("rb") as text:
                     return shutil.copyfileobj(text, sys.stdout.buffer)
@@ -62,5 +62,5 @@ def command(
         return print_json({"file": os.fsencode(file).decode(errors="replace"), "rows": rows})
     say(f"Wrote {counted(rows, 'row')} of {table} to {file}.")
     if not rows:
-        say("History has none in that time. `gpuwarden run` and `serve` fill it.", "dim")
+        say("History has no rows in that period. `gpuwarden run` and `serve` record them.", "dim")
     return None

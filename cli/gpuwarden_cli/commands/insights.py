@@ -45,9 +45,9 @@ def command(
 ) -> None:
     """Say in plain sentences what history shows, and what to do about it."""
     limit = JSON_ROWS if as_json or node else _EACH_KIND
-    question = InsightsRequest(node=node, hours=hours_of(hours, "--hours"), limit=limit)
+    request = InsightsRequest(node=node, hours=hours_of(hours, "--hours"), limit=limit)
     history = HistoryClient(load_settings(config), server)
-    found = history.ask(question, Insights)
+    found = history.query(request, Insights)
     if as_json:
         return print_json(found)
     history.print_caveats()
@@ -56,7 +56,7 @@ def command(
     heading("Insights", found.period, node)
     shown = [i for i in found.insights if not (brief and i.severity == "info")]
     if not shown:
-        say("Nothing needs attention: no waste pattern, hardware sign or run of failed jobs.")
+        say("Nothing needs attention: no waste, hardware faults or repeated job failures.")
     elif brief:
         _print_brief(shown, sum(n for s, n in found.omitted.items() if s != "productive"))
     else:

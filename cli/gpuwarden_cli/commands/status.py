@@ -50,7 +50,7 @@ def _print_headline(status: Status) -> None:
     verdicts = ", ".join(f"{n:,} {name}" for name, n in reversed(status.verdicts.items()) if n)
     say(f"{counted(totals.devices, 'device')} on {nodes}{': ' if verdicts else ''}{verdicts}.")
     if totals.cost_usd_per_hour is not None:
-        unpriced = f", without {totals.unpriced:,} unpriced" if totals.unpriced else ""
+        unpriced = f", not counting {totals.unpriced:,} unpriced" if totals.unpriced else ""
         say(f"They cost {dollars(totals.cost_usd_per_hour)} an hour{unpriced}.")
     elif totals.devices:
         say("None has a price. For dollars, set prices.file.")

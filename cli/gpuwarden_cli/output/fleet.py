@@ -1,4 +1,4 @@
-"""What `status`, `explain` and `ack` print alike."""
+"""Output shared by `status`, `explain` and `ack`."""
 
 from rich.text import Text
 
@@ -25,7 +25,7 @@ def print_caveats(server: ServerState) -> None:
     if server.simulated:
         say(SIMULATED, "cyan")
     if not server.caught_up:
-        say("The server is catching up, so this may be the past.", "yellow")
+        say("The server is catching up, so this may be out of date.", "yellow")
 
 
 def print_findings(findings: Findings) -> None:

@@ -1,4 +1,4 @@
-"""What the commands that read history share: options, and words about the time they cover."""
+"""Options and headings shared by the commands that read history."""
 
 import math
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""The report for people: the answer first, then who caused it, then the detail."""
+"""The replay report as text: total waste first, then who caused it, then the detail."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ from gpuwarden_sinks.backtest.result import BacktestResult
 _FINDINGS_MAX: Final = 6
 _DEVICES_MAX: Final = 18
 _LOWER_BOUND: Final = (
-    "Idle time counts only once a holder has been quiet for a whole window, so it errs low."
+    "Idle time is a lower bound: it counts only after a holder has been quiet for a whole window."
 )
 _VERDICT_WORDS: Final[dict[Verdict, str]] = {
     "busy": "busy",
@@ -43,7 +43,7 @@ _VERDICT_WORDS: Final[dict[Verdict, str]] = {
 
 
 def print_report(report: ReportData, backtest: BacktestResult | None) -> None:
-    _print_answer(report)
+    _print_summary(report)
     _print_waste(report)
     _print_findings(report.findings)
     _print_devices(report)
@@ -71,7 +71,7 @@ def input_notes(skipped: Sequence[SkippedRows], dropped_values: dict[str, int]) 
     return notes
 
 
-def _print_answer(report: ReportData) -> None:
+def _print_summary(report: ReportData) -> None:
     totals = report.totals
     fleet = f"{counted(totals.gpus_seen, 'GPU')} on {counted(totals.nodes_seen, 'node')}"
     if not (report.span_seconds and report.started_at and report.ended_at):
@@ -142,7 +142,7 @@ def _print_findings(findings: list[FindingRow]) -> None:
     kinds = Counter(finding.kind for finding in findings).most_common()
     say()
     say(f"Findings: {', '.join(f'{count:,} {kind}' for kind, count in kinds)}", "bold")
-    shown = findings if len(findings) <= _FINDINGS_MAX else _most_telling(findings)
+    shown = findings if len(findings) <= _FINDINGS_MAX else _most_important(findings)
     for finding in shown:
         end = f"to {minute(finding.resolved_at)}" if finding.resolved_at else "and still open"
         heading = f"{finding.severity} {finding.kind}, from {minute(finding.opened_at)} {end}"
@@ -151,7 +151,7 @@ def _print_findings(findings: list[FindingRow]) -> None:
     say_more(len(findings) - len(shown))
 
 
-def _most_telling(findings: list[FindingRow]) -> list[FindingRow]:
+def _most_important(findings: list[FindingRow]) -> list[FindingRow]:
     """Return the worst and latest, with each kind's first before any kind's second."""
     ranked = sorted(
         (f for f in findings if f.kind not in ("idle", "memory_held")),  # The tables sum those.

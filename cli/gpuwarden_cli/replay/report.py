@@ -19,7 +19,7 @@ from gpuwarden_sinks.backtest.report_models import (
     ReportTotals,
     SkippedRows,
 )
-from gpuwarden_sinks.backtest.waste import WasteLedger
+from gpuwarden_sinks.backtest.waste import WasteAccumulator
 from gpuwarden_sinks.fleet.totals import totals
 
 
@@ -32,7 +32,7 @@ class Report:
         self.dropped_values: dict[str, int] = {}
         self._pipeline = pipeline
         self._fleet = pipeline.fleet
-        self._ledger = WasteLedger()
+        self._waste = WasteAccumulator()
         self._findings: dict[str, FindingRow] = {}
         self._opened_ms: dict[str, int] = {}
         self._span: tuple[int, int] | None = None
@@ -63,7 +63,7 @@ class Report:
         for node, _ in devices:
             if node.sampled_at_ms is not None:
                 self._cover(node.sampled_at_ms, node.sampled_at_ms)
-        waste = self._ledger.close(devices)
+        waste = self._waste.close(devices)
         span = self._span
         return ReportData(
             started_at=rfc3339(span[0]) if span else None,
@@ -82,7 +82,7 @@ class Report:
     def _on_usage(self, usage: Usage) -> None:
         if isinstance(usage, NodeUsage):
             node = self._fleet.nodes.get(usage.key)
-            self._ledger.add(usage, owners_known=node is not None and node.facts is not None)
+            self._waste.add(usage, owners_known=node is not None and node.facts is not None)
             self._cover(usage.from_ms, usage.to_ms)
 
     def _on_finding(self, finding: Finding) -> None:
@@ -97,7 +97,7 @@ class Report:
         self._span = min(first, from_ms), max(last, to_ms)
 
     def _totals(self, devices: list[DeviceState]) -> ReportTotals:
-        now, whole = totals(devices), self._ledger.total
+        now, whole = totals(devices), self._waste.total
         # One scrape has a price but no time, and so has cost nothing.
         no_time = 0.0 if now.cost_usd_per_hour and not any(whole.gpu_ms.values()) else None
         return ReportTotals(
@@ -114,8 +114,8 @@ class Report:
             held_gpu_hours=whole.held_hours,
             unpriced_gpu_hours=whole.unpriced_hours,
             gpu_hours_by_verdict={verdict: whole.hours(verdict) for verdict in get_args(Verdict)},
-            nodes_seen=len(self._ledger.nodes),
-            gpus_seen=len(self._ledger.gpus),
+            nodes_seen=len(self._waste.nodes),
+            gpus_seen=len(self._waste.gpus),
         )
 
 

@@ -5,7 +5,7 @@ from gpuwarden_common.limits import NAME_LENGTH_MAX
 from gpuwarden_schemas import Acknowledgement, NodeState
 from gpuwarden_sinks.api.models import AckRequest, AckResult
 from gpuwarden_sinks.api.subjects import devices_named
-from gpuwarden_sinks.api.summary import sick_gpus
+from gpuwarden_sinks.api.summary import unhealthy_gpus
 from gpuwarden_sinks.server.service import ServerContext
 
 
@@ -15,7 +15,7 @@ async def acknowledge(context: ServerContext, request: AckRequest) -> AckResult:
     result = AckResult([], [])
     node, uuids = await _named_gpus(context, request.subject)
     beyond_repair = {device.uuid for device in node.devices if device.row_remap_failed}
-    for gpu in sick_gpus(node):
+    for gpu in unhealthy_gpus(node):
         if gpu.uuid not in uuids or gpu.health != "CRIT":
             continue
         if gpu.uuid in beyond_repair:

@@ -27,17 +27,17 @@ class FixedThresholds(Protocol):
 _SENTENCES: Final[dict[Reason, str]] = {
     "no_holder": "Nobody holds it.",
     "window_filling": "It has been held for less than the {window} that a verdict needs.",
-    "too_few_readings": "Too little of the last {window} was observed for a verdict.",
-    "frozen": "Its energy counter stands still, so its readings are stale. Restart their source.",
+    "too_few_readings": "There were too few readings in the last {window} for a verdict.",
+    "frozen": "Its energy counter has stopped, so its readings are stale. Restart their source.",
     "below_threshold": "Mean activity was {activity} over the last {window}, under the {idle} "
     "threshold, and no other counter shows work.",
     "spinning": "GPU util is high, but mean activity was {activity} over the last {window}: "
     "it polls without computing. It is reported, and never reclaimed.",
-    "stuck_counter": "Engine activity reads {activity}, but other readings say that it works, "
+    "stuck_counter": "Engine activity reads {activity}, but other readings show work, "
     "so that counter may be stuck.",
     "other_work": "Mean activity was only {activity}, but another counter shows work.",
     "no_arithmetic": "It was {activity} active over the last {window} with almost no arithmetic, "
-    "memory traffic or power: a hung collective or a spin.",
+    "memory traffic or power: a hung collective operation or a busy-wait loop.",
     "active": "Mean activity was {activity} over the last {window}, not under the {idle} "
     "threshold.",
 }
@@ -54,7 +54,7 @@ def explain(node: NodeState, device: DeviceState, rules: FixedThresholds) -> Exp
     if device.activity_from == "gpu_util" and device.verdict != "free":
         why += " Activity is GPU util here, which cannot tell waiting from computing."
     if device.holders_stale:
-        why += " Its holders cannot be read now, so the last known ones stand."
+        why += " Its holders cannot be read now, so the last known ones are shown."
     if node.silent:
         why = f"Its node is silent. When it last reported: {why}"
     checks = _checks(device, rules)
@@ -64,7 +64,7 @@ def explain(node: NodeState, device: DeviceState, rules: FixedThresholds) -> Exp
 
 
 def began_ms(device: DeviceState) -> int:
-    """Return when the device's state began. As in findings, a flagged window counts too."""
+    """Return when the device's state began. As in findings, this includes the first window."""
     if device.verdict not in ("idle", "stalled") or device.policy is None:
         return device.verdict_since_ms
     held_since_ms = min((holding.since_ms for holding in device.holdings), default=0)

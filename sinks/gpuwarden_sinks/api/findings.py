@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from gpuwarden_common.findings import SEVERITY_RANK
 from gpuwarden_schemas import Finding
 from gpuwarden_sinks.api.models import FindingGroup, Findings
-from gpuwarden_sinks.api.yielding import in_slices
+from gpuwarden_sinks.api.yielding import cooperatively
 from gpuwarden_sinks.fleet.kinds import KINDS
 from gpuwarden_sinks.fleet.links import finding_page
 from gpuwarden_sinks.fleet.subjects import subject_of
@@ -15,11 +15,11 @@ from gpuwarden_sinks.fleet.subjects import subject_of
 async def grouped(findings: Iterable[Finding], limit: int) -> Findings:
     """Sort open findings by severity and then cost, and resolved ones by latest first."""
     members: defaultdict[str, list[Finding]] = defaultdict(list)
-    async for finding in in_slices(findings):
+    async for finding in cooperatively(findings):
         # Each silent node keeps its own line, which leads to its page.
         subject = finding.id if KINDS[finding.kind].about == "cluster" else subject_of(finding)
         members[subject].append(finding)
-    groups = [_group(found) async for found in in_slices(members.values())]
+    groups = [_group(found) async for found in cooperatively(members.values())]
     groups.sort(key=_urgency, reverse=True)
     return Findings(groups[:limit], max(0, len(groups) - limit))
 

@@ -1,4 +1,4 @@
-"""What the routes answer with. Every list is cut to a bound, and says how many it left out."""
+"""The API's models. Every list has a length limit, and says how many items it left out."""
 
 from typing import Literal
 
@@ -39,7 +39,7 @@ class Offender(Struct):
     idle_cost_usd_per_hour: float | None = None
 
 
-class SickGpu(Struct):
+class UnhealthyGpu(Struct):
     cluster: str
     node: str
     uuid: str
@@ -50,7 +50,7 @@ class SickGpu(Struct):
 
 
 class FindingGroup(Struct):
-    """The findings that would be one alert, and the most telling of them.
+    """The findings that would be one alert, and the most important of them.
 
     They concern `devices` devices, and the cost counts each holder's share of one only once.
     """
@@ -68,7 +68,7 @@ class Findings(Struct):
 
 
 class Status(Struct):
-    """The fleet now. `health` counts physical GPUs, and no count of devices has silent nodes'."""
+    """The fleet now. `health` counts physical GPUs, and device counts leave out silent nodes."""
 
     server: ServerState
     clusters: list[str]
@@ -80,7 +80,7 @@ class Status(Struct):
     severities: dict[Severity, int]
     offenders: list[Offender]
     offenders_omitted: int
-    sick: list[SickGpu]
+    sick: list[UnhealthyGpu]
     sick_omitted: int
     findings: Findings
 
@@ -164,5 +164,5 @@ class AckRequest(Struct, forbid_unknown_fields=True):
 class AckResult(Struct):
     """`sent` went to the engine. `refused` have a fault that no acknowledgement clears."""
 
-    sent: list[SickGpu]
-    refused: list[SickGpu]
+    sent: list[UnhealthyGpu]
+    refused: list[UnhealthyGpu]

@@ -22,7 +22,7 @@ from gpuwarden_sinks.api.models import (
 )
 from gpuwarden_sinks.api.subjects import Located, devices_named, search
 from gpuwarden_sinks.api.summary import Summarizer
-from gpuwarden_sinks.api.yielding import in_slices
+from gpuwarden_sinks.api.yielding import cooperatively
 from gpuwarden_sinks.fleet.totals import totals
 from gpuwarden_sinks.server.service import ServerContext, Service
 from gpuwarden_sinks.server.web import json_response, number
@@ -39,7 +39,7 @@ class ApiRoutes(Service):
         self._context = context
         self._fleet = context.fleet
         self._rules = rules
-        self._surveyor = Summarizer(context.fleet)
+        self._summarizer = Summarizer(context.fleet)
 
     def routes(self) -> Sequence[web.AbstractRouteDef]:
         return [
@@ -59,16 +59,16 @@ class ApiRoutes(Service):
 
     async def _status(self, request: web.Request) -> web.Response:
         limit, server = _limit(request, 10), self._server_state()
-        return json_response((await self._surveyor.latest()).status(server, limit))
+        return json_response((await self._summarizer.latest()).status(server, limit))
 
     async def _map(self, _: web.Request) -> web.Response:
-        return json_response((await self._surveyor.latest()).fleet_map)
+        return json_response((await self._summarizer.latest()).fleet_map)
 
     async def _node(self, request: web.Request) -> web.Response:
         cluster = request.query.get("cluster") or self._context.cluster
         name = _required(request, "node")
         if (node := self._fleet.nodes.get(f"{cluster}/{name}")) is None:
-            cause = f"Cluster {cluster} has no node {name} now. A silent node is forgotten in time."
+            cause = f"Cluster {cluster} has no node {name} now. Silent nodes expire after a while."
             return json_response({"error": cause}, status=404)
         located = [(node, device) for device in node.devices]
         selection = await self._selection(located, self._fleet.open_on(node.key))
@@ -92,7 +92,7 @@ class ApiRoutes(Service):
 
         located: list[Located] = []
         shares: list[DeviceState] = []
-        async for node in in_slices(self._fleet.nodes.values()):
+        async for node in cooperatively(self._fleet.nodes.values()):
             for device in node.devices if node.cluster == cluster else ():
                 if own := [holding for holding in device.holdings if is_it(holding.workload)]:
                     located.append((node, device))
@@ -106,7 +106,7 @@ class ApiRoutes(Service):
         kind = _choice(request, "kind", get_args(FindingKind))
         resolved = _choice(request, "state", ("open", "resolved")) == "resolved"
         if not (kind or resolved):
-            return json_response((await self._surveyor.latest()).findings(limit))
+            return json_response((await self._summarizer.latest()).findings(limit))
         findings = (self._fleet.resolved if resolved else self._fleet.open).values()
         return json_response(await grouped((f for f in findings if kind in ("", f.kind)), limit))
 
@@ -117,7 +117,7 @@ class ApiRoutes(Service):
         if subject := request.query.get("subject"):
             located = await devices_named(self._fleet, subject, by_holder=True)
         else:
-            nodes = in_slices(self._fleet.nodes.values())
+            nodes = cooperatively(self._fleet.nodes.values())
             located = [(node, device) async for node in nodes for device in node.devices]
         findings = {
             finding.id: finding
@@ -129,10 +129,10 @@ class ApiRoutes(Service):
 
     async def _ack(self, request: web.Request) -> web.Response:
         try:
-            asked = msgspec.json.decode(await request.read(), type=AckRequest)
+            ack = msgspec.json.decode(await request.read(), type=AckRequest)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise UserError(f'Cannot read the request: {error}. Send {{"subject": …}}.') from None
-        return json_response(await acknowledge(self._context, asked))
+        return json_response(await acknowledge(self._context, ack))
 
     def _server_state(self) -> ServerState:
         # A real server may be fed by `demo --kafka` alone, and must then say so too.
@@ -156,7 +156,7 @@ async def _first(located: list[Located]) -> list[Located]:
     """Return the devices in their natural order; if there are too many, only the worst."""
     if len(located) > _DEVICES_MAX:
         ranks: dict[tuple[int, int], list[Located]] = {}
-        async for node, device in in_slices(located):
+        async for node, device in cooperatively(located):
             rank = -HEALTH_RANK[device.health], _VERDICTS_WORST_FIRST.index(device.verdict)
             ranks.setdefault(rank, []).append((node, device))
         located = [each for rank in sorted(ranks) for each in ranks[rank]][:_DEVICES_MAX]

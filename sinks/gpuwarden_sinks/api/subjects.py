@@ -6,7 +6,7 @@ from typing import Final
 from gpuwarden_common.text import counted, workload_label
 from gpuwarden_schemas import DeviceState, Holding, NodeState
 from gpuwarden_sinks.api.models import Hit, Hits
-from gpuwarden_sinks.api.yielding import in_slices
+from gpuwarden_sinks.api.yielding import cooperatively
 from gpuwarden_sinks.fleet.links import node_page, workload_page
 from gpuwarden_sinks.fleet.view import Fleet
 
@@ -22,7 +22,7 @@ async def devices_named(fleet: Fleet, subject: str, *, by_holder: bool) -> list[
     With `by_holder`, also those of a pod, job or workload, with or without its namespace.
     """
     found: list[Located] = []
-    async for node in in_slices(fleet.nodes.values()):
+    async for node in cooperatively(fleet.nodes.values()):
         indexes = _indexes_on(node, subject)
         found += [
             (node, device)
@@ -38,7 +38,7 @@ async def search(fleet: Fleet, text: str) -> Hits:
     """Return what has the text in its name, whatever the case. Whole names come first."""
     text = text.strip().casefold()
     hits: dict[tuple[str, str, str], Hit] = {}
-    async for node in in_slices(fleet.nodes.values() if text else ()):
+    async for node in cooperatively(fleet.nodes.values() if text else ()):
         for hit in _hits_on(node, text, whole_only=len(hits) > _HITS_MAX):
             hits.setdefault((hit.kind, hit.name, hit.page), hit)
         if len(hits) > 2 * _HITS_MAX:
@@ -80,7 +80,7 @@ def _is_whole(hit: Hit, text: str) -> bool:
 
 
 def _hits_on(node: NodeState, text: str, *, whole_only: bool) -> Iterator[Hit]:
-    """With enough hits in hand, only a whole name is still worth the cost of making one."""
+    """`whole_only` skips partial matches, which saves time once there are enough hits."""
 
     def matches(*names: str) -> bool:
         if whole_only:

@@ -1,4 +1,4 @@
-"""One walk over the fleet, shared by everyone who asks at about the same time."""
+"""A summary of the fleet, computed once for all requests that arrive at about the same time."""
 
 import asyncio
 import time
@@ -17,28 +17,28 @@ from gpuwarden_sinks.api.models import (
     FleetMap,
     Offender,
     ServerState,
-    SickGpu,
     Status,
     Tile,
+    UnhealthyGpu,
 )
-from gpuwarden_sinks.api.yielding import in_slices
+from gpuwarden_sinks.api.yielding import cooperatively
 from gpuwarden_sinks.fleet.links import workload_page
 from gpuwarden_sinks.fleet.totals import totals
 from gpuwarden_sinks.fleet.view import Fleet
 
 MAP_NODES_MAX: Final = 1500
 
-# Reuse grows with the cost of a walk, so watchers take the same share of a core in any fleet.
+# A larger fleet's summary is cached for longer, so it takes the same share of a core at any size.
 _NODES_PER_SECOND_OF_REUSE: Final = 500
 
 _WorkloadKey = tuple[str, str, str, str]
 
 
-def sick_gpus(node: NodeState) -> list[SickGpu]:
+def unhealthy_gpus(node: NodeState) -> list[UnhealthyGpu]:
     """Return the node's physical GPUs that are not OK."""
     by_uuid = {device.uuid: device for device in node.devices if device.health != "OK"}
     return [
-        SickGpu(node.cluster, node.node, d.uuid, d.index, d.model, d.health, d.health_reasons)
+        UnhealthyGpu(node.cluster, node.node, d.uuid, d.index, d.model, d.health, d.health_reasons)
         for d in by_uuid.values()
     ]
 
@@ -50,7 +50,7 @@ class FleetSummary:
         self._tiles: list[Tile] = []
         self._verdicts: Counter[Verdict] = Counter()
         self._physical_gpus = 0
-        self._sick: list[SickGpu] = []
+        self._unhealthy: list[UnhealthyGpu] = []
         self._devices_held: Counter[_WorkloadKey] = Counter()
         self._offenders: dict[_WorkloadKey, Offender] = {}
         self._severities: Counter[Severity] = Counter()
@@ -60,7 +60,7 @@ class FleetSummary:
 
     async def take(self, fleet: Fleet) -> None:
         devices: list[DeviceState] = []
-        async for node in in_slices(fleet.nodes.values()):
+        async for node in cooperatively(fleet.nodes.values()):
             if node.devices and not (node.facts and node.facts.removed):
                 self._tiles.append(_tile(node))
             if not node.silent:
@@ -70,7 +70,7 @@ class FleetSummary:
         for key, offender in self._offenders.items():
             offender.devices = self._devices_held[key]
         self._devices_held.clear()
-        self._sick.sort(key=lambda gpu: (-HEALTH_RANK[gpu.health], gpu.node, gpu.uuid))
+        self._unhealthy.sort(key=lambda gpu: (-HEALTH_RANK[gpu.health], gpu.node, gpu.uuid))
         self._severities.update(finding.severity for finding in fleet.open.values())
         found = await grouped(fleet.open.values(), LIST_LENGTH_MAX)
         self._groups, self._group_count = found.groups, len(found.groups) + found.omitted
@@ -80,8 +80,8 @@ class FleetSummary:
             self._offenders.values(),
             key=lambda o: (-(o.idle_cost_usd_per_hour or 0), -o.idle, o.idle_since_ms),
         )
-        health = Counter(gpu.health for gpu in self._sick)
-        health["OK"] = self._physical_gpus - len(self._sick)
+        health = Counter(gpu.health for gpu in self._unhealthy)
+        health["OK"] = self._physical_gpus - len(self._unhealthy)
         return Status(
             server=server,
             clusters=sorted({tile.cluster for tile in self._tiles}),
@@ -93,8 +93,8 @@ class FleetSummary:
             severities={severity: self._severities[severity] for severity in get_args(Severity)},
             offenders=offenders[:limit],
             offenders_omitted=max(0, len(offenders) - limit),
-            sick=self._sick[:limit],
-            sick_omitted=max(0, len(self._sick) - limit),
+            sick=self._unhealthy[:limit],
+            sick_omitted=max(0, len(self._unhealthy) - limit),
             findings=self.findings(limit),
         )
 
@@ -103,16 +103,16 @@ class FleetSummary:
 
     @cached_property
     def fleet_map(self) -> FleetMap:
-        """Every node, or of a large fleet those that most need a look."""
+        """Every node, or in a large fleet those that need attention most."""
         tiles = self._tiles
         if len(tiles) > MAP_NODES_MAX:
-            tiles = sorted(tiles, key=_need, reverse=True)[:MAP_NODES_MAX]
+            tiles = sorted(tiles, key=_urgency, reverse=True)[:MAP_NODES_MAX]
         ordered = sorted(tiles, key=lambda tile: (tile.cluster, tile.node))
         return FleetMap(ordered, len(self._tiles) - len(ordered))
 
     def _count(self, node: NodeState) -> None:
         self._physical_gpus += len({device.uuid for device in node.devices})
-        self._sick += sick_gpus(node)
+        self._unhealthy += unhealthy_gpus(node)
         for device in node.devices:
             self._verdicts[device.verdict] += 1
             # Two pods of one workload may share a device, which then counts once.
@@ -141,24 +141,24 @@ class FleetSummary:
 
 
 class Summarizer:
-    """Walks the fleet only when asked, and once for all who ask together."""
+    """Computes the summary on demand, and caches it."""
 
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._lock = asyncio.Lock()
-        self._survey = FleetSummary()
-        self._good_until = 0.0
+        self._summary = FleetSummary()
+        self._expires_at = 0.0
 
     async def latest(self) -> FleetSummary:
         async with self._lock:
-            if time.monotonic() >= self._good_until:
-                caught_up, survey = self._fleet.caught_up, FleetSummary()
-                await survey.take(self._fleet)
+            if time.monotonic() >= self._expires_at:
+                caught_up, summary = self._fleet.caught_up, FleetSummary()
+                await summary.take(self._fleet)
                 reuse_seconds = len(self._fleet.nodes) // _NODES_PER_SECOND_OF_REUSE
                 # A view that was behind must not be served once the server says it has caught up.
-                self._survey = survey
-                self._good_until = time.monotonic() + (reuse_seconds if caught_up else 0)
-            return self._survey
+                self._summary = summary
+                self._expires_at = time.monotonic() + (reuse_seconds if caught_up else 0)
+            return self._summary
 
 
 def _key(node: NodeState, holding: Holding) -> _WorkloadKey:
@@ -172,6 +172,6 @@ def _tile(node: NodeState) -> Tile:
     return Tile(node.cluster, node.node, node.devices[0].model, node.silent, verdicts, health)
 
 
-def _need(tile: Tile) -> tuple[int, bool, int]:
+def _urgency(tile: Tile) -> tuple[int, bool, int]:
     wasted = tile.verdicts.count("idle") + tile.verdicts.count("stalled")
     return max(map(HEALTH_RANK.__getitem__, tile.health)), tile.silent, wasted

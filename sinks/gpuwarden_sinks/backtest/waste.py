@@ -1,4 +1,4 @@
-"""Sums the ledger by workload, namespace, team and model."""
+"""Sums usage by workload, namespace, team and model."""
 
 import re
 from collections import Counter, defaultdict
@@ -21,19 +21,19 @@ from gpuwarden_schemas import (
 from gpuwarden_sinks.backtest.report_models import Waste, WasteRow
 from gpuwarden_sinks.fleet.totals import waste_cost_usd
 
-# Kubernetes draws names from these letters alone, so that they never spell a word.
-_DRAWN: Final = "[bcdfghjklmnpqrstvwxz2456789]"
-_SUFFIX: Final = re.compile(rf"(?:(?:-{_DRAWN}{{6,10}}|-\d+)?-{_DRAWN}{{5}}|-\d{{1,4}})$")
+# Kubernetes makes random suffixes from these characters alone, so that they never spell a word.
+_RANDOM: Final = "[bcdfghjklmnpqrstvwxz2456789]"
+_SUFFIX: Final = re.compile(rf"(?:(?:-{_RANDOM}{{6,10}}|-\d+)?-{_RANDOM}{{5}}|-\d{{1,4}})$")
 
 
 @lru_cache(4096)
 def name_stem(pod: str) -> str:
-    """Return a pod's name less what a Deployment, Job, CronJob or StatefulSet adds to its own."""
+    """Return a pod's name without the suffix of a Deployment, Job, CronJob or StatefulSet."""
     return _SUFFIX.sub("", pod) or pod
 
 
 @dataclass
-class WasteAccount:
+class UsageSum:
     """GPU time and money, by verdict."""
 
     gpu_ms: defaultdict[Verdict, float] = field(default_factory=lambda: defaultdict(float))
@@ -45,7 +45,7 @@ class WasteAccount:
     models: set[str] = field(default_factory=set)
     idle_at_end: set[tuple[str, str, int | None]] = field(default_factory=set)
 
-    def charge(self, usage: HoldingUsage, model: str) -> None:
+    def add(self, usage: HoldingUsage, model: str) -> None:
         for verdict, span_ms in usage.verdict_ms.items():
             self.gpu_ms[verdict] += span_ms * usage.gpu_share
             if usage.activity_ratio is not None:
@@ -100,31 +100,29 @@ class WasteAccount:
         )
 
 
-class WasteLedger:
+class WasteAccumulator:
     """Takes usage records. Where nothing names a pod's owner, its replicas are found by name."""
 
     def __init__(self) -> None:
-        self.total = WasteAccount()
+        self.total = UsageSum()
         self.nodes: set[str] = set()
         self.gpus: set[tuple[str, str]] = set()
         self._clusters: set[str] = set()
-        self._workloads: defaultdict[tuple[str, str, bool], WasteAccount] = defaultdict(
-            WasteAccount
-        )
-        self._namespaces: defaultdict[str, WasteAccount] = defaultdict(WasteAccount)
-        self._teams: defaultdict[str, WasteAccount] = defaultdict(WasteAccount)
-        self._models: defaultdict[str, WasteAccount] = defaultdict(WasteAccount)
+        self._workloads: defaultdict[tuple[str, str, bool], UsageSum] = defaultdict(UsageSum)
+        self._namespaces: defaultdict[str, UsageSum] = defaultdict(UsageSum)
+        self._teams: defaultdict[str, UsageSum] = defaultdict(UsageSum)
+        self._models: defaultdict[str, UsageSum] = defaultdict(UsageSum)
 
     def add(self, usage: NodeUsage, owners_known: bool) -> None:
         models = {gpu.uuid: gpu.model for gpu in usage.gpus}
         self._see(usage.cluster, usage.key, models)
         for holding in usage.holdings:
             model = models.get(holding.uuid, "")
-            self.total.charge(holding, model)
+            self.total.add(holding, model)
             if holding.holder and holding.workload:
                 owner = self._workload(usage.cluster, holding.workload, owners_known)
-                for account in (owner, *self._groups(holding.holder, holding.team, model)):
-                    account.charge(holding, model)
+                for sums in (owner, *self._groups(holding.holder, holding.team, model)):
+                    sums.add(holding, model)
 
     def close(self, devices: Iterable[tuple[NodeState, DeviceState]]) -> Waste:
         """Return the sums, given the devices as they are at the end."""
@@ -132,14 +130,12 @@ class WasteLedger:
             self._see(node.cluster, node.key, [device.uuid])
             for holding in device.holdings if device.verdict == "idle" else ():
                 owner = self._workload(node.cluster, holding.workload, node.facts is not None)
-                for account in (owner, *self._groups(holding.holder, holding.team, device.model)):
-                    account.idle_at_end.add((node.key, device.uuid, device.instance))
+                for sums in (owner, *self._groups(holding.holder, holding.team, device.model)):
+                    sums.idle_at_end.add((node.key, device.uuid, device.instance))
         workloads = self._workloads.items()
         return Waste(
-            owners_guessed=any(key[2] and len(account.holders) > 1 for key, account in workloads),
-            by_workload=_ranked(
-                (self._label(*key, account), account) for key, account in workloads
-            ),
+            owners_guessed=any(key[2] and len(sums.holders) > 1 for key, sums in workloads),
+            by_workload=_ranked((self._label(*key, sums), sums) for key, sums in workloads),
             by_namespace=_ranked(self._namespaces.items()),
             by_team=_ranked(self._teams.items()),
             by_model=_ranked(self._models.items()),
@@ -150,27 +146,27 @@ class WasteLedger:
         self.nodes.add(node_key)
         self.gpus.update((node_key, uuid) for uuid in uuids)
 
-    def _workload(self, cluster: str, workload: Workload, owners_known: bool) -> WasteAccount:
+    def _workload(self, cluster: str, workload: Workload, owners_known: bool) -> UsageSum:
         if workload.kind == "Pod" and not owners_known:
             stem = f"{workload.namespace}/{name_stem(workload.name)}".removeprefix("/")
             return self._workloads[cluster, stem, True]
         return self._workloads[cluster, workload_label(workload), False]
 
-    def _groups(self, holder: Holder, team: str, model: str) -> list[WasteAccount]:
+    def _groups(self, holder: Holder, team: str, model: str) -> list[UsageSum]:
         return [self._namespaces[holder.namespace], self._teams[team], self._models[model]]
 
-    def _label(self, cluster: str, name: str, guessed: bool, account: WasteAccount) -> str:
-        if guessed and len(account.holders) == 1:
-            ((namespace, pod),) = account.holders
+    def _label(self, cluster: str, name: str, guessed: bool, sums: UsageSum) -> str:
+        if guessed and len(sums.holders) == 1:
+            ((namespace, pod),) = sums.holders
             name = workload_label(Workload(kind="Pod", namespace=namespace, name=pod))
         elif guessed:
             name = f"Pods {name}-*"
         return f"{name} in {cluster}" if len(self._clusters) > 1 else name
 
 
-def _ranked(accounts: Iterable[tuple[str, WasteAccount]]) -> list[WasteRow]:
-    rows = [account.row(name) for name, account in accounts]
-    # Dollars rank only where all have them, or a large unpriced waste would sink out of sight.
+def _ranked(groups: Iterable[tuple[str, UsageSum]]) -> list[WasteRow]:
+    rows = [sums.row(name) for name, sums in groups]
+    # Rank by cost only if every row has one. Otherwise large unpriced waste would sort last.
     by_cost = all(row.idle_cost_usd is not None for row in rows)
     return sorted(
         rows,

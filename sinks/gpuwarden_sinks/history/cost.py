@@ -34,19 +34,19 @@ class Saved:
     by_key: dict[Key, Savings]
 
     @classmethod
-    def read(cls, store: Store, question: CostRequest, from_ms: int, to_ms: int) -> "Saved":
+    def read(cls, store: Store, request: CostRequest, from_ms: int, to_ms: int) -> "Saved":
         def by(*dimensions: Dimension) -> dict[Key, Savings]:
-            return read_savings(store, from_ms, to_ms, dimensions, question.cluster)
+            return read_savings(store, from_ms, to_ms, dimensions, request.cluster)
 
-        if question.by != "workload":
-            return cls(by().get(()), by(question.by))
+        if request.by != "workload":
+            return cls(by().get(()), by(request.by))
         found = by("cluster", "workload").items()
         return cls(by().get(()), {(key[0], *key[1].split("/", 2)): sums for key, sums in found})
 
 
-def cost_report(scope: Scope, question: CostRequest, now: Saved, before: Saved) -> CostReport:
-    columns = _COLUMNS[question.by]
-    free = "false" if question.by == "model" else "holder_kind IS NULL"
+def cost_report(scope: Scope, request: CostRequest, now: Saved, before: Saved) -> CostReport:
+    columns = _COLUMNS[request.by]
+    free = "false" if request.by == "model" else "holder_kind IS NULL"
     both = scope.since(scope.before().from_ms)
     both.rows(f"""
         CREATE OR REPLACE TEMP TABLE sums AS
@@ -62,7 +62,7 @@ def cost_report(scope: Scope, question: CostRequest, now: Saved, before: Saved) 
                 coalesce(sum(idle_nano_usd) FILTER (current), 0) DESC,
                 sum(idle_gpu_ms) FILTER (current) DESC,
                 coalesce(sum(nano_usd) FILTER (current), 0) DESC,
-                sum(gpu_ms) FILTER (current) DESC, key LIMIT {question.limit:d})
+                sum(gpu_ms) FILTER (current) DESC, key LIMIT {request.limit:d})
             UNION SELECT unnest(from_json($saved, '[["TEXT"]]'))
         ) GROUP BY key, current""")
     sums = {(tuple(row["key"]), row["current"]): row for row in found}
@@ -75,11 +75,11 @@ def cost_report(scope: Scope, question: CostRequest, now: Saved, before: Saved) 
         )
         for key in sorted(stored_keys | saved_keys)
     ]
-    held = sorted((row for row in rows if not row.free), key=_rank)[: question.limit]
+    held = sorted((row for row in rows if not row.free), key=_rank)[: request.limit]
     count = scope.row("SELECT count(DISTINCT key) AS n FROM sums WHERE NOT free")["n"]
     totals = {r["current"]: r for r in scope.rows(f"SELECT current, {_SUMS} FROM sums GROUP BY 1")}
     return CostReport(
-        by=question.by,
+        by=request.by,
         period=scope.period(),
         previous_period=scope.before().period(),
         total=_costs(totals.get(True), now.total),

@@ -1,4 +1,4 @@
-"""The DuckDB file: opening it, bringing its format up to date, and naming what went wrong."""
+"""The DuckDB file: opening it, bringing its format up to date, and explaining its errors."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 class HistoryError(UserError):
-    """The file refused. A write that failed changed nothing, and may be tried again."""
+    """The file could not be used. A write that failed changed nothing, and may be tried again."""
 
 
 class HistoryLocked(HistoryError):
@@ -93,19 +93,19 @@ def put_note(db: Connection, name: str, value: object) -> None:
 
 @contextmanager
 def explained(path: Path) -> Iterator[None]:
-    """Turn the faults of the disk and of DuckDB into one line with a remedy."""
+    """Turn a disk or DuckDB error into one line with a remedy."""
     try:
         yield
     except (duckdb.Error, OSError) as error:
         cause = str(error).partition("\n")[0].rstrip(".")
         if isinstance(error, duckdb.OutOfMemoryException):
-            remedy = "Raise history.memory_mib, or ask about a shorter time"
+            remedy = "Raise history.memory_mib, or query a shorter period"
         elif any(sign in cause for sign in ("not a valid DuckDB", "orrupt", "checksum")):
             remedy = "Move it aside, and the server starts a new one"
         elif "version number" in cause:
             remedy = "Run the newer release that wrote it"
         else:
-            remedy = "Check the free space and rights of state_dir"
+            remedy = "Check the free space and permissions of state_dir"
         raise HistoryError(f"Cannot use {path}: {cause}. {remedy}.") from error
 
 

@@ -1,4 +1,4 @@
-"""How well devices were used, and how their hardware fared."""
+"""How well devices were used, and the state of their hardware."""
 
 from typing import Final
 

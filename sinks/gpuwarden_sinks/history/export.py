@@ -19,19 +19,19 @@ _INTERNAL: Final = ("revision", "record")
 _FORMULA: Final = r"^(\s*[=+\-@]|[\t\r])"
 
 
-def export(scope: Scope, question: ExportRequest, target: Path) -> int:
+def export(scope: Scope, request: ExportRequest, target: Path) -> int:
     """Write the file, and return its number of rows."""
-    described = scope.rows(f"DESCRIBE {question.table}")
+    described = scope.rows(f"DESCRIBE {request.table}")
     columns = [
-        _column(row["column_name"], row["column_type"], csv=question.format == "csv")
+        _column(row["column_name"], row["column_type"], csv=request.format == "csv")
         for row in described
         if row["column_name"] not in _INTERNAL
     ]
-    options = "FORMAT csv" if question.format == "csv" else "FORMAT parquet, COMPRESSION zstd"
+    options = "FORMAT csv" if request.format == "csv" else "FORMAT parquet, COMPRESSION zstd"
     path = str(target.absolute()).replace("'", "''")
-    where = _where(scope, question.table)
+    where = _where(scope, request.table)
     [(rows,)] = scope.db.execute(
-        f"""COPY (SELECT {", ".join(columns)} FROM {question.table} WHERE {where})
+        f"""COPY (SELECT {", ".join(columns)} FROM {request.table} WHERE {where})
         TO '{path}' ({options}, USE_TMP_FILE false)""",
         dict(scope.equal),
     ).fetchall()

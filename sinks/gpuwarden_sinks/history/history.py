@@ -1,4 +1,4 @@
-"""History as the server sees it: records go in and answers come out, and nothing blocks."""
+"""The server's asynchronous access to the history file."""
 
 import asyncio
 import logging
@@ -11,8 +11,8 @@ from typing import Final, TypeVar
 
 import duckdb
 
+from gpuwarden_sinks.history.counters import UsageCounters
 from gpuwarden_sinks.history.database import FILE_NAME, Connection, explained, open_to_write
-from gpuwarden_sinks.history.ledger import Ledger
 from gpuwarden_sinks.history.settings import HistorySettings
 from gpuwarden_sinks.history.writer import Positions, Record, WriteBatch, Writer
 
@@ -32,7 +32,7 @@ class History:
 
     def __init__(self, state_dir: Path, settings: HistorySettings) -> None:
         self.path = state_dir / FILE_NAME
-        self.ledger = Ledger()
+        self.counters = UsageCounters()
         self._settings = settings
         self._writer: Writer | None = None
         self._opening = threading.Lock()
@@ -57,19 +57,19 @@ class History:
         if self._batches[-1].rows >= BATCH_ROWS:
             self._batches.append(WriteBatch())
             if self._failing and self.waiting_rows > WAITING_ROWS_MAX:
-                # The first batch may be in the writer's hands.
+                # The first batch may be being written.
                 lost = self._batches.pop(1)
                 for later in self._batches[1:]:
-                    later.positions = None  # A reader of Kafka then fetches the loss again.
-                log.error("Dropped %d rows that %s could not take", lost.rows, self.path)
+                    later.positions = None  # The lost rows are then read from Kafka again.
+                log.error("Dropped %d rows that could not be written to %s", lost.rows, self.path)
         self._batches[-1].add(record)
 
-    def mark(self, positions: Positions) -> None:
-        """Note the reader's place after what was added, to be committed with it."""
+    def set_positions(self, positions: Positions) -> None:
+        """Set the Kafka offsets to commit together with the records added so far."""
         self._batches[-1].positions = positions
 
     async def flush(self) -> None:
-        """Return once all that was added is on disk. After a HistoryError, it all still waits."""
+        """Return once every added record is on disk. After a HistoryError, they stay queued."""
         async with self._flushing:
             for _ in range(len(self._batches)):
                 if len(self._batches) == 1:
@@ -92,13 +92,13 @@ class History:
         return await asyncio.wrap_future(threads.submit(self._read, query))
 
     async def close(self) -> None:
-        """Give up the file, so that commands can open it. What waits is not written."""
+        """Close the file, so that commands can open it. Queued records are not written."""
         await asyncio.wrap_future(self._writing.submit(self._close))
 
     def _open(self) -> Writer:
         if self._writer is None:
             self._writer = Writer(open_to_write(self.path, self._settings), self._settings)
-            self.ledger = self._writer.ledger
+            self.counters = self._writer.counters
         return self._writer
 
     def _change(self, action: Callable[[Writer], T]) -> T:
@@ -108,11 +108,11 @@ class History:
                     writer = self._open()
                 result = action(writer)
         except Exception:
-            # After a failed checkpoint, DuckDB refuses everything until it is opened anew.
+            # After a failed checkpoint, DuckDB refuses everything until it is reopened.
             self._close()
             self._failing = True
             raise
-        self.ledger, self._failing = writer.ledger, False
+        self.counters, self._failing = writer.counters, False
         return result
 
     def _read(self, query: Callable[[Connection], T]) -> T:

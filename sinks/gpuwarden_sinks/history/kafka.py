@@ -21,7 +21,7 @@ class HistoryConsumer:
                     if record is not None:
                         self._history.add(record)
                 if batch.positions != positions:
-                    self._history.mark(positions := batch.positions)
+                    self._history.set_positions(positions := batch.positions)
                 just_caught_up = batch.caught_up and not self.caught_up
                 self.caught_up = batch.caught_up
                 # Waiting here leaves a backlog in Kafka rather than in memory.

@@ -1,4 +1,4 @@
-"""What history answers. Unknown is None, and a cost is None where nothing was priced."""
+"""History's response models. Unknown is None, and a cost is None where nothing was priced."""
 
 from typing import Literal
 
@@ -32,7 +32,7 @@ class Period(Struct):
 
 
 class Spend(Struct):
-    """A sum over the ledger. Waste is the `idle` part."""
+    """A sum over usage. Waste is the `idle` part."""
 
     gpu_hours: float
     idle_gpu_hours: float
@@ -56,7 +56,7 @@ class FleetSeries(Struct):
 
 
 class Readings(Struct):
-    """Means over the same steps as the `at_ms` of the answer."""
+    """Means over the same steps as the `at_ms` of the response."""
 
     gpu_util_percent: list[float | None]
     real_util_percent: list[float | None]

@@ -1,4 +1,4 @@
-"""From a question to its query. The server and the commands both come through here."""
+"""Turns a request into its query, for both the server and the commands."""
 
 from collections.abc import Callable
 
@@ -12,36 +12,34 @@ from gpuwarden_sinks.history.series import device_series, fleet_series, past_fin
 from gpuwarden_sinks.server.store import Store
 
 
-def prepare(
-    question: q.HistoryRequest, store: Store, now_ms: int
-) -> Callable[[Connection], object]:
+def prepare(request: q.HistoryRequest, store: Store, now_ms: int) -> Callable[[Connection], object]:
     """Return the query. The store is read now, as it belongs to the caller's thread."""
-    if not isinstance(question, q.CostRequest):
-        return lambda db: _answer(db, question, now_ms)
-    from_ms, to_ms = bounds(question, now_ms)
-    now = Saved.read(store, question, from_ms, to_ms)
-    before = Saved.read(store, question, 2 * from_ms - to_ms, from_ms)
-    return lambda db: cost_report(Scope.of(db, question, now_ms), question, now, before)
+    if not isinstance(request, q.CostRequest):
+        return lambda db: _run(db, request, now_ms)
+    from_ms, to_ms = bounds(request, now_ms)
+    now = Saved.read(store, request, from_ms, to_ms)
+    before = Saved.read(store, request, 2 * from_ms - to_ms, from_ms)
+    return lambda db: cost_report(Scope.of(db, request, now_ms), request, now, before)
 
 
-def _answer(db: Connection, question: q.HistoryRequest, now_ms: int) -> object:
+def _run(db: Connection, request: q.HistoryRequest, now_ms: int) -> object:
     def scope(**equal: str | None) -> Scope:
-        return Scope.of(db, question, now_ms, **equal)
+        return Scope.of(db, request, now_ms, **equal)
 
-    match question:
+    match request:
         case q.NodeRequest(node=node):
             return device_series(scope(node=node))
         case q.WorkloadRequest(namespace=namespace, kind=kind, name=name):
             return device_series(scope(namespace=namespace, workload_kind=kind, workload_name=name))
         case q.FindingsRequest():
             found = scope(
-                node=question.node,
-                kind=question.finding_kind,
-                namespace=question.namespace,
-                workload_kind=question.kind,
-                workload_name=question.name,
+                node=request.node,
+                kind=request.finding_kind,
+                namespace=request.namespace,
+                workload_kind=request.kind,
+                workload_name=request.name,
             )
-            return past_findings(found, question.limit)
+            return past_findings(found, request.limit)
         case q.DiagRequest(node=node, limit=limit):
             return diag(scope(node=node), limit)
         case q.InsightsRequest(node=node, limit=limit):

@@ -1,4 +1,4 @@
-"""What history can be asked. A question's fields are the query parameters of its route."""
+"""The requests that history serves. A request's fields are the query parameters of its route."""
 
 from typing import Annotated, ClassVar, Final, Literal
 
@@ -67,7 +67,7 @@ class DiagRequest(HistoryRequest, kw_only=True, frozen=True):
 
 
 class InsightsRequest(HistoryRequest, kw_only=True, frozen=True):
-    """`limit` counts for each kind of sentence."""
+    """`limit` applies to each kind of insight."""
 
     path: ClassVar[str] = "/api/v1/insights"
     hours: Hours = 6

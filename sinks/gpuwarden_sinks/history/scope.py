@@ -1,4 +1,4 @@
-"""What every query shares: the rows that a question is about, and sums over them."""
+"""Shared by all queries: the rows that a request covers, and sums over them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ from gpuwarden_sinks.history.models import Period, Spend
 from gpuwarden_sinks.history.requests import HistoryRequest
 
 LAG_MS: Final = 3 * USAGE_SPAN_MS
-"""A period may lack this much and be whole: the span at each end, and one on its way."""
+"""A complete period may lack this much: the span at each end, and one still in transit."""
 
 Row = dict[str, Any]
 
@@ -27,9 +27,9 @@ SPEND_COLUMNS: Final = ("gpu_ms", "idle_gpu_ms", "unpriced_gpu_ms", "nano_usd", 
 
 @dataclass(frozen=True)
 class Scope:
-    """A time, and columns that must equal users' text, which only ever travels as a parameter.
+    """A period, and column filters. Users' text reaches SQL only as a parameter.
 
-    A span belongs to the period in which it starts, so periods never share a cent.
+    A span belongs to the period in which it starts, so no cost is counted in two periods.
     """
 
     db: Connection
@@ -39,11 +39,11 @@ class Scope:
 
     @classmethod
     def of(
-        cls, db: Connection, question: HistoryRequest, now_ms: int, **equal: str | None
+        cls, db: Connection, request: HistoryRequest, now_ms: int, **equal: str | None
     ) -> "Scope":
-        wanted = {"cluster": question.cluster, **equal}
+        wanted = {"cluster": request.cluster, **equal}
         given = {column: text for column, text in wanted.items() if text is not None}
-        return cls(db, *bounds(question, now_ms), given)
+        return cls(db, *bounds(request, now_ms), given)
 
     def before(self) -> "Scope":
         """Return the period of the same length that ends where this one starts."""
@@ -89,7 +89,7 @@ class Scope:
             ) AS sums ON {table}.rowid = first_row WHERE {self.where}"""
 
     def period(self) -> Period:
-        """Tell how much of the time the cluster or node in question was reporting."""
+        """Tell how much of the time the cluster or node in the scope was reporting."""
         place = {name: text for name, text in self.equal.items() if name in ("cluster", "node")}
         nodes = replace(self, equal=place)
         covered_ms = nodes.row(f"""
@@ -107,9 +107,9 @@ class Scope:
         return Period(self.from_ms, self.to_ms, covered_ms, partial, ends["oldest"], ends["newest"])
 
 
-def bounds(question: HistoryRequest, now_ms: int) -> tuple[int, int]:
-    to_ms = now_ms if question.until_ms is None else question.until_ms
-    return to_ms - max(1, round(question.hours * HOUR_MS)), to_ms
+def bounds(request: HistoryRequest, now_ms: int) -> tuple[int, int]:
+    to_ms = now_ms if request.until_ms is None else request.until_ms
+    return to_ms - max(1, round(request.hours * HOUR_MS)), to_ms
 
 
 def length_of_step(step_ms: int) -> str:

@@ -70,7 +70,7 @@ def fleet_series(scope: Scope) -> FleetSeries:
         FROM usage WHERE {scope.where} GROUP BY at_ms, whole ORDER BY at_ms, whole""")
     total = spend(_summed(rows))
     # The scope may cut off some nodes' first spans, and their last may still be on their way.
-    # Either would look like a slump.
+    # Either would look like a drop in usage.
     if len(rows) > 1 and not rows[0]["whole"]:
         rows.pop(0)
     if len(rows) > 1 and rows[-1]["last_ms"] > scope.to_ms - _ARRIVAL_MS:

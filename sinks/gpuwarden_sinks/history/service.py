@@ -9,10 +9,10 @@ from typing import Final
 from aiohttp import web
 
 from gpuwarden_schemas import KafkaSettings
+from gpuwarden_sinks.history.counters import UsageCollector
 from gpuwarden_sinks.history.database import HistoryError
 from gpuwarden_sinks.history.history import History
 from gpuwarden_sinks.history.kafka import HistoryConsumer
-from gpuwarden_sinks.history.ledger import LedgerCollector
 from gpuwarden_sinks.history.routes import HistoryRoutes
 from gpuwarden_sinks.history.settings import HistorySettings
 from gpuwarden_sinks.history.writer import Record, Writer
@@ -39,7 +39,7 @@ class HistoryService(Service):
         self._routes = HistoryRoutes(context, self._history)
         self._missing_since_ms: dict[str, int] = {}
         context.fleet.on_finding.append(self.add)
-        context.registry.register(LedgerCollector(lambda: self._history.ledger))
+        context.registry.register(UsageCollector(lambda: self._history.counters))
 
     def add(self, record: Record) -> None:
         """Take in usage, a job's outcome or a finding. It never blocks."""

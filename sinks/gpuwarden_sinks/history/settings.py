@@ -13,5 +13,5 @@ class HistorySettings(Section, frozen=True):
         int, about("Memory for DuckDB. A larger query spills to disk.", ge=128, le=1_048_576)
     ] = 512
     ledger_workloads_max: Annotated[
-        int, about("Workloads with ledger metrics of their own. The rest are summed.", ge=0)
+        int, about("How many workloads get their own usage counters. The rest are summed.", ge=0)
     ] = 200

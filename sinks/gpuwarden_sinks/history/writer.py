@@ -8,14 +8,15 @@ from typing import Final
 import msgspec
 from msgspec.structs import replace
 
+from gpuwarden_common.problem_log import ProblemLog
 from gpuwarden_common.times import DAY_MS
 from gpuwarden_schemas import Finding, JobOutcome, NodeUsage
 from gpuwarden_sinks.history import inserts
+from gpuwarden_sinks.history.counters import UsageCounters
 from gpuwarden_sinks.history.database import Connection, get_note, put_note, transaction
-from gpuwarden_sinks.history.ledger import Ledger
 from gpuwarden_sinks.history.settings import HistorySettings
 
-log = logging.getLogger(__name__)
+_skipped = ProblemLog(logging.getLogger(__name__), repeat_seconds=60)
 
 Positions = dict[tuple[str, int], int]
 Record = NodeUsage | JobOutcome | Finding
@@ -32,7 +33,7 @@ _EXPIRES_BY: Final = {
 
 @dataclass
 class WriteBatch:
-    """Records that wait for one transaction, and the reader's place after them."""
+    """Records that wait for one transaction, and the Kafka offsets after them."""
 
     spans: dict[tuple[str, str, int], NodeUsage] = field(default_factory=dict)
     jobs: list[JobOutcome] = field(default_factory=list)
@@ -45,7 +46,9 @@ class WriteBatch:
 
     def add(self, record: Record) -> None:
         if not _is_possible(record):
-            log.warning("Skipped a record of %s: its numbers are impossible", record.key)
+            _skipped.report(
+                f"Skipped a record of {record.key}: its numbers are impossible", key="bad"
+            )
         elif isinstance(record, NodeUsage):
             self.spans.setdefault((record.cluster, record.node, record.from_ms), record)
             self.rows += len(record.holdings) or 1
@@ -67,26 +70,26 @@ class Writer:
         """Only for making cursors, which would otherwise wait for a write."""
         self.db = db.cursor()
         self._settings = settings
-        self.ledger = get_note(db, "ledger", Ledger) or Ledger()
+        self.counters = get_note(db, "ledger", UsageCounters) or UsageCounters()
         stored = get_note(db, "positions", list[tuple[tuple[str, int], int]])
         self.positions: Positions = dict(stored or ())
         self._deleted_until_ms = get_note(db, "deleted_until_ms", int)
 
     def write(self, batch: WriteBatch) -> None:
         """Commit all of the batch or none of it. Writing it again changes nothing."""
-        # A span that retention took would look new in a replay, and be counted a second time.
+        # A span that retention deleted would look new in a replay, and be counted a second time.
         floor_ms = -1 if self._deleted_until_ms is None else self._deleted_until_ms
         spans = [span for span in batch.spans.values() if span.from_ms > floor_ms]
-        ledger = self.ledger
+        counters = self.counters
         with transaction(self.db):
             if new := inserts.insert_usage(self.db, spans):
-                ledger = ledger.plus(new, self._settings.ledger_workloads_max)
-                put_note(self.db, "ledger", ledger)
+                counters = counters.plus(new, self._settings.ledger_workloads_max)
+                put_note(self.db, "ledger", counters)
             inserts.insert_jobs(self.db, batch.jobs)
             inserts.merge_findings(self.db, list(batch.findings.values()))
             if batch.positions is not None:
                 put_note(self.db, "positions", list(batch.positions.items()))
-        self.ledger = ledger
+        self.counters = counters
         self.positions = batch.positions or self.positions
 
     def open_finding_ids(self) -> set[str]:
@@ -104,7 +107,7 @@ class Writer:
             inserts.merge_findings(self.db, list(_ended(rows, ends_ms)))
 
     def prune(self, now_ms: int) -> None:
-        """Delete what retention has passed.
+        """Delete rows older than the retention period.
 
         Age counts from the newest usage, unless that is in the future. So a wrong clock on either
         side cannot empty the file.

@@ -43,19 +43,24 @@ class FleetMetrics(Service, Collector):
     def collect(self) -> Iterator[Metric]:
         self._has_caught_up |= self._fleet.caught_up
         yield self._caught_up()
-        # Half a view would show as a fleet that shrank.
+        # A partly loaded view would look like a fleet that shrank.
         if self._has_caught_up:
             yield from (family for family in self._figures() if family.samples)
 
     def _caught_up(self) -> Metric:
-        about = "1 while the server's view is current. At 0 nothing is sent, and figures are old."
+        about = "1 if the server has caught up. At 0, it sends nothing and its figures are old."
         return _gauge("fleet_caught_up", about, [], [((), self._fleet.caught_up)])
 
     def _figures(self) -> Iterator[Metric]:
         sums, settings = self._sums, self._settings
         total = sums.fleet()
         yield from _tallies("", [], {(): total}, VERDICTS)
-        yield _gauge("idle_ratio", "Idle over allocated devices.", [], [((), total.idle_ratio)])
+        yield _gauge(
+            "idle_ratio",
+            "The share of allocated devices that are idle.",
+            [],
+            [((), total.idle_ratio)],
+        )
         yield _gauge(
             "unpriced_devices",
             "Devices without a price, which every cost leaves out.",
@@ -73,10 +78,10 @@ class FleetMetrics(Service, Collector):
         )
         labels = ["cluster", "namespace", "workload_kind", "workload"]
         yield from _tallies("workload", labels, {key: sums.workloads[key] for key in top}, _HELD)
-        yield from self._condition()
+        yield from self._health_and_findings()
         yield from device_metrics(self._fleet, settings.devices_max)
 
-    def _condition(self) -> Iterator[Metric]:
+    def _health_and_findings(self) -> Iterator[Metric]:
         sums = self._sums
         yield _gauge(
             "gpus",
@@ -129,13 +134,13 @@ def _tallies(
     )
     yield _gauge(
         f"{prefix}cost_usd_per_hour",
-        f"Price of the priced devices{scope}.",
+        f"Hourly cost of the devices that have a price{scope}.",
         labels,
         [(key, tally.cost_usd_per_hour) for key, tally in rows],
     )
     yield _gauge(
         f"{prefix}idle_cost_usd_per_hour",
-        f"Price of the priced idle devices{scope}.",
+        f"Hourly cost of the idle devices that have a price{scope}.",
         labels,
         [(key, tally.idle_cost_usd_per_hour) for key, tally in rows],
     )
@@ -148,5 +153,5 @@ def _capped(tallies: Mapping[Key, Tally], count_max: int) -> Mapping[Key, Tally]
     largest = set(heapq.nlargest(count_max, tallies, key=lambda key: (tallies[key].size, key)))
     capped: dict[Key, Tally] = {}
     for key, tally in tallies.items():
-        capped.setdefault(key if key in largest else (key[0], OTHERS), Tally()).absorb(tally)
+        capped.setdefault(key if key in largest else (key[0], OTHERS), Tally()).merge(tally)
     return capped

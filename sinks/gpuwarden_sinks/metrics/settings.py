@@ -6,15 +6,17 @@ from gpuwarden_common.settings import Section, about
 
 
 class MetricSettings(Section, frozen=True):
-    """Caps on the series that the server offers about the fleet."""
+    """Limits on the cardinality of the server's fleet metrics."""
 
     workloads_max: Annotated[
         int, about("How many of the most wasteful workloads get series.", ge=0, le=10_000)
     ] = 20
     groups_max: Annotated[
         int,
-        about("How many namespaces, teams and models get series, each.", ge=0, le=10_000),
+        about(
+            "How many namespaces get series. The same goes for teams and models.", ge=0, le=10_000
+        ),
     ] = 200
     devices_max: Annotated[
-        int, about("How many devices get series of their own. 0: none.", ge=0, le=10_000)
+        int, about("How many devices get their own series. 0 turns them off.", ge=0, le=10_000)
     ] = 0

@@ -12,7 +12,7 @@ from gpuwarden_sinks.fleet.totals import waste_cost_usd
 from gpuwarden_sinks.fleet.view import Fleet
 
 VERDICTS: Final[tuple[Verdict, ...]] = get_args(Verdict)
-# Any number of holders up to 16 splits a device evenly.
+# The units in one device. Any number of holders up to 16 divides it evenly.
 _DEVICE: Final = 720_720
 _DOLLAR: Final = 10**12
 
@@ -24,66 +24,66 @@ _Row = tuple[str, Verdict, float | None, list[_Holder]]
 
 
 class Tally:
-    """Devices and their hourly cost, by verdict. A shared device counts in even parts."""
+    """Devices and their hourly cost, by verdict. A shared device is split evenly among holders."""
 
-    __slots__ = ("cost", "parts", "unpriced")
+    __slots__ = ("cost", "units", "unpriced")
 
     def __init__(self) -> None:
-        self.parts: dict[Verdict, int] = {}
+        self.units: dict[Verdict, int] = {}
         self.unpriced: dict[Verdict, int] = {}
         self.cost: dict[Verdict, int] = {}
 
-    def add(self, verdict: Verdict, parts: int, cost: int | None) -> None:
-        _add(self.parts, verdict, parts)
+    def add(self, verdict: Verdict, units: int, cost: int | None) -> None:
+        _add(self.units, verdict, units)
         if cost is None:
-            _add(self.unpriced, verdict, parts)
+            _add(self.unpriced, verdict, units)
         else:
             _add(self.cost, verdict, cost)
 
-    def absorb(self, other: "Tally") -> None:
-        pairs = (self.parts, other.parts), (self.unpriced, other.unpriced), (self.cost, other.cost)
+    def merge(self, other: "Tally") -> None:
+        pairs = (self.units, other.units), (self.unpriced, other.unpriced), (self.cost, other.cost)
         for mine, theirs in pairs:
             for verdict, amount in theirs.items():
                 _add(mine, verdict, amount)
 
     def devices(self, verdict: Verdict) -> float:
-        return round(self.parts.get(verdict, 0) / _DEVICE, 4)
+        return round(self.units.get(verdict, 0) / _DEVICE, 4)
 
     def unpriced_devices(self, verdict: Verdict) -> float:
         return round(self.unpriced.get(verdict, 0) / _DEVICE, 4)
 
     @property
     def size(self) -> int:
-        return sum(self.parts.values())
+        return sum(self.units.values())
 
     @property
     def waste(self) -> tuple[int, int]:
         """What ranks workloads: the cost, then the count, of idle and stalled devices."""
-        cost, parts = self.cost, self.parts
+        cost, units = self.cost, self.units
         return (
             cost.get("idle", 0) + cost.get("stalled", 0),
-            parts.get("idle", 0) + parts.get("stalled", 0),
+            units.get("idle", 0) + units.get("stalled", 0),
         )
 
     @property
     def idle_ratio(self) -> float:
-        allocated = self.size - self.parts.get("free", 0)
-        return self.parts.get("idle", 0) / allocated if allocated else 0.0
+        allocated = self.size - self.units.get("free", 0)
+        return self.units.get("idle", 0) / allocated if allocated else 0.0
 
     @property
     def cost_usd_per_hour(self) -> float | None:
-        if self.parts == self.unpriced:
+        if self.units == self.unpriced:
             return None
         return round(sum(self.cost.values()) / _DOLLAR, 6)
 
     @property
     def idle_cost_usd_per_hour(self) -> float | None:
-        idle = self.parts.get("idle", 0)
+        idle = self.units.get("idle", 0)
         return waste_cost_usd(
             self.cost.get("idle", 0) / _DOLLAR,
             any_waste=idle > 0,
             any_waste_priced=idle > self.unpriced.get("idle", 0),
-            any_priced=self.parts != self.unpriced,
+            any_priced=self.units != self.unpriced,
         )
 
 
@@ -117,7 +117,7 @@ class FleetSums:
     def fleet(self) -> Tally:
         total = Tally()
         for tally in self.models.values():
-            total.absorb(tally)
+            total.merge(tally)
         return total
 
     def _follow_finding(self, finding: Finding) -> None:
@@ -161,11 +161,11 @@ class FleetSums:
 
 
 def _tally(
-    groups: dict[Key, Tally], key: Key, verdict: Verdict, parts: int, cost: int | None
+    groups: dict[Key, Tally], key: Key, verdict: Verdict, units: int, cost: int | None
 ) -> Tally:
     tally = groups.get(key) or groups.setdefault(key, Tally())
-    tally.add(verdict, parts, cost)
-    if not tally.parts:
+    tally.add(verdict, units, cost)
+    if not tally.units:
         del groups[key]
     return tally
 

@@ -1,10 +1,10 @@
-// Asks the server. Addresses are relative, so that a proxy may serve it under any path.
+// Calls the server's API. Addresses are relative, so that a proxy may serve it under any path.
 
 const TOKEN_KEY = "gpuwarden-token";
 const TIMEOUT_MS = 20_000;
 const SLOW_DATA_MS = 60_000;
 
-export class Away extends Error {}
+export class Unreachable extends Error {}
 export class Unauthorized extends Error {}
 export class Refused extends Error {
   constructor(message, status) {
@@ -23,19 +23,19 @@ export function query(parameters) {
   return given.length ? `?${new URLSearchParams(given)}` : "";
 }
 
-const kept = new Map();
+const cache = new Map();
 
-/** Get what changes slowly, at most once a minute. A refusal is returned as `{ error }`. */
+/** Get what changes slowly, at most once a minute. An error is returned as `{ error }`. */
 export async function getSlow(route, parameters = {}) {
-  for (const [key, { atMs }] of kept) if (Date.now() - atMs > SLOW_DATA_MS) kept.delete(key);
+  for (const [key, { atMs }] of cache) if (Date.now() - atMs > SLOW_DATA_MS) cache.delete(key);
   const key = route + query(parameters);
-  if (kept.has(key)) return kept.get(key).answer;
-  const answer = await optional(get(route, parameters));
-  if (!answer.error) kept.set(key, { atMs: Date.now(), answer });
-  return answer;
+  if (cache.has(key)) return cache.get(key).data;
+  const data = await optional(get(route, parameters));
+  if (!data.error) cache.set(key, { atMs: Date.now(), data });
+  return data;
 }
 
-/** Turn a refusal into `{ error }`, so that one failing part of the server spoils one card. */
+/** Turn an API error into `{ error }`, so that one failing service affects only one card. */
 export async function optional(request) {
   try {
     return await request;
@@ -53,13 +53,13 @@ export async function get(route, parameters = {}) {
     response = await fetch(`api/v1/${route}${query(parameters)}`, { headers, signal, cache: "no-store" });
     text = await response.text();
   } catch {
-    throw new Away();
+    throw new Unreachable();
   }
   if (response.status === 401) throw new Unauthorized();
-  const answer = parse(text);
-  if (response.ok && answer) return answer;
-  if (!answer?.error && [502, 503, 504].includes(response.status)) throw new Away();
-  const cause = answer?.error ?? `The server answered ${response.status}. Its log says why.`;
+  const data = parse(text);
+  if (response.ok && data) return data;
+  if (!data?.error && [502, 503, 504].includes(response.status)) throw new Unreachable();
+  const cause = data?.error ?? `The server answered ${response.status}. Its log says why.`;
   throw new Refused(cause, response.status);
 }
 

@@ -1,6 +1,6 @@
 // Chooses the page, keeps it fresh, and says when it is not.
 
-import { Away, Refused, Unauthorized, get, token } from "./api.js";
+import { Unreachable, Refused, Unauthorized, get, token } from "./api.js";
 import { h, update } from "./dom.js";
 import { moment } from "./format.js";
 import { currentRoute, pageLink } from "./links.js";
@@ -13,7 +13,7 @@ import { overview } from "./pages/overview.js";
 import { reclaims } from "./pages/reclaims.js";
 import { search } from "./pages/search.js";
 import { workload } from "./pages/workload.js";
-import { code, empty, heading } from "./parts.js";
+import { code, empty, heading } from "./components.js";
 
 const REFRESH_MS = 5000;
 const TYPING_MS = 200;
@@ -50,10 +50,10 @@ async function refresh() {
     showBanners(false);
   } catch (error) {
     if (mine !== turn) return;
-    showBanners(error instanceof Away);
+    showBanners(error instanceof Unreachable);
     if (error instanceof Unauthorized) return askForToken();
     if (error instanceof Refused) show(subject, [heading("Nothing to show"), empty(error.message)]);
-    else if (!(error instanceof Away)) reportError(error);
+    else if (!(error instanceof Unreachable)) reportError(error);
     else if (subject !== shown.subject) show(null, heading("Waiting for the server"));
   }
   timer = setTimeout(() => document.hidden || refresh(), REFRESH_MS);
@@ -73,14 +73,14 @@ function show(subject, content) {
   update(document.getElementById("updated"), footer);
 }
 
-function showBanners(away) {
+function showBanners(unreachable) {
   const banner = (kind, title, text) => h(`p.banner.${kind}`, { key: kind }, h("b", null, title), " ", text);
   const since = shown.subject ? `This page is from ${moment(shown.atMs)}. ` : "";
   update(
     document.getElementById("banners"),
-    away && banner("away", "The server does not answer.", `${since}Trying again.`),
-    !away && server?.caught_up === false &&
-      banner("behind", "The server is catching up.", "This may be the past, and no alerts go out meanwhile."),
+    unreachable && banner("unreachable", "The server does not answer.", `${since}Trying again.`),
+    !unreachable && server?.caught_up === false &&
+      banner("behind", "The server is catching up.", "This page may be out of date, and no alerts are sent until it has caught up."),
     server?.simulated && banner("simulated", "Simulated fleet.", "Every GPU, workload and price here is made up."),
   );
 }
@@ -108,7 +108,7 @@ function askForToken() {
     "form.card.sign-in",
     { onsubmit },
     h("h1", null, "This server needs its token"),
-    h("p", null, "It is the setting ", code("http.token"), ", or else the file ", code("token"),
+    h("p", null, "Enter the value of the setting ", code("http.token"), ", or of the file ", code("token"),
       " in the server's ", code("state_dir"), ". This tab keeps it until you close it."),
     token.get() && h("p.refused", { role: "alert" }, "The server refused that token."),
     h("div", null, input, h("button", null, "Open")),

@@ -2,7 +2,7 @@
 
 import { Figure, h, svg, update } from "./dom.js";
 import { MISSING, clock, day, moment } from "./format.js";
-import { hideTip, showTip } from "./tip.js";
+import { hideTip, showTip } from "./tooltip.js";
 
 const HEIGHT = 170;
 const EDGE = { top: 10, right: 10, bottom: 24 };
@@ -17,7 +17,7 @@ const TICK_MINUTES = [5, 15, 30, 60, 120, 180, 360, 720, 1440, 2880, 10_080, 43_
 export function chart({ at_ms, period }, { label, series, format, axis = format, top = 0 }) {
   const drawn = series.filter(({ values }) => values.some((value) => value != null));
   if (!drawn.length) {
-    return h("p.empty.chart-empty", null, "Nothing is recorded in this span. History grows every 5 minutes.");
+    return h("p.empty.chart-empty", null, "Nothing is recorded in this period. History is updated every 5 minutes.");
   }
   // The time before history began is left out, so that a new server's first hour fills the chart.
   const fromMs = Math.max(period.from_ms, Math.min(period.oldest_ms, period.to_ms - SPAN_MS_MIN));

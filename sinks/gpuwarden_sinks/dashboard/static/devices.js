@@ -4,7 +4,7 @@ import { chart } from "./chart.js";
 import { h } from "./dom.js";
 import * as f from "./format.js";
 import { changed } from "./links.js";
-import * as p from "./parts.js";
+import * as ui from "./components.js";
 
 const EXPLAINED_MAX = 16;
 
@@ -14,15 +14,15 @@ const place = ({ node, device }) => keyOf({ node, ...device });
 export function selectionStats({ totals }, history) {
   const span = history.error || !history.period.covered_ms ? null : f.covered(history.period);
   const idleCost = totals.idle_cost_usd_per_hour;
-  return p.stats(
-    p.stat("Wasted now", f.dollars(totals.devices ? idleCost : 0), `of ${f.hourly(totals.devices ? totals.cost_usd_per_hour : 0)}`, {
+  return ui.stats(
+    ui.stat("Wasted now", f.dollars(totals.devices ? idleCost : 0), `of ${f.hourly(totals.devices ? totals.cost_usd_per_hour : 0)}`, {
       unit: idleCost != null && "/h",
       alarming: totals.idle > 0,
     }),
-    p.stat("Idle now", f.number(totals.idle), `of ${f.counted(totals.allocated, "held device")}`),
+    ui.stat("Idle now", f.number(totals.idle), `of ${f.counted(totals.allocated, "held device")}`),
     span && [
-      p.stat(`Wasted in ${span}`, f.cents(history.total.idle_cost_usd), `of ${f.cents(history.total.cost_usd)}`),
-      p.stat(`Idle in ${span}`, f.number(history.total.idle_gpu_hours, 1), `of ${f.number(history.total.gpu_hours, 1)}`, {
+      ui.stat(`Wasted in ${span}`, f.cents(history.total.idle_cost_usd), `of ${f.cents(history.total.cost_usd)}`),
+      ui.stat(`Idle in ${span}`, f.number(history.total.idle_gpu_hours, 1), `of ${f.number(history.total.gpu_hours, 1)}`, {
         unit: "GPU-hours",
       }),
     ],
@@ -31,7 +31,7 @@ export function selectionStats({ totals }, history) {
 
 /** Charts of the mean of all devices, or of the one that the address names. */
 export function historyCards(history, chosenKey) {
-  if (history.error) return p.card("History", {}, p.empty(history.error));
+  if (history.error) return ui.card("History", {}, ui.empty(history.error));
   const chosen = history.devices.find((device) => keyOf(device) === chosenKey);
   const readings = chosen?.readings ?? history.mean;
   const devices = history.devices.length + history.devices_omitted;
@@ -56,11 +56,11 @@ export function historyCards(history, chosenKey) {
     axis: (gib) => `${gib} GiB`,
     top: capacityMib / 1024,
   });
-  return p.columns(p.card("GPU util against Real Util", { aside }, utilization), p.card("Memory", { aside }, memory));
+  return ui.columns(ui.card("GPU util against Real Util", { aside }, utilization), ui.card("Memory", { aside }, memory));
 }
 
 export function deviceCard({ devices, omitted }, { withNode }) {
-  if (!devices.length) return p.card("Devices", {}, p.empty("It holds no GPU now."));
+  if (!devices.length) return ui.card("Devices", {}, ui.empty("It holds no GPU now."));
   const names = [
     ...(withNode ? ["Node"] : []),
     ...["Device", "Verdict", "Holder", "Class", "GPU util", "Real Util", "Memory", ">Power", ">Temp."],
@@ -70,17 +70,17 @@ export function deviceCard({ devices, omitted }, { withNode }) {
     cells: [...(withNode ? [nodeCell(each)] : []), ...deviceCells(each, withNode)],
   });
   const estimated = devices.some(({ device }) => device.real_util_estimated);
-  return p.card(
+  return ui.card(
     "Devices",
     { aside: "latest readings" },
-    p.table(names, devices.map(row)),
-    estimated && p.note("≈ marks an estimate: the source has no SM activity."),
-    p.more(omitted, "device"),
+    ui.table(names, devices.map(row)),
+    estimated && ui.note("≈ marks an estimate: the source has no SM activity."),
+    ui.more(omitted, "device"),
   );
 }
 
 const nodeCell = ({ cluster, node, source }) =>
-  h("span.beside", null, p.nodeAnchor(cluster, node), p.sourcePill(source));
+  h("span.beside", null, ui.nodeAnchor(cluster, node), ui.sourcePill(source));
 
 function deviceCells(each, withNode) {
   const { cluster, device: d, silent } = each;
@@ -88,17 +88,17 @@ function deviceCells(each, withNode) {
   const holder = ({ holder: { name, user }, workload }) =>
     withNode
       ? h("div", null, name)
-      : h("div", null, p.workloadAnchor(cluster, workload), " ", h("span.second", null, user || (name !== workload.name && name)));
+      : h("div", null, ui.workloadAnchor(cluster, workload), " ", h("span.second", null, user || (name !== workload.name && name)));
   const share = (value) => (value == null ? null : value / 100);
   const memory = d.memory_used_mib == null ? f.MISSING : `${f.gib(d.memory_used_mib)} / ${f.gib(d.memory_total_mib)} GiB`;
   return [
-    h("span.beside", null, link, p.healthBadge(d.health)),
-    p.verdictBadge(silent ? "silent" : d.verdict),
+    h("span.beside", null, link, ui.healthBadge(d.health)),
+    ui.verdictBadge(silent ? "silent" : d.verdict),
     d.holdings?.map(holder),
-    d.verdict === "free" ? null : p.classBadge(d.workload_class),
-    p.meter(share(d.gpu_util_percent), f.percent(d.gpu_util_percent), "gray"),
-    p.meter(share(d.real_util_percent), `${d.real_util_estimated ? "≈" : ""}${f.percent(d.real_util_percent)}`),
-    p.meter(d.memory_total_mib && d.memory_used_mib != null ? d.memory_used_mib / d.memory_total_mib : null, memory, "teal"),
+    d.verdict === "free" ? null : ui.classBadge(d.workload_class),
+    ui.meter(share(d.gpu_util_percent), f.percent(d.gpu_util_percent), "gray"),
+    ui.meter(share(d.real_util_percent), `${d.real_util_estimated ? "≈" : ""}${f.percent(d.real_util_percent)}`),
+    ui.meter(d.memory_total_mib && d.memory_used_mib != null ? d.memory_used_mib / d.memory_total_mib : null, memory, "teal"),
     f.withUnit(d.power_watts, "W"),
     f.withUnit(d.temperature_celsius, "°C"),
   ];
@@ -109,7 +109,7 @@ export function evidenceCard({ devices }, { withNode }) {
   if (!held.length) return null;
   const busyLast = held.toSorted((a, b) => (a.device.verdict === "busy") - (b.device.verdict === "busy"));
   const shown = busyLast.slice(0, EXPLAINED_MAX).map((each) => evidence(each, withNode));
-  return p.card("Why these verdicts", {}, shown, p.more(held.length - shown.length, "device"));
+  return ui.card("Why these verdicts", {}, shown, ui.more(held.length - shown.length, "device"));
 }
 
 function evidence(each, withNode) {
@@ -127,9 +127,9 @@ function evidence(each, withNode) {
   return h(
     "details",
     { key: place(each) },
-    h("summary", null, p.verdictBadge(device.verdict), `${withNode ? `${node} ` : ""}${f.deviceName(device)}`),
+    h("summary", null, ui.verdictBadge(device.verdict), `${withNode ? `${node} ` : ""}${f.deviceName(device)}`),
     h("p", null, why),
-    checks.length > 0 && p.table(["To be", "Mean of", ">Is", "Must be", "Met"], checks.map(row)),
-    policy && p.note(`Policy ${policy.name}: a warning after ${f.duration(policy.warn_after_seconds * 1000)} as idle.`),
+    checks.length > 0 && ui.table(["To be", "Mean of", ">Is", "Must be", "Met"], checks.map(row)),
+    policy && ui.note(`Policy ${policy.name}: a warning after ${f.duration(policy.warn_after_seconds * 1000)} as idle.`),
   );
 }

@@ -3,9 +3,9 @@
 import { Figure, h, svg, update } from "./dom.js";
 import { counted, hostName, number, shortModel } from "./format.js";
 import { nodeLink } from "./links.js";
-import { SHAPES, mark, markPath } from "./marks.js";
-import { healthBadge } from "./parts.js";
-import { hideTip, showTip } from "./tip.js";
+import { SHAPES, mark, symbolPath } from "./symbols.js";
+import { healthBadge } from "./components.js";
+import { hideTip, showTip } from "./tooltip.js";
 
 const NAMED_NODES_MAX = 48;
 const ROOMY_NODES_MAX = 4;
@@ -26,7 +26,7 @@ export function fleetMap({ nodes, omitted }, verdicts) {
       entry("fault", "hardware fault"),
     ),
     omitted > 0 &&
-      h("p.note", null, `These nodes most need a look. Search finds the other ${number(omitted)}.`),
+      h("p.note", null, `These nodes need attention most. Use search to find the other ${number(omitted)}.`),
   ];
 }
 
@@ -68,7 +68,7 @@ function tile(node, roomy) {
   );
 }
 
-/** Return a node's devices as cells. Of more than fit, the worst are shown. */
+/** Return a node's devices as cells. If they do not all fit, the worst are shown. */
 function cells(node) {
   const all = node.verdicts.map((verdict, n) => ({ verdict, faulty: node.health[n] !== "OK" }));
   if (all.length <= COLUMNS * ROWS) return all;
@@ -111,7 +111,7 @@ class DenseMap extends Figure {
     Object.assign(this, { tabIndex: 0, role: "application" });
     this.ariaLabel = `Map of ${counted(nodes.length, "node")}. The arrow keys move, and Enter opens one.`;
     const height = Math.ceil(nodes.length / across) * this.#grid.height + 2;
-    const marks = Object.entries(paths).map(([shape, d]) => markPath(shape, d));
+    const marks = Object.entries(paths).map(([shape, d]) => symbolPath(shape, d));
     const chosen = svg("path.chosen", { d: this.#frame(this.#chosen) });
     update(this, svg("svg", { width, height }, marks, svg("path.faulty", { d: frames }), chosen));
   }

@@ -1,4 +1,4 @@
-"""What the signals share: whom a sentence is about, and how many are told."""
+"""Shared by the signals: the subject of a sentence, and the limit on how many are returned."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,20 +18,20 @@ SPREAD: Final = "count(*) AS devices, count(DISTINCT node) AS nodes, min(node) A
 
 
 @dataclass(frozen=True)
-class Found:
-    """The most pressing insights of one kind, and how many there are in all."""
+class TopInsights:
+    """The most important insights of one kind, and how many there are in all."""
 
     insights: list[Insight]
     count: int
 
 
-def tell(
+def top_insights(
     scope: Scope, statement: str, order: str, limit: int, sentence: Callable[[Row], Insight]
-) -> Found:
+) -> TopInsights:
     rows = scope.rows(
         f"SELECT *, count(*) OVER () AS found FROM ({statement}) ORDER BY {order} LIMIT {limit:d}"
     )
-    return Found([sentence(row) for row in rows], rows[0]["found"] if rows else 0)
+    return TopInsights([sentence(row) for row in rows], rows[0]["found"] if rows else 0)
 
 
 def subject(row: Row) -> str:

@@ -1,4 +1,4 @@
-"""Hardware signals. Any occurrence counts, and a node's GPUs with one fault are told together."""
+"""Hardware signals. Any occurrence counts, and a node's GPUs with the same fault are grouped."""
 
 from collections.abc import Iterator
 from typing import Final
@@ -6,15 +6,15 @@ from typing import Final
 from gpuwarden_common.text import counted
 from gpuwarden_schemas import Severity
 from gpuwarden_sinks.history.diag import xid_codes
-from gpuwarden_sinks.history.insights.common import Found, listed, tell
+from gpuwarden_sinks.history.insights.common import TopInsights, listed, top_insights
 from gpuwarden_sinks.history.models import Insight
 from gpuwarden_sinks.history.scope import Row, Scope
 
 _XID_SET: Final = "list_sort(list_distinct(string_split(xids, ' ')))"
 
 
-def hardware_signals(scope: Scope, limit: int) -> Iterator[Found]:
-    # A lifetime count that stands still is an old error, which health does not count either.
+def hardware_signals(scope: Scope, limit: int) -> Iterator[TopInsights]:
+    # A lifetime count that does not rise is an old error, which health does not count either.
     scope.rows(f"""
         CREATE OR REPLACE TEMP TABLE suspects AS
         SELECT cluster, node, uuid, max(gpu_index) AS index, max(health) = 'CRIT' AS crit,
@@ -36,13 +36,13 @@ def hardware_signals(scope: Scope, limit: int) -> Iterator[Found]:
         "remap_failed, sum(ecc_errors) AS ecc_errors, string_agg(xids, ' ') AS xids",
         alike=f"remap_failed, ecc_errors > 0, if(remap_failed OR ecc_errors > 0, [], {_XID_SET})",
     )
-    yield tell(scope, failing, "len(gpus) DESC, cluster, node, gpus", limit, _failing)
+    yield top_insights(scope, failing, "len(gpus) DESC, cluster, node, gpus", limit, _failing)
     hot = _by_node(
         "hot", "max(peak) AS peak, limit_celsius", alike="limit_celsius, peak >= limit_celsius"
     )
-    yield tell(scope, hot, "peak DESC, cluster, node, gpus", limit, _hot)
+    yield top_insights(scope, hot, "peak DESC, cluster, node, gpus", limit, _hot)
     replaying = _by_node("replays > 0", "sum(replays) AS replays, max(rate) AS rate")
-    yield tell(scope, replaying, "replays DESC, cluster, node", limit, _replaying)
+    yield top_insights(scope, replaying, "replays DESC, cluster, node", limit, _replaying)
 
 
 def _by_node(condition: str, sums: str, alike: str = "") -> str:

@@ -1,4 +1,4 @@
-"""One pass over usage, which is most of the cost of insights, for all signals about workloads."""
+"""Sums usage once for all the workload signals. This is the slowest step of insights."""
 
 from gpuwarden_sinks.history.insights.common import PLACE, WORKLOAD
 from gpuwarden_sinks.history.scope import Scope, mean

@@ -5,7 +5,13 @@ from typing import Final
 
 from gpuwarden_common.text import counted, percent, workload_label
 from gpuwarden_schemas import Severity
-from gpuwarden_sinks.history.insights.common import WORKLOAD, Found, links, listed, tell
+from gpuwarden_sinks.history.insights.common import (
+    WORKLOAD,
+    TopInsights,
+    links,
+    listed,
+    top_insights,
+)
 from gpuwarden_sinks.history.models import Insight
 from gpuwarden_sinks.history.scope import LAG_MS, Row, Scope, workload_of
 
@@ -17,7 +23,7 @@ _WORST_NAMED: Final = 3
 _JOB: Final = "cluster, namespace, holder_name, holder_uid"
 
 
-def job_signals(scope: Scope, limit: int) -> Iterator[Found]:
+def job_signals(scope: Scope, limit: int) -> Iterator[TopInsights]:
     # One row for each node of each job. A pod's UID may be unconfirmed in its usage.
     scope.rows(f"""
         CREATE OR REPLACE TEMP TABLE ended AS
@@ -40,13 +46,13 @@ def job_signals(scope: Scope, limit: int) -> Iterator[Found]:
             count(DISTINCT job) FILTER (killed OR filled) AS out_of_memory
         FROM ended""")
     if counts["failed"] and counts["failed"] / counts["finished"] > FAILED_ABOVE_SHARE:
-        yield Found([_failures(scope, counts["failed"], counts["finished"])], 1)
+        yield TopInsights([_failures(scope, counts["failed"], counts["finished"])], 1)
     many = counts["out_of_memory"] > OUT_OF_MEMORY_WARNING_ABOVE
     by_workload = f"""
         SELECT {WORKLOAD}, count(DISTINCT node) AS nodes, min(node) AS node,
             count(DISTINCT job) AS jobs, count(DISTINCT job) FILTER (filled) AS filled
         FROM ended WHERE killed OR filled GROUP BY {WORKLOAD}"""
-    yield tell(
+    yield top_insights(
         scope,
         by_workload,
         f"jobs DESC, {WORKLOAD}",

@@ -14,15 +14,15 @@ from gpuwarden_sinks.history.scope import Scope
 
 
 def insights(scope: Scope, limit: int) -> Insights:
-    told: defaultdict[Signal, list[Insight]] = defaultdict(list)
+    by_signal: defaultdict[Signal, list[Insight]] = defaultdict(list)
     omitted: Counter[Signal] = Counter()
     sum_holdings(scope, "holdings")
     for signals in (hardware_signals, job_signals, work_signals, sizing_signals):
         for found in signals(scope, limit):
             if found.insights:
                 signal = found.insights[0].signal
-                told[signal] += found.insights
+                by_signal[signal] += found.insights
                 omitted[signal] += found.count - len(found.insights)
-    ordered = [insight for signal in get_args(Signal) for insight in told[signal]]
+    ordered = [insight for signal in get_args(Signal) for insight in by_signal[signal]]
     ordered.sort(key=lambda insight: -SEVERITY_RANK[insight.severity])
     return Insights(scope.period(), ordered, dict(+omitted))

@@ -1,4 +1,4 @@
-"""Right-sizing: workloads that would do with fewer GPUs, or with a part of each."""
+"""Right-sizing: workloads that need fewer GPUs, or only a fraction of each."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,13 +10,13 @@ from gpuwarden_common.times import HOUR_MS
 from gpuwarden_sinks.history.insights.common import (
     SPREAD,
     SUBJECT,
-    Found,
+    TopInsights,
     links,
     subject,
-    tell,
+    top_insights,
 )
+from gpuwarden_sinks.history.insights.fractions import smallest_fraction
 from gpuwarden_sinks.history.insights.holdings import sum_holdings
-from gpuwarden_sinks.history.insights.shapes import smallest_shape
 from gpuwarden_sinks.history.models import Insight
 from gpuwarden_sinks.history.scope import LAG_MS, Row, Scope, usd
 
@@ -28,11 +28,11 @@ _ANY_WORK_RATIO: Final = 0.01
 _OBSERVED_SHARE_MIN: Final = 0.8
 
 
-def sizing_signals(scope: Scope, limit: int) -> Iterator[Found]:
+def sizing_signals(scope: Scope, limit: int) -> Iterator[TopInsights]:
     """Read the table `holdings`."""
     # The latest span is always still open, so the last six hours never hold six hours of history.
     sum_holdings(replace(scope, from_ms=scope.from_ms - LAG_MS, to_ms=scope.from_ms), "lead_in")
-    # A device is `current` if the workload held it to the last, so a pod that moved counts once.
+    # A device is `current` if the workload held it until the end, so a pod that moved counts once.
     scope.rows(f"""
         CREATE OR REPLACE TEMP TABLE sizes AS
         SELECT *, last_ms > max(last_ms) OVER (PARTITION BY {SUBJECT}) - {USAGE_SPAN_MS} AS current,
@@ -54,7 +54,7 @@ def sizing_signals(scope: Scope, limit: int) -> Iterator[Found]:
         FROM sizes WHERE current GROUP BY {SUBJECT}
         HAVING bool_or(unused) AND max(peak) >= {WORK_FROM_RATIO}""")
     order = f"nano_usd_per_hour DESC, devices DESC, {SUBJECT}"
-    yield tell(scope, "FROM spare", order, limit, _fewer)
+    yield top_insights(scope, "FROM spare", order, limit, _fewer_gpus)
     # A workload that did nothing at all should release its GPUs, which the idle pattern says.
     quiet = f"""
         SELECT {SUBJECT}, count(*) FILTER (current) AS devices,
@@ -70,37 +70,37 @@ def sizing_signals(scope: Scope, limit: int) -> Iterator[Found]:
         HAVING max(peak) BETWEEN {_ANY_WORK_RATIO} AND {QUIET_UP_TO_RATIO}
             AND length_ms >= {QUIET_FOR_MS} AND max(sharers) = 1
             AND sum(measured_ms) >= {_OBSERVED_SHARE_MIN} * length_ms * devices"""
-    yield tell(scope, quiet, order, limit, _smaller)
+    yield top_insights(scope, quiet, order, limit, _smaller_gpu)
 
 
-def _fewer(row: Row) -> Insight:
+def _fewer_gpus(row: Row) -> Insight:
     unused, needed = row["unused_devices"], row["devices"] - row["unused_devices"]
     saving = usd(row["nano_usd_per_hour"])
     return Insight(
         "right_sizing",
         "notice",
         f"{subject(row)} never used {unused:,} of its GPUs in {duration(row['length_ms'])}.",
-        f"Ask for {counted(needed, 'GPU')}{_saving(saving)}.",
+        f"Request {counted(needed, 'GPU')}{_saving(saving)}.",
         {"gpus": row["devices"], "gpus_needed": needed, "saving_usd_per_hour": saving},
         **links(row),
     )
 
 
-def _smaller(row: Row) -> Insight:
+def _smaller_gpu(row: Row) -> Insight:
     memory_mib, total_mib = row["memory_peak_mib"], row["memory_total_mib"]
-    shape = saving = None
+    fraction = saving = None
     advice = "Consider a smaller GPU, or sharing this one."
     if memory_mib is not None and total_mib and row["kinds"] == 1:
         device = (row["model"], row["profile"], row["gpu_share"], total_mib)
-        shape = smallest_shape(*device, memory_mib, row["peak"])
-        advice = "No smaller part of this GPU fits: give it more work at a time, or a cheaper GPU."
-    if shape:
+        fraction = smallest_fraction(*device, memory_mib, row["peak"])
+        advice = "It fits no fraction of this GPU. Give it larger batches, or use a cheaper GPU."
+    if fraction:
         if row["nano_usd_per_hour"] is not None:
-            saving = usd(row["nano_usd_per_hour"] * (1 - shape.gpu_share / row["gpu_share"]))
+            saving = usd(row["nano_usd_per_hour"] * (1 - fraction.gpu_share / row["gpu_share"]))
         part = (
-            f"a {shape.profile} MIG instance"
-            if shape.profile
-            else f"a time-sliced 1/{1 / shape.gpu_share:.0f} share"
+            f"a {fraction.profile} MIG instance"
+            if fraction.profile
+            else f"a time-sliced 1/{1 / fraction.gpu_share:.0f} share"
         )
         each = "the" if row["devices"] == 1 else "each"
         advice = f"Use {part} in place of {each} {row['profile'] or 'GPU'}{_saving(saving)}."
@@ -108,14 +108,14 @@ def _smaller(row: Row) -> Insight:
     return Insight(
         "right_sizing",
         "notice",
-        f"{subject(row)} never passed {percent(row['peak'])} activity{memory} "
+        f"{subject(row)} never exceeded {percent(row['peak'])} activity{memory} "
         f"in {duration(row['length_ms'])}.",
         advice,
         {
             "gpus": row["devices"],
             "activity_peak_ratio": row["peak"],
             "memory_peak_mib": memory_mib,
-            "gpu_share_needed": round(shape.gpu_share, 4) if shape else None,
+            "gpu_share_needed": round(fraction.gpu_share, 4) if fraction else None,
             "saving_usd_per_hour": saving,
         },
         **links(row),

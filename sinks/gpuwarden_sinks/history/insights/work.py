@@ -1,6 +1,6 @@
 """The utilization gap, wasteful patterns and productive work.
 
-Each device is judged alone, so that one bad GPU in eight shows. A workload's are told together.
+Each device is judged alone, so that one bad GPU in eight shows. Results are grouped by workload.
 """
 
 from collections.abc import Iterator
@@ -11,10 +11,10 @@ from gpuwarden_common.times import HOUR_MS
 from gpuwarden_sinks.history.insights.common import (
     SPREAD,
     SUBJECT,
-    Found,
+    TopInsights,
     links,
     subject,
-    tell,
+    top_insights,
 )
 from gpuwarden_sinks.history.models import Insight
 from gpuwarden_sinks.history.scope import Row, Scope, usd
@@ -29,23 +29,23 @@ PRODUCTIVE_SHARE: Final = 0.6
 
 _HPC_WEIGHTS: Final = 'For a fleet of such work, set rules.real_util_weights to "hpc".'
 _WASTE_ADVICE: Final = {
-    "memory_bound": "It waits on memory: try larger batches, prefetching, or NVLink between GPUs.",
+    "memory_bound": "It is memory-bound: try larger batches, prefetching, or NVLink between GPUs.",
     "busy_low_sm": "Its kernels leave most SMs unused: fuse them, and synchronise less often.",
     "class_idle": "A process holds the GPU without computing: look for a polling loop, or stop it.",
 }
 _HARD_WORK: Final = {
     "tensor_heavy": (
         "tensor-heavy",
-        "Its tensor cores are well used, so the gap may be no waste: Real Util is 100% only with "
+        "Its tensor cores are well used, so the gap may not be waste: Real Util is 100% only with "
         "SMs, tensor cores and memory all at their limits.",
     ),
     "fp64": (
         "FP64",
-        f"Real Util does not count FP64 arithmetic, so the gap may be no waste. {_HPC_WEIGHTS}",
+        f"Real Util does not count FP64 arithmetic, so the gap may not be waste. {_HPC_WEIGHTS}",
     ),
     "compute_heavy": (
         "compute-heavy",
-        "Its SMs are busy but its tensor cores are not, so the gap may be no waste. If it is a "
+        "Its SMs are busy but its tensor cores are not, so the gap may not be waste. If it is a "
         f"neural network, try mixed precision. {_HPC_WEIGHTS}",
     ),
 }
@@ -54,7 +54,7 @@ _OTHER_ADVICE: Final = "Kernels run but leave part of the GPU unused: profile a 
 _GAP_CAUSES: Final = (*_WASTE_ADVICE, *_HARD_WORK)
 
 
-def work_signals(scope: Scope, limit: int) -> Iterator[Found]:
+def work_signals(scope: Scope, limit: int) -> Iterator[TopInsights]:
     """Read the table `holdings`."""
     gap = _grouped(
         f"""compared >= {SAMPLES_MIN} AND gpu_util > {GAP_FROM_UTIL_PERCENT}
@@ -66,14 +66,16 @@ def work_signals(scope: Scope, limit: int) -> Iterator[Found]:
                 AND sum(memory_bound + busy_low_sm) <= sum(classified) / 10 AS works_hard""",
     )
     largest = f"total_ms DESC, {SUBJECT}"
-    # Few are told, and a gap that may be no waste must not take the place of one that is.
-    yield tell(scope, gap, f"works_hard, gap > {GAP_WARNING_POINTS} DESC, {largest}", limit, _gap)
+    # The list is short, so gaps that may not be waste go last.
+    yield top_insights(
+        scope, gap, f"works_hard, gap > {GAP_WARNING_POINTS} DESC, {largest}", limit, _gap
+    )
     idle = _pattern("idle", "judged", IDLE_SHARE, "workload_kind IS NOT NULL")
-    yield tell(scope, idle, f"idle_nano_usd DESC, {largest}", limit, _idle)
+    yield top_insights(scope, idle, f"idle_nano_usd DESC, {largest}", limit, _idle)
     bound = _pattern("memory_bound", "classified", MEMORY_BOUND_SHARE)
-    yield tell(scope, bound, largest, limit, _memory_bound)
+    yield top_insights(scope, bound, largest, limit, _memory_bound)
     productive = _pattern("tensor_heavy + fp64", "classified", PRODUCTIVE_SHARE)
-    yield tell(scope, productive, largest, limit, _productive)
+    yield top_insights(scope, productive, largest, limit, _productive)
 
 
 def _grouped(condition: str, sums: str) -> str:
@@ -94,7 +96,7 @@ def _pattern(part: str, whole: str, least: float, condition: str = "true") -> st
 
 def _gap(row: Row) -> Insight:
     gpu_util, gap = row["gpu_util"], row["gap"]
-    ending, advice = _reading_of_gap(row)
+    ending, advice = _explain_gap(row)
     return Insight(
         "utilization_gap",
         "warning" if gap > GAP_WARNING_POINTS else "notice",
@@ -111,7 +113,7 @@ def _gap(row: Row) -> Insight:
     )
 
 
-def _reading_of_gap(row: Row) -> tuple[str, str]:
+def _explain_gap(row: Row) -> tuple[str, str]:
     """Return the end of the sentence, and the advice."""
     if row["works_hard"]:
         work, advice = _HARD_WORK[max(_HARD_WORK, key=lambda name: row[name])]

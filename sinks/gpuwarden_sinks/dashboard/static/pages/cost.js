@@ -1,6 +1,6 @@
 import { getSlow } from "../api.js";
 import * as f from "../format.js";
-import * as p from "../parts.js";
+import * as ui from "../components.js";
 
 const GROUPINGS = { team: "Team", namespace: "Namespace", workload: "Workload", model: "Model" };
 
@@ -8,9 +8,9 @@ export async function cost({ by = "namespace", hours = 24 }) {
   const report = await getSlow("cost", { by, hours });
   const span = report.period?.covered_ms > 0 && `From ${f.covered(report.period)} of history`;
   return [
-    p.heading("Cost", [span], p.switcher("Group by", "by", by, Object.entries(GROUPINGS)), p.spanSwitcher(hours)),
-    p.unlessRefused(report, () =>
-      report.total ? [headline(report), breakdown(report)] : p.empty("Nothing is recorded in this span yet."),
+    ui.heading("Cost", [span], ui.switcher("Group by", "by", by, Object.entries(GROUPINGS)), ui.spanSwitcher(hours)),
+    ui.unlessRefused(report, () =>
+      report.total ? [headline(report), breakdown(report)] : ui.empty("Nothing is recorded in this period yet."),
     ),
   ];
 }
@@ -20,11 +20,11 @@ function headline({ total, previous_total: before, previous_period: earlier }) {
     before ? `${f.cents(before[name])} in the ${f.covered(earlier)} before` : "No earlier history";
   const unpriced = total.unpriced_gpu_hours ? `, ${f.number(total.unpriced_gpu_hours, 1)} unpriced` : "";
   const reclaimed = total.released_gpu_hours != null;
-  return p.stats(
-    p.stat("Wasted", f.cents(total.idle_cost_usd), compared("idle_cost_usd"), { alarming: total.idle_gpu_hours > 0 }),
-    p.stat("Spent", f.cents(total.cost_usd), compared("cost_usd")),
-    p.stat("Idle", f.number(total.idle_gpu_hours, 1), `of ${f.number(total.gpu_hours, 1)}${unpriced}`, { unit: "GPU-hours" }),
-    p.stat(
+  return ui.stats(
+    ui.stat("Wasted", f.cents(total.idle_cost_usd), compared("idle_cost_usd"), { alarming: total.idle_gpu_hours > 0 }),
+    ui.stat("Spent", f.cents(total.cost_usd), compared("cost_usd")),
+    ui.stat("Idle", f.number(total.idle_gpu_hours, 1), `of ${f.number(total.gpu_hours, 1)}${unpriced}`, { unit: "GPU-hours" }),
+    ui.stat(
       "Verified savings",
       reclaimed ? f.cents(total.saved_usd) : f.MISSING,
       reclaimed ? `${f.number(total.released_gpu_hours, 1)} GPU-hours released` : "Nothing was reclaimed",
@@ -38,9 +38,9 @@ function breakdown({ by, rows, omitted, previous_total: compared }) {
     return {
       key: `${cluster}/${name}/${free}`,
       cells: [
-        workload ? p.twoLines(p.workloadAnchor(cluster, workload), workload.kind) : free ? "Free GPUs" : name || "(none)",
+        workload ? ui.twoLines(ui.workloadAnchor(cluster, workload), workload.kind) : free ? "Free GPUs" : name || "(none)",
         now && f.cents(now.idle_cost_usd),
-        p.meter(share, f.ratio(share), "amber"),
+        ui.meter(share, f.ratio(share), "amber"),
         now && f.number(now.idle_gpu_hours, 1),
         now && f.cents(now.cost_usd),
         now?.released_gpu_hours == null ? null : f.cents(now.saved_usd),
@@ -49,6 +49,6 @@ function breakdown({ by, rows, omitted, previous_total: compared }) {
     };
   };
   const names = [GROUPINGS[by], ">Wasted", ">Idle share", ">Idle GPU-hours", ">Spent", ">Saved"];
-  const table = p.table(compared ? [...names, ">Wasted before", ">Spent before"] : names, rows.map(row));
-  return p.card(`By ${by}`, { aside: "most waste first" }, table, p.more(omitted, "row"));
+  const table = ui.table(compared ? [...names, ">Wasted before", ">Spent before"] : names, rows.map(row));
+  return ui.card(`By ${by}`, { aside: "most waste first" }, table, ui.more(omitted, "row"));
 }

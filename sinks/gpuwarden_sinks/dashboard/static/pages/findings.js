@@ -1,6 +1,6 @@
 import { get } from "../api.js";
 import { words } from "../format.js";
-import * as p from "../parts.js";
+import * as ui from "../components.js";
 
 const KINDS = [
   "idle",
@@ -17,10 +17,10 @@ const KINDS = [
 export async function findings({ kind = "", state = "open" }, server) {
   const found = await get("findings", { kind, state });
   const states = [["open", "Open"], ["resolved", "Resolved in the last hour"]];
-  const none = state === "open" ? "None is open." : "None resolved in the last hour.";
+  const none = state === "open" ? "No findings are open." : "No findings were resolved in the last hour.";
   return [
-    p.heading("Findings", ["The findings of one workload, GPU or node share a line"], p.switcher("State", "state", state, states)),
-    p.switcher("Kind", "kind", kind, [["", "All kinds"], ...KINDS.map((each) => [each, words(each)])]),
-    p.card(state === "open" ? "Worst first" : "Latest first", {}, p.findingList(found, server.at_ms, none)),
+    ui.heading("Findings", ["Grouped by workload, GPU or node"], ui.switcher("State", "state", state, states)),
+    ui.switcher("Kind", "kind", kind, [["", "All kinds"], ...KINDS.map((each) => [each, words(each)])]),
+    ui.card(state === "open" ? "Worst first" : "Latest first", {}, ui.findingList(found, server.at_ms, none)),
   ];
 }

@@ -2,8 +2,8 @@ import { get } from "../api.js";
 import { h } from "../dom.js";
 import * as f from "../format.js";
 import { nodeLink } from "../links.js";
-import { mark } from "../marks.js";
-import * as p from "../parts.js";
+import { mark } from "../symbols.js";
+import * as ui from "../components.js";
 
 const NODES_MAX = 120;
 const SLOTS = {
@@ -21,14 +21,14 @@ const STATES = {
 
 export async function fragmentation() {
   const answer = await get("fragmentation");
-  const title = p.heading("Fragmentation", ["Free GPUs in a shape that nobody can use"]);
-  if (!answer.models.length) return [title, p.empty("No node has reported yet.")];
+  const title = ui.heading("Fragmentation", ["Free GPUs that are too scattered to use"]);
+  if (!answer.models.length) return [title, ui.empty("No node has reported yet.")];
   return [
     title,
     headline(answer),
-    p.card("Waiting requests", {}, waiting(answer)),
-    p.card("Gaps by node", { aside: "nodes with gaps first" }, gaps(answer)),
-    p.card("By model", { aside: "stranded: the share of free GPUs that requests of a size cannot use" }, models(answer)),
+    ui.card("Waiting requests", {}, waiting(answer)),
+    ui.card("Gaps by node", { aside: "nodes with gaps first" }, gaps(answer)),
+    ui.card("By model", { aside: "stranded: the share of free GPUs that requests of a size cannot use" }, models(answer)),
   ];
 }
 
@@ -36,13 +36,13 @@ function headline({ models: measures, waiting: requests, waiting_omitted: omitte
   const known = (name) => measures.map((measure) => measure[name]).filter((value) => value != null);
   const sum = (name) => (known(name).length ? known(name).reduce((a, b) => a + b) : null);
   const scattered = sum("scattered");
-  const cost = scattered ? `${f.hourly(sum("scattered_cost_usd_per_hour") || null)}; nothing queued fits them` : "Free, and too small for all that is queued";
+  const cost = scattered ? `${f.hourly(sum("scattered_cost_usd_per_hour") || null)}; nothing queued fits them` : "Free, but in blocks too small for any queued request";
   const longest = Math.max(0, ...known("longest_wait_ms"));
-  return p.stats(
-    p.stat("Free for work", f.number(sum("free")), `of ${f.counted(sum("devices"), "device")}`),
-    p.stat("Largest block", f.number(Math.max(...known("largest_block"))), "Free together on one node"),
-    p.stat("Scattered", f.number(scattered), scattered == null ? "The queue is unknown" : cost, { alarming: scattered > 0 }),
-    p.stat("Waiting", f.number(requests.length + omitted), longest ? `Multi-GPU requests for up to ${f.duration(longest)}` : "No multi-GPU request waits"),
+  return ui.stats(
+    ui.stat("Free for work", f.number(sum("free")), `of ${f.counted(sum("devices"), "device")}`),
+    ui.stat("Largest block", f.number(Math.max(...known("largest_block"))), "Free together on one node"),
+    ui.stat("Scattered", f.number(scattered), scattered == null ? "The queue is unknown" : cost, { alarming: scattered > 0 }),
+    ui.stat("Waiting", f.number(requests.length + omitted), longest ? `Multi-GPU requests for up to ${f.duration(longest)}` : "No multi-GPU request is waiting"),
   );
 }
 
@@ -65,10 +65,10 @@ function waiting({ waiting: requests, waiting_omitted: omitted, without_demand: 
     );
   };
   return [
-    requests.length ? h("ul.items", null, requests.map(item)) : !blind.length && p.empty("Nothing waits for a GPU."),
-    p.more(omitted, "request"),
-    holds.map(({ node, workload }) => p.note(`${node} is left to drain for ${f.workloadName(workload)}.`)),
-    blind.length > 0 && p.note(`The queue of ${blind.join(", ")} is unknown. Run `, p.code("gpuwarden cluster-agent"), " there."),
+    requests.length ? h("ul.items", null, requests.map(item)) : !blind.length && ui.empty("Nothing is waiting for a GPU."),
+    ui.more(omitted, "request"),
+    holds.map(({ node, workload }) => ui.note(`${node} is left to drain for ${f.workloadName(workload)}.`)),
+    blind.length > 0 && ui.note(`The queue of ${blind.join(", ")} is unknown. Run `, ui.code("gpuwarden cluster-agent"), " there."),
   ];
 }
 
@@ -78,8 +78,8 @@ function advice(cluster, { summary, steps }) {
       "li",
       null,
       action === "move"
-        ? [`Move ${holder.name} of `, p.workloadAnchor(cluster, workload), " from ", p.nodeAnchor(cluster, node), to && [" to ", p.nodeAnchor(cluster, to)]]
-        : ["Reclaim ", p.workloadAnchor(cluster, workload), " on ", p.nodeAnchor(cluster, node)],
+        ? [`Move ${holder.name} of `, ui.workloadAnchor(cluster, workload), " from ", ui.nodeAnchor(cluster, node), to && [" to ", ui.nodeAnchor(cluster, to)]]
+        : ["Reclaim ", ui.workloadAnchor(cluster, workload), " on ", ui.nodeAnchor(cluster, node)],
       h("span.second", null, ` · ${f.counted(gpus, "GPU")}${action === "reclaim" && !reapable ? "; it has not opted in, so ask its owner" : ""}`),
     );
   return h("div.plan", null, h("p", null, h("b", null, "Plan: "), summary), steps.length > 0 && h("ol.steps", null, steps.map(step)));
@@ -106,7 +106,7 @@ function gaps({ nodes, nodes_omitted: omitted }) {
   return [
     h("ul.legend", null, Object.values(SLOTS).map(({ shape, label }) => h("li", null, mark(shape), label))),
     h("div.shelves", null, [...new Set(shown.map(({ model }) => model))].map(ofModel)),
-    p.more(omitted + nodes.length - shown.length, "node"),
+    ui.more(omitted + nodes.length - shown.length, "node"),
   ];
 }
 
@@ -120,14 +120,14 @@ function models({ models: measures }) {
     return {
       key: `${measure.cluster}/${measure.model}`,
       cells: [
-        p.twoLines(f.shortModel(measure.model), several && measure.cluster),
+        ui.twoLines(f.shortModel(measure.model), several && measure.cluster),
         `${f.number(measure.free)} of ${f.number(measure.devices)}`,
         f.number(measure.largest_block),
         f.number(measure.scattered),
-        ...sizes.map((key) => p.meter(stranded(key), f.ratio(stranded(key)), "amber")),
+        ...sizes.map((key) => ui.meter(stranded(key), f.ratio(stranded(key)), "amber")),
       ],
     };
   };
   const names = ["Model", ">Free", ">Largest block", ">Scattered", ...sizes.map((key) => `>Stranded for ${key}`)];
-  return p.table(names, measures.map(row));
+  return ui.table(names, measures.map(row));
 }

@@ -1,7 +1,7 @@
 import { get, getSlow, optional } from "../api.js";
 import { deviceCard, evidenceCard, historyCards, selectionStats } from "../devices.js";
 import * as f from "../format.js";
-import * as p from "../parts.js";
+import * as ui from "../components.js";
 import { insightList } from "./insights.js";
 
 export async function node({ cluster, node: name, hours = 6, device }) {
@@ -12,16 +12,16 @@ export async function node({ cluster, node: name, hours = 6, device }) {
   ]);
   if (now.error) {
     const past = history.devices?.length > 0 && historyCards(history, device);
-    return [p.heading(name || "Node", [], p.spanSwitcher(hours)), p.empty(now.error), past];
+    return [ui.heading(name || "Node", [], ui.spanSwitcher(hours)), ui.empty(now.error), past];
   }
-  const findings = p.findingList(now.findings, now.at_ms, "Nothing needs attention.");
+  const findings = ui.findingList(now.findings, now.at_ms, "Nothing needs attention.");
   return [
-    p.heading(name, facts(cluster, now), p.sourcePill(now.source), p.spanSwitcher(hours)),
+    ui.heading(name, facts(cluster, now), ui.sourcePill(now.source), ui.spanSwitcher(hours)),
     !now.silent && selectionStats(now, history),
-    now.findings.groups.length > 0 && p.card("Open findings", {}, findings, ackHint(now)),
+    now.findings.groups.length > 0 && ui.card("Open findings", {}, findings, ackHint(now)),
     historyCards(history, device),
     deviceCard(now, { withNode: false }),
-    p.columns(evidenceCard(now, { withNode: false }), p.card("Insights", {}, p.unlessRefused(insights, insightList))),
+    ui.columns(evidenceCard(now, { withNode: false }), ui.card("Insights", {}, ui.unlessRefused(insights, insightList))),
   ];
 }
 
@@ -35,11 +35,11 @@ function facts(cluster, { devices, facts: known, silent, sampled_at_ms, at_ms })
     known?.removed && "removed",
     known?.cordoned && "cordoned",
     known?.ready === false && "not ready",
-    sampled_at_ms && [silent ? "silent, last seen " : "sampled ", p.ago(sampled_at_ms, at_ms)],
+    sampled_at_ms && [silent ? "silent, last seen " : "sampled ", ui.ago(sampled_at_ms, at_ms)],
   ];
 }
 
 function ackHint({ devices }) {
   if (!devices.some(({ device }) => device.health === "CRIT")) return null;
-  return p.note("CRIT stays until a reset clears the evidence, or someone runs ", p.code("gpuwarden ack NODE:INDEX"), ".");
+  return ui.note("CRIT stays until a reset clears the evidence, or someone runs ", ui.code("gpuwarden ack NODE:INDEX"), ".");
 }

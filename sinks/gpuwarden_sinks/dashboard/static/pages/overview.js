@@ -4,7 +4,7 @@ import { h } from "../dom.js";
 import * as f from "../format.js";
 import { pageLink, served } from "../links.js";
 import { fleetMap } from "../map.js";
-import * as p from "../parts.js";
+import * as ui from "../components.js";
 
 const HOURS_PER_MONTH = 730;
 
@@ -23,20 +23,20 @@ export async function overview({ hours = 24 }) {
   const allFindings = h("a", { href: pageLink("findings") }, "All findings");
   const findings = { ...status.findings, groups: status.findings.groups.slice(0, 5), omitted: 0 };
   return [
-    p.heading("Overview", facts, p.spanSwitcher(hours)),
+    ui.heading("Overview", facts, ui.spanSwitcher(hours)),
     headline(status),
-    p.columns(wasteCard(history), idleCard(history)),
-    p.card("Fleet map", { aside: "one mark for each device" }, fleetMap(map, status.verdicts)),
-    p.columns(
-      p.card("Top offenders", { aside: h("a", { href: pageLink("cost", { by: "workload" }) }, "Cost over time") }, offenders(status)),
-      p.card("Open findings", { aside: allFindings }, p.findingList(findings, status.server.at_ms, "Nothing needs attention.")),
+    ui.columns(wasteCard(history), idleCard(history)),
+    ui.card("Fleet map", { aside: "one mark for each device" }, fleetMap(map, status.verdicts)),
+    ui.columns(
+      ui.card("Top offenders", { aside: h("a", { href: pageLink("cost", { by: "workload" }) }, "Cost over time") }, offenders(status)),
+      ui.card("Open findings", { aside: allFindings }, ui.findingList(findings, status.server.at_ms, "Nothing needs attention.")),
     ),
   ];
 }
 
 function noNodes() {
-  const start = ["Start ", p.code("gpuwarden agent"), " on a GPU node, or check it with ", p.code("gpuwarden doctor"), "."];
-  return [p.heading("Overview"), p.card("No node has reported yet", {}, p.empty(start))];
+  const start = ["Start ", ui.code("gpuwarden agent"), " on a GPU node, or check it with ", ui.code("gpuwarden doctor"), "."];
+  return [ui.heading("Overview"), ui.card("No node has reported yet", {}, ui.empty(start))];
 }
 
 function headline({ totals, verdicts, health, severities }) {
@@ -46,17 +46,17 @@ function headline({ totals, verdicts, health, severities }) {
   const monthly = wasted == null ? "Set prices to see dollars" : `${f.wholeDollars(wasted * HOURS_PER_MONTH)} a month at this rate`;
   const unpriced = (count) => (count && wasted != null ? `, and ${f.number(count)} unpriced` : "");
   const spend = totals.cost_usd_per_hour;
-  return p.stats(
-    p.stat("Wasted now", f.dollars(wasted), monthly + unpriced(totals.idle_unpriced), {
+  return ui.stats(
+    ui.stat("Wasted now", f.dollars(wasted), monthly + unpriced(totals.idle_unpriced), {
       unit: wasted != null && "/h",
       alarming: totals.idle > 0,
     }),
-    p.stat("Idle ratio", f.ratio(totals.idle_ratio), `${f.number(totals.idle)} of ${f.counted(totals.allocated, "held device")}`),
-    p.stat("Fleet cost", f.dollars(spend), `${f.number(verdicts.free)} free, ${f.number(verdicts.stalled)} stalled${unpriced(totals.unpriced)}`, {
+    ui.stat("Idle ratio", f.ratio(totals.idle_ratio), `${f.number(totals.idle)} of ${f.counted(totals.allocated, "held device")}`),
+    ui.stat("Fleet cost", f.dollars(spend), `${f.number(verdicts.free)} free, ${f.number(verdicts.stalled)} stalled${unpriced(totals.unpriced)}`, {
       unit: spend != null && "/h",
     }),
-    p.stat("Unhealthy GPUs", f.number(health.CRIT + health.HOT + health.WARN), tally(health, ["CRIT", "HOT", "WARN"]) || "All are OK"),
-    p.stat(
+    ui.stat("Unhealthy GPUs", f.number(health.CRIT + health.HOT + health.WARN), tally(health, ["CRIT", "HOT", "WARN"]) || "All are OK"),
+    ui.stat(
       "Open findings",
       f.number(Object.values(severities).reduce((a, b) => a + b)),
       tally(severities, ["critical", "warning"]) || "None is urgent",
@@ -65,14 +65,14 @@ function headline({ totals, verdicts, health, severities }) {
 }
 
 function wasteCard(history) {
-  if (history.error) return p.card("Waste over time", {}, p.empty(history.error));
+  if (history.error) return ui.card("Waste over time", {}, ui.empty(history.error));
   const { total, period } = history;
   const priced = total.idle_cost_usd != null;
   const sum = priced ? f.cents(total.idle_cost_usd) : `${f.number(total.idle_gpu_hours, 1)} GPU-hours`;
   const measure = priced
     ? { name: "Dollars an hour on idle GPUs", values: history.idle_cost_usd_per_hour }
     : { name: "Idle GPUs", values: history.idle_gpus };
-  return p.card(
+  return ui.card(
     "Waste over time",
     { aside: period.covered_ms > 0 && `${sum} in ${f.covered(period)}` },
     chart(history, {
@@ -92,15 +92,15 @@ function idleCard(history) {
       format: f.ratio,
       top: 0.1,
     });
-  return p.card("Idle ratio over time", {}, p.unlessRefused(history, draw));
+  return ui.card("Idle ratio over time", {}, ui.unlessRefused(history, draw));
 }
 
 function offenders({ offenders: found, offenders_omitted: omitted, server }) {
-  if (!found.length) return p.empty("No held GPU is idle.");
+  if (!found.length) return ui.empty("No held GPU is idle.");
   const row = (o) => ({
     key: o.page,
     cells: [
-      p.twoLines(
+      ui.twoLines(
         h("a", { href: served(o.page) }, f.workloadName(o.workload)),
         [o.workload.kind, o.team, f.shortModel(o.model)].filter(Boolean).join(" · "),
       ),
@@ -109,5 +109,5 @@ function offenders({ offenders: found, offenders_omitted: omitted, server }) {
       h("b", null, f.hourly(o.idle_cost_usd_per_hour)),
     ],
   });
-  return [p.table(["Workload", ">Idle", ">For", ">Waste"], found.map(row)), p.more(omitted, "workload")];
+  return [ui.table(["Workload", ">Idle", ">For", ">Waste"], found.map(row)), ui.more(omitted, "workload")];
 }

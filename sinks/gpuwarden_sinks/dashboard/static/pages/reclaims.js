@@ -1,7 +1,7 @@
 import { get } from "../api.js";
 import { h } from "../dom.js";
 import * as f from "../format.js";
-import * as p from "../parts.js";
+import * as ui from "../components.js";
 
 const MODES = {
   inform: "Idle workloads are told, never stopped",
@@ -13,7 +13,7 @@ export async function reclaims(_, { at_ms: nowMs }) {
   const answer = await get("reclaims");
   const { cluster, announced, done, log } = answer;
   const who = ({ workload, team }) =>
-    p.twoLines(p.workloadAnchor(cluster, workload), [workload.kind, team].filter(Boolean).join(" · "));
+    ui.twoLines(ui.workloadAnchor(cluster, workload), [workload.kind, team].filter(Boolean).join(" · "));
   const waiting = (r) => ({
     key: r.id,
     cells: [who(r), gpus(r), cost(r), r.due_at_ms > nowMs ? `in ${f.duration(r.due_at_ms - nowMs)}` : "now"],
@@ -22,32 +22,32 @@ export async function reclaims(_, { at_ms: nowMs }) {
     key: r.id,
     cells: [
       who(r),
-      p.twoLines(r.phase, r.brought_back_by && `by ${r.brought_back_by}`),
-      p.ago(r.reclaimed_at_ms ?? r.announced_at_ms, nowMs),
+      ui.twoLines(r.phase, r.brought_back_by && `by ${r.brought_back_by}`),
+      ui.ago(r.reclaimed_at_ms ?? r.announced_at_ms, nowMs),
       gpus(r),
       f.number(r.released_gpu_hours, 1),
       f.cents(r.saved_usd),
     ],
   });
   return [
-    p.heading("Reclaims", [`Cluster ${cluster}`, answer.paused]),
+    ui.heading("Reclaims", [`Cluster ${cluster}`, answer.paused]),
     headline(answer, nowMs),
     announced.length > 0 &&
-      p.card(
+      ui.card(
         "Warned",
         {},
-        p.table(["Workload", ">GPUs", ">Cost", ">Stops"], announced.map(waiting)),
-        p.note("Any work on its GPUs cancels the stop, and ", p.code("gpuwarden reclaim snooze"), " postpones it."),
+        ui.table(["Workload", ">GPUs", ">Cost", ">Stops"], announced.map(waiting)),
+        ui.note("Any work on its GPUs cancels the stop, and ", ui.code("gpuwarden reclaim snooze"), " postpones it."),
       ),
     done.length > 0 &&
-      p.card(
+      ui.card(
         "Stopped",
         {},
-        p.table(["Workload", "State", "When", ">GPUs", ">GPU-hours released", ">Saved"], done.map(past)),
-        p.note("A free GPU is still billed: it saves dollars only while its node is gone or other work uses it. ",
-          p.code("gpuwarden reclaim undo"), " restores a workload's spec."),
+        ui.table(["Workload", "State", "When", ">GPUs", ">GPU-hours released", ">Saved"], done.map(past)),
+        ui.note("A free GPU is still billed: it saves dollars only while its node is gone or other work uses it. ",
+          ui.code("gpuwarden reclaim undo"), " restores a workload's spec."),
       ),
-    p.card("Reclaim log", {}, log.length ? logTable(cluster, log) : nothingYet()),
+    ui.card("Reclaim log", {}, log.length ? logTable(cluster, log) : nothingYet()),
   ];
 }
 
@@ -57,11 +57,11 @@ const cost = ({ cost_usd_per_hour: usd, unpriced_gpus }) => (usd != null && unpr
 function headline({ mode, breaker, announced }, nowMs) {
   const tripped = breaker.tripped_at_ms != null;
   const room = `${breaker.reclaimed} of ${breaker.limit} reclaims in ${f.duration(breaker.window_seconds * 1000)}`;
-  const remedy = tripped && [p.ago(breaker.tripped_at_ms, nowMs), "; run ", p.code("gpuwarden reclaim reset-breaker")];
-  return p.stats(
-    p.stat("Mode", mode, MODES[mode]),
-    p.stat("Warned", f.number(announced.length), "Waiting out the grace"),
-    p.stat("Breaker", tripped ? "tripped" : "armed", remedy || room, { alarming: tripped }),
+  const remedy = tripped && [ui.ago(breaker.tripped_at_ms, nowMs), "; run ", ui.code("gpuwarden reclaim reset-breaker")];
+  return ui.stats(
+    ui.stat("Mode", mode, MODES[mode]),
+    ui.stat("Warned", f.number(announced.length), "Waiting out the grace"),
+    ui.stat("Breaker", tripped ? "tripped" : "armed", remedy || room, { alarming: tripped }),
   );
 }
 
@@ -70,13 +70,13 @@ function logTable(cluster, log) {
     cells: [
       h("span.beside", null, f.moment(at_ms)),
       h(`span.badge.severity-${ACTION_SEVERITIES[action] ?? "info"}`, null, f.words(action)),
-      workload && p.workloadAnchor(cluster, workload),
+      workload && ui.workloadAnchor(cluster, workload),
       reason,
     ],
   });
-  return p.table(["When", "Action", "Workload", "Why"], log.map(row));
+  return ui.table(["When", "Action", "Workload", "Why"], log.map(row));
 }
 
 const nothingYet = () =>
-  p.empty("Nothing yet. Stopping a workload needs ", p.code('reclaim.mode = "enforce"'), " and its label ",
-    p.code("gpuwarden.io/reapable=true"), ".");
+  ui.empty("Nothing yet. Stopping a workload needs ", ui.code('reclaim.mode = "enforce"'), " and its label ",
+    ui.code("gpuwarden.io/reapable=true"), ".");

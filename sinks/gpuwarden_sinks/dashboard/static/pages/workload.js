@@ -2,7 +2,7 @@ import { get, getSlow, optional } from "../api.js";
 import { deviceCard, evidenceCard, historyCards, selectionStats } from "../devices.js";
 import { h } from "../dom.js";
 import * as f from "../format.js";
-import * as p from "../parts.js";
+import * as ui from "../components.js";
 
 export async function workload({ cluster, namespace = "", kind, name, hours = 6, device }) {
   const names = { cluster, namespace, kind, name };
@@ -21,12 +21,12 @@ export async function workload({ cluster, namespace = "", kind, name, hours = 6,
     [...new Set(now.devices.map((each) => each.device.model))].join(", "),
   ];
   return [
-    p.heading(f.workloadName(names), facts, p.spanSwitcher(hours)),
+    ui.heading(f.workloadName(names), facts, ui.spanSwitcher(hours)),
     selectionStats(now, history),
-    now.findings.groups.length > 0 && p.card("Open findings", {}, p.findingList(now.findings, now.at_ms)),
+    now.findings.groups.length > 0 && ui.card("Open findings", {}, ui.findingList(now.findings, now.at_ms)),
     historyCards(history, device),
     deviceCard(now, { withNode: true }),
-    p.columns(evidenceCard(now, { withNode: true }), p.card("Reclaiming", {}, p.unlessRefused(reclaim, reclaimability))),
+    ui.columns(evidenceCard(now, { withNode: true }), ui.card("Reclaiming", {}, ui.unlessRefused(reclaim, reclaimability))),
   ];
 }
 

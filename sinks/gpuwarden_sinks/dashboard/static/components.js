@@ -1,9 +1,9 @@
-// The small pieces that pages are made of.
+// The components that pages are made of.
 
 import { h } from "./dom.js";
 import { MISSING, counted, duration, hourly, moment, number, words, workloadName } from "./format.js";
 import { changed, nodeLink, served, workloadLink } from "./links.js";
-import { mark } from "./marks.js";
+import { mark } from "./symbols.js";
 
 // Okabe-Ito colours, which stay apart under the common kinds of colour blindness.
 const CLASS_COLOURS = {
@@ -59,7 +59,7 @@ export const code = (text) => h("code", null, text);
 
 export const more = (omitted, noun) => omitted > 0 && note(`And ${counted(omitted, `more ${noun}`)}.`);
 
-/** Show `answer`, or the reason why that part of the server refused. */
+/** Show `answer`, or the reason why the server refused the request. */
 export const unlessRefused = (answer, show) => (answer.error ? empty(answer.error) : show(answer));
 
 /** A column whose name starts with `>` is aligned right. Rows are `{ key, cells }`. */

@@ -1,6 +1,6 @@
-"""The ledger as Prometheus counters, with a bounded number of series.
+"""GPU time and cost as Prometheus counters, with a bounded number of series.
 
-The totals are committed with the rows that they count, so they go on exactly after a crash.
+The totals are committed with the rows that they count, so a crash loses no count.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -21,7 +21,7 @@ WORKLOAD_KEPT_MS: Final = HOUR_MS
 Labels = tuple[str, str, str, str]
 
 
-class LedgerTotals(Struct, gc=False):
+class CounterValues(Struct, gc=False):
     """The totals of one set of labels. GPU time is in microseconds, as MIG shares are fractions."""
 
     labels: Labels
@@ -30,7 +30,7 @@ class LedgerTotals(Struct, gc=False):
     nano_usd: dict[Verdict, int] = {}
     unpriced_gpu_us: int = 0
 
-    def book(self, holding: HoldingUsage, at_ms: int) -> None:
+    def add(self, holding: HoldingUsage, at_ms: int) -> None:
         self.seen_at_ms = max(self.seen_at_ms, at_ms)
         scale = holding.gpu_share * 1000
         for verdict, time_ms in holding.verdict_ms.items():
@@ -39,8 +39,8 @@ class LedgerTotals(Struct, gc=False):
             self.nano_usd[verdict] = self.nano_usd.get(verdict, 0) + cost
         self.unpriced_gpu_us += round(holding.unpriced_ms * scale)
 
-    def plus(self, other: "LedgerTotals") -> "LedgerTotals":
-        return LedgerTotals(
+    def plus(self, other: "CounterValues") -> "CounterValues":
+        return CounterValues(
             self.labels,
             max(self.seen_at_ms, other.seen_at_ms),
             _added(self.gpu_us, other.gpu_us),
@@ -49,44 +49,46 @@ class LedgerTotals(Struct, gc=False):
         )
 
 
-class Ledger(Struct, frozen=True):
+class UsageCounters(Struct, frozen=True):
     """Never changed in place: a scrape reads one while the next is being committed."""
 
-    groups: tuple[LedgerTotals, ...] = ()
-    workloads: tuple[LedgerTotals, ...] = ()
+    groups: tuple[CounterValues, ...] = ()
+    workloads: tuple[CounterValues, ...] = ()
 
-    def plus(self, spans: Sequence[NodeUsage], workloads_max: int) -> "Ledger":
-        groups: dict[Labels, LedgerTotals] = {}
-        workloads: dict[Labels, LedgerTotals] = {}
+    def plus(self, spans: Sequence[NodeUsage], workloads_max: int) -> "UsageCounters":
+        groups: dict[Labels, CounterValues] = {}
+        workloads: dict[Labels, CounterValues] = {}
         for span in spans:
             models = {gpu.uuid: gpu.model for gpu in span.gpus}
             for holding in span.holdings:
                 owner = holding.workload
                 namespace = owner.namespace if owner else ""
                 labels = (span.cluster, namespace, holding.team, models.get(holding.uuid, ""))
-                _account(groups, labels).book(holding, span.to_ms)
+                _values(groups, labels).add(holding, span.to_ms)
                 if owner:
                     labels = (span.cluster, namespace, owner.kind, owner.name)
-                    _account(workloads, labels).book(holding, span.to_ms)
+                    _values(workloads, labels).add(holding, span.to_ms)
         now_ms = max(span.to_ms for span in spans)
-        return Ledger(
+        return UsageCounters(
             _merged(self.groups, groups.values(), GROUPS_MAX, now_ms - GROUP_KEPT_MS),
             _merged(self.workloads, workloads.values(), workloads_max, now_ms - WORKLOAD_KEPT_MS),
         )
 
 
-class LedgerCollector(Collector):
-    def __init__(self, ledger: Callable[[], Ledger]) -> None:
-        self._ledger = ledger
+class UsageCollector(Collector):
+    def __init__(self, counters: Callable[[], UsageCounters]) -> None:
+        self._ledger = counters
 
     def collect(self) -> Iterator[CounterMetricFamily]:
-        ledger = self._ledger()
-        yield from _families("gpuwarden", ("team", "model"), ledger.groups)
-        yield from _families("gpuwarden_workload", ("workload_kind", "workload"), ledger.workloads)
+        counters = self._ledger()
+        yield from _families("gpuwarden", ("team", "model"), counters.groups)
+        yield from _families(
+            "gpuwarden_workload", ("workload_kind", "workload"), counters.workloads
+        )
 
 
-def _account(accounts: dict[Labels, LedgerTotals], labels: Labels) -> LedgerTotals:
-    return accounts.get(labels) or accounts.setdefault(labels, LedgerTotals(labels))
+def _values(series: dict[Labels, CounterValues], labels: Labels) -> CounterValues:
+    return series.get(labels) or series.setdefault(labels, CounterValues(labels))
 
 
 def _added(a: dict[Verdict, int], b: dict[Verdict, int]) -> dict[Verdict, int]:
@@ -94,32 +96,32 @@ def _added(a: dict[Verdict, int], b: dict[Verdict, int]) -> dict[Verdict, int]:
 
 
 def _merged(
-    held: Iterable[LedgerTotals], new: Iterable[LedgerTotals], most: int, horizon_ms: int
-) -> tuple[LedgerTotals, ...]:
-    """Add up accounts. Places that quiet ones give up go to the largest newcomers."""
-    changes = {account.labels: account for account in new}
-    accounts = {
-        account.labels: account
-        for account in held
-        if account.seen_at_ms >= horizon_ms or account.labels in changes or _is_rest(account)
+    held: Iterable[CounterValues], new: Iterable[CounterValues], most: int, horizon_ms: int
+) -> tuple[CounterValues, ...]:
+    """Add the new values. Inactive series expire, which makes room for the largest new ones."""
+    changes = {values.labels: values for values in new}
+    series = {
+        values.labels: values
+        for values in held
+        if values.seen_at_ms >= horizon_ms or values.labels in changes or _is_other(values)
     }
-    places = most - sum(not _is_rest(account) for account in accounts.values())
-    for change in sorted(changes.values(), key=lambda account: -sum(account.gpu_us.values())):
+    room = most - sum(not _is_other(values) for values in series.values())
+    for change in sorted(changes.values(), key=lambda values: -sum(values.gpu_us.values())):
         labels = change.labels
-        if labels not in accounts:
-            if places <= 0:
+        if labels not in series:
+            if room <= 0:
                 labels = (labels[0], OTHER, OTHER, OTHER)
-            places -= 1
-        accounts[labels] = _account(accounts, labels).plus(change)
-    return tuple(accounts.values())
+            room -= 1
+        series[labels] = _values(series, labels).plus(change)
+    return tuple(series.values())
 
 
-def _is_rest(account: LedgerTotals) -> bool:
-    return account.labels[1:] == (OTHER, OTHER, OTHER)
+def _is_other(values: CounterValues) -> bool:
+    return values.labels[1:] == (OTHER, OTHER, OTHER)
 
 
 def _families(
-    prefix: str, own_labels: tuple[str, str], accounts: Iterable[LedgerTotals]
+    prefix: str, own_labels: tuple[str, str], series: Iterable[CounterValues]
 ) -> tuple[CounterMetricFamily, ...]:
     names = ("cluster", "namespace", *own_labels)
     seconds = CounterMetricFamily(
@@ -131,11 +133,11 @@ def _families(
     unpriced = CounterMetricFamily(
         f"{prefix}_unpriced_gpu_seconds", "GPU time that had no price.", labels=names
     )
-    for account in accounts:
-        for verdict, gpu_us in account.gpu_us.items():
-            seconds.add_metric((*account.labels, verdict), gpu_us / 1e6)
-        for verdict, nano_usd in account.nano_usd.items():
-            dollars.add_metric((*account.labels, verdict), nano_usd / 1e9)
-        if account.unpriced_gpu_us:
-            unpriced.add_metric(account.labels, account.unpriced_gpu_us / 1e6)
+    for values in series:
+        for verdict, gpu_us in values.gpu_us.items():
+            seconds.add_metric((*values.labels, verdict), gpu_us / 1e6)
+        for verdict, nano_usd in values.nano_usd.items():
+            dollars.add_metric((*values.labels, verdict), nano_usd / 1e9)
+        if values.unpriced_gpu_us:
+            unpriced.add_metric(values.labels, values.unpriced_gpu_us / 1e6)
     return seconds, dollars, unpriced

@@ -25,7 +25,7 @@ export const SHAPES = {
   fault: (x, y, s) => `M${x + s * 0.2} ${y + s * 0.2}l${s * 0.6} ${s * 0.6}m0 ${-s * 0.6}l${-s * 0.6} ${s * 0.6}`,
 };
 
-export const markPath = (shape, d) => svg(`path.mark.mark-${shape}`, { d });
+export const symbolPath = (shape, d) => svg(`path.mark.mark-${shape}`, { d });
 
 /** Return one mark as an icon, crossed out if the GPU has a fault. */
 export function mark(shape, size = 11, faulty = false) {
@@ -33,6 +33,6 @@ export function mark(shape, size = 11, faulty = false) {
   return svg(
     "svg.icon",
     { width: size, height: size, "aria-hidden": "true" },
-    paths.map((each) => markPath(each, SHAPES[each](0, 0, size))),
+    paths.map((each) => symbolPath(each, SHAPES[each](0, 0, size))),
   );
 }

@@ -1,4 +1,4 @@
-"""The smallest part of a GPU that fits a workload: a MIG profile, or else a time-sliced share."""
+"""The smallest fraction of a GPU that fits a workload: a MIG profile or a time-sliced share."""
 
 import math
 import re
@@ -40,7 +40,7 @@ class GpuFraction:
     gpu_share: float
 
 
-def smallest_shape(
+def smallest_fraction(
     model: str,
     profile: str,
     gpu_share: float,
@@ -48,7 +48,7 @@ def smallest_shape(
     memory_peak_mib: float,
     activity_peak_ratio: float,
 ) -> GpuFraction | None:
-    """Return what would do in place of the device, or None where nothing cheaper does."""
+    """Return the fraction that could replace the device, or None if nothing cheaper fits."""
     compute = activity_peak_ratio * gpu_share
     if family := _family(model, profile, memory_total_mib):
         for name in family.profiles.split():
