@@ -15,7 +15,8 @@ from tests.support.processes import free_port
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.send_response(404 if self.path.startswith("/missing") else 200)
+        self.send_response({"/missing?": 404, "/moved?": 302}.get(self.path, 200))
+        self.send_header("Location", "/")
         self.send_header("Content-Length", "99" if self.path.startswith("/cut") else "2")
         self.end_headers()
         self.wfile.write(b"{}")
@@ -41,6 +42,10 @@ def test_loopback_requests_skip_the_proxy(client, monkeypatch):
     for name in ("no_proxy", "NO_PROXY"):
         monkeypatch.delenv(name, raising=False)
     assert client.get("/", dict) == {}
+
+
+def test_a_redirect_is_followed(client):
+    assert client.get("/moved", dict) == {}
 
 
 def test_a_download_that_is_cut_short_is_an_error(client, tmp_path):

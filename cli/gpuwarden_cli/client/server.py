@@ -61,6 +61,7 @@ class Client:
         """Try each address in turn, and yield the response before its body is read."""
         import httpx2  # Here, so that commands that call no server start without it.
 
+        not_sent = httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.ProxyError
         failures = []
         for url in self._urls:
             response = None
@@ -68,10 +69,13 @@ class Client:
                 # A client that is given a transport ignores the proxy variables.
                 direct = httpx2.HTTPTransport() if is_loopback(urlsplit(url).hostname) else None
                 with (
-                    httpx2.Client(transport=direct, timeout=timeout, headers=self._headers) as http,
-                    http.stream(
-                        method, url + path, content=body, headers=self._headers
-                    ) as response,
+                    httpx2.Client(
+                        transport=direct,
+                        timeout=timeout,
+                        headers=self._headers,
+                        follow_redirects=True,
+                    ) as http,
+                    http.stream(method, url + path, content=body) as response,
                 ):
                     self.url, self._urls = url, [url]
                     if not response.is_success:
@@ -83,13 +87,7 @@ class Client:
                 if response is not None:
                     raise UserError(f"{url} did not finish its response. Try again.") from None
                 failures.append(f"{url} ({_cause(error)})")
-                if not isinstance(
-                    error,
-                    httpx2.ConnectError
-                    | httpx2.ConnectTimeout
-                    | httpx2.ProxyError
-                    | httpx2.UnsupportedProtocol,
-                ):
+                if not isinstance(error, not_sent):
                     break  # The request may have arrived, and must not be carried out twice.
         raise ServerUnreachable(
             f"No server answers at {' or '.join(failures)}. "
