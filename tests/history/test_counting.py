@@ -96,7 +96,7 @@ async def test_a_full_disk_is_named_and_loses_nothing(tmp_path):
     kept.add(span(0, holding()))
     await kept.flush()
     kept.add(span(1, holding()))
-    kept.mark({("usage", 0): 2})
+    kept.set_positions({("usage", 0): 2})
     with full_disk(), pytest.raises(HistoryError, match="Check the free space"):
         await kept.flush()
     assert await kept.change(lambda writer: writer.positions) == {}

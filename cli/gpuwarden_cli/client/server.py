@@ -34,9 +34,9 @@ class Client:
     def __init__(self, settings: Settings, server: str | None = None) -> None:
         self._urls = server_urls(settings, server)
         self.url = self._urls[0]
-        self._headers = {"Content-Type": b"application/json"}
+        self._headers = {b"Content-Type": b"application/json"}
         if token := client_token(settings):
-            self._headers["Authorization"] = f"Bearer {token}".encode(errors="surrogateescape")
+            self._headers[b"Authorization"] = f"Bearer {token}".encode(errors="surrogateescape")
 
     def get(self, path: str, model: type[T], **query: object) -> T:
         """Return the decoded response. Parameters that are None are left out."""
