@@ -22,7 +22,7 @@ class AgentSettings(Section, frozen=True):
     buffer_mib: Annotated[
         float,
         about(
-            "Samples kept for each node while Kafka is away. 8 holds about four hours of 8 GPUs.",
+            "Samples kept for each node while Kafka is down. 8 holds about four hours of 8 GPUs.",
             gt=0,
             le=4096,
         ),

@@ -43,8 +43,8 @@ class Completed:
     stderr: str
 
     @property
-    def complaint(self) -> str:
-        """What the program said went wrong, on one line."""
+    def error_text(self) -> str:
+        """The program's error message, on one line."""
         words = (self.stderr.strip() or self.stdout).split()
         return " ".join(words)[:300].rstrip(".") or f"exit status {self.status}"
 
@@ -152,7 +152,7 @@ class LocalShell(Shell):
 async def execute(
     command: Sequence[str], stdin: int, environment: dict[str, str]
 ) -> asyncio.subprocess.Process:
-    # Looking first spares a fork for each program that the node does not have.
+    # Checking first saves a fork for each program that the node does not have.
     if not (path := shutil.which(command[0])):
         raise not_found(command[0])
     try:

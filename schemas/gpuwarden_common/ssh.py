@@ -160,14 +160,14 @@ class _RemoteChild(Child):
         return done
 
     def stop(self) -> None:
-        """ssh stays until the remote program has gone, and so stands for it."""
+        """ssh runs as long as the remote program does, so it represents that program."""
         self._lifeline.close()
 
 
-def _unreachable(host: str | None, said: str) -> NodeUnreachable:
+def _unreachable(host: str | None, stderr: str) -> NodeUnreachable:
     # A login banner may come first.
-    cause = said.strip().rpartition("\n")[2][:300].rstrip(".") or "the connection ended"
-    if "Host key verification failed" in said:
+    cause = stderr.strip().rpartition("\n")[2][:300].rstrip(".") or "the connection ended"
+    if "Host key verification failed" in stderr:
         return NodeUnreachable(
             f"The host key of {host} is unknown or has changed. "
             "Check the key, then put it in known_hosts."

@@ -86,7 +86,7 @@ async def test_over_ssh_a_dead_node_holds_up_no_other_and_holders_are_remote(gpu
             await until(
                 lambda: len({s.node for s in samples if names(s.gpus) == ["", "sleep"]}) == 2
             )
-            await until(lambda: "Cannot reach node51" in str(part.samplers[0].trouble.reason))
+            await until(lambda: "Cannot reach node51" in str(part.samplers[0].problem_log.reason))
     assert {sample.node for sample in samples} == {"node52", "node53"}
     holder = Holder(kind="process", name="sleep", uid=str(job.pid), user=getpass.getuser())
     assert {held for sample in samples for held in sample.gpus[1].holders or ()} == {holder}

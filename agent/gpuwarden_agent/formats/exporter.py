@@ -58,7 +58,7 @@ def field_named(name: str) -> Field | None:
 
 
 def identify(labels: Mapping[str, str | None]) -> SeriesLabels | None:
-    """Return whom a series is about, or None where it is about no GPU, such as an NVSwitch."""
+    """Return the device of a series, or None if it is not a GPU, such as an NVSwitch."""
     label = {name: bounded(value) for name, value in labels.items() if value}.get
     index = whole_number(label("gpu", ""))
     uuid = label("UUID") or label("uuid") or ("" if index is None else f"gpu-{index}")
@@ -118,7 +118,7 @@ def identify_text(labels: str) -> SeriesLabels | None:
 
 
 class LineParser:
-    """Reads lines one at a time, so that a bad one costs no other.
+    """Reads lines one at a time, so that a bad line does not lose the others.
 
     Parsing labels is nearly all of the work, and they repeat on every line about a device.
     """
@@ -173,9 +173,9 @@ class Scrape:
         if device and series.instance is None and not device.readings:
             device.readings = readings
         elif device:
-            board = self._gpus[series.uuid][None]
+            whole_gpu = self._gpus[series.uuid][None]
             for key, value in readings.items():
-                kept = (device if key in DEVICE_KEYS else board).readings
+                kept = (device if key in DEVICE_KEYS else whole_gpu).readings
                 kept[key] = max(value, kept.get(key, value))
 
     def readings_of(self, series: SeriesLabels) -> Readings | None:
@@ -219,7 +219,7 @@ class Scrape:
         return sorted(gpus, key=lambda gpu: (gpu.index is None, gpu.index, gpu.uuid))
 
     def _gpu(self, devices: dict[int | None, _Device], mapped: bool) -> GpuSample:
-        board = devices[None]
+        whole_gpu = devices[None]
         instances = [
             mig_sample(
                 id,
@@ -230,13 +230,13 @@ class Scrape:
             for id in sorted(id for id in devices if id is not None)
         ]
         return gpu_sample(
-            board.series.uuid,
-            board.readings,
-            index=board.series.index,
-            model=board.series.model,
-            holders=None if instances else self._holders(board, mapped),
+            whole_gpu.series.uuid,
+            whole_gpu.readings,
+            index=whole_gpu.series.index,
+            model=whole_gpu.series.model,
+            holders=None if instances else self._holders(whole_gpu, mapped),
             instances=instances,
-            lost=LOST in board.readings,
+            lost=LOST in whole_gpu.readings,
         )
 
     def _named(self, device: _Device) -> tuple[Holder, ...]:

@@ -1,4 +1,4 @@
-"""The DCGM fields that gpuwarden reads, and which of their values can be believed."""
+"""The DCGM fields that gpuwarden reads, and which of their values are valid."""
 
 import math
 from collections import Counter
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Final
 
 Readings = dict[str, float]
-"""Believable values by `Field.key`. A missing reading has no entry."""
+"""Valid values by `Field.key`. A missing reading has no entry."""
 
 Dropped = Counter[str]
 """How many impossible values each `Field.key` had."""
@@ -65,7 +65,7 @@ class Field:
     names: tuple[str, ...]
 
     def store(self, value: float, readings: Readings, dropped: Dropped) -> None:
-        """Keep a value unless it is a sentinel or impossible. Of several, the highest stands.
+        """Keep a value unless it is a sentinel or impossible. Of several, the highest is kept.
 
         Copies of one reading differ slightly between MIG instances, and a pod's share of a
         time-sliced GPU is never above the device's own value. Neither may be summed.

@@ -1,4 +1,4 @@
-"""Readings into messages that are within the schemas' bounds."""
+"""Turns readings into messages that are within the schemas' bounds."""
 
 from collections.abc import Sequence
 from typing import Any, Final
@@ -9,7 +9,7 @@ from gpuwarden_schemas import Counters, GpuSample, Holder, Load, MigSample
 
 _KEYS: Final = {field.key for field in FIELDS}
 _LOAD_KEYS: Final = tuple(key for key in Load.__struct_fields__ if key in _KEYS)
-_BOARD_TYPES: Final = {
+_WHOLE_GPU_TYPES: Final = {
     "power_watts": float,
     "energy_millijoules": int,
     "temperature_celsius": float,
@@ -25,7 +25,7 @@ DEVICE_KEYS: Final = frozenset(
     {*_LOAD_KEYS, "memory_free_mib", "memory_reserved_mib"}
     | {field.key for field in RESCALED_FIELDS if "ENERGY" not in field.key}
 )
-"""The readings that a MIG instance has for itself. All others are the board's."""
+"""The readings that a MIG instance has for itself. All others are the whole GPU's."""
 
 
 def bounded(text: str) -> str:
@@ -61,7 +61,7 @@ def gpu_sample(
         lost=lost,
         counters=Counters(**counters) if counters else None,
         power_limit_watts=readings.get("power_limit_watts", readings.get("power_requested_watts")),
-        **_typed(readings, _BOARD_TYPES),
+        **_typed(readings, _WHOLE_GPU_TYPES),
         **_load(readings),
     )
 
@@ -69,7 +69,7 @@ def gpu_sample(
 def mig_sample(
     id: int, readings: Readings, *, profile: str = "", holders: tuple[Holder, ...] | None = None
 ) -> MigSample:
-    """Return a MIG instance's sample. The board's readings among `readings` are left out."""
+    """Return a MIG instance's sample. The whole GPU's readings among `readings` are left out."""
     load = _load(in_usual_units(readings))
     return MigSample(id=id, profile=bounded(profile), holders=holders, **load)
 

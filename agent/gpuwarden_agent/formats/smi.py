@@ -85,7 +85,7 @@ def is_missing(cell: str) -> bool:
 
 
 class RowParser:
-    """Reads rows that have these columns. Columns of no use are passed over."""
+    """Reads rows that have these columns. Unused columns are ignored."""
 
     def __init__(self, headings: Sequence[str]) -> None:
         self.names = [column_name(heading) for heading in headings]

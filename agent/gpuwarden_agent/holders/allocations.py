@@ -53,7 +53,7 @@ class AllocationTracker:
     ) -> None:
         self.current: Allocations | None = None
         self.known = False
-        self.trouble = ProblemLog(log, over=f"{node}: Slurm names the holders again")
+        self.problem_log = ProblemLog(log, over=f"{node}: Slurm names the holders again")
         self._node = node
         self._slurm = Slurm(shell)
         self._poll_seconds = poll_seconds
@@ -64,7 +64,7 @@ class AllocationTracker:
         self._task: asyncio.Task[None] | None = None
 
     async def update(self, running: frozenset[str]) -> None:
-        """Ask if it is time. A slow controller is not waited for. `running` have GPU processes."""
+        """Poll if due, without waiting for a slow controller. `running` have GPU processes."""
         if self._task and not self._task.done():
             return
         if self._task:
@@ -84,26 +84,26 @@ class AllocationTracker:
         polls = 1
         try:
             self._configured = self._configured or await self._slurm.is_configured()
-            self.current = await self._ask(running) if self._configured else None
+            self.current = await self._query(running) if self._configured else None
         except ShellError as error:
             self.current, self.known = None, False
-            self.trouble.report(f"{self._node}: {error}")
+            self.problem_log.report(f"{self._node}: {error}")
         else:
             self.known = True
             polls = 1 if self.current else _REVIEW_POLLS
-        # The jitter keeps nodes that started together from asking together.
+        # The jitter keeps nodes that started together from polling together.
         self._poll_at = time.monotonic() + polls * self._poll_seconds * random.uniform(0.8, 1)
 
-    async def _ask(self, running: frozenset[str]) -> Allocations | None:
+    async def _query(self, running: frozenset[str]) -> Allocations | None:
         node = next(iter(await self._slurm.nodes(self._node)), None)
         if node is None or not node.gpu_count:
-            self.trouble.report(
+            self.problem_log.report(
                 f"Slurm has no node {self._node} with GPUs, so a job is seen only while it has a "
                 "process on one. If Slurm spells the name differently, set agent.node."
             )
             return None
         last = self.current
-        # One job can follow another of the same shape between two polls, hence the review.
+        # One job can follow another of the same shape between two polls, so recheck them.
         if (
             last
             and (last.node, last.asked) == (node, running)
@@ -113,12 +113,12 @@ class AllocationTracker:
         now = await self._gather(node, running, last)
         self._review_at = time.monotonic() + _REVIEW_POLLS * self._poll_seconds
         if now.unexplained:
-            self.trouble.report(
+            self.problem_log.report(
                 f"{self._node}: Slurm hides a job that has GPUs here. With PrivateData=jobs, run "
                 "the agent as root or as a Slurm operator."
             )
         else:
-            self.trouble.clear()
+            self.problem_log.clear()
         return now
 
     async def _gather(

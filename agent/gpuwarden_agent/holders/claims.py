@@ -1,4 +1,4 @@
-"""Devices, and what one way of naming holders says about them."""
+"""Devices, and what one method of finding holders says about them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ class DeviceRef(NamedTuple):
 class Claims:
     """A device that is neither `held` nor `doubtful` has no holder of this kind.
 
-    `alive` has every holder that exists, placed or not. It is None if the question failed.
+    `alive` has every holder that exists, placed or not. It is None if the lookup failed.
     """
 
     held: dict[DeviceRef, set[Holder]] = field(default_factory=dict)

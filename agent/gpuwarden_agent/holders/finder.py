@@ -1,4 +1,4 @@
-"""Names the holders of a node's devices, by whichever means the node has."""
+"""Names the holders of a node's devices, by whichever methods the node has."""
 
 import logging
 from collections.abc import Iterable, Mapping
@@ -25,9 +25,9 @@ _Holders = tuple[Holder, ...] | None
 
 
 class HolderFinder:
-    """Asks each means in turn. For each device, the first that names a holder or doubts wins.
+    """Tries the methods in order. For each device, the first to name a holder or fail wins.
 
-    `means` lists those that took part last time.
+    `methods` lists those that took part last time.
     """
 
     def __init__(
@@ -37,12 +37,12 @@ class HolderFinder:
         labels: LabelHolders,
         processes: ProcessTable,
     ) -> None:
-        self.means: tuple[str, ...] = ()
+        self.methods: tuple[str, ...] = ()
         self._pods = pods
         self._jobs = jobs
         self._labels = labels
         self._processes = processes
-        self._trouble = ProblemLog(log)
+        self._problem_log = ProblemLog(log)
         self._last: dict[DeviceRef, _Holders] = {}
 
     @classmethod
@@ -53,15 +53,21 @@ class HolderFinder:
 
     @property
     def problems(self) -> list[str]:
-        troubles = [self._pods and self._pods.trouble, self._jobs.tracker.trouble, self._trouble]
-        return [trouble.reason for trouble in troubles if trouble and trouble.reason]
+        problem_logs = [
+            self._pods and self._pods.problem_log,
+            self._jobs.tracker.problem_log,
+            self._problem_log,
+        ]
+        return [
+            problem_log.reason for problem_log in problem_logs if problem_log and problem_log.reason
+        ]
 
     async def with_holders(self, reading: NodeReading) -> tuple[GpuSample, ...]:
         processes = await self._processes_by_device(reading)
         layers = await self._schedulers(reading, processes or {})
         if processes is not None:
             layers["processes"] = _process_claims(reading, processes, alone=not layers)
-        self.means = tuple(layers)
+        self.methods = tuple(layers)
         asked = list(layers.values()) or [unavailable(reading)]
         now = {device: self._decide(device, asked) for device in devices(reading)}
         self._last = {
@@ -95,7 +101,7 @@ class HolderFinder:
         jobs = await self._jobs.claims(reading, processes)
         labels = self._labels.claims(reading)
         if labels and self._pods and self._pods.has_answered:
-            # Labels lag, and name one pod of a shared GPU. They only settle what an id leaves open.
+            # Labels lag, and name one pod of a shared GPU. They only resolve an ambiguous id.
             if pods and pods.alive is not None:
                 known = {(pod.namespace, pod.name): pod for pod in pods.alive}
                 for device in pods.doubtful:
@@ -116,9 +122,9 @@ class HolderFinder:
         try:
             described = await self._processes.describe({each.pid for each in reading.processes})
         except ShellError as error:
-            self._trouble.report(str(error))
+            self._problem_log.report(str(error))
             return None
-        self._trouble.clear()
+        self._problem_log.clear()
         listed = devices(reading)
         found: dict[DeviceRef, list[Process]] = {}
         for each in reading.processes:
@@ -135,7 +141,7 @@ class HolderFinder:
                 ordered = sorted(held, key=lambda h: (h.namespace, h.name, h.uid))
                 return tuple(ordered[:HOLDERS_PER_DEVICE_MAX])
             if device in claims.doubtful:
-                # Under doubt the last holders stand, so one that has ended must be let go first.
+                # After a failed lookup the last holders are kept, so first drop those that ended.
                 last = self._last.get(device)
                 ended = last and claims.alive is not None and claims.alive.isdisjoint(last)
                 return () if ended else None

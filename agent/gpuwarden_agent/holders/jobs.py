@@ -39,7 +39,7 @@ class JobHolders:
                 claims.add(device, self._holders[job.id])
                 seen.setdefault(job.id, set()).add(device)
             elif allocations and process.job not in allocations.asked:
-                claims.doubtful.add(device)  # The answer is on its way.
+                claims.doubtful.add(device)  # The query is still running.
             else:
                 claims.add(device, Holder(kind="job", name=process.job, user=process.holder.user))
         if allocations:
@@ -52,20 +52,20 @@ class JobHolders:
         places = {id: allocations.indexes(job) for id, job in allocations.jobs.items()}
         hidden = allocations.unexplained
         numbered = {id: indexes for id, indexes in places.items() if indexes is not None}
-        orders = self._orders(reading, allocations, numbered, seen)
-        if not orders or hidden is None or len(numbered) < len(places):
+        numberings = self._numberings(reading, allocations, numbered, seen)
+        if not numberings or hidden is None or len(numbered) < len(places):
             unseen = any(len(seen.get(id, ())) < len(indexes) for id, indexes in numbered.items())
             if unseen or hidden != frozenset() or len(numbered) < len(places):
                 claims.doubtful |= devices(reading)
             return
         for id, indexes in numbered.items():
-            readings = [{order[index] for index in indexes} for order in orders]
+            readings = [{order[index] for index in indexes} for order in numberings]
             for device in set.intersection(*readings):
                 claims.add(device, self._holders[id])
             claims.doubtful |= set.union(*readings)
-        claims.doubtful |= {order[index] for order in orders for index in hidden}
+        claims.doubtful |= {order[index] for order in numberings for index in hidden}
 
-    def _orders(
+    def _numberings(
         self,
         reading: NodeReading,
         allocations: Allocations,
@@ -79,7 +79,7 @@ class JobHolders:
             return []
         fitting = [
             order
-            for order in _possible_orders(reading)
+            for order in _possible_numberings(reading)
             if all(
                 seen.get(id, set()) <= {order[index] for index in indexes}
                 for id, indexes in places.items()
@@ -91,7 +91,7 @@ class JobHolders:
         return [order for order in fitting if order == self._proven] or fitting
 
 
-def _possible_orders(reading: NodeReading) -> set[_Order]:
+def _possible_numberings(reading: NodeReading) -> set[_Order]:
     """Slurm numbers GPUs as NVML does if it detects them itself, and else by /dev/nvidiaN."""
     if any(gpu.instances for gpu in reading.gpus):
         return set()

@@ -1,6 +1,6 @@
 """Asks the kubelet which devices it has given to pods.
 
-The answer is a few nested strings, so it is read straight from protobuf's wire format. The
+The response is a few nested strings, so it is read straight from protobuf's wire format. The
 protobuf runtime would add megabytes to every node's agent. Field numbers are those of
 `v1.PodResourcesLister` in k8s.io/kubelet.
 """
@@ -47,9 +47,9 @@ class Kubelet:
         self._channel = self._channel or _open(self.socket)
         method = UnaryUnaryMethod(self._channel, _METHOD, bytes, bytes)
         try:
-            answer = await method(b"", timeout=_TIMEOUT_SECONDS)
-            if answer != self._last[0]:
-                self._last = answer, list(parse_grants(answer))
+            response = await method(b"", timeout=_TIMEOUT_SECONDS)
+            if response != self._last[0]:
+                self._last = response, list(parse_grants(response))
             return self._last[1]
         except GRPCError as error:
             cause = f"it answered {error.status.name}"
@@ -58,7 +58,7 @@ class Kubelet:
         except OSError as error:
             cause = error.strerror or "the connection broke"
         except (ValueError, AssertionError, ProtocolError, StreamTerminatedError, H2Error):
-            # grpclib asserts that an answer is there and whole.
+            # grpclib asserts that a complete response arrived.
             cause = "its answer was cut short or malformed"
         self.close()
         raise KubeletUnavailable(
@@ -88,9 +88,9 @@ def _open(socket: str) -> Any:
     return Channel(path=socket, codec=Bytes())
 
 
-def parse_grants(answer: bytes) -> Iterator[Grant]:
+def parse_grants(response: bytes) -> Iterator[Grant]:
     """Read a ListPodResourcesResponse, or raise ValueError."""
-    for pod in _children(_fields(answer), 1):
+    for pod in _children(_fields(response), 1):
         holder = Holder(kind="pod", name=_text(pod, 1) or "?", namespace=_text(pod, 2))
         for container in _children(pod, 3):
             for given in _children(container, 2):

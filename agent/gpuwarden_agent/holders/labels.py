@@ -6,13 +6,13 @@ from gpuwarden_agent.holders.claims import Claims, loads
 from gpuwarden_agent.sources.base import NodeReading
 
 # The exporter drops its labels both when its own call to the kubelet fails and when the node's last
-# pod ends. Only time tells the two apart. Waiting for ever would leave a dead pod holding the GPU.
-PATIENCE_SECONDS = 90
+# pod ends. Only time tells the two apart. Waiting forever would leave a dead pod holding the GPU.
+GRACE_SECONDS = 90
 
 
 class LabelHolders:
-    def __init__(self, patience_seconds: float = PATIENCE_SECONDS) -> None:
-        self._patience_seconds = patience_seconds
+    def __init__(self, grace_seconds: float = GRACE_SECONDS) -> None:
+        self._grace_seconds = grace_seconds
         self._named_at: float | None = None
 
     def claims(self, reading: NodeReading) -> Claims | None:
@@ -27,6 +27,6 @@ class LabelHolders:
             self._named_at = time.monotonic()
         elif self._named_at is None:
             return None
-        elif time.monotonic() - self._named_at >= self._patience_seconds:
+        elif time.monotonic() - self._named_at >= self._grace_seconds:
             claims.doubtful.clear()
         return claims

@@ -16,18 +16,18 @@ log = logging.getLogger(__name__)
 
 class PodHolders:
     def __init__(self, socket: str) -> None:
-        self.trouble = ProblemLog(log, over="The kubelet names the holders again")
+        self.problem_log = ProblemLog(log, over="The kubelet names the holders again")
         self.has_answered = False
         self._kubelet = Kubelet(socket)
 
     async def claims(self, reading: NodeReading) -> Claims | None:
-        """Return None if this is no Kubernetes node."""
+        """Return None if this is not a Kubernetes node."""
         if not (self.has_answered or self._expected()):
             return None
         try:
             grants = await self._kubelet.grants()
         except KubeletUnavailable as error:
-            self.trouble.report(str(error))
+            self.problem_log.report(str(error))
             return unavailable(reading)
         self.has_answered = True
         return self._place(grants, reading)
@@ -59,11 +59,11 @@ class PodHolders:
                 claims.doubtful |= match.devices
                 unplaced = unplaced or grant
         if unplaced:
-            self.trouble.report(
-                f"The kubelet's device {unplaced.device_id[:100]} cannot be told from others with "
+            self.problem_log.report(
+                f"The kubelet's device {unplaced.device_id[:100]} cannot be identified from "
                 f"what {reading.source} gives, so their holders are unavailable. Let the agent "
                 "use NVML, or dcgm-exporter with pod labels."
             )
         else:
-            self.trouble.clear()
+            self.problem_log.clear()
         return claims

@@ -12,7 +12,7 @@ from gpuwarden_common.shell import Shell, ShellError
 from gpuwarden_schemas import Holder
 
 _TIMEOUT_SECONDS = 3
-_COMMAND_BYTES = 15  # The kernel keeps no more of a name.
+_COMMAND_BYTES = 15  # The kernel cuts a process name to this length.
 _DISPLAY_CHECK_SECONDS = 600
 _DISPLAY_SERVERS = ("X", "Xorg", "Xorg.bin", "Xwayland", "gnome-shell", "kwin_wayland", "sway")
 # These keep a GPU open for as long as the machine is up, and are nobody's waste.

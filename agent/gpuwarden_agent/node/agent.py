@@ -60,7 +60,7 @@ class NodeAgent:
             "gpuwarden_agent_unreadable_nodes",
             "Nodes whose GPUs could not be read at the last attempt.",
             registry=registry,
-        ).set_function(lambda: sum(bool(sampler.trouble.reason) for sampler in self.samplers))
+        ).set_function(lambda: sum(bool(sampler.problem_log.reason) for sampler in self.samplers))
         Gauge(
             "gpuwarden_agent_unmapped_devices",
             "Devices whose holders were unavailable in their last sample.",
@@ -68,10 +68,10 @@ class NodeAgent:
         ).set_function(self._unmapped_devices)
 
     def not_ready(self) -> str | None:
-        """Over SSH, one node that answers is enough: a dead node is news, and not our fault."""
-        if any(sampler.last and not sampler.trouble.reason for sampler in self.samplers):
+        """Over SSH, one working node is enough: a dead node is a finding, not our failure."""
+        if any(sampler.last and not sampler.problem_log.reason for sampler in self.samplers):
             return None
-        reasons = (sampler.trouble.reason for sampler in self.samplers)
+        reasons = (sampler.problem_log.reason for sampler in self.samplers)
         return next(filter(None, reasons), "Taking the first sample.")
 
     async def why_no_gpus(self) -> str | None:
@@ -113,7 +113,7 @@ class NodeAgent:
         while True:
             await asyncio.sleep(due - time.monotonic())
             await self._sample(sampler)
-            # Slow readings do not shift the beat, and missed beats are not made up in a burst.
+            # Slow readings do not shift the schedule, and missed samples are skipped.
             missed = max(time.monotonic() - due, 0) // self._interval_seconds
             due += max(missed, 1) * self._interval_seconds
 
@@ -122,19 +122,19 @@ class NodeAgent:
             sample = await sampler.sample()
         except SourceUnavailable as error:
             self._failed.inc()
-            sampler.trouble.report(f"{sampler.node}: {error}")
+            sampler.problem_log.report(f"{sampler.node}: {error}")
         except Exception as error:
             # What one node prints must not stop the sampling of the others.
             if len(self.samplers) == 1:
                 raise
             self._failed.inc()
             log.debug("Sampling %s failed", sampler.node, exc_info=True)
-            sampler.trouble.report(
+            sampler.problem_log.report(
                 f"{sampler.node}: sampling failed with {error!r}. Report this as a bug."
             )
         else:
             self._sampled.inc()
-            sampler.trouble.clear()
+            sampler.problem_log.clear()
             self._publish(sample)
 
     def _unmapped_devices(self) -> int:

@@ -20,7 +20,7 @@ _AGENT_ID = uuid.uuid4().hex[:12]
 
 
 class Sampler:
-    """Owns the node's shell, source and holders. `trouble` is kept by whoever calls `sample`."""
+    """Owns the node's shell, source and holders. The caller of `sample` updates `problem_log`."""
 
     def __init__(
         self,
@@ -32,7 +32,7 @@ class Sampler:
     ) -> None:
         self.node = shell.host or settings.node_name
         self.holders = HolderFinder.for_node(self.node, shell, settings.kubelet_socket)
-        self.trouble = ProblemLog(log, over=f"{self.node}: the GPUs can be read again")
+        self.problem_log = ProblemLog(log, over=f"{self.node}: the GPUs can be read again")
         self.last: NodeSample | None = None
         self._cluster = cluster
         self._shell = shell
@@ -64,8 +64,8 @@ class Sampler:
         await self._shell.close()
 
     def _describe(self, sample: NodeSample) -> None:
-        means = ", ".join(self.holders.means) or "nothing; `gpuwarden doctor` says why"
-        how = f"through {sample.source}, with holders from {means}"
+        methods = ", ".join(self.holders.methods) or "nothing; `gpuwarden doctor` says why"
+        how = f"through {sample.source}, with holders from {methods}"
         if how not in self._described:
             self._described.add(how)
             log.info("%s: reading %s %s", self.node, counted(len(sample.gpus), "GPU"), how)

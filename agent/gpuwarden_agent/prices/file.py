@@ -23,7 +23,7 @@ _LOOKUPS_KEPT = 1 << 17
 
 
 class PriceFile:
-    """Answers from the last good content of the file. With no file, nothing has a price."""
+    """Gives prices from the last good content of the file. With no file, nothing has a price."""
 
     def __init__(self, settings: PriceSettings) -> None:
         self._path = Path(settings.file).expanduser() if settings.file else None
@@ -33,7 +33,7 @@ class PriceFile:
         self._use(read_table(self._path) if self._path else PriceTable())
 
     def table(self) -> PriceTable:
-        """Return the content in force, which is a new object after each good edit."""
+        """Return the current content, which is a new object after each good edit."""
         self._refresh()
         return self._table
 
@@ -67,7 +67,7 @@ class PriceFile:
         if entry.gpus:
             return entry.usd_per_hour / max(entry.gpus, len(sample.gpus))
         if sample.lists_all_gpus:
-            # A GPU that falls off the bus does not make its neighbours dearer.
+            # A GPU that falls off the bus does not raise the price of the others.
             count = max(len(sample.gpus), self._most_gpus.get(sample.key, 0))
             self._most_gpus[sample.key] = count
             return entry.usd_per_hour / count
@@ -90,7 +90,7 @@ class PriceFile:
         try:
             self._use(read_table(self._path))
         except UserError as error:
-            log.warning("%s The last good prices stay in force.", error)
+            log.warning("%s The last good prices stay in use.", error)
         else:
             log.info("Read new prices from %s", self._path)
 

@@ -22,7 +22,7 @@ _Usd = Annotated[float, msgspec.Meta(ge=0, le=USD_PER_HOUR_MAX)]
 
 
 class Offering(NamedTuple):
-    """What a cloud sold. An empty part is unknown."""
+    """An instance type, capacity type and zone. An empty field is unknown."""
 
     instance_type: str = ""
     capacity_type: str = ""
@@ -68,7 +68,7 @@ class GpuEntry(Section, frozen=True):
 
 
 class PriceTable(Section, frozen=True):
-    """A price file. The most precise entry applies, and of equals the first."""
+    """A price file. The most specific entry applies, and the first one wins a tie."""
 
     node: tuple[NodeEntry, ...] = ()
     gpu: tuple[GpuEntry, ...] = ()

@@ -1,4 +1,4 @@
-"""Rows in order of time, into one sample for each node and moment."""
+"""Groups time-ordered rows into one sample for each node and moment."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from gpuwarden_agent.formats.exporter import Scrape, SeriesLabels
 from gpuwarden_agent.formats.fields import Readings
-from gpuwarden_agent.recordings.context import SPREAD_MS, STRETCH, UNNAMED_NODE, ReadContext, Row
+from gpuwarden_agent.recordings.context import LOOP_ID, SPREAD_MS, UNNAMED_NODE, ReadContext, Row
 from gpuwarden_common.limits import GPUS_PER_NODE_MAX
 from gpuwarden_common.text import duration
 from gpuwarden_schemas import GpuSample, NodeSample
@@ -19,7 +19,7 @@ EXPORTER: Final = "exporter"
 
 _STALL_MS: Final = 60_000
 """nvidia-smi may stall this long as a GPU fails. After a longer gap, it may be another loop."""
-_LABELS_AWAY_MS: Final = 120_000
+_LABELS_MISSING_MS: Final = 120_000
 _GAPS_KEPT: Final = 16
 _LOOKAHEAD_SAMPLES: Final = 50_000
 _INTERVAL_MS_USUAL: Final = 10_000
@@ -99,7 +99,7 @@ def _rounds(rows: Iterable[Row], by_metric: bool, context: ReadContext) -> Itera
             waiting.append(round_)
         round_.last_ms = at_ms
         if not by_metric:
-            round_.stretches[series.uuid] = readings.pop(STRETCH, None)
+            round_.stretches[series.uuid] = readings.pop(LOOP_ID, None)
         round_.scrape.merge(series, readings)
     yield from waiting
 
@@ -135,8 +135,8 @@ def _usual(gaps_ms: Iterable[int]) -> int:
 
 
 def _lately_named(node: _NodeTiming, at_ms: int) -> bool:
-    """Tell a failed call to the kubelet, which passes, from the end of a node's last pod."""
-    return node.named_at_ms is not None and at_ms - node.named_at_ms <= _LABELS_AWAY_MS
+    """Tell a temporary kubelet failure from the end of a node's last pod."""
+    return node.named_at_ms is not None and at_ms - node.named_at_ms <= _LABELS_MISSING_MS
 
 
 def _with_no_holder(gpu: GpuSample) -> GpuSample:

@@ -1,4 +1,4 @@
-"""What all readers share: the user's hints, and the account of what was left out."""
+"""What all readers share: the user's hints, and the record of what was skipped."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -10,10 +10,10 @@ from gpuwarden_agent.formats.fields import Dropped, Readings
 from gpuwarden_schemas import Telemetry
 
 UNNAMED_NODE: Final = "recorded-host"
-STRETCH: Final = "stretch"
+LOOP_ID: Final = "stretch"
 """A key among a row's readings. Rows with the same value come from one unbroken nvidia-smi loop."""
 SPREAD_MS: Final = 2000
-"""A tool takes its time from GPU to GPU, so the rows of one round may lie this far apart."""
+"""A tool reads GPUs one after another, so the rows of one round may be this far apart."""
 _LINES_KEPT: Final = 5
 _REASONS_KEPT: Final = 8
 

@@ -1,4 +1,4 @@
-"""The shape of an nvidia-smi CSV file, also after a spreadsheet has had it."""
+"""The shape of an nvidia-smi CSV file, even after a spreadsheet has saved it."""
 
 import csv
 import difflib
@@ -91,7 +91,9 @@ def check_columns(columns: Sequence[str]) -> None:
     for column in columns:
         name = column_name(column)
         if name not in _KNOWN and (near := difflib.get_close_matches(name, usual, 1, 0.9)):
-            raise UserError(f"--columns has {column}, which is no field. Did you mean {near[0]}?")
+            raise UserError(
+                f"--columns has {column}, which is not a field. Did you mean {near[0]}?"
+            )
     if columns and not RowParser(columns).readings:
         raise UserError(
             "--columns names no reading that gpuwarden uses. Give the list that followed "

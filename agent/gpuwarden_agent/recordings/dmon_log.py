@@ -13,8 +13,8 @@ _INSTANCES_MAX: Final = 7
 _REMEDY: Final = "Record with `dcgmi dmon -e 1001,1002,1004,1005,203,252`, and keep the header"
 
 
-def read_dmon(text: TextFile, shelf: SortBuffer, node: str) -> None:
-    spool, found = shelf.undated["dcgmi"], False
+def read_dmon(text: TextFile, buffer: SortBuffer, node: str) -> None:
+    spool, found = buffer.undated["dcgmi"], False
     rounds = Rounds(text, "--interval SECONDS, which is dmon's -d over 1000, and 1 by default")
     parent = _only_gpu(text)
     columns: list[Field | None] | None = None
@@ -25,7 +25,7 @@ def read_dmon(text: TextFile, shelf: SortBuffer, node: str) -> None:
             elif columns and line and not dmon.is_units_line(line):
                 text.skip(number, "it is not a GPU's row")
             continue
-        at_ms = rounds.time_of(entity, number)  # A broken row still took its turn.
+        at_ms = rounds.time_of(entity, number)  # A broken row still counts toward its round.
         try:
             series = _series(node, *entity, parent)
             if not columns or not any(columns):

@@ -39,7 +39,7 @@ class _Pages:
             self.seen.clear()
         self.seen.setdefault(key, (block, set()))[1].add(series.holder)
 
-    def is_news(self, point: Point) -> bool:
+    def is_new(self, point: Point) -> bool:
         """Tell whether a later page differs from the first."""
         if self.count == 1:
             self.first[point.name, point.series] = repr(point.value)
@@ -49,8 +49,8 @@ class _Pages:
 class ExporterText:
     """Reads any number of files. A node's undated pages follow each other, across files too."""
 
-    def __init__(self, shelf: SortBuffer) -> None:
-        self._shelf = shelf
+    def __init__(self, buffer: SortBuffer) -> None:
+        self._buffer = buffer
         self._parser = LineParser(1 << 16)
         self._pages: dict[str, _Pages] = {}
         self._block = 0
@@ -61,9 +61,9 @@ class ExporterText:
         number, line, first = self._first(text, lines)
         rest = chain([(number, line)], lines)
         if first.timestamp is None:
-            _gather(text, self._undated(text, rest), self._shelf.undated[EXPORTER])
+            _gather(text, self._undated(text, rest), self._buffer.undated[EXPORTER])
         elif first.timestamp >= _PLAINLY_DATED_FROM:
-            _gather(text, self._dated(text, rest, None), self._shelf.dated[EXPORTER])
+            _gather(text, self._dated(text, rest, None), self._buffer.dated[EXPORTER])
         else:
             self._read_counted_from_zero(text, rest)
 
@@ -74,13 +74,13 @@ class ExporterText:
         raise text.nothing_read("Save dcgm-exporter's /metrics page with its labels")
 
     def _read_counted_from_zero(self, text: TextFile, lines: _Lines) -> None:
-        """Small timestamps are seconds in OpenMetrics, which only its last line gives away."""
+        """Small timestamps are seconds in OpenMetrics, which only its last line reveals."""
         unit_ms = 1
         with closing(Spool()) as kept:
             for number, line in lines:
                 kept.add(number, line)
                 unit_ms = 1000 if line == "# EOF" else unit_ms
-            _gather(text, self._dated(text, kept, unit_ms), self._shelf.dated[EXPORTER])
+            _gather(text, self._dated(text, kept, unit_ms), self._buffer.dated[EXPORTER])
 
     def _dated(
         self, text: TextFile, lines: _Lines, unit_ms: int | None
@@ -114,7 +114,7 @@ class ExporterText:
                 if pages.count * interval_ms >= LATEST_MS:
                     raise text.error(number, "the log would last over a century. Check --interval")
                 yield (pages.count - 1) * interval_ms, point
-            elif pages.is_news(point) and number != text.unterminated_line:
+            elif pages.is_new(point) and number != text.unterminated_line:
                 raise text.error(
                     number,
                     "a second scrape differs from the first, and neither has a time. "

@@ -10,7 +10,7 @@ from gpuwarden_agent.recordings.context import UNNAMED_NODE, Delivery, ReadConte
 from gpuwarden_agent.recordings.csv_table import CsvLayout, check_columns
 from gpuwarden_agent.recordings.dmon_log import read_dmon
 from gpuwarden_agent.recordings.exporter_text import ExporterText
-from gpuwarden_agent.recordings.prometheus_json import read_answers
+from gpuwarden_agent.recordings.prometheus_json import read_responses
 from gpuwarden_agent.recordings.smi_log import SmiLog
 from gpuwarden_agent.recordings.sort_buffer import SortBuffer
 from gpuwarden_agent.recordings.telemetry_dump import read_dump
@@ -32,23 +32,23 @@ def read_files(paths: Sequence[str], context: ReadContext) -> Iterator[Delivery]
     """Yield all the files' messages by time. Nothing is yielded unless every file can be read."""
     check_columns(context.columns)
     paths = list(dict.fromkeys(paths))
-    with SortBuffer(context) as shelf:
-        exporter = ExporterText(shelf)
+    with SortBuffer(context) as buffer:
+        exporter = ExporterText(buffer)
         nodes_by_uuid: dict[str, str] = {}
         for path, node in zip(paths, _node_names(paths), strict=True):
             with open_text(path, context) as text:
                 match _format_of(text):
                     case "telemetry":
-                        read_dump(text, shelf)
+                        read_dump(text, buffer)
                     case "prometheus":
-                        read_answers(text, shelf)
+                        read_responses(text, buffer)
                     case "exporter":
                         exporter.read(text)
                     case "dmon":
-                        read_dmon(text, shelf, node)
+                        read_dmon(text, buffer, node)
                     case _:
-                        SmiLog(text, node, nodes_by_uuid).read(shelf)
-        yield from shelf.deliveries()
+                        SmiLog(text, node, nodes_by_uuid).read(buffer)
+        yield from buffer.deliveries()
 
 
 def _format_of(text: TextFile) -> str:

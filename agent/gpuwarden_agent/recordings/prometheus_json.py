@@ -1,4 +1,4 @@
-"""Answers of Prometheus's query API, instant or range, live or saved."""
+"""Responses of Prometheus's query API, instant or range, live or saved."""
 
 import json
 import re
@@ -45,11 +45,11 @@ def rows_of(results: Iterable[ResultSeries], dropped: Dropped) -> Iterator[Row]:
             yield round(at * 1000), series, readings
 
 
-def read_answers(text: TextFile, shelf: SortBuffer) -> None:
-    """Read a file of one answer or several, a series at a time."""
-    if refusal := re.search(r'"error"\s*:\s*"((?:[^"\\]|\\.){0,200})', text.head[:1000]):
-        raise text.error(None, f"Prometheus refused this query: {refusal[1]}. {_REMEDY}")
-    spool, found = shelf.dated[EXPORTER], False
+def read_responses(text: TextFile, buffer: SortBuffer) -> None:
+    """Read a file of one response or several, a series at a time."""
+    if failure := re.search(r'"error"\s*:\s*"((?:[^"\\]|\\.){0,200})', text.head[:1000]):
+        raise text.error(None, f"Prometheus refused this query: {failure[1]}. {_REMEDY}")
+    spool, found = buffer.dated[EXPORTER], False
     for line, item in _Items(text):
         try:
             result = msgspec.convert(item, ResultSeries, strict=False)
@@ -72,7 +72,7 @@ def read_answers(text: TextFile, shelf: SortBuffer) -> None:
 
 
 class _Items:
-    """The items of every `result` list. A week's answer is one line, and larger than memory."""
+    """The items of every `result` list. A week's response is one line, and exceeds memory."""
 
     def __init__(self, text: TextFile) -> None:
         self._text = text
@@ -112,7 +112,7 @@ class _Items:
         stop = getattr(error, "pos", self._place)
         line = self._line + self._buffer.count("\n", self._place, stop)
         if re.search(r"[\]}]", self._buffer[stop:]) or next(self._chunks, ""):
-            raise self._text.error(line, "the JSON is broken here. Save the answer again")
+            raise self._text.error(line, "the JSON is broken here. Save the response again")
         if self._buffer[self._place :]:
             self._text.skip(line, "it is cut off")
         self._advance(len(self._buffer))

@@ -8,7 +8,7 @@ from typing import Final, NamedTuple
 from gpuwarden_agent.formats.exporter import LOST, SeriesLabels
 from gpuwarden_agent.formats.samples import bounded
 from gpuwarden_agent.formats.smi import SmiRow, is_missing
-from gpuwarden_agent.recordings.context import SPREAD_MS, STRETCH
+from gpuwarden_agent.recordings.context import LOOP_ID, SPREAD_MS
 from gpuwarden_agent.recordings.csv_order import Order, order_by_times
 from gpuwarden_agent.recordings.csv_table import CsvLayout
 from gpuwarden_agent.recordings.sort_buffer import SortBuffer
@@ -45,19 +45,19 @@ class SmiLog:
         self._day_first: bool | None = None
         self._dated = self._has_times()
 
-    def read(self, shelf: SortBuffer) -> None:
-        spool = (shelf.dated if self._dated else shelf.undated)["nvidia-smi"]
+    def read(self, buffer: SortBuffer) -> None:
+        spool = (buffer.dated if self._dated else buffer.undated)["nvidia-smi"]
         remedy = _INTERVAL
         if not self._table.names_gpus and not self._context.gpus:
             remedy += ", and --gpus N if there are several"
         rounds = Rounds(self._text, remedy)
         latest_ms: dict[SeriesLabels, int] = {}
         entries = self._entries()
-        stretch, before_ms = next(shelf.stretches), 0
+        loop_id, before_ms = next(buffer.stretches), 0
         for entry in entries if self._table.names_gpus else self._numbered(entries):
             # Time runs back where logs were joined, and a broken row has no time at all.
             if entry.at_ms < before_ms - SPREAD_MS:
-                stretch = next(shelf.stretches)
+                loop_id = next(buffer.stretches)
             before_ms = entry.at_ms
             if (row := entry.row) is None:
                 continue
@@ -72,7 +72,7 @@ class SmiLog:
             if row.lost:
                 row.readings[LOST] = 1
             if self._dated and self._table.names_gpus:
-                row.readings[STRETCH] = stretch
+                row.readings[LOOP_ID] = loop_id
             spool.add_row(at_ms, series, row.readings)
         if not latest_ms:
             given = "--columns" if self._context.columns else "the header"
@@ -113,12 +113,10 @@ class SmiLog:
             line = next(n for n, line in enumerate(self._text.head_lines(), 1) if stamp in line)
             raise self._text.error(
                 line,
-                f"{cause}: {stamp[:40]}. Write times as 2026-03-01 08:00:00, or pass over them "
+                f"{cause}: {stamp[:40]}. Write times as 2026-03-01 08:00:00, or ignore them "
                 f"with {_INTERVAL}",
             )
-        self._context.note(
-            f"The times in {self._text.name} are unreadable, so --interval dates it."
-        )
+        self._context.note(f"The times in {self._text.name} are unreadable, so --interval is used.")
         return False
 
     def _entries(self) -> Iterator[_LogRow]:

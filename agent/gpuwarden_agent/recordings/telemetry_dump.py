@@ -16,13 +16,13 @@ class _Envelope(msgspec.Struct):
 
 
 def time_of(message: Telemetry) -> int:
-    """Return when a message was sent, as nearly as it says itself."""
+    """Estimate when a message was sent, from its own fields."""
     if isinstance(message, JobOutcome):
         return message.ended_at_ms
     return (isinstance(message, NodeSample) and message.sent_at_ms) or message.at_ms
 
 
-def read_dump(text: TextFile, shelf: SortBuffer) -> None:
+def read_dump(text: TextFile, buffer: SortBuffer) -> None:
     found = False
     for number, line in text.lines():
         if not line or line.startswith("% "):  # kcat's own remarks.
@@ -37,7 +37,7 @@ def read_dump(text: TextFile, shelf: SortBuffer) -> None:
             text.skip(number, f"it is not a telemetry message ({str(error)[:100]})")
             continue
         broker_ms = envelope.ts if envelope.ts and envelope.ts > 0 else None
-        shelf.messages.add(broker_ms or time_of(message), (value, broker_ms))
+        buffer.messages.add(broker_ms or time_of(message), (value, broker_ms))
         found = True
     if not found:
         raise text.nothing_read(f"Dump the topic with `kcat -C -e -J -t {TELEMETRY.name()}`")

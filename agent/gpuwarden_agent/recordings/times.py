@@ -19,7 +19,7 @@ _SPREADSHEET_DAYS_AT_EPOCH: Final = 25_569
 
 
 def is_day_first(stamps: Iterable[str]) -> bool | None:
-    """Tell how dates that end in the year begin, or return None where nothing shows it."""
+    """Tell whether dates start with the day or the month, or return None if unclear."""
     for stamp in stamps:
         if (parts := _STAMP.fullmatch(stamp)) and len(parts[1]) < 3:
             if parts[2] == "." or int(parts[1]) > 12:
@@ -58,7 +58,7 @@ def parse_stamp(stamp: str, day_first: bool | None = None) -> int:
 
 
 class Rounds:
-    """Dates a log that has no times: a round ends where a device comes again."""
+    """Assigns times to a log that has none. A new round starts when a device repeats."""
 
     def __init__(self, text: TextFile, remedy: str) -> None:
         self._text = text

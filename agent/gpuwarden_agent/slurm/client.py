@@ -77,6 +77,6 @@ class Slurm:
             return done.stdout
         if done.status == _NOT_FOUND:
             raise ShellError(f"{program} is not on PATH. Add the folder of Slurm's commands.")
-        if program == "scontrol" and done.complaint.removesuffix(" specified").endswith(_NO_SUCH):
+        if program == "scontrol" and done.error_text.removesuffix(" specified").endswith(_NO_SUCH):
             return ""
-        raise ShellError(f"{program} failed: {done.complaint}. Run it by hand as this user.")
+        raise ShellError(f"{program} failed: {done.error_text}. Run it by hand as this user.")

@@ -37,7 +37,7 @@ def mentions_gpus(text: str) -> bool:
 
 
 def indexes(text: str) -> frozenset[int] | None:
-    """Return the places in the node's list of GPUs, or None if Slurm gives only a count."""
+    """Return the positions in the node's list of GPUs, or None if Slurm gives only a count."""
     found: set[int] = set()
     for gres in entries(text):
         if gres.name not in ("gpu", *_SHARED) or not gres.amount or gres.detail == "IDX:N/A":

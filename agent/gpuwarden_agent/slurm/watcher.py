@@ -28,13 +28,13 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 30
 _ACCOUNTING_SECONDS = 300
-# slurmdbd may learn of an ending late.
+# slurmdbd may learn late that a job has ended.
 _OVERLAP_SECONDS = 600
 _LOOK_BACK_SECONDS_MAX = 86_400
 
 
 class SlurmWatcher:
-    """Publishes no facts while the controller is away: old ones must not look new."""
+    """Publishes no facts while the controller is down: old ones must not look new."""
 
     def __init__(
         self,
@@ -81,7 +81,7 @@ class SlurmWatcher:
                 self._holders = {job.id: job.holder for job in jobs}
                 self._send_facts(nodes, jobs)
                 self._publish(demand(self._cluster, jobs, now_ms()))
-                # The controller knows of endings first, and is all there is without accounting.
+                # The controller sees a job end first, and is the only source without accounting.
                 self._send_outcomes(jobs)
                 self._polled = True
                 self._controller.clear()

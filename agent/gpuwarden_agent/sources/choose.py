@@ -81,7 +81,7 @@ class _Chooser:
         self._interval_seconds = interval
         self._shell = shell or LocalShell()
         self._owns_shell = shell is None
-        self._place = f" on {self._shell.host}" if self._shell.host else ""
+        self._on_host = f" on {self._shell.host}" if self._shell.host else ""
         sources = _allowed_sources(SourceContext(settings, interval, self._shell))
         self._candidates = [Candidate(source, interval) for source in sources]
         self._continuity = Continuity()
@@ -163,10 +163,10 @@ class _Chooser:
             before = self._dropped[kind]
             total = self._dropped[kind] = before + count
             if not before or len(str(total)) > len(str(before)):
-                log.warning("Unusable %s dropped so far%s: %d.", kind, self._place, total)
+                log.warning("Unusable %s dropped so far%s: %d.", kind, self._on_host, total)
 
     def _log_changes(self, candidates: list[Candidate], falls_back: bool) -> None:
-        place = self._place
+        place = self._on_host
         for candidate in candidates:
             if candidate.works and candidate.name not in self._working:
                 self._working.add(candidate.name)

@@ -12,14 +12,14 @@ from gpuwarden_schemas import Counters, GpuSample, MigSample
 # Longer than the exporter's 30 s lag at any usual interval.
 _CATCH_UP_READS: Final = 12
 _XIDS_MAX: Final = 256
-# The level of these is the fault, so it is never shifted.
+# For these the value itself is the fault, so it is never offset.
 _LEVELS: Final = ("ecc_uncorrected_volatile", "row_remap_pending", "row_remap_failed")
 _FIXED: Final = ("index", "slowdown_celsius", "nvlink_island")
 
 
 @dataclass(slots=True)
 class _Counter:
-    """One counter's published value, which only a source's own movement may move."""
+    """One counter's published value, which changes only when one source's own value does."""
 
     source: str
     raw: int
@@ -28,7 +28,7 @@ class _Counter:
 
     def follow(self, source: str, raw: int, is_level: bool) -> int | None:
         if source != self.source and raw < self.value and self.reads_behind < _CATCH_UP_READS:
-            # Most likely it lags. Its value would pass for a reset, and then for a rise.
+            # It probably lags. Its value would look like a reset, and then for a rise.
             self.reads_behind += 1
             return None
         if is_level:
@@ -45,7 +45,7 @@ class _Counter:
 class _Xids:
     """One GPU's XIDs. NVML gives events, and each DCGM a sticky gauge of the latest code.
 
-    While one gauge is all there ever was, it passes through. Otherwise the engine could not tell
+    If only one gauge was ever seen, it passes through. Otherwise the engine could not tell
     its code from one that it has had already, so only its changes pass, as events.
     """
 

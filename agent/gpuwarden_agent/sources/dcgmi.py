@@ -65,8 +65,8 @@ class _DcgmGpu:
 class _Ended(SourceUnavailable):
     """dmon has exited. `code` is DCGM's result."""
 
-    def __init__(self, complaint: str, code: int) -> None:
-        super().__init__(f"dcgmi dmon ended: {complaint}. {_REMEDY}")
+    def __init__(self, error_text: str, code: int) -> None:
+        super().__init__(f"dcgmi dmon ended: {error_text}. {_REMEDY}")
         self.code = code
 
 
@@ -81,7 +81,7 @@ class _Monitor:
             entity: deque(maxlen=_ROWS_KEPT) for entity in entities
         }
         self._arrived = asyncio.Event()
-        self._last_words = ""
+        self._last_message = ""
         self.ending = asyncio.create_task(self._follow())
         self.ending.add_done_callback(lambda _: self._arrived.set())
 
@@ -121,17 +121,19 @@ class _Monitor:
             return error
         except ValueError:
             return SourceUnavailable(f"dcgmi dmon prints an endless line. {_REMEDY}")
-        complaint = done.complaint if done.stderr.strip() else self._last_words or done.complaint
-        code = re.search(r"(?:Result:|Return:?) (-\d+)", complaint)
-        # The exit status is DCGM's result modulo 256. Being killed is no refusal of a field.
+        error_text = (
+            done.error_text if done.stderr.strip() else self._last_message or done.error_text
+        )
+        code = re.search(r"(?:Result:|Return:?) (-\d+)", error_text)
+        # The exit status is DCGM's result modulo 256. A killed dmon did not refuse a field.
         by_status = done.status - 256 if done.status > 160 else _CONNECTION_LOST
-        return _Ended(complaint, int(code[1]) if code else by_status)
+        return _Ended(error_text, int(code[1]) if code else by_status)
 
     def _add(self, line: str) -> None:
         entity = row_entity(line)
         if entity not in self._rows:
             if "Error" in line:
-                self._last_words = line[:300].rstrip(".")
+                self._last_message = line[:300].rstrip(".")
             return
         try:
             row = parse_row(line, self._columns, self.dropped)
@@ -188,7 +190,7 @@ class DcgmiSource:
     async def _discover(self) -> None:
         done = await self._shell.run(["dcgmi", "discovery", "-l"], _TIMEOUT_SECONDS)
         if done.status:
-            raise SourceUnavailable(f"dcgmi failed: {done.complaint}. {_REMEDY}")
+            raise SourceUnavailable(f"dcgmi failed: {done.error_text}. {_REMEDY}")
         found = _GPU.findall(done.stdout)[:GPUS_PER_NODE_MAX]
         gpus = [_DcgmGpu(int(id), model, uuid) for id, model, uuid in found]
         if not gpus:

@@ -22,7 +22,7 @@ class ExporterSource:
         self._url = context.settings.exporter_url
         parts = urlsplit(self._url)
         # A password or a token may be in the rest of the URL.
-        self._place = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+        self._safe_url = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
         self._parser = LineParser()
         self._session: aiohttp.ClientSession | None = None
         self._is_exporter = False
@@ -37,7 +37,7 @@ class ExporterSource:
         if not gpus and (
             dropped or (text.strip() and not self._is_exporter and "DCGM" not in text)
         ):
-            raise SourceUnavailable(f"{self._place} serves no readable DCGM metrics. {_REMEDY}")
+            raise SourceUnavailable(f"{self._safe_url} serves no readable DCGM metrics. {_REMEDY}")
         return NodeReading(
             self.name, gpus, lists_all_gpus=False, minors=scrape.minors, dropped=dropped
         )
@@ -72,4 +72,4 @@ class ExporterSource:
             raise self._failure("its answer was cut short, or is not HTTP") from None
 
     def _failure(self, cause: str) -> SourceUnavailable:
-        return SourceUnavailable(f"Cannot read {self._place}: {cause}. {_REMEDY}")
+        return SourceUnavailable(f"Cannot read {self._safe_url}: {cause}. {_REMEDY}")

@@ -33,7 +33,7 @@ def has_readings(gpu: GpuSample) -> bool:
 
 
 def without_readings(gpu: GpuSample) -> GpuSample:
-    """Keep who the GPU is, how it is divided and who holds it."""
+    """Keep the GPU's identity, MIG layout and holders."""
     instances = tuple(
         MigSample(id=each.id, profile=each.profile, uuid=each.uuid, holders=each.holders)
         for each in gpu.instances

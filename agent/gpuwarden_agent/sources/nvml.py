@@ -1,4 +1,4 @@
-"""The driver's own library, NVML, with a thread for each GPU so that a sick one stalls no other."""
+"""The driver's own library, NVML, with a thread for each GPU so that a hung one stalls no other."""
 
 import asyncio
 import ctypes
@@ -44,7 +44,7 @@ class NvmlSource:
 
     def __init__(self, context: SourceContext) -> None:
         self._interval_seconds = context.interval_seconds
-        self._patience_seconds = min(max(0.3 * context.interval_seconds, 2), 5)
+        self._timeout_seconds = min(max(0.3 * context.interval_seconds, 2), 5)
         self._library = CallThread("nvml")
         self._topology = CallThread("nvml-topology")
         self._workers: list[CallThread] = []
@@ -59,40 +59,40 @@ class NvmlSource:
 
     async def read(self) -> NodeReading:
         await self._refresh()
-        looks = await asyncio.gather(*map(self._look, self._gpus, self._workers))
-        self._log_changes(looks)
-        samples = [look.sample for look in looks if look.sample]
+        polls = await asyncio.gather(*map(self._read_gpu, self._gpus, self._workers))
+        self._log_changes(polls)
+        samples = [polled.sample for polled in polls if polled.sample]
         stuck = any(worker.busy for worker in self._workers)
-        telling = any(look.answered or (look.sample and look.sample.lost) for look in looks)
+        telling = any(polled.answered or (polled.sample and polled.sample.lost) for polled in polls)
         self._broken = not telling and not stuck
         if self._broken or not samples:
-            cause = looks[0].error if looks else "it finds none"
+            cause = polls[0].error if polls else "it finds none"
             raise SourceUnavailable(
                 f"NVML reads no GPU: {cause}. Check that nvidia-smi works here."
             )
-        await self._refresh_islands(looks)
+        await self._refresh_islands(polls)
         for sample in samples:
             sample.xids = tuple(self._xids.pop(sample.uuid, ()))
             sample.nvlink_island = self._islands.get(sample.uuid)
         reading = NodeReading(
             self.name,
             samples,
-            lists_all_gpus=len(samples) == len(looks),
+            lists_all_gpus=len(samples) == len(polls),
             minors={gpu.uuid: gpu.minor for gpu in self._gpus if gpu.minor is not None},
             lists_all_instances=True,
             xids_watched=frozenset(gpu.uuid for gpu in self._gpus if gpu.xids_watched),
         )
         devices = [device for sample in samples for device in sample.instances or [sample]]
         if any(device.process_count is not None for device in devices):
-            reading.processes = [process for look in looks for process in look.processes]
-        for look in looks:
-            reading.dropped.update(look.dropped)
+            reading.processes = [process for polled in polls for process in polled.processes]
+        for polled in polls:
+            reading.dropped.update(polled.dropped)
         return reading
 
     async def close(self) -> None:
         if self._opened_with and self._quiet():
             with suppress(TimeoutError):
-                await self._library.call(self._shut_down, self._patience_seconds)
+                await self._library.call(self._shut_down, self._timeout_seconds)
         for worker in (self._library, self._topology, *self._workers):
             worker.stop()
 
@@ -100,7 +100,7 @@ class NvmlSource:
         """Open the library, or open it again if the GPUs have changed, and collect XIDs."""
         with suppress(TimeoutError):
             if self._opened_with and not self._library.busy:
-                self._broken |= await self._library.call(self._poll, self._patience_seconds)
+                self._broken |= await self._library.call(self._poll, self._timeout_seconds)
         if self._opened_with is None or (self._broken and self._quiet() and not self._library.busy):
             try:
                 count = await self._library.call(self._open, _OPEN_TIMEOUT_SECONDS)
@@ -125,25 +125,25 @@ class NvmlSource:
         """Shutting the library down under a call that is still inside it could crash."""
         return not any(worker.busy for worker in (self._topology, *self._workers))
 
-    async def _look(self, gpu: NvmlGpu, worker: CallThread) -> GpuReading:
+    async def _read_gpu(self, gpu: NvmlGpu, worker: CallThread) -> GpuReading:
         read = partial(gpu.read, self._events, had_xid=gpu.uuid in self._xids)
         try:
-            return await worker.call(read, self._patience_seconds)
+            return await worker.call(read, self._timeout_seconds)
         except TimeoutError:
             return gpu.unanswered("a call to the driver hangs")
 
-    async def _refresh_islands(self, looks: list[GpuReading]) -> None:
+    async def _refresh_islands(self, polls: list[GpuReading]) -> None:
         self._islands_due -= 1
         if self._islands_due > 0:
             return
         self._islands_due = _ISLANDS_EVERY_READS
-        healthy = [gpu for gpu, look in zip(self._gpus, looks, strict=True) if look.answered]
+        healthy = [gpu for gpu, polled in zip(self._gpus, polls, strict=True) if polled.answered]
         with suppress(TimeoutError):
             find = partial(_find_islands, healthy)
-            self._islands = await self._topology.call(find, self._patience_seconds)
+            self._islands = await self._topology.call(find, self._timeout_seconds)
 
-    def _log_changes(self, looks: list[GpuReading]) -> None:
-        errors = {index: look.error for index, look in enumerate(looks) if look.error}
+    def _log_changes(self, polls: list[GpuReading]) -> None:
+        errors = {index: polled.error for index, polled in enumerate(polls) if polled.error}
         for index in errors.keys() | self._errors.keys():
             if index not in errors:
                 log.info("GPU %d answers again.", index)

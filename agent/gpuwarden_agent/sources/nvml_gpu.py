@@ -13,10 +13,10 @@ from gpuwarden_agent.formats.samples import gpu_sample, mig_sample
 from gpuwarden_agent.sources.base import GpuProcess
 from gpuwarden_agent.sources.nvml_profiler import Profiler
 from gpuwarden_agent.sources.nvml_queries import (
-    BOARD,
     LOAD,
     MEMORY,
     SLOW,
+    WHOLE_GPU,
     Query,
     compute_processes,
     mps_clients,
@@ -32,7 +32,7 @@ _PROFILE: Final = re.compile(r"MIG (?:\d+c\.)?(\S+)$")
 
 
 class _Lost(Exception):
-    """The driver has given the GPU up."""
+    """The driver has lost the GPU."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class _Instance:
 
 @dataclass
 class GpuReading:
-    """What one GPU said. `sample` is None while its UUID is unknown, and `error` says why."""
+    """One GPU's reading. `sample` is None while its UUID is unknown, and `error` says why."""
 
     sample: GpuSample | None
     answered: bool = False
@@ -54,7 +54,7 @@ class GpuReading:
 
 
 class NvmlGpu:
-    """The GPU at one index. It remembers who it is, for when the driver no longer says."""
+    """The GPU at one index. It remembers its identity, in case the driver stops giving it."""
 
     def __init__(self, index: int, interval_seconds: float) -> None:
         self.index = index
@@ -75,21 +75,21 @@ class NvmlGpu:
         self._dropped = Dropped()
 
     def read(self, events: Any, had_xid: bool) -> GpuReading:
-        """Look at the GPU, and register it with the event set `events` if it is not yet."""
+        """Read the GPU, and register it with the event set `events` if it is not yet."""
         self._dropped = Dropped()
         try:
             if not self._identified:
                 self._identify()
-            look = self._look(events, had_xid)
+            polled = self._poll(events, had_xid)
         except (_Lost, pynvml.NVMLError) as error:
             self._lost |= isinstance(error, _Lost) or error.value in _LOST
-            look = GpuReading(None, error="the driver has lost it" if self._lost else str(error))
-        if look.answered:
+            polled = GpuReading(None, error="the driver has lost it" if self._lost else str(error))
+        if polled.answered:
             self._lost = False
-            return look
+            return polled
         # A reset or a replacement may give the index a new handle, or another GPU.
         self._identified = False
-        return self.unanswered(look.error)
+        return self.unanswered(polled.error)
 
     def unanswered(self, error: str) -> GpuReading:
         """List the GPU and its instances without readings. This makes no library call."""
@@ -101,7 +101,7 @@ class NvmlGpu:
         return GpuReading(self._sample({}, instances, self._lost), error=error)
 
     def release(self) -> None:
-        """Let go of all that belongs to the library, which is about to shut down."""
+        """Release every handle of the library, which is about to shut down."""
         self.handle, self._identified, self.xids_watched = None, False, False
         self._profiler.release()
 
@@ -111,37 +111,39 @@ class NvmlGpu:
         if uuid != self.uuid:
             self.release()
             self._instances, self._lost = {}, False
-        self._model = _ask(pynvml.nvmlDeviceGetName, handle) or ""
-        self.minor = _ask(pynvml.nvmlDeviceGetMinorNumber, handle)
+        self._model = _try_call(pynvml.nvmlDeviceGetName, handle) or ""
+        self.minor = _try_call(pynvml.nvmlDeviceGetMinorNumber, handle)
         self.uuid, self.handle, self._identified, self._reads_until_slow = uuid, handle, True, 0
 
-    def _look(self, events: Any, had_xid: bool) -> GpuReading:
-        readings = self._query(self.handle, BOARD)
+    def _poll(self, events: Any, had_xid: bool) -> GpuReading:
+        readings = self._query(self.handle, WHOLE_GPU)
         ecc = (readings.get("ecc_corrected_volatile"), readings.get("ecc_uncorrected_volatile"))
         if self._reads_until_slow <= 0 or had_xid or ecc != self._ecc:
             self._read_slow(events)
         self._reads_until_slow -= 1
         self._ecc = ecc
-        look = GpuReading(None, dropped=self._dropped)
+        polled = GpuReading(None, dropped=self._dropped)
         if self._mig_enabled():
-            instances = self._read_instances(look.processes)
-            look.answered = bool(readings) or any(i.memory_total_mib for i in instances)
-            look.sample = self._sample(readings | self._slow, instances)
+            instances = self._read_instances(polled.processes)
+            polled.answered = bool(readings) or any(i.memory_total_mib for i in instances)
+            polled.sample = self._sample(readings | self._slow, instances)
         else:
             readings |= self._query(self.handle, LOAD) | self._profile([None]).get(None, {})
-            look.answered = bool(readings)
-            look.sample = self._sample(readings | self._slow, [])
-            look.sample.process_count = self._list_processes([self.handle], None, look.processes)
-        if not look.answered:
-            look.error = "every call fails"
-        return look
+            polled.answered = bool(readings)
+            polled.sample = self._sample(readings | self._slow, [])
+            polled.sample.process_count = self._list_processes(
+                [self.handle], None, polled.processes
+            )
+        if not polled.answered:
+            polled.error = "every call fails"
+        return polled
 
     def _read_slow(self, events: Any) -> None:
         """Also try again what the driver refused: MIG and ECC modes change what it supports."""
         self._reads_until_slow = _SLOW_EVERY_READS
         self._unsupported.clear()
         self._slow = self._query(self.handle, SLOW)
-        support = _ask(pynvml.nvmlGpmQueryDeviceSupport, self.handle)
+        support = _try_call(pynvml.nvmlGpmQueryDeviceSupport, self.handle)
         self._can_profile = bool(support and support.isSupportedDevice)
         if events is not None and not self.xids_watched:
             with suppress(pynvml.NVMLError):
@@ -150,7 +152,7 @@ class NvmlGpu:
                 self.xids_watched = True
 
     def _mig_enabled(self) -> bool:
-        mode = _ask(pynvml.nvmlDeviceGetMigMode, self.handle)
+        mode = _try_call(pynvml.nvmlDeviceGetMigMode, self.handle)
         if mode is not None and mode[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
             self._instances = {}
             return False
@@ -185,7 +187,7 @@ class NvmlGpu:
                 found[uuid] = self._instances.get(uuid) or _describe_instance(handle, uuid)
                 handles.setdefault(found[uuid].id, []).append(handle)
         except pynvml.NVMLError:
-            return {}  # Half a list would look like a new layout, so the last one stands.
+            return {}  # Half a list would look like a new layout, so the last one is kept.
         if found != self._instances:
             self._profiler.release()  # A new instance may have an old one's id.
         self._instances = found
@@ -201,11 +203,11 @@ class NvmlGpu:
         """Graphics contexts are left out, or a desktop's display server would hold its GPU."""
         pids: set[int] = set()
         for handle in handles:
-            found = _ask(compute_processes, handle)
+            found = _try_call(compute_processes, handle)
             if found is None:
                 return None
             # An MPS client has no context of its own, and its server is among those found.
-            clients = _ask(mps_clients, handle) if found else None
+            clients = _try_call(mps_clients, handle) if found else None
             pids.update(process.pid for process in (*found, *(clients or ())))
         into += (GpuProcess(pid, self.uuid, instance) for pid in sorted(pids))
         return len(pids)
@@ -213,7 +215,7 @@ class NvmlGpu:
     def _profile(self, devices: Sequence[int | None]) -> dict[int | None, Readings]:
         if not self._can_profile:
             return {}
-        measured = _ask(self._profiler.measure, self.handle, devices)
+        measured = _try_call(self._profiler.measure, self.handle, devices)
         self._can_profile = measured is not None
         return {device: self._believe(values) for device, values in (measured or {}).items()}
 
@@ -245,7 +247,7 @@ class NvmlGpu:
         )
 
 
-def _ask(function: Callable[..., T], *arguments: Any) -> T | None:
+def _try_call(function: Callable[..., T], *arguments: Any) -> T | None:
     try:
         return function(*arguments)
     except pynvml.NVMLError as error:

@@ -63,7 +63,7 @@ LOAD: Final = (
     Query("encoder_percent", lambda h: pynvml.nvmlDeviceGetEncoderUtilization(h)[:1]),
     Query("decoder_percent", lambda h: pynvml.nvmlDeviceGetDecoderUtilization(h)[:1]),
 )
-BOARD: Final = (
+WHOLE_GPU: Final = (
     Query("power_watts", lambda h: [pynvml.nvmlDeviceGetPowerUsage(h) / 1000]),
     Query("energy_millijoules", lambda h: [pynvml.nvmlDeviceGetTotalEnergyConsumption(h)]),
     Query("temperature_celsius", lambda h: [_temperature(h, pynvml.NVML_TEMPERATURE_GPU)]),

@@ -41,11 +41,11 @@ class _QueryResult:
     lost: set[str] = field(default_factory=set)
     complete: bool = False
     hung: bool = False
-    complaint: str = ""
+    error_text: str = ""
 
 
 class SmiSource:
-    """One sick GPU stalls or fails a query of all, so it is set aside and asked alone."""
+    """One faulty GPU stalls or fails a query of all, so it is then queried separately."""
 
     name = "nvidia-smi"
 
@@ -67,10 +67,10 @@ class SmiSource:
         self._dropped = Dropped()
         if not self._columns:
             self._columns = await self._supported_columns()
-        answer = await self._ask_healthy()
-        self._known = answer.rows if answer.complete else self._known | answer.rows
-        rows = {uuid: row for uuid, row in answer.rows.items() if not row.lost}
-        only = [] if answer.complete else list(rows)
+        result = await self._query_healthy()
+        self._known = result.rows if result.complete else self._known | result.rows
+        rows = {uuid: row for uuid, row in result.rows.items() if not row.lost}
+        only = [] if result.complete else list(rows)
         processes = None
         described: dict[str, Details] = {}
         if rows:
@@ -82,7 +82,7 @@ class SmiSource:
             self.name,
             [],
             # An SSH login can land in a Slurm job's cgroup, and see only that job's GPUs.
-            lists_all_gpus=answer.complete and self._shell.host is None,
+            lists_all_gpus=result.complete and self._shell.host is None,
             lists_all_instances=all(uuid in described for uuid in rows if rows[uuid].mig_enabled),
             dropped=self._dropped,
         )
@@ -124,49 +124,49 @@ class SmiSource:
         done = await self._run(["--help-query-gpu"])
         offered = set(re.findall(r'"([\w.]+)"', done.stdout))
         if "uuid" not in offered:
-            raise _failure(done.complaint)
+            raise _failure(done.error_text)
         wanted = (*IDENTITY_COLUMNS, *COLUMNS)
         names = (name if name in offered else _OLDER_NAMES.get(name, "") for name in wanted)
         return [name for name in names if name in offered]
 
-    async def _ask_healthy(self) -> _QueryResult:
+    async def _query_healthy(self) -> _QueryResult:
         self._review_suspects()
         healthy = [uuid for uuid in self._known if uuid not in self._suspects]
         if not self._suspects:
-            answer = await self._ask([])
+            result = await self._query([])
         else:
-            answer = (
-                await self._ask(healthy) if healthy else _QueryResult(complaint="no GPU answers")
+            result = (
+                await self._query(healthy) if healthy else _QueryResult(error_text="no GPU answers")
             )
-            answer.complete = False
-        self._lost = (self._lost | answer.lost) - answer.rows.keys()
-        missing = [uuid for uuid in healthy if uuid not in answer.rows]
-        if missing and (answer.hung or answer.lost):
-            self._suspects |= {uuid: asyncio.create_task(self._ask([uuid])) for uuid in missing}
+            result.complete = False
+        self._lost = (self._lost | result.lost) - result.rows.keys()
+        missing = [uuid for uuid in healthy if uuid not in result.rows]
+        if missing and (result.hung or result.lost):
+            self._suspects |= {uuid: asyncio.create_task(self._query([uuid])) for uuid in missing}
             await asyncio.wait([self._suspects[uuid] for uuid in missing])
-            answer.rows |= self._review_suspects()
-        if not answer.rows and not self._lost:
+            result.rows |= self._review_suspects()
+        if not result.rows and not self._lost:
             await self.close()
-            raise _failure(answer.complaint)
-        return answer
+            raise _failure(result.error_text)
+        return result
 
     def _review_suspects(self) -> dict[str, SmiRow]:
-        """Ask again those that are still lost or hung. Return the rows of those that are not."""
+        """Query the lost or hung GPUs again, and return the rows of those that recovered."""
         rows: dict[str, SmiRow] = {}
         for uuid, task in list(self._suspects.items()):
             if not task.done():
                 continue
-            answer = _QueryResult() if isinstance(task.exception(), ShellError) else task.result()
-            if answer.hung or uuid in answer.lost:
-                self._lost |= answer.lost
-                self._suspects[uuid] = asyncio.create_task(self._ask([uuid]))
+            result = _QueryResult() if isinstance(task.exception(), ShellError) else task.result()
+            if result.hung or uuid in result.lost:
+                self._lost |= result.lost
+                self._suspects[uuid] = asyncio.create_task(self._query([uuid]))
             else:
                 del self._suspects[uuid]
                 self._lost.discard(uuid)
-                rows |= answer.rows
+                rows |= result.rows
         return rows
 
-    async def _ask(self, only: Sequence[str]) -> _QueryResult:
+    async def _query(self, only: Sequence[str]) -> _QueryResult:
         started, parser = time.monotonic(), RowParser(self._columns)
         try:
             done = await self._run([f"--query-gpu={','.join(self._columns)}", _CSV], only)
@@ -175,32 +175,32 @@ class SmiSource:
                 raise
             if not only:  # It may be slow, not hung.
                 self._set_timeout(self._timeout_seconds * 1.25)
-            return _QueryResult(hung=True, complaint=str(error).partition(". ")[0])
+            return _QueryResult(hung=True, error_text=str(error).partition(". ")[0])
         if done.status == _BAD_ARGUMENT and not only:
             self._columns = []
-            raise _failure(done.complaint)
-        answer = _QueryResult(complete=done.status in _USABLE_STATUSES, complaint=done.complaint)
+            raise _failure(done.error_text)
+        result = _QueryResult(complete=done.status in _USABLE_STATUSES, error_text=done.error_text)
         by_bus = {_bus(row.bus_id): uuid for uuid, row in self._known.items() if row.bus_id}
         for bus in _LOST.findall(done.stdout + done.stderr):
-            answer.complete = False
-            answer.lost.update([by_bus[_bus(bus)]] if _bus(bus) in by_bus else [])
-        for row in self._parse(done.stdout, parser, answer)[:GPUS_PER_NODE_MAX]:
+            result.complete = False
+            result.lost.update([by_bus[_bus(bus)]] if _bus(bus) in by_bus else [])
+        for row in self._parse(done.stdout, parser, result)[:GPUS_PER_NODE_MAX]:
             uuid = row.uuid or by_bus.get(_bus(row.bus_id))
             if not uuid:
-                answer.complete = False
+                result.complete = False
             elif row.lost and uuid in self._known:
-                answer.rows[uuid] = self._known[uuid]._replace(lost=True)
+                result.rows[uuid] = self._known[uuid]._replace(lost=True)
             else:
-                answer.rows[uuid] = row
-        if answer.complete and not only:
+                result.rows[uuid] = row
+        if result.complete and not only:
             # Without persistence mode, a healthy nvidia-smi takes seconds.
             self._set_timeout(3 * (time.monotonic() - started))
-        return answer
+        return result
 
     def _set_timeout(self, seconds: float) -> None:
         self._timeout_seconds = round(min(max(seconds, _TIMEOUT_SECONDS_MIN), _TIMEOUT_SECONDS_MAX))
 
-    def _parse(self, text: str, parser: RowParser, answer: _QueryResult) -> list[SmiRow]:
+    def _parse(self, text: str, parser: RowParser, result: _QueryResult) -> list[SmiRow]:
         rows = []
         for line in text.splitlines():
             if "," in line:  # The rest are warnings, such as that of a corrupt infoROM.
@@ -208,7 +208,7 @@ class SmiSource:
                     rows.append(parser.parse(line.split(","), self._dropped))
                 except ValueError:
                     self._dropped["lines"] += 1
-                    answer.complete = False
+                    result.complete = False
         return rows
 
     async def _list_processes(self, only: Sequence[str]) -> list[GpuProcess] | None:
@@ -266,5 +266,5 @@ def _shape(details: Details | None) -> list[tuple[int, float | None]]:
     return [(each.id, each.memory_total_mib) for each in details.instances] if details else []
 
 
-def _failure(complaint: str) -> SourceUnavailable:
-    return SourceUnavailable(f"nvidia-smi failed: {complaint}. Run it on the node to see why.")
+def _failure(error_text: str) -> SourceUnavailable:
+    return SourceUnavailable(f"nvidia-smi failed: {error_text}. Run it on the node to see why.")

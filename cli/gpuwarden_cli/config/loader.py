@@ -40,10 +40,10 @@ def load_settings(
     try:
         return msgspec.convert(values, Settings)
     except msgspec.ValidationError as error:
-        raise UserError(_refusal(error, values, origins)) from None
+        raise UserError(_error_message(error, values, origins)) from None
 
 
-def _refusal(error: Exception, values: dict[str, Any], origins: dict[str, str]) -> str:
+def _error_message(error: Exception, values: dict[str, Any], origins: dict[str, str]) -> str:
     """Name the setting, and whichever of the file and the variables gave it."""
     cause, place = _cause_and_place(error)
     if "[...]" in place:
@@ -89,7 +89,7 @@ def _keys_of(variable: str) -> list[str] | None:
     for path, kind in _paths(_SCHEMA, ""):
         if path.replace(".", "_") == keys[0] and not _fields(kind):
             meant = ENV_PREFIX + path.upper().replace(".", "__")
-            raise UserError(f"${variable} is no setting. Did you mean {meant}?")
+            raise UserError(f"${variable} is not a setting. Did you mean {meant}?")
     return None
 
 

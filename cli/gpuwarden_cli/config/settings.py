@@ -42,7 +42,7 @@ class Settings(Section, frozen=True):
         str, about("This cluster's name in keys and alerts.", pattern=r"^[^/]{1,128}$")
     ] = "default"
     state_dir: Annotated[
-        str, about("Folder for history and the server's memory. Empty: ~/.local/state/gpuwarden.")
+        str, about("Folder for history and the server's state. Empty: ~/.local/state/gpuwarden.")
     ] = ""
     log_level: Annotated[Literal["debug", "info", "warning"], about("Least level logged.")] = "info"
     kafka: KafkaSettings = KafkaSettings()

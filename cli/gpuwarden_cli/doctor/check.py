@@ -6,7 +6,7 @@ from msgspec import Struct
 
 Status = Literal["ok", "note", "warning", "problem"]
 
-# Under this, the second-long steps of an HTTP date and the way there hide the difference.
+# A smaller skew is hidden by network delay and the one-second resolution of an HTTP date.
 _SKEW_SECONDS_MAX = 5
 
 

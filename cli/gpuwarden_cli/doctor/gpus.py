@@ -33,7 +33,7 @@ def _load(field: str) -> Callable[[GpuSample, NodeReading], bool]:
     return lambda gpu, _: all(getattr(load, field) is not None for load in gpu.instances or (gpu,))
 
 
-def _board(field: str) -> Callable[[GpuSample, NodeReading], bool]:
+def _whole_gpu(field: str) -> Callable[[GpuSample, NodeReading], bool]:
     return lambda gpu, _: getattr(gpu, field) is not None
 
 
@@ -62,11 +62,11 @@ _NEEDS = (
     _Need("DRAM activity", _load("dram_ratio"), "there is no `stalled` or class", _PROFILING),
     _Need("memory", _load("memory_used_mib"), "there is no `memory_held`", _field(252)),
     _Need("processes", _load("process_count"), "only schedulers name holders", "Allow NVML."),
-    _Need("power", _board("power_watts"), "there is no `stalled`", _field(155)),
-    _Need("power limit", _board("power_limit_watts"), "there is no `stalled`", _field(164)),
-    _Need("energy", _board("energy_millijoules"), "frozen readings go unseen", _field(156)),
-    _Need("temperature", _board("temperature_celsius"), "no GPU turns HOT", _field(150)),
-    _Need("throttling", _board("throttle_reasons"), "only degrees tell HOT", _field(112)),
+    _Need("power", _whole_gpu("power_watts"), "there is no `stalled`", _field(155)),
+    _Need("power limit", _whole_gpu("power_limit_watts"), "there is no `stalled`", _field(164)),
+    _Need("energy", _whole_gpu("energy_millijoules"), "frozen readings go unseen", _field(156)),
+    _Need("temperature", _whole_gpu("temperature_celsius"), "no GPU turns HOT", _field(150)),
+    _Need("throttling", _whole_gpu("throttle_reasons"), "only degrees tell HOT", _field(112)),
     _Need("PCIe replays", _counter("pcie_replays"), "a bad link goes unseen", _field(202)),
     _Need("ECC", _counter("ecc_uncorrected_volatile"), "memory errors go unseen", _field(311)),
     _Need("row remaps", _counter("row_remap_failed"), "worn memory goes unseen", _field(395)),
@@ -102,11 +102,11 @@ async def _check_node(settings: Settings, shell: Shell, sampler: Sampler) -> lis
     readings = [trial.reading for trial in trials if trial.reading and trial.reading.gpus]
     checks = [_source_check(area, trial) for trial in trials]
     if not readings:
-        # On a machine that only serves or asks, this is as it should be.
+        # This is normal on a machine that runs only the server or the commands.
         wanted = (
             shell.host or settings.sources != SourceSettings() or Path("/dev/nvidiactl").exists()
         )
-        detail = "No source shows a GPU. Mend one above, or try `gpuwarden demo`, which needs none."
+        detail = "No source shows a GPU. Fix one above, or try `gpuwarden demo`, which needs none."
         return [*checks, Check(area, "GPUs", "problem" if wanted else "warning", detail)]
     checks += _reading_checks(area, readings)
     try:
@@ -127,7 +127,7 @@ def _source_check(area: str, trial: Trial) -> Check:
 
 
 def _lacking(readings: Sequence[NodeReading]) -> list[_Need]:
-    """Return what, for some GPU, no source gives."""
+    """Return the readings that at least one GPU lacks from every source."""
     pairs = [(gpu, reading) for reading in readings for gpu in reading.gpus if not gpu.lost]
     everyone = {gpu.uuid for gpu, _ in pairs}
     return [
@@ -157,7 +157,7 @@ def _holder_checks(area: str, sampler: Sampler, sample: NodeSample) -> Iterator[
     for problem in sampler.holders.problems:
         yield Check(area, "holders", "warning", problem)
     holders = [load.holders for gpu in sample.gpus for load in gpu.instances or (gpu,)]
-    if not sampler.holders.means:
+    if not sampler.holders.methods:
         detail = (
             "Nothing here names holders, so a GPU in use is held by `unknown`. Allow NVML or "
             "nvidia-smi, mount the kubelet's socket, or run dcgm-exporter with pod labels."
@@ -166,7 +166,7 @@ def _holder_checks(area: str, sampler: Sampler, sample: NodeSample) -> Iterator[
         return
     unmapped = holders.count(None)
     detail = (
-        f"From {', '.join(sampler.holders.means)}: {sum(map(bool, holders))} held, "
+        f"From {', '.join(sampler.holders.methods)}: {sum(map(bool, holders))} held, "
         f"{holders.count(())} free, {unmapped} unavailable."
     )
     yield Check(area, "holders", "warning" if unmapped else "ok", detail)
