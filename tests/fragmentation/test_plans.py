@@ -96,7 +96,7 @@ def test_it_says_why_there_is_no_way():
     )
     assert advice(scene.wait("fine", 2)) == [
         "No eligible node has 4 healthy GPUs.",
-        "No node that takes work offers nvidia.com/gpu and meets the request's selector and "
+        "No schedulable node offers nvidia.com/gpu and meets the request's selector and "
         "tolerations.",
         None,
     ]
@@ -195,4 +195,4 @@ async def test_a_server_has_the_unblocking_workloads_ready(serve):
     scene = Scene().nodes("i...", "jj..").wait("train", 4)
     server = await serve(scene.fleet, scene.settings)
     await server.call("/api/v1/fragmentation")
-    assert server.part.unblocking_workloads(scene.fleet) == {("default", "ml/Deployment/i")}
+    assert server.part.unblocking_workloads() == {("default", "ml/Deployment/i")}

@@ -70,7 +70,7 @@ class Objects:
     def replicas(self, name="hog"):
         return self.deployment(name)["spec"]["replicas"]
 
-    def marks(self, name="hog"):
+    def annotations(self, name="hog"):
         annotations = self.deployment(name)["metadata"].get("annotations", {})
         return {key: text for key, text in annotations.items() if key.startswith("gpuwarden.io/")}
 

@@ -25,7 +25,7 @@ async def server(node, objects, world):
     objects.deploy(replicas=2)
     server = world.serve(verify_seconds=600)
     await world.until(lambda: server.status().done)
-    await server.orders.reset_breaker()
+    await server.commands.reset_breaker()
     objects.pods("hog", 0)
     return server
 
@@ -55,27 +55,27 @@ async def test_a_controller_that_scales_it_back_is_named_once_and_not_fought(
     assert with_new_disk.codes() == ["reverted"]
 
     world.servers[:] = [server]
-    await server.orders.snooze(f"{namespace}/hog", hours=0)
+    await server.commands.snooze(f"{namespace}/hog", hours=0)
     await world.until(lambda: server.status().announced)
 
 
 async def test_undo_needs_only_the_record_on_the_owner(namespace, objects, world, server):
     with_new_disk = world.serve(mode="inform")
 
-    said = await with_new_disk.orders.undo(f"{namespace}/deployment/hog")
+    said = await with_new_disk.commands.undo(f"{namespace}/deployment/hog")
 
     assert "spec.replicas is 2 again" in said
-    assert (objects.replicas(), list(objects.marks())) == (2, [SNOOZE])
+    assert (objects.replicas(), list(objects.annotations())) == (2, [SNOOZE])
     await world.until(lambda: server.status().done[0].phase == "undone")
     with pytest.raises(UserError, match="has no undo record"):
-        await server.orders.undo(f"{namespace}/hog")
+        await server.commands.undo(f"{namespace}/hog")
 
 
 async def test_undo_does_not_shorten_a_snooze(namespace, objects, server):
-    await server.orders.snooze(f"{namespace}/hog", hours=720)
-    snooze = objects.marks()[SNOOZE]
-    await server.orders.undo(f"{namespace}/hog")
-    assert (objects.replicas(), objects.marks()) == (2, {SNOOZE: snooze})
+    await server.commands.snooze(f"{namespace}/hog", hours=720)
+    snooze = objects.annotations()[SNOOZE]
+    await server.commands.undo(f"{namespace}/hog")
+    assert (objects.replicas(), objects.annotations()) == (2, {SNOOZE: snooze})
 
 
 async def test_undo_resumes_the_jobs_of_a_cron_job_that_a_controller_has_resumed(
@@ -90,9 +90,9 @@ async def test_undo_resumes_the_jobs_of_a_cron_job_that_a_controller_has_resumed
     objects.call("PATCH", "batch/v1", "cronjobs/hog?fieldManager=argocd-controller", resume)
     await world.until(lambda: server.log("reverted"))
     with pytest.raises(UserError, match="still suspended"):
-        await server.orders.snooze(f"{namespace}/hog", hours=0)
+        await server.commands.snooze(f"{namespace}/hog", hours=0)
 
-    said = await server.orders.undo(f"{namespace}/hog")
+    said = await server.commands.undo(f"{namespace}/hog")
 
     assert "2 Jobs resumed" in said
     objects.pods("hog", 2)
@@ -103,12 +103,12 @@ async def test_undo_leaves_what_someone_has_changed_since(namespace, objects, se
     for replicas in sizes:
         objects.scale(replicas, by="kubectl")
     with pytest.raises(UserError, match=r"Nothing was restored: .* before which it was 2"):
-        await server.orders.undo(f"{namespace}/hog")
+        await server.commands.undo(f"{namespace}/hog")
     assert objects.replicas() == sizes[-1]
 
 
 async def test_undo_refuses_a_record_that_it_cannot_trust(namespace, objects, server):
-    record = json.loads(objects.marks()[UNDO])
+    record = json.loads(objects.annotations()[UNDO])
     for edit, complaint in (
         ({"version": 2}, "from a newer gpuwarden"),
         ({"before": {"a": 1}}, "is damaged"),
@@ -117,7 +117,7 @@ async def test_undo_refuses_a_record_that_it_cannot_trust(namespace, objects, se
     ):
         objects.mark({UNDO: json.dumps(record | edit)})
         with pytest.raises(UserError, match=complaint):
-            await server.orders.undo(f"{namespace}/hog")
+            await server.commands.undo(f"{namespace}/hog")
     assert objects.replicas() == 0
 
 

@@ -58,7 +58,7 @@ async def test_status_updates_hinder_neither_the_stop_nor_its_undo(
     await world.until(lambda: server.status().done)
     assert (server.actions()[:2], suspended(objects)) == (["announced", "reclaimed"], [True] * 3)
 
-    await server.orders.undo(f"{namespace}/hog")
+    await server.commands.undo(f"{namespace}/hog")
     assert (suspended(objects), len(raced)) == ([False] * 3, 8)
 
 

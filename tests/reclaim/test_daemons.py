@@ -29,8 +29,8 @@ def test_an_idle_deployment_is_stopped_and_a_killed_server_still_undoes_it(
         def step():
             # Each new price makes the worker send state, which would otherwise take a minute.
             price = {"gpuwarden.io/price-usd-per-hour": str(next(cents) / 100)}
-            marks = {"metadata": {"annotations": price}}
-            kubernetes.request("PATCH", f"/api/v1/nodes/{node}", marks)
+            annotations = {"metadata": {"annotations": price}}
+            kubernetes.request("PATCH", f"/api/v1/nodes/{node}", annotations)
             names = [
                 each["metadata"]["name"] for each in objects.call("GET", "v1", "pods")["items"]
             ]

@@ -67,7 +67,7 @@ async def test_a_tripped_breaker_outlasts_restarts_and_time_until_a_person_reset
     assert sizes() == [1, 1, 0]
     assert with_new_disk.codes() == ["breaker", "breaker"]
 
-    await restarted.orders.reset_breaker()
+    await restarted.commands.reset_breaker()
     await world.until(lambda: with_new_disk.status().done)
     assert sizes() == [0, 1, 0]
 
@@ -133,7 +133,7 @@ async def test_kill_before_the_stop_leaves_acts_only_after_a_new_warning(objects
     server = crash("request")
 
     await world.until(lambda: "cancelled" in server.actions())
-    assert (objects.replicas(), objects.marks()) == (2, {})
+    assert (objects.replicas(), objects.annotations()) == (2, {})
     assert server.status().breaker.reclaimed == 0
 
     await world.until(lambda: server.status().done)
@@ -152,7 +152,7 @@ async def test_kill_after_the_stop_neither_acts_twice_nor_loses_the_undo(
 
     assert server.actions() == ["announced", "reclaimed", "breaker_tripped"]
     assert objects.deployment()["metadata"]["generation"] == stopped["metadata"]["generation"]
-    await server.orders.undo(f"{namespace}/hog")
+    await server.commands.undo(f"{namespace}/hog")
     objects.pods("hog", 2)
 
 
@@ -184,5 +184,5 @@ async def test_a_disk_that_refuses_writes_stops_reclaiming_but_not_undo(namespac
     server.store.execute("PRAGMA query_only = OFF")
     await world.until(lambda: server.status().done)
     server.store.execute("PRAGMA query_only = ON")
-    await server.orders.undo(f"{namespace}/hog")
+    await server.commands.undo(f"{namespace}/hog")
     assert objects.replicas() == 1

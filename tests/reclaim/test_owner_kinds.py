@@ -82,7 +82,7 @@ async def test_an_idle_workload_gives_way_to_a_pending_pod_until_it_is_undone(
     assert (warned.workload.kind, warned.gpus, warned.cost_usd_per_hour) == (kind, 2, 1.052)
     events = objects.events("ReclaimAnnounced")
     assert sorted(event["regarding"]["kind"] for event in events) == sorted([kind, "Pod", "Pod"])
-    assert all("never lost progress" in event["note"] for event in events)
+    assert all("cannot bring back lost progress" in event["note"] for event in events)
 
     await world.until(lambda: server.status().done)
     assert server.status().done[0].reclaimed_at_ms >= warned.announced_at_ms + 60_000
@@ -103,10 +103,10 @@ async def test_an_idle_workload_gives_way_to_a_pending_pod_until_it_is_undone(
     assert server.metric("saved_usd_total") == pytest.approx(2 * GPU_USD_PER_HOUR / 60)
 
     objects.call("DELETE", "v1", "pods/next")
-    await server.orders.undo(f"{namespace}/hog")
+    await server.commands.undo(f"{namespace}/hog")
     reconcile()
     objects.pods("hog", 2)
-    await server.orders.reset_breaker()
+    await server.commands.reset_breaker()
     await world.until(lambda: "snoozed" in server.codes())
     assert [a for a in server.actions() if "breaker" not in a] == [
         "announced",
@@ -146,15 +146,15 @@ async def test_a_custom_resource_gets_its_own_kind_of_stop_and_nothing_else(
         return body["spec"], dict(body["metadata"]["annotations"])
 
     await world.until(lambda: server.status().done)
-    now, marks = read()
+    now, annotations = read()
     assert now == stopped
-    assert json.loads(marks.pop("gpuwarden.io/reclaim-undo"))["version"] == 1
-    assert marks == ({"serving.kserve.io/stop": "true"} if kind == "InferenceService" else {})
+    assert json.loads(annotations.pop("gpuwarden.io/reclaim-undo"))["version"] == 1
+    assert annotations == ({"serving.kserve.io/stop": "true"} if kind == "InferenceService" else {})
     assert objects.replicas() == 1
 
-    await server.orders.undo(f"{namespace}/{kind}/hog")
-    now, marks = read()
-    assert (now, list(marks)) == (spec, ["gpuwarden.io/snooze-until"])
+    await server.commands.undo(f"{namespace}/{kind}/hog")
+    now, annotations = read()
+    assert (now, list(annotations)) == (spec, ["gpuwarden.io/snooze-until"])
 
 
 async def test_a_pod_with_no_controller_is_evicted_and_cannot_be_restored(
@@ -172,7 +172,7 @@ async def test_a_pod_with_no_controller_is_evicted_and_cannot_be_restored(
 
     eventually(lambda: not objects.call("GET", "v1", "pods")["items"])
     with pytest.raises(UserError, match="evicted pod cannot be restored"):
-        await server.orders.undo(f"{namespace}/hog")
+        await server.commands.undo(f"{namespace}/hog")
 
 
 async def test_an_unknown_kind_is_reported_and_left_alone(kubernetes, add_node, objects, world):
@@ -199,4 +199,4 @@ async def test_nobody_is_warned_of_a_stop_that_would_do_nothing(add_node, object
     await world.until(server.log)
 
     assert "ignores spec.x" in server.log()[0].reason
-    assert objects.marks() == {}
+    assert objects.annotations() == {}

@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry
 from gpuwarden_common.times import HOUR_MS
 from gpuwarden_schemas import Workload
 from gpuwarden_sinks.reclaim.breaker import Breaker, breaker_limit
-from gpuwarden_sinks.reclaim.kubernetes.annotations import comeback_of
+from gpuwarden_sinks.reclaim.kubernetes.annotations import restart_of
 from gpuwarden_sinks.reclaim.metrics import ReclaimMetrics
 from gpuwarden_sinks.reclaim.models import LogEntry
 from gpuwarden_sinks.reclaim.savings import (
@@ -31,15 +31,17 @@ def test_the_breaker_allows_five_or_thirty_percent_but_at_least_one(workloads, l
 
 
 def test_only_stops_within_the_hour_trip_it():
-    breaker = Breaker().counting("a", 2, 1, SETTINGS).counting("b", 2, 1 + HOUR_MS, SETTINGS)
+    breaker = Breaker().with_stop("a", 2, 1, SETTINGS).with_stop("b", 2, 1 + HOUR_MS, SETTINGS)
     assert breaker.tripped_at_ms is None
-    assert breaker.counting("c", 2, 2 + HOUR_MS, SETTINGS).room(2, 99 * HOUR_MS, SETTINGS) == 0
+    assert (
+        breaker.with_stop("c", 2, 2 + HOUR_MS, SETTINGS).stops_left(2, 99 * HOUR_MS, SETTINGS) == 0
+    )
 
 
 def test_two_copies_agree_whatever_the_clocks_say():
-    tripped = Breaker().counting("a", 1, 5_000, SETTINGS)
+    tripped = Breaker().with_stop("a", 1, 5_000, SETTINGS)
     reset = tripped.reset(now_ms=1_000)
-    again = reset.counting("b", 1, 2_000, SETTINGS)
+    again = reset.with_stop("b", 1, 2_000, SETTINGS)
     assert Breaker().merged(tripped) == tripped
     assert tripped.merged(reset) == reset.merged(tripped) == reset
     assert reset.merged(again).tripped_at_ms is not None
@@ -78,10 +80,12 @@ def test_the_savings_of_adjacent_spans_add_up():
 
 def test_a_flood_of_refusals_is_bounded_and_pushes_out_no_action():
     store, actions = Store(), ReclaimMetrics(CollectorRegistry()).actions
-    book = ReclaimStore(store, actions)
-    book.write(entries=[LogEntry(at_ms=0, action="reclaimed", reason="")])
+    reclaims = ReclaimStore(store, actions)
+    reclaims.write(entries=[LogEntry(at_ms=0, action="reclaimed", reason="")])
     for at_ms in (1, 2):
-        book.write(entries=[LogEntry(at_ms=at_ms, action="refused", reason="")] * (KEPT_MAX + 1))
+        reclaims.write(
+            entries=[LogEntry(at_ms=at_ms, action="refused", reason="")] * (KEPT_MAX + 1)
+        )
     assert [entry.at_ms for entry in ReclaimStore(store, actions).log(9999)] == [2] * KEPT_MAX + [0]
 
 
@@ -92,7 +96,7 @@ def test_a_flood_of_refusals_is_bounded_and_pushes_out_no_action():
 def test_a_person_back_at_work_is_no_revert(manager, hours_later, phase):
     entry = {"manager": manager, "fieldsV1": {"f:spec": {"f:replicas": {}}}}
     owner = {"metadata": {"managedFields": [entry]}}
-    assert comeback_of(owner, ("spec", "replicas"), 0, hours_later * HOUR_MS) == (phase, manager)
+    assert restart_of(owner, ("spec", "replicas"), 0, hours_later * HOUR_MS) == (phase, manager)
 
 
 @pytest.mark.parametrize(

@@ -155,7 +155,7 @@ async def test_yesterdays_findings_replayed(objects, world):
         clock[0] += 10_000
 
     assert (server.actions(), server.codes()) == ([], ["stale"])
-    assert (objects.replicas(), objects.marks()) == (1, {})
+    assert (objects.replicas(), objects.annotations()) == (1, {})
 
 
 async def test_a_warning_that_does_not_arrive_starts_no_grace(objects, world):
@@ -170,7 +170,7 @@ async def test_a_warning_that_does_not_arrive_starts_no_grace(objects, world):
     await world.run(LONG_ENOUGH)
 
     assert (server.actions(), server.codes()) == ([], ["kubernetes"])
-    assert (objects.replicas(), objects.marks()) == (1, {})
+    assert (objects.replicas(), objects.annotations()) == (1, {})
 
 
 class TestAfterTheWarning:
@@ -179,7 +179,7 @@ class TestAfterTheWarning:
         objects.deploy()
         server = world.serve()
         await world.until(lambda: server.status().announced)
-        assert "will stop" in objects.marks()["gpuwarden.io/reclaim-warning"]
+        assert "will stop" in objects.annotations()["gpuwarden.io/reclaim-warning"]
         return server
 
     async def assert_called_off(self, world, objects, server, code):
@@ -187,7 +187,7 @@ class TestAfterTheWarning:
         assert server.codes("cancelled") == [code]
         assert "reclaimed" not in server.actions()
         assert objects.replicas() == 1
-        assert "gpuwarden.io/reclaim-warning" not in objects.marks()
+        assert "gpuwarden.io/reclaim-warning" not in objects.annotations()
         assert len(objects.events("ReclaimCancelled")) == 1
 
     async def test_one_sample_of_work_though_the_mean_stays_low(self, objects, world, server):
@@ -224,7 +224,7 @@ class TestAfterTheWarning:
         await self.assert_called_off(world, objects, server, "snoozed")
 
     async def test_a_snooze_only_postpones(self, namespace, objects, world, server):
-        await server.orders.snooze(f"{namespace}/hog", hours=0.05)
+        await server.commands.snooze(f"{namespace}/hog", hours=0.05)
         snoozed_at_ms = world.now_ms
         await self.assert_called_off(world, objects, server, "snoozed")
         await world.until(lambda: server.status().done)
@@ -233,9 +233,9 @@ class TestAfterTheWarning:
     async def test_a_snooze_ends_though_the_replica_set_keeps_a_copy(
         self, namespace, objects, world, server
     ):
-        await server.orders.snooze(f"{namespace}/hog", hours=9)
+        await server.commands.snooze(f"{namespace}/hog", hours=9)
         eventually(lambda: "snooze-until" in str(objects.call("GET", "apps/v1", "replicasets")))
-        await server.orders.snooze(f"{namespace}/hog", hours=0)
+        await server.commands.snooze(f"{namespace}/hog", hours=0)
         await world.until(lambda: server.status().announced)
 
     async def test_an_edit_between_the_last_check_and_the_stop(self, objects, world, server):
@@ -255,7 +255,7 @@ class TestAfterTheWarning:
             await server.reclaimer.step()
         assert server.actions() == ["announced", "cancelled"]
         assert "lapsed" in server.log("cancelled")[0].reason
-        assert (objects.replicas(), objects.marks()) == (1, {})
+        assert (objects.replicas(), objects.annotations()) == (1, {})
 
     async def test_holders_that_cannot_be_told_make_it_wait(self, objects, world, server):
         world.readings["hog"] = {"holders": None}

@@ -32,7 +32,7 @@ async def test_by_default_it_warns_after_thirty_minutes_and_stops_fifteen_later(
 
     assert 30 <= minutes["announced"] <= 31
     assert 15 <= minutes["reclaimed"] - minutes["announced"] <= 16
-    await reclaimer.orders.undo("ml/hog")
+    await reclaimer.commands.undo("ml/hog")
     assert stopped == [True, False]
 
 

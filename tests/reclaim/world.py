@@ -44,7 +44,7 @@ class Server:
         )
         cluster = KubernetesCluster(self.client, settings, world.fleet.now_ms)
         self.reclaimer = Reclaimer(context, settings, cluster, unblocking)
-        self.orders = self.reclaimer.orders
+        self.commands = self.reclaimer.commands
         self.status = self.reclaimer.status
 
     def log(self, *actions):

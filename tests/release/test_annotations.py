@@ -25,10 +25,10 @@ async def test_the_undo_record_restores_the_replicas(kubernetes, namespace, worl
     stop = {"metadata": {"annotations": {UNDO: record}}, "spec": {"replicas": 0}}
     objects.call("PATCH", "apps/v1", "deployments/hog?fieldManager=gpuwarden", stop)
 
-    await world.serve(mode="inform").orders.undo(f"{namespace}/deployment/hog")
+    await world.serve(mode="inform").commands.undo(f"{namespace}/deployment/hog")
 
     assert objects.replicas() == 2
-    assert UNDO not in objects.marks()
+    assert UNDO not in objects.annotations()
 
 
 async def test_the_breaker_on_the_lease_stays_tripped(kubernetes, namespace, world):

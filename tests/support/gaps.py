@@ -26,7 +26,7 @@ from gpuwarden_schemas import (
     Workload,
 )
 from gpuwarden_sinks.fleet.view import Fleet
-from gpuwarden_sinks.fragmentation.analysis import Analyst
+from gpuwarden_sinks.fragmentation.analysis import Analyser
 from gpuwarden_sinks.fragmentation.settings import FragmentationSettings
 from gpuwarden_sinks.fragmentation.supply import Snapshot
 
@@ -52,7 +52,7 @@ class Scene:
         self.fleet = Fleet(lambda: self.now_ms)
         self.fleet.set_caught_up(True)
         self.settings = FragmentationSettings(**settings)
-        self.analyst = Analyst(self.settings)
+        self.analyser = Analyser(self.settings)
         self.requests = []
         self._idle, self._reapable = idle, reapable
 
@@ -131,10 +131,10 @@ class Scene:
         return self
 
     def analysis(self):
-        return self.analyst.analyse(Snapshot(self.fleet))
+        return self.analyser.analyse(Snapshot(self.fleet))
 
     def answer(self):
-        return self.analysis().answer
+        return self.analysis().report
 
     def _device(self, node, index, mark, island, fields):
         held = mark.isalpha()

@@ -40,7 +40,7 @@ class OwnerCache:
         self._trimmed = trimmed
         self._keep_seconds = keep_seconds
         self._entries: dict[Workload, _CachedOwner] = {}
-        self._turn = asyncio.Semaphore(_REQUESTS_AT_ONCE)
+        self._semaphore = asyncio.Semaphore(_REQUESTS_AT_ONCE)
         self._swept = time.monotonic()
 
     async def read(self, owner: Workload) -> Json | None:
@@ -59,7 +59,7 @@ class OwnerCache:
 
     async def _fetch(self, owner: Workload, entry: _CachedOwner) -> None:
         try:
-            async with self._turn:
+            async with self._semaphore:
                 body = await self._api.read_owner(owner)
         except Exception as error:
             entry.failures += 1

@@ -31,7 +31,7 @@ _WAITING_PODS_MAX = 2000
 _DEMAND_BYTES_MAX = MESSAGE_BYTES_MAX * 9 // 10
 _REQUEST_BYTES_MAX = 64_000
 _TERMS_BYTES_MAX = 1000
-# Their pods come back, but without the state that someone is working in, or only with all peers.
+# Moving one of their pods loses a user's working state, or restarts all its peers too.
 _NOT_MOVED_KINDS = ("Notebook", "LeaderWorkerSet")
 
 

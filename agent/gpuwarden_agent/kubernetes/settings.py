@@ -10,10 +10,10 @@ class ClusterAgentSettings(Section, frozen=True):
 
     team_labels: Annotated[
         tuple[str, ...],
-        about("Labels that name a team: sought on the pod, then its owners, then its namespace."),
+        about("Labels that name a team. The pod is checked first, then its owners and namespace."),
     ] = ("gpuwarden.io/team", "team")
     debounce_seconds: Annotated[
-        float, about("Changes within this span go out as one message.", ge=0.01, le=30)
+        float, about("Changes within this time are sent as one message.", ge=0.01, le=30)
     ] = 1
     repeat_seconds: Annotated[
         float, about("Longest time between two reports of a node.", ge=0.1, le=300)

@@ -46,7 +46,7 @@ class Namespace(NamedTuple):
 
 
 class ClusterView:
-    """Whoever reports takes from `changed_nodes` and `ended`, and clears `demand_changed`."""
+    """The reporting code empties `changed_nodes` and `ended`, and clears `demand_changed`."""
 
     def __init__(self, reader: PodReader) -> None:
         self._reader = reader
@@ -54,7 +54,7 @@ class ClusterView:
         self.nodes = WatchCache(NODES, compact_node, self._node_changed)
         self.namespaces = WatchCache(NAMESPACES, self._compact_namespace, self._namespace_changed)
         self.pools = WatchCache(POOLS, compact_pool, lambda _, __: self.touch_all())
-        self.mirrors: tuple[WatchCache[Any], ...] = (
+        self.caches: tuple[WatchCache[Any], ...] = (
             *(self.pods, self.nodes, self.namespaces, self.pools),
             WatchCache(BUDGETS, compact_budget, self._budget_changed),
             WatchCache(SLICES, _node_of_slice, self._slice_changed),
@@ -74,7 +74,7 @@ class ClusterView:
     @property
     def problem(self) -> str | None:
         """Why nothing may be reported from this view, if anything."""
-        return next((mirror.problem for mirror in self.mirrors if not mirror.usable), None)
+        return next((cache.problem for cache in self.caches if not cache.usable), None)
 
     def node(self, name: str) -> KubernetesNode | None:
         return self.nodes.items.get(("", name))

@@ -23,7 +23,7 @@ Key = tuple[str, str]
 """Namespace and name."""
 
 _PAGE_SIZE = 500
-# A connection that died without a word looks like a quiet cluster, so none is trusted for longer.
+# A dead connection looks like a quiet cluster, so each watch is restarted after this long.
 _WATCH_SECONDS = 60
 _RETRY_SECONDS_MAX = 30
 
@@ -68,7 +68,7 @@ class WatchCache(Generic[T]):
 
     @property
     def usable(self) -> bool:
-        """An optional kind holds nothing up once it was tried: its last content stands."""
+        """After its first attempt, an optional kind is usable with whatever it last listed."""
         return self.problem is None or (self.kind.optional and self._tried)
 
     async def run(self, client: AsyncClient, absent_retry_seconds: float) -> None:

@@ -77,8 +77,8 @@ class KubernetesWatcher:
         """Work until cancelled, and then close the client."""
         absent_retry_seconds = min(self._settings.repeat_seconds, 60)
         async with self._client, asyncio.TaskGroup() as group:
-            for mirror in self.view.mirrors:
-                group.create_task(mirror.run(self._client, absent_retry_seconds))
+            for cache in self.view.caches:
+                group.create_task(cache.run(self._client, absent_retry_seconds))
             group.create_task(self.karpenter.run())
             for step in (self._send_facts, self._send_demand, self._send_outcomes):
                 group.create_task(self._keep_doing(step))
@@ -120,7 +120,7 @@ class KubernetesWatcher:
         if facts.removed:
             self._sent.pop(name, None)
         else:
-            # Uneven waits spread the repeats of nodes that were first sent together.
+            # Jitter spreads the repeats of nodes that were first sent together.
             wait = self._settings.repeat_seconds * random.uniform(0.5, 1)
             self._sent[name] = _Sent(digest, now + wait)
 

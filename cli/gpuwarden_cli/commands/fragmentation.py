@@ -22,7 +22,7 @@ from gpuwarden_sinks.fragmentation.models import (
 )
 
 _ROWS_SHOWN = 20
-_MARKS = {"free": ".", "taken": "#", "idle": "i", "sick": "!", "closed": "x"}
+_SYMBOLS = {"free": ".", "taken": "#", "idle": "i", "sick": "!", "closed": "x"}
 
 Free = Annotated[
     str | None,
@@ -162,7 +162,7 @@ def _model_cells(model: ModelMeasure) -> list[Cell]:
 
 
 def _node_cells(node: NodeMap) -> list[Cell]:
-    marks = "".join(_MARKS[slot.state] for slot in node.slots)
+    marks = "".join(_SYMBOLS[slot.state] for slot in node.slots)
     return [_short(node.model), marks, styled(str(node.free), "yellow" if node.scattered else "")]
 
 

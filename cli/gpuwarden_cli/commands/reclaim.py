@@ -33,7 +33,7 @@ Name = Annotated[
 
 @app.command("list")
 def list_reclaims(
-    limit: Annotated[int, typer.Option(min=1, max=2000, help="Most entries in each list.")] = 20,
+    limit: Annotated[int, typer.Option(min=1, max=2000, help="Maximum entries in each list.")] = 20,
     json: Json = False,
     server: Server = None,
     config: Config = None,
@@ -52,7 +52,7 @@ def list_reclaims(
 @app.command()
 def undo(workload: Name, server: Server = None, config: Config = None) -> None:
     """Restore a stopped workload's spec, and snooze it. Lost progress is not restored."""
-    _order(config, server, "undo", UndoRequest(workload))
+    _send_command(config, server, "undo", UndoRequest(workload))
 
 
 @app.command()
@@ -65,16 +65,16 @@ def snooze(
     """Leave a workload alone for a while."""
     if not 0 <= hours <= SNOOZE_HOURS_MAX:
         raise UserError(f"Give --hours from 0 to {SNOOZE_HOURS_MAX}, or remove the opt-in.")
-    _order(config, server, "snooze", SnoozeRequest(workload, hours))
+    _send_command(config, server, "snooze", SnoozeRequest(workload, hours))
 
 
 @app.command("reset-breaker")
 def reset_breaker(server: Server = None, config: Config = None) -> None:
-    """Let reclaiming go on after the breaker has tripped."""
-    _order(config, server, "reset-breaker", {})
+    """Resume reclaiming after the breaker has tripped."""
+    _send_command(config, server, "reset-breaker", {})
 
 
-def _order(config: Path | None, server: str | None, name: str, body: object) -> None:
+def _send_command(config: Path | None, server: str | None, name: str, body: object) -> None:
     outcome = Client(load_settings(config), server).post(f"{ROUTE}/{name}", Outcome, body)
     terminal.say(outcome.message)
 

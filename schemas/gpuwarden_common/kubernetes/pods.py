@@ -63,28 +63,31 @@ def has_ended(pod: Json) -> bool:
 
 def is_marked(metadata: Json, key: str) -> bool:
     """Whether an annotation, or else a label, says `true`."""
-    marks = {**(metadata.get("labels") or {}), **(metadata.get("annotations") or {})}
-    return str(marks.get(key)).strip().lower() == "true"
+    entries = {**(metadata.get("labels") or {}), **(metadata.get("annotations") or {})}
+    return str(entries.get(key)).strip().lower() == "true"
 
 
 def opted_in(metadatas: Iterable[Json]) -> bool:
     """Whether the `metadata` of a pod and of its owners allows reclaiming.
 
     One label or annotation must say `true`, and none may say anything else: whoever wrote `false`
-    anywhere meant it. A `true` that may be a leftover copy counts for nothing.
+    anywhere meant it. A `true` that may be a leftover copy is ignored.
     """
-    said: set[str] = set()
+    values: set[str] = set()
     for metadata in metadatas:
         annotated = _opt_in_values(metadata.get("annotations"))
-        said |= annotated - {"true"} if has_copied_annotations(metadata) else annotated
-        said |= _opt_in_values(metadata.get("labels"))
-    return said == {"true"}
+        values |= annotated - {"true"} if has_copied_annotations(metadata) else annotated
+        values |= _opt_in_values(metadata.get("labels"))
+    return values == {"true"}
 
 
 def has_copied_annotations(metadata: Json) -> bool:
-    """A Deployment copies its annotations to its ReplicaSets, and never takes one away there."""
-    boss = controller_of(metadata)
-    return boss is not None and (boss.api_version, boss.kind) == ("apps/v1", "Deployment")
+    """A Deployment copies its annotations to its ReplicaSets, and never removes one there."""
+    controller = controller_of(metadata)
+    return controller is not None and (controller.api_version, controller.kind) == (
+        "apps/v1",
+        "Deployment",
+    )
 
 
 def controller_of(metadata: Json) -> Workload | None:
@@ -140,8 +143,8 @@ def top_workload(metadata: Json, chain: list[Owner]) -> Workload:
     )
 
 
-def _opt_in_values(marks: Json | None) -> set[str]:
-    return {str(marks[key]).strip().lower() for key in OPT_IN_KEYS if marks and key in marks}
+def _opt_in_values(entries: Json | None) -> set[str]:
+    return {str(entries[key]).strip().lower() for key in OPT_IN_KEYS if entries and key in entries}
 
 
 def _container_requests(container: Json) -> Counter[str]:

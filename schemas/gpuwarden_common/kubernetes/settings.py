@@ -16,7 +16,7 @@ class KubernetesSettings(Section, frozen=True):
     """The Kubernetes API. Inside a pod, its ServiceAccount is used."""
 
     kubeconfig: Annotated[
-        str, about("File to use outside a pod. ~/.kube/config is never read unasked.")
+        str, about("The kubeconfig to use outside a pod. ~/.kube/config is not a default.")
     ] = ""
 
     @property

@@ -8,7 +8,7 @@ from gpuwarden_schemas import NodeState, Workload
 from gpuwarden_sinks.backtest.result import LISTED_MAX, Spared, WouldReclaim
 from gpuwarden_sinks.fleet.view import Fleet
 from gpuwarden_sinks.fleet.workloads import WorkloadId
-from gpuwarden_sinks.reclaim.breaker import NO_ROOM, TRIPPED, Breaker, breaker_limit
+from gpuwarden_sinks.reclaim.breaker import AT_LIMIT, TRIPPED, Breaker, breaker_limit
 from gpuwarden_sinks.reclaim.judgement import (
     LAPSED,
     WARNING_LAPSES_MS,
@@ -22,7 +22,7 @@ from gpuwarden_sinks.reclaim.owners import is_bare_pod
 from gpuwarden_sinks.reclaim.settings import ReclaimSettings
 
 _POD_GONE_MS = 180_000
-"""A pod that is away for longer has ended, and one with its name is another."""
+"""A pod that is missing for longer has ended. A later pod with its name is a new one."""
 
 
 @dataclass
@@ -73,8 +73,8 @@ class BacktestReclaimer:
             waiting = sum(id_[0] == cluster for id_ in self._announced)
             if judgement.vetoes:
                 self._spare(judgement.id, judgement.workload, judgement.vetoes[0], now_ms)
-            elif self._room(cluster, now_ms) <= waiting:
-                self._spare(judgement.id, judgement.workload, self._no_room(cluster), now_ms)
+            elif self._stops_left(cluster, now_ms) <= waiting:
+                self._spare(judgement.id, judgement.workload, self._breaker_veto(cluster), now_ms)
             else:
                 self.announcements += 1
                 self.spared.pop(judgement.id, None)
@@ -84,14 +84,16 @@ class BacktestReclaimer:
         announced_at_ms, workload = self._announced[id_]
         due_at_ms = announced_at_ms + self._settings.grace_ms
         judgement = self._judge.judge(id_, announced_at_ms, workload.uid)
-        veto = judgement.objection or (LAPSED if now_ms > due_at_ms + WARNING_LAPSES_MS else None)
+        veto = judgement.cancelling_veto or (
+            LAPSED if now_ms > due_at_ms + WARNING_LAPSES_MS else None
+        )
         if veto is None and not judgement.allows_stop(due_at_ms, now_ms):
             return
         del self._announced[id_]
-        if veto is None and self._room(id_[0], now_ms):
+        if veto is None and self._stops_left(id_[0], now_ms):
             self._stop(judgement, announced_at_ms, now_ms)
         else:
-            self._spare(id_, workload, veto or self._no_room(id_[0]), now_ms)
+            self._spare(id_, workload, veto or self._breaker_veto(id_[0]), now_ms)
 
     def _stop(self, judgement: Judgement, announced_at_ms: int, now_ms: int) -> None:
         cluster = judgement.id[0]
@@ -109,7 +111,7 @@ class BacktestReclaimer:
         )
         self.done.append(reclaim)
         self._stopped[judgement.id] = _Stopped(reclaim, now_ms, now_ms)
-        self._breakers[cluster] = self._breakers[cluster].counting(
+        self._breakers[cluster] = self._breakers[cluster].with_stop(
             str(len(self.done)), self._limit(cluster), now_ms, self._settings
         )
         self.trips[cluster] += self._breakers[cluster].tripped_at_ms is not None
@@ -145,13 +147,13 @@ class BacktestReclaimer:
                     self._count(id_, self._stopped.pop(id_), at_ms, at_ms)
 
     def _reset_breakers(self, now_ms: int) -> None:
-        """Stand in for the person, or all that follows a first trip would go untested."""
+        """Assume that someone resets a tripped breaker, or the rest would go untested."""
         for cluster, breaker in self._breakers.items():
             if breaker.tripped_at_ms is not None and not breaker.recent(now_ms, self._settings):
                 self._breakers[cluster] = breaker.reset(now_ms)
 
     def _spare(self, id_: WorkloadId, workload: Workload, veto: Veto, now_ms: int) -> None:
-        # A finding outlives its workload by minutes. That it has ended is no news.
+        # A finding outlives its workload by minutes. A workload that has ended was not spared.
         if veto.code != "no_gpus" and (id_ in self.spared or len(self.spared) < LISTED_MAX):
             self.spared[id_] = Spared(
                 cluster=id_[0], workload=workload, at_ms=now_ms, code=veto.code, reason=veto.reason
@@ -160,8 +162,8 @@ class BacktestReclaimer:
     def _limit(self, cluster: str) -> int:
         return breaker_limit(self._judge.index.count(cluster), self._settings)
 
-    def _room(self, cluster: str, now_ms: int) -> int:
-        return self._breakers[cluster].room(self._limit(cluster), now_ms, self._settings)
+    def _stops_left(self, cluster: str, now_ms: int) -> int:
+        return self._breakers[cluster].stops_left(self._limit(cluster), now_ms, self._settings)
 
-    def _no_room(self, cluster: str) -> Veto:
-        return NO_ROOM if self._breakers[cluster].tripped_at_ms is None else TRIPPED
+    def _breaker_veto(self, cluster: str) -> Veto:
+        return AT_LIMIT if self._breakers[cluster].tripped_at_ms is None else TRIPPED

@@ -34,26 +34,26 @@ _DEFERRED_RETRY_SECONDS: Final = 30
 _FOUND_AGAIN_SECONDS: Final = 120
 _LOG_REPEAT_SECONDS: Final = 600
 _CLOCK_SKEW_MS: Final = 60_000
-_UNSURE: Final = ""
+_UNKNOWN_VALUE: Final = ""
 
 
-class Told(Struct):
-    """A finding's last Event. `uid` is None where no such object was found, and so none made."""
+class ReportedFinding(Struct):
+    """A finding's last Event. `uid` is None if the object was not found, so none was written."""
 
     finding: Finding
     uid: str | None
 
 
-class Written(Struct):
-    """All that one name has been told, by finding id, and its pods' annotations, by UID."""
+class ObjectRecord(Struct):
+    """What was written about one object name: Events by finding id, annotations by pod UID."""
 
     target: Target
-    findings: dict[str, Told] = {}
+    findings: dict[str, ReportedFinding] = {}
     annotations: dict[str, str] = {}
 
 
 class Reporter(Service, Collector):
-    """Visits each object whose findings changed, one at a time, those with critical ones first."""
+    """Updates the objects whose findings changed, one at a time, critical findings first."""
 
     name = "events"
 
@@ -64,12 +64,12 @@ class Reporter(Service, Collector):
         self._settings = settings
         self._kubernetes = kubernetes
         self._instance = socket.gethostname() or "gpuwarden"
-        self._table = context.store.table("events", Written)
-        self._written = {written.target: written for written in self._table.items().values()}
+        self._table = context.store.table("events", ObjectRecord)
+        self._records = {record.target: record for record in self._table.items().values()}
         self._unsaved: set[Target] = set()
         self._open: dict[Target, dict[str, Finding]] = {}
         self._targets: dict[str, tuple[Target, ...]] = {}
-        self._queue = dict.fromkeys(self._written)
+        self._queue = dict.fromkeys(self._records)
         self._urgent: set[Target] = set()
         self._deferred: set[Target] = set()
         self._started_at = time.monotonic()
@@ -133,7 +133,7 @@ class Reporter(Service, Collector):
                 await asyncio.sleep(_TICK_SECONDS)
                 continue
             try:
-                await self._take_one(writer)
+                await self._reconcile_next(writer)
             except Unavailable as error:
                 backoff.attempt(now)
                 backoff.failed(time.monotonic())
@@ -142,13 +142,13 @@ class Reporter(Service, Collector):
                 backoff.succeeded()
             await asyncio.sleep(0)
 
-    async def _take_one(self, writer: EventWriter) -> None:
+    async def _reconcile_next(self, writer: EventWriter) -> None:
         urgent = bool(self._urgent)
         target = self._urgent.pop() if urgent else next(iter(self._queue))
         self._queue.pop(target, None)
         self._deferred.discard(target)
         try:
-            await self._visit(writer, target)
+            await self._reconcile(writer, target)
         except BaseException as error:
             if _is_refusal(error):
                 self._deferred.add(target)
@@ -159,80 +159,82 @@ class Reporter(Service, Collector):
                 self._urgent.add(target)
             raise
 
-    async def _visit(self, writer: EventWriter, target: Target) -> None:
-        written = self._written.setdefault(target, Written(target))
+    async def _reconcile(self, writer: EventWriter, target: Target) -> None:
+        record = self._records.setdefault(target, ObjectRecord(target))
         findings = dict(self._open.get(target, {}))
         try:
-            await self._report_open(writer, written, findings)
-            await self._report_resolved(writer, written, findings)
+            await self._report_open(writer, record, findings)
+            await self._report_resolved(writer, record, findings)
             if target.is_pod:
-                await self._annotate(writer, written, findings)
+                await self._annotate(writer, record, findings)
         finally:
-            if not (written.findings or written.annotations):
-                del self._written[target]
+            if not (record.findings or record.annotations):
+                del self._records[target]
 
     async def _report_open(
-        self, writer: EventWriter, written: Written, findings: Mapping[str, Finding]
+        self, writer: EventWriter, record: ObjectRecord, findings: Mapping[str, Finding]
     ) -> None:
-        target = written.target
-        news = [f for f in findings.values() if _is_news(f, written.findings.get(f.id), target)]
-        unnamed = any(not targets_of(finding)[target] for finding in news)
+        target = record.target
+        changed = [
+            f for f in findings.values() if _needs_event(f, record.findings.get(f.id), target)
+        ]
+        unnamed = any(not targets_of(finding)[target] for finding in changed)
         live = (
             await writer.look_up(target) if unnamed and (target.is_pod or target.is_node) else None
         )
-        for finding in sorted(news, key=lambda finding: -SEVERITY_RANK[finding.severity]):
-            uid = _uid(finding, written.findings.get(finding.id), target, live)
+        for finding in sorted(changed, key=lambda finding: -SEVERITY_RANK[finding.severity]):
+            uid = _uid(finding, record.findings.get(finding.id), target, live)
             if uid is not None:
                 await writer.create(event(target, uid, finding, self._instance))
-            written.findings[finding.id] = Told(finding, uid)
+            record.findings[finding.id] = ReportedFinding(finding, uid)
             self._unsaved.add(target)
 
     async def _report_resolved(
-        self, writer: EventWriter, written: Written, findings: Mapping[str, Finding]
+        self, writer: EventWriter, record: ObjectRecord, findings: Mapping[str, Finding]
     ) -> None:
         fleet = self._context.fleet
-        for id_, told in list(written.findings.items()):
+        for id_, reported in list(record.findings.items()):
             if id_ in findings:
                 continue
             last = fleet.resolved.get(id_)
-            if last is None and self._may_be_found_again(told.finding):
-                self._deferred.add(written.target)
+            if last is None and self._may_be_found_again(reported.finding):
+                self._deferred.add(record.target)
                 continue
-            if told.uid is not None and id_ not in fleet.open:
-                ended = last or replace(told.finding, resolved_at_ms=fleet.now_ms())
-                await writer.create(event(written.target, told.uid, ended, self._instance))
-            del written.findings[id_]
-            self._unsaved.add(written.target)
+            if reported.uid is not None and id_ not in fleet.open:
+                ended = last or replace(reported.finding, resolved_at_ms=fleet.now_ms())
+                await writer.create(event(record.target, reported.uid, ended, self._instance))
+            del record.findings[id_]
+            self._unsaved.add(record.target)
 
     def _may_be_found_again(self, finding: Finding) -> bool:
         young = time.monotonic() - self._started_at < _FOUND_AGAIN_SECONDS
         return young and KINDS[finding.kind].decided_by == "server"
 
     async def _annotate(
-        self, writer: EventWriter, written: Written, findings: Mapping[str, Finding]
+        self, writer: EventWriter, record: ObjectRecord, findings: Mapping[str, Finding]
     ) -> None:
         by_uid: defaultdict[str, list[Finding]] = defaultdict(list)
-        for id_, told in written.findings.items():
-            if told.uid and self._settings.annotate_pods:
-                by_uid[told.uid].append(findings.get(id_, told.finding))
-        for uid in by_uid.keys() | written.annotations.keys():
+        for id_, reported in record.findings.items():
+            if reported.uid and self._settings.annotate_pods:
+                by_uid[reported.uid].append(findings.get(id_, reported.finding))
+        for uid in by_uid.keys() | record.annotations.keys():
             value = annotation(by_uid[uid]) if uid in by_uid else None
-            if value == written.annotations.get(uid):
+            if value == record.annotations.get(uid):
                 continue
-            # Recorded first: an annotation that a crash made us forget would stay for good.
-            known = uid in written.annotations
-            written.annotations[uid] = _UNSURE
-            self._unsaved.add(written.target)
+            # Record it first: an annotation forgotten in a crash would never be removed.
+            known = uid in record.annotations
+            record.annotations[uid] = _UNKNOWN_VALUE
+            self._unsaved.add(record.target)
             if not self._save() and not known:
-                del written.annotations[uid]
-                self._deferred.add(written.target)
+                del record.annotations[uid]
+                self._deferred.add(record.target)
                 continue
-            await writer.annotate(written.target, uid, value)
+            await writer.annotate(record.target, uid, value)
             if value is None:
-                del written.annotations[uid]
+                del record.annotations[uid]
             else:
-                written.annotations[uid] = value
-            self._unsaved.add(written.target)
+                record.annotations[uid] = value
+            self._unsaved.add(record.target)
 
     def _save(self) -> bool:
         """Events may be recorded late, since repeating one is harmless."""
@@ -241,8 +243,8 @@ class Reporter(Service, Collector):
         try:
             with self._context.store.transaction():
                 for target in self._unsaved:
-                    if target in self._written:
-                        self._table.put(target.key, self._written[target])
+                    if target in self._records:
+                        self._table.put(target.key, self._records[target])
                     else:
                         self._table.delete(target.key)
         except StoreError as error:
@@ -259,23 +261,26 @@ def _is_refusal(error: BaseException) -> bool:
     return error.status != 401
 
 
-def _is_news(finding: Finding, told: Told | None, target: Target) -> bool:
-    if told is None or SEVERITY_RANK[finding.severity] > SEVERITY_RANK[told.finding.severity]:
+def _needs_event(finding: Finding, reported: ReportedFinding | None, target: Target) -> bool:
+    if (
+        reported is None
+        or SEVERITY_RANK[finding.severity] > SEVERITY_RANK[reported.finding.severity]
+    ):
         return True
     uid = targets_of(finding)[target]
-    return bool(uid) and uid != told.uid
+    return bool(uid) and uid != reported.uid
 
 
 def _uid(
-    finding: Finding, told: Told | None, target: Target, live: tuple[str, int] | None
+    finding: Finding, reported: ReportedFinding | None, target: Target, live: tuple[str, int] | None
 ) -> str | None:
     """Return the UID of the object that the finding is about, or None if that object is gone."""
     if uid := targets_of(finding)[target]:
         return uid
     if not target.is_pod:
         return (live[0] if live else None) if target.is_node else ""
-    if told is not None and told.uid:
-        return told.uid
-    # A pod that was made after the trouble began only shares the name.
+    if reported is not None and reported.uid:
+        return reported.uid
+    # A pod that was created after the problem began only shares the name.
     began_ms = min(finding.since_ms + _CLOCK_SKEW_MS, finding.opened_at_ms)
     return live[0] if live and live[1] <= began_ms else None

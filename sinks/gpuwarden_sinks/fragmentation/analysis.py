@@ -1,4 +1,4 @@
-"""One look at the whole fleet: measures, plans, the map and the stranded requests."""
+"""One analysis of the whole fleet: measures, plans, the map and the stranded requests."""
 
 import heapq
 from collections import Counter
@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from gpuwarden_sinks.fragmentation.measures import SIZES_MAX, Size, measure, scattered_shelves
+from gpuwarden_sinks.fragmentation.device_groups import DeviceGroup, model_of
+from gpuwarden_sinks.fragmentation.measures import SIZES_MAX, Size, measure, scattered_groups
 from gpuwarden_sinks.fragmentation.models import (
     Fragmentation,
     HeldNode,
@@ -15,10 +16,9 @@ from gpuwarden_sinks.fragmentation.models import (
     Slot,
     Waiting,
 )
-from gpuwarden_sinks.fragmentation.node_resources import NodeResource, model_of
 from gpuwarden_sinks.fragmentation.plans import Planner
 from gpuwarden_sinks.fragmentation.settings import FragmentationSettings
-from gpuwarden_sinks.fragmentation.supply import Ask, Snapshot, Supply
+from gpuwarden_sinks.fragmentation.supply import QueueEntry, Snapshot, Supply
 
 WAITING_SHOWN = 200
 NODES_SHOWN = 500
@@ -44,7 +44,7 @@ class Analysis:
     supplies: list[Supply]
     models: list[ModelMeasure]
     queue: list[Queued]
-    scattered: set[NodeResource]
+    scattered: set[DeviceGroup]
     move_gpus_max: int
     holds: list[HeldNode] = field(default_factory=list)
     _planned: bool = False
@@ -57,11 +57,11 @@ class Analysis:
         for supply in self.supplies:
             for place, plan in Planner(supply, self.move_gpus_max).plans().items():
                 self.queue[first + place].waiting.plan = plan
-            first += len(supply.asks)
+            first += len(supply.queue)
         self._planned = True
 
     @cached_property
-    def answer(self) -> Fragmentation:
+    def report(self) -> Fragmentation:
         self.add_plans()
         shown = _shown([queued.waiting for queued in self.queue])
         unjudged = sum(supply.omitted for supply in self.supplies)
@@ -73,12 +73,12 @@ class Analysis:
             waiting_omitted=len(self.queue) - len(shown) + unjudged,
             nodes=nodes,
             nodes_omitted=nodes_omitted,
-            without_demand=[s.cluster for s in self.supplies if s.demand is None and s.shelves],
+            without_demand=[s.cluster for s in self.supplies if s.demand is None and s.groups],
             holds=self.holds,
         )
 
 
-class Analyst:
+class Analyser:
     """Remembers only the request sizes of the last day."""
 
     def __init__(self, settings: FragmentationSettings) -> None:
@@ -91,9 +91,9 @@ class Analyst:
         horizon_ms = snapshot.at_ms - _SIZE_KEPT_MS
         models: list[ModelMeasure] = []
         queue: list[Queued] = []
-        scattered: set[NodeResource] = set()
+        scattered: set[DeviceGroup] = set()
         for supply in supplies:
-            scattered |= scattered_shelves(supply)
+            scattered |= scattered_groups(supply)
             before = {
                 model: {size: ms for size, ms in sizes.items() if ms > horizon_ms}
                 for model, sizes in earlier.get(supply.cluster, {}).items()
@@ -104,7 +104,7 @@ class Analyst:
                 for model, sizes in seen.items()
             }
             models += measures
-            queue += (_queued(supply.cluster, ask) for ask in supply.asks)
+            queue += (_queued(supply.cluster, entry) for entry in supply.queue)
         move_gpus_max = self._settings.move_gpus_max
         return Analysis(snapshot.at_ms, supplies, models, queue, scattered, move_gpus_max)
 
@@ -122,8 +122,8 @@ def _shown(queue: list[Waiting]) -> list[Waiting]:
     return [queue[place] for place in sorted(places[:WAITING_SHOWN])]
 
 
-def _queued(cluster: str, ask: Ask) -> Queued:
-    request = ask.request
+def _queued(cluster: str, entry: QueueEntry) -> Queued:
+    request = entry.request
     waiting = Waiting(
         cluster=cluster,
         holder=request.holder,
@@ -131,36 +131,36 @@ def _queued(cluster: str, ask: Ask) -> Queued:
         since_ms=request.since_ms,
         resource=request.resource,
         count=request.count,
-        nodes=ask.shape.nodes,
-        needs_nvlink=ask.shape.nvlink,
-        state=ask.fit.state,
-        free=ask.fit.free,
-        largest_block=ask.fit.largest_block,
+        nodes=entry.shape.nodes,
+        needs_nvlink=entry.shape.nvlink,
+        state=entry.fit.state,
+        free=entry.fit.free,
+        largest_block=entry.fit.largest_block,
         plan=None,
     )
-    return Queued(waiting, ask.fit.models[0] if len(ask.fit.models) == 1 else "")
+    return Queued(waiting, entry.fit.models[0] if len(entry.fit.models) == 1 else "")
 
 
-def _map(supplies: list[Supply], scattered: set[NodeResource]) -> tuple[list[NodeMap], int]:
+def _map(supplies: list[Supply], scattered: set[DeviceGroup]) -> tuple[list[NodeMap], int]:
     """Models take turns, so that a large one does not crowd out the others."""
     rows = [
-        (not 0 < block.free < block.devices, -block.free, model, shelf)
+        (not 0 < block.free < block.devices, -block.free, model, group)
         for supply in supplies
-        for shelf in supply.shelves
-        for model, block in shelf.blocks.items()
+        for group in supply.groups
+        for model, block in group.blocks.items()
     ]
     rows.sort(key=lambda row: row[:2])
     seen: Counter[tuple[str, str]] = Counter()
     turns = []
-    for place, (_, _, model, shelf) in enumerate(rows):
-        seen[shelf.state.cluster, model] += 1
-        turns.append((seen[shelf.state.cluster, model], place))
+    for place, (_, _, model, group) in enumerate(rows):
+        seen[group.state.cluster, model] += 1
+        turns.append((seen[group.state.cluster, model], place))
     shown = (rows[place] for place in sorted(p for _, p in heapq.nsmallest(NODES_SHOWN, turns)))
-    maps = [_node_map(shelf, model, shelf in scattered) for _, _, model, shelf in shown]
+    maps = [_node_map(group, model, group in scattered) for _, _, model, group in shown]
     return maps, len(rows) - len(maps)
 
 
-def _node_map(shelf: NodeResource, model: str, scattered: bool) -> NodeMap:
+def _node_map(group: DeviceGroup, model: str, scattered: bool) -> NodeMap:
     slots = [
         Slot(
             state=state,
@@ -169,15 +169,15 @@ def _node_map(shelf: NodeResource, model: str, scattered: bool) -> NodeMap:
             island=device.nvlink_island,
             workload=device.holdings[0].workload if device.holdings else None,
         )
-        for device, state in zip(shelf.devices, shelf.slots, strict=True)
+        for device, state in zip(group.devices, group.slots, strict=True)
         if model_of(device) == model
     ]
     return NodeMap(
-        cluster=shelf.state.cluster,
-        node=shelf.node,
+        cluster=group.state.cluster,
+        node=group.node,
         model=model,
-        free=shelf.blocks[model].free,
-        cordoned=shelf.closed,
+        free=group.blocks[model].free,
+        cordoned=group.closed,
         scattered=scattered,
         slots=slots,
     )

@@ -11,7 +11,7 @@ from prometheus_client import CollectorRegistry, Histogram
 from gpuwarden_common.errors import UserError
 from gpuwarden_common.kubernetes import pods
 from gpuwarden_common.limits import NAME_LENGTH_MAX
-from gpuwarden_sinks.fragmentation.expected import Applicant
+from gpuwarden_sinks.fragmentation.assumed_pods import GpuPod
 from gpuwarden_sinks.fragmentation.placement import Placer
 from gpuwarden_sinks.server.web import json_response
 
@@ -46,13 +46,13 @@ _ARGUMENTS = msgspec.json.Decoder(_Arguments)
 _NODE = msgspec.json.Decoder(_NodeObject)
 
 
-class _Question:
+class _SchedulerCall:
     """`nodes` is None when the scheduler was told `nodeCacheCapable`, and sent only names."""
 
     def __init__(self, body: bytes) -> None:
         try:
             arguments = _ARGUMENTS.decode(body)
-            self.pod = _applicant(arguments.pod)
+            self.pod = _gpu_pod(arguments.pod)
             self.names = arguments.node_names or []
             self.nodes: list[Raw] | None = None
             if arguments.node_names is None and arguments.nodes:
@@ -89,27 +89,27 @@ class Extender:
 
     async def _filter(self, request: web.Request) -> web.Response:
         with self._seconds.labels("filter").time():
-            asked = _Question(await request.read())
-            refused = self._placer.refusals(asked.pod, asked.names) if asked.pod else {}
+            call = _SchedulerCall(await request.read())
+            refused = self._placer.refusals(call.pod, call.names) if call.pod else {}
             # Unresolvable, or the scheduler would evict pods from a node that stays refused.
-            answer: dict[str, object] = {"FailedAndUnresolvableNodes": refused}
-            if asked.nodes is None:
-                answer["NodeNames"] = [name for name in asked.names if name not in refused]
+            response: dict[str, object] = {"FailedAndUnresolvableNodes": refused}
+            if call.nodes is None:
+                response["NodeNames"] = [name for name in call.names if name not in refused]
             else:
-                pairs = zip(asked.names, asked.nodes, strict=True)
-                answer["Nodes"] = {"items": [node for name, node in pairs if name not in refused]}
-            return json_response(answer)
+                pairs = zip(call.names, call.nodes, strict=True)
+                response["Nodes"] = {"items": [node for name, node in pairs if name not in refused]}
+            return json_response(response)
 
     async def _prioritize(self, request: web.Request) -> web.Response:
         with self._seconds.labels("prioritize").time():
-            asked = _Question(await request.read())
-            names = asked.names
-            scores = self._placer.scores(asked.pod, names) if asked.pod else [0] * len(names)
+            call = _SchedulerCall(await request.read())
+            names = call.names
+            scores = self._placer.scores(call.pod, names) if call.pod else [0] * len(names)
             pairs = zip(names, scores, strict=True)
             return json_response([{"Host": name, "Score": score} for name, score in pairs])
 
 
-def _applicant(pod: pods.Json) -> Applicant | None:
+def _gpu_pod(pod: pods.Json) -> GpuPod | None:
     requests = pods.gpu_requests(pod)
     if not requests:
         return None
@@ -120,7 +120,7 @@ def _applicant(pod: pods.Json) -> Applicant | None:
     )
     resource = max(requests, key=requests.__getitem__)
     spread = pods.is_marked(metadata, SPREAD)
-    return Applicant(
+    return GpuPod(
         uid=uid or f"{namespace}/{name}",
         namespace=namespace,
         name=name,

@@ -58,8 +58,8 @@ class Gauges(Collector):
                 stranded.add_metric(labels, size.stranded_ratio)
         yield stranded
         for name, text, read in _BY_MODEL:
-            family = GaugeMetricFamily(name, text, labels=("cluster", "model"))
+            node_type = GaugeMetricFamily(name, text, labels=("cluster", "model"))
             for model in models:
                 if (value := read(model)) is not None:
-                    family.add_metric((model.cluster, model.model), value)
-            yield family
+                    node_type.add_metric((model.cluster, model.model), value)
+            yield node_type

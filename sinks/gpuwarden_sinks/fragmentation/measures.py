@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from gpuwarden_sinks.fragmentation.arithmetic import gaps
+from gpuwarden_sinks.fragmentation.device_groups import Block, DeviceGroup
 from gpuwarden_sinks.fragmentation.models import ModelMeasure, SizeMeasure
-from gpuwarden_sinks.fragmentation.node_resources import Block, NodeResource
-from gpuwarden_sinks.fragmentation.supply import Ask, RequestShape, Supply
+from gpuwarden_sinks.fragmentation.supply import QueueEntry, RequestShape, Supply
 
 SIZES_MAX = 16
 
@@ -33,9 +33,9 @@ class _Tally:
         if scattered:
             self.scattered_prices += block.free_prices
 
-    def add_asks(self, asks: list[Ask]) -> None:
-        shape, since_ms = asks[0].shape, asks[0].request.since_ms
-        self.waiting[shape.size, shape.nvlink] += len(asks)
+    def add_requests(self, entries: list[QueueEntry]) -> None:
+        shape, since_ms = entries[0].shape, entries[0].request.since_ms
+        self.waiting[shape.size, shape.nvlink] += len(entries)
         if shape.size * shape.nodes > 1 and (self.oldest_ms is None or since_ms < self.oldest_ms):
             self.oldest_ms = since_ms
 
@@ -43,29 +43,29 @@ class _Tally:
         return [*self.waiting, *((size, False) for size in sorted(self.granted, reverse=True))]
 
 
-def scattered_shelves(supply: Supply) -> set[NodeResource]:
-    """Return the shelves with free devices that requests may use, but none can."""
-    wanted: set[NodeResource] = set()
-    usable: set[NodeResource] = set()
-    for asks in _by_shape(supply):
-        wanted.update(asks[0].fit.eligible)
-        usable.update(asks[0].fit.ready)
-    return {shelf for shelf in wanted - usable if shelf.room}
+def scattered_groups(supply: Supply) -> set[DeviceGroup]:
+    """Return the groups with free devices that requests may use, but none can."""
+    wanted: set[DeviceGroup] = set()
+    usable: set[DeviceGroup] = set()
+    for entries in _by_shape(supply):
+        wanted.update(entries[0].fit.eligible)
+        usable.update(entries[0].fit.ready)
+    return {group for group in wanted - usable if group.room}
 
 
 def measure(
-    supply: Supply, scattered: set[NodeResource], at_ms: int, earlier: Mapping[str, Iterable[Size]]
+    supply: Supply, scattered: set[DeviceGroup], at_ms: int, earlier: Mapping[str, Iterable[Size]]
 ) -> tuple[list[ModelMeasure], dict[str, list[Size]]]:
     """Return the measures, and the sizes seen now. `earlier` sizes are measured too, by model."""
     tallies: defaultdict[str, _Tally] = defaultdict(_Tally)
-    for shelf in supply.shelves:
-        for model, block in shelf.blocks.items():
+    for group in supply.groups:
+        for model, block in group.blocks.items():
             tally = tallies[model]
-            tally.add_block(block, shelf in scattered)
-            tally.granted |= shelf.sizes
-    for asks in _by_shape(supply):
-        for model in asks[0].fit.models:
-            tallies[model].add_asks(asks)
+            tally.add_block(block, group in scattered)
+            tally.granted |= group.sizes
+    for entries in _by_shape(supply):
+        for model in entries[0].fit.models:
+            tallies[model].add_requests(entries)
     measures = [
         _model(supply, model, tally, at_ms, earlier.get(model, ()))
         for model, tally in sorted(tallies.items())
@@ -73,10 +73,10 @@ def measure(
     return measures, {model: tally.seen()[:SIZES_MAX] for model, tally in tallies.items()}
 
 
-def _by_shape(supply: Supply) -> Iterable[list[Ask]]:
-    found: defaultdict[RequestShape, list[Ask]] = defaultdict(list)
-    for ask in supply.asks:
-        found[ask.shape].append(ask)
+def _by_shape(supply: Supply) -> Iterable[list[QueueEntry]]:
+    found: defaultdict[RequestShape, list[QueueEntry]] = defaultdict(list)
+    for entry in supply.queue:
+        found[entry.shape].append(entry)
     return found.values()
 
 

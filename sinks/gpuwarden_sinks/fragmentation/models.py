@@ -1,4 +1,4 @@
-"""The answer of GET /api/v1/fragmentation. Unknown is null."""
+"""The response of GET /api/v1/fragmentation. Unknown is null."""
 
 from typing import Literal
 
@@ -79,7 +79,7 @@ class Step(Struct, frozen=True, kw_only=True):
 
 
 class Plan(Struct, frozen=True, kw_only=True):
-    """Advice that opens `nodes`. With no steps there is no way, and `summary` says why."""
+    """Advice that opens `nodes`. With no steps there is no plan, and `summary` says why."""
 
     summary: str
     nodes: tuple[str, ...]

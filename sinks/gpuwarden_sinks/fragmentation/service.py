@@ -1,4 +1,4 @@
-"""The server's part for fragmentation, and the same findings for a replay."""
+"""The fragmentation service, and `stranded` findings for the demo, which drives its own clock."""
 
 import asyncio
 import time
@@ -9,7 +9,7 @@ from typing import TypeVar
 from aiohttp import web
 
 from gpuwarden_sinks.fleet.view import Fleet
-from gpuwarden_sinks.fragmentation.analysis import Analysis, Analyst
+from gpuwarden_sinks.fragmentation.analysis import Analyser, Analysis
 from gpuwarden_sinks.fragmentation.extender import Extender
 from gpuwarden_sinks.fragmentation.gauges import Gauges
 from gpuwarden_sinks.fragmentation.holds import choose_holds
@@ -24,7 +24,7 @@ from gpuwarden_sinks.server.web import json_response
 
 T = TypeVar("T")
 
-# A fleet so large that an analysis is slow gets fewer of them, and fewer still while nobody asks.
+# The pause after an analysis, as a multiple of its CPU time. It is longer while nobody asks.
 _REST_PER_WORK = 30
 _REST_PER_WORK_UNASKED = 1000
 _REST_SECONDS_MAX = 60
@@ -33,14 +33,14 @@ _NODES_PER_TURN = 25
 
 
 def stranded_on_tick(fleet: Fleet, settings: FragmentationSettings) -> Callable[[], None]:
-    """Return a function that brings `stranded` findings up to date, where no server runs."""
-    analyst, findings = Analyst(settings), StrandedFindings(fleet, settings)
+    """Return a function that brings `stranded` findings up to date each time it is called."""
+    analyser, findings = Analyser(settings), StrandedFindings(fleet, settings)
 
     def update() -> None:
         if not any(demand.requests for demand in fleet.demand.values()):
             findings.update([], fleet.now_ms())
             return
-        analysis = analyst.analyse(Snapshot(fleet))
+        analysis = analyser.analyse(Snapshot(fleet))
         if findings.needs_plans(analysis.queue, analysis.at_ms):
             analysis.add_plans()
         findings.update(analysis.queue, analysis.at_ms)
@@ -55,14 +55,14 @@ class FragmentationService(Service):
         self._fleet = fleet = context.fleet
         self._cluster = context.cluster
         self._settings = settings
-        self._analyst = Analyst(settings)
+        self._analyser = Analyser(settings)
         self._findings = StrandedFindings(fleet, settings)
         self._latest: Analysis | None = None
         self._unblocking: set[tuple[str, str]] = set()
         self._analysed_at = self._work_seconds = 0.0
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._placer: Placer | None = None
-        self._routes: list[web.AbstractRouteDef] = [web.get("/api/v1/fragmentation", self._answer)]
+        self._routes: list[web.AbstractRouteDef] = [web.get("/api/v1/fragmentation", self._get)]
         if settings.extender.enabled:
             self._placer = Placer(fleet, context.cluster, settings.extender)
             self._routes += Extender(self._placer, context.registry).routes()
@@ -71,7 +71,7 @@ class FragmentationService(Service):
     def routes(self) -> Sequence[web.AbstractRouteDef]:
         return self._routes
 
-    def unblocking_workloads(self, _: Fleet) -> set[tuple[str, str]]:
+    def unblocking_workloads(self) -> set[tuple[str, str]]:
         """Return what `plans.unblocking_in` found at the latest analysis."""
         return self._unblocking
 
@@ -80,20 +80,20 @@ class FragmentationService(Service):
         rest_per_work = _REST_PER_WORK if self._placer else _REST_PER_WORK_UNASKED
         while True:
             if self._fleet.caught_up:
-                async with self._turn:
+                async with self._lock:
                     await self._current(rest_per_work)
             await asyncio.sleep(max(self._due_in(rest_per_work), _CATCH_UP_POLL_SECONDS))
 
-    async def _answer(self, _: web.Request) -> web.Response:
+    async def _get(self, _: web.Request) -> web.Response:
         if not self._fleet.caught_up:
-            error = "The server is still catching up with the fleet. Ask again in a moment."
+            error = "The server is still catching up with the fleet. Try again in a moment."
             return json_response({"error": error}, status=503)
-        return json_response(await asyncio.shield(self._full_answer()))
+        return json_response(await asyncio.shield(self._report()))
 
-    async def _full_answer(self) -> Fragmentation:
-        async with self._turn:
+    async def _report(self) -> Fragmentation:
+        async with self._lock:
             analysis = await self._current(_REST_PER_WORK)
-            return await self._work(lambda: analysis.answer)
+            return await self._work(lambda: analysis.report)
 
     def _models(self) -> list[ModelMeasure]:
         return self._latest.models if self._latest and self._fleet.caught_up else []
@@ -136,7 +136,7 @@ class FragmentationService(Service):
         return await asyncio.to_thread(timed)
 
     def _analyse(self, snapshot: Snapshot, holds: list[HeldNode]) -> Analysis:
-        analysis = self._analyst.analyse(snapshot)
+        analysis = self._analyser.analyse(snapshot)
         self._unblocking = unblocking_in(analysis.supplies)
         extender = self._settings.extender
         for supply in analysis.supplies:

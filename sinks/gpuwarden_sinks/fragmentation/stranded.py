@@ -11,7 +11,7 @@ from gpuwarden_sinks.fragmentation.settings import FragmentationSettings
 
 # The nodes of a job that has just ended report one by one, which looks like gaps for a moment.
 _SETTLE_MS = 30_000
-# Each new wording is sent on to every sink, and needs plans. So all are reworded together.
+# A new summary needs plans and goes to every sink, so all summaries are refreshed together.
 _REWORD_MS = 300_000
 
 _Subject = tuple[str, str]
@@ -29,7 +29,7 @@ class StrandedFindings:
         self._updated_at_ms = self._reworded_at_ms = fleet.now_ms()
 
     def needs_plans(self, queue: list[Queued], now_ms: int) -> bool:
-        """Tell whether `update` may word a finding, which quotes its request's plan."""
+        """Whether `update` may write a summary, which quotes the request's plan."""
         worded = self._open() if now_ms - self._reworded_at_ms < _REWORD_MS else {}
         return any(
             waiting.state == "stranded"
@@ -50,7 +50,9 @@ class StrandedFindings:
             known = open_.get(subject)
             if known or subject not in self._false_at_ms:
                 self._true_at_ms[subject] = now_ms
-                wanted[subject] = known if known and recent else self._word(requests, known, now_ms)
+                wanted[subject] = (
+                    known if known and recent else self._finding(requests, known, now_ms)
+                )
         self._fleet.declare("stranded", wanted.values())
 
     def _open(self) -> dict[_Subject, Finding]:
@@ -78,7 +80,7 @@ class StrandedFindings:
             if requests and now_ms - requests[0].waiting.since_ms >= self._after_ms
         }
 
-    def _word(self, requests: list[Queued], known: Finding | None, now_ms: int) -> Finding:
+    def _finding(self, requests: list[Queued], known: Finding | None, now_ms: int) -> Finding:
         oldest, model = requests[0]
         return Finding(
             id=known.id if known else self._new_id(requests[0]),

@@ -1,4 +1,4 @@
-"""One cluster's shelves and waiting requests at one moment."""
+"""One cluster's device groups and waiting requests at one moment."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -10,26 +10,26 @@ from gpuwarden_common.kubernetes import selectors
 from gpuwarden_common.kubernetes.selectors import NodeTerms
 from gpuwarden_schemas import Demand, NodeState, PendingRequest, Taint, Toleration
 from gpuwarden_sinks.fleet.view import Fleet
-from gpuwarden_sinks.fragmentation.node_resources import NodeResource, shelves_of
+from gpuwarden_sinks.fragmentation.device_groups import DeviceGroup, device_groups
 
 # Demand is repeated every minute, so this allows one lost message and a clock that is a little off.
 DEMAND_FRESH_MS = 180_000
 # Each shape is tried against every node.
 _SHAPES_MAX = 256
 
-_Stocked = tuple[NodeState, list[NodeResource]]
+_CacheEntry = tuple[NodeState, list[DeviceGroup]]
 
 
-class Stock:
-    """Remembers shelves, so that only nodes with a new state are read again."""
+class DeviceGroupCache:
+    """Remembers groups, so that only nodes with a new state are read again."""
 
     def __init__(self) -> None:
-        self._known: dict[str, _Stocked] = {}
+        self._known: dict[str, _CacheEntry] = {}
 
-    def shelves(self, key: str, state: NodeState) -> list[NodeResource]:
+    def groups(self, key: str, state: NodeState) -> list[DeviceGroup]:
         known = self._known.get(key)
         if known is None or known[0] is not state:
-            known = self._known[key] = state, shelves_of(state)
+            known = self._known[key] = state, device_groups(state)
         return known[1]
 
     def keep_only(self, nodes: dict[str, NodeState]) -> None:
@@ -37,11 +37,11 @@ class Stock:
             self._known.pop(key, None)
 
 
-_STOCKS: WeakKeyDictionary[Fleet, Stock] = WeakKeyDictionary()
+_CACHES: WeakKeyDictionary[Fleet, DeviceGroupCache] = WeakKeyDictionary()
 
 
-def stock_of(fleet: Fleet) -> Stock:
-    return _STOCKS.setdefault(fleet, Stock())
+def cache_of(fleet: Fleet) -> DeviceGroupCache:
+    return _CACHES.setdefault(fleet, DeviceGroupCache())
 
 
 class RequestShape(NamedTuple):
@@ -56,17 +56,17 @@ class RequestShape(NamedTuple):
 
 
 class Fit(NamedTuple):
-    """How a shape stands. `ready` are the eligible shelves that have room for it."""
+    """Whether a shape fits. `ready` are the eligible groups that have room for it."""
 
     state: Literal["fits", "stranded", "short"]
-    eligible: list[NodeResource]
-    ready: list[NodeResource]
+    eligible: list[DeviceGroup]
+    ready: list[DeviceGroup]
     free: int
     largest_block: int
     models: list[str]
 
 
-class Ask(NamedTuple):
+class QueueEntry(NamedTuple):
     request: PendingRequest
     shape: RequestShape
     fit: Fit
@@ -77,15 +77,15 @@ class Supply:
     """`demand` is None when it is unknown or stale. `unseen` nodes have no samples to judge by."""
 
     cluster: str
-    shelves: list[NodeResource]
+    groups: list[DeviceGroup]
     unseen: list[NodeState]
     demand: Demand | None
 
     @cached_property
-    def asks(self) -> list[Ask]:
+    def queue(self) -> list[QueueEntry]:
         """The waiting requests, oldest first."""
         fits: dict[RequestShape, Fit] = {}
-        asks = []
+        entries = []
         for request in self._unplaced:
             shape = RequestShape(
                 resource=request.resource,
@@ -98,58 +98,58 @@ class Supply:
             if shape not in fits and len(fits) < _SHAPES_MAX:
                 fits[shape] = self._fit(shape)
             if fit := fits.get(shape):
-                asks.append(Ask(request, shape, fit))
-        return asks
+                entries.append(QueueEntry(request, shape, fit))
+        return entries
 
     @cached_property
-    def open_shelves(self) -> dict[str, list[NodeResource]]:
-        """The shelves that the scheduler can give from, by resource."""
+    def schedulable_groups(self) -> dict[str, list[DeviceGroup]]:
+        """The groups that the scheduler can allocate from, by resource."""
         found = defaultdict(list)
-        for shelf in self.shelves:
-            if shelf.offered and not shelf.closed:
-                found[shelf.resource].append(shelf)
+        for group in self.groups:
+            if group.offered and not group.closed:
+                found[group.resource].append(group)
         return dict(found)
 
     @property
     def omitted(self) -> int:
-        """How many more requests wait than `asks` has."""
-        return self.demand.omitted + len(self._unplaced) - len(self.asks) if self.demand else 0
+        """How many more requests wait than `queue` has."""
+        return self.demand.omitted + len(self._unplaced) - len(self.queue) if self.demand else 0
 
     @cached_property
     def _unplaced(self) -> list[PendingRequest]:
-        """Facts can show a pod on its node before demand has let it go."""
+        """A pod can appear in its node's facts while the demand still lists it."""
         if not (self.demand and self.demand.requests):
             return []
-        placed = {claim.holder for shelf in self.shelves for claim in shelf.claims}
+        placed = {claim.holder for group in self.groups for claim in group.claims}
         unplaced = (r for r in self.demand.requests if r.count and r.holder not in placed)
         return sorted(unplaced, key=lambda request: request.since_ms)
 
     def _fit(self, shape: RequestShape) -> Fit:
         eligible = self._eligible(shape)
-        rooms = [shelf.room_for(shape.nvlink) for shelf in eligible]
-        ready = [shelf for shelf, room in zip(eligible, rooms, strict=True) if room >= shape.size]
-        free = sum(shelf.room for shelf in eligible)
-        models = {model for models in {shelf.models for shelf in eligible} for model in models}
+        rooms = [group.room_for(shape.nvlink) for group in eligible]
+        ready = [group for group, room in zip(eligible, rooms, strict=True) if room >= shape.size]
+        free = sum(group.room for group in eligible)
+        models = {model for models in {group.models for group in eligible} for model in models}
         fit = Fit("fits", eligible, ready, free, max(rooms, default=0), sorted(models))
         if len(ready) >= shape.nodes:
             return fit
         return fit._replace(state="stranded" if free >= shape.size * shape.nodes else "short")
 
-    def _eligible(self, shape: RequestShape) -> list[NodeResource]:
+    def _eligible(self, shape: RequestShape) -> list[DeviceGroup]:
         # Most nodes are alike in the few things that one request tests.
         keys = {test.key for term in shape.node_terms for test in term}
         by_name = selectors.NODE_NAME_KEY in keys
         verdicts: dict[tuple[str, tuple[Taint, ...], tuple[str | None, ...]], bool] = {}
         eligible = []
-        for shelf in self.open_shelves.get(shape.resource, ()):
-            likeness = shelf.node if by_name else "", shelf.taints, (*map(shelf.labels.get, keys),)
-            verdict = verdicts.get(likeness)
+        for group in self.schedulable_groups.get(shape.resource, ()):
+            key = group.node if by_name else "", group.taints, (*map(group.labels.get, keys),)
+            verdict = verdicts.get(key)
             if verdict is None:
-                verdict = verdicts[likeness] = selectors.tolerates(
-                    shape.tolerations, shelf.taints
-                ) and selectors.node_is_selected(shelf.node, shelf.labels, shape.node_terms)
+                verdict = verdicts[key] = selectors.tolerates(
+                    shape.tolerations, group.taints
+                ) and selectors.node_is_selected(group.node, group.labels, shape.node_terms)
             if verdict:
-                eligible.append(shelf)
+                eligible.append(group)
         return eligible
 
 
@@ -160,17 +160,17 @@ class Snapshot:
         self.at_ms = fleet.now_ms()
         self.demand = {c: d for c, d in fleet.demand.items() if is_fresh(d, self.at_ms)}
         self._nodes = fleet.nodes.copy()
-        self._stock = stock_of(fleet)
+        self._cache = cache_of(fleet)
 
     def supplies(self) -> list[Supply]:
-        self._stock.keep_only(self._nodes)
+        self._cache.keep_only(self._nodes)
         found = {cluster: Supply(cluster, [], [], d) for cluster, d in self.demand.items()}
         for key in sorted(self._nodes):
             state = self._nodes[key]
             if state.cluster not in found:
                 found[state.cluster] = Supply(state.cluster, [], [], None)
-            if shelves := self._stock.shelves(key, state):
-                found[state.cluster].shelves += shelves
+            if groups := self._cache.groups(key, state):
+                found[state.cluster].groups += groups
             elif not (state.facts and state.facts.removed):
                 found[state.cluster].unseen.append(state)
         return [found[cluster] for cluster in sorted(found)]

@@ -1,4 +1,4 @@
-"""The breaker, as a value. The server's disk and the Lease each keep a copy."""
+"""The circuit breaker's state. The server's disk and the Lease each keep a copy."""
 
 from typing import Self
 
@@ -9,9 +9,9 @@ from gpuwarden_sinks.reclaim.models import Veto
 from gpuwarden_sinks.reclaim.settings import ReclaimSettings
 
 TRIPPED = Veto(
-    "breaker", "The breaker has tripped, and waits for `gpuwarden reclaim reset-breaker`."
+    "breaker", "The breaker has tripped. To reset it, run `gpuwarden reclaim reset-breaker`."
 )
-NO_ROOM = Veto("breaker", "As many workloads as the breaker allows are warned or stopped already.")
+AT_LIMIT = Veto("breaker", "The breaker's limit on warned and stopped workloads has been reached.")
 
 
 class Breaker(Struct, frozen=True, kw_only=True):
@@ -25,13 +25,13 @@ class Breaker(Struct, frozen=True, kw_only=True):
         horizon_ms = now_ms - settings.breaker_window_seconds * 1000
         return {id_: at_ms for id_, at_ms in self.stops.items() if at_ms > horizon_ms}
 
-    def room(self, limit: int, now_ms: int, settings: ReclaimSettings) -> int:
+    def stops_left(self, limit: int, now_ms: int, settings: ReclaimSettings) -> int:
         """Return how many more workloads may be stopped now."""
         if self.tripped_at_ms is not None:
             return 0
         return max(0, limit - len(self.recent(now_ms, settings)))
 
-    def counting(self, id_: str, limit: int, now_ms: int, settings: ReclaimSettings) -> Self:
+    def with_stop(self, id_: str, limit: int, now_ms: int, settings: ReclaimSettings) -> Self:
         # Whatever the clocks say, a stop comes after the reset that allowed it.
         at_ms = max(now_ms, self.reset_at_ms + 1)
         stops = self.recent(now_ms, settings) | {id_: at_ms}

@@ -15,7 +15,7 @@ from gpuwarden_sinks.reclaim.models import Reclaim, Veto
 class Preflight:
     """A workload as the live API showed it. What is written next is conditional on this.
 
-    `pods` has the UIDs of all its running pods, and `warning` the warning that its owner bears.
+    `pods` has the UIDs of all its running pods, and `warning` the warning on its owner.
     """
 
     workload: Workload
@@ -27,55 +27,55 @@ class Preflight:
     gpu_pods: tuple[Workload, ...] = ()
 
 
-class Comeback(NamedTuple):
-    """How a stop ended, and the field manager that ended it."""
+class Restart(NamedTuple):
+    """How a stopped workload was started again, and by which field manager."""
 
     phase: Literal["undone", "reverted", "resumed"]
     by: str
 
 
 class Leadership(NamedTuple):
-    """`rival` is the other server that holds the Lease, if one does."""
+    """`other_leader` is the other server that holds the Lease, if one does."""
 
-    rival: str | None
+    other_leader: str | None
     breaker: Breaker
 
 
 class Cluster(Protocol):
     """Every call returns within seconds, or raises KubernetesError."""
 
-    async def lead(self) -> Leadership:
-        """Take or renew the right to act, unless another server has it."""
+    async def acquire_lease(self) -> Leadership:
+        """Take or renew the leader election Lease, unless another server holds it."""
 
-    async def share(self, breaker: Breaker) -> None:
-        """Publish the breaker, only if nothing has changed the Lease since `lead`."""
+    async def save_breaker(self, breaker: Breaker) -> None:
+        """Publish the breaker, only if nothing has changed the Lease since `acquire_lease`."""
 
-    async def resign(self) -> None:
+    async def release_lease(self) -> None:
         """Let another server take over at once."""
 
-    async def survey(self, judgement: Judgement, leaving: Collection[str]) -> Preflight:
+    async def preflight(self, judgement: Judgement, leaving: Collection[str]) -> Preflight:
         """Check a workload. The pods whose UIDs are in `leaving` are about to end."""
 
-    async def warn(self, survey: Preflight, text: str) -> None:
+    async def warn(self, preflight: Preflight, text: str) -> None:
         """Return only when the warning has reached the owner."""
 
-    async def withdraw(self, workload: Workload, text: str) -> None:
-        """Take away this warning, if the owner still bears it."""
+    async def remove_warning(self, workload: Workload, text: str) -> None:
+        """Remove this warning, if it is still on the owner."""
 
-    async def stop(self, survey: Preflight, reclaim_id: str) -> None:
-        """Stop the workload and record the undo, unless it has changed since the survey."""
+    async def stop(self, preflight: Preflight, reclaim_id: str) -> None:
+        """Stop the workload and record the undo, unless it has changed since the preflight."""
 
     async def was_stopped(self, reclaim: Reclaim) -> bool:
-        """Find out how an interrupted stop ended, and see to it that the answer stays true."""
+        """Find out whether an interrupted stop took effect, and keep it from doing so later."""
 
-    async def comeback(self, reclaim: Reclaim) -> Comeback | None:
+    async def find_restart(self, reclaim: Reclaim) -> Restart | None:
         """Return who has started a stopped workload again, if anyone has."""
 
     async def undo(self, workload: Workload, snooze_until_ms: int) -> str:
         """Restore a workload, and say what was restored. A longer snooze stays."""
 
     async def snooze(self, workload: Workload, until_ms: int | None) -> None:
-        """Set a snooze. None ends it, and the memory of a revert."""
+        """Set a snooze. None ends it, and forgets an earlier revert."""
 
-    async def tell(self, workload: Workload, reason: str, text: str) -> None:
-        """Leave a note for the workload's people."""
+    async def record_event(self, workload: Workload, reason: str, text: str) -> None:
+        """Write an Event for the workload's owners to read."""

@@ -1,4 +1,4 @@
-"""What a person may ask for: undo, snooze and reset. All work in either mode, on any server."""
+"""The operator's commands: undo, snooze and reset. All work in either mode, on any server."""
 
 import logging
 import re
@@ -10,7 +10,7 @@ from gpuwarden_common.errors import UserError
 from gpuwarden_common.text import moment, workload_label
 from gpuwarden_schemas import Workload
 from gpuwarden_sinks.reclaim.breaker import Breaker
-from gpuwarden_sinks.reclaim.context import ReclaimContext, persistently
+from gpuwarden_sinks.reclaim.context import ReclaimContext, retry_on_conflict
 from gpuwarden_sinks.reclaim.models import LogEntry, Veto
 from gpuwarden_sinks.reclaim.store import ReclaimRecord
 from gpuwarden_sinks.server.store import StoreError
@@ -23,84 +23,84 @@ _NAME = re.compile(r"([a-z0-9][a-z0-9-]*)/(?:(\w+)/)?([a-z0-9][a-z0-9.-]*)", re.
 class Commands:
     """Each returns a sentence that says what was done."""
 
-    def __init__(self, desk: ReclaimContext) -> None:
-        self._desk = desk
+    def __init__(self, context: ReclaimContext) -> None:
+        self._context = context
 
     async def undo(self, name: str) -> str:
-        desk, workload = self._desk, self._find(name)
-        until_ms = desk.now_ms() + round(desk.settings.undo_snooze_seconds * 1000)
-        async with desk.lock:
-            restored = await persistently(lambda: desk.cluster.undo(workload, until_ms))
+        context, workload = self._context, self._find(name)
+        until_ms = context.now_ms() + round(context.settings.undo_snooze_seconds * 1000)
+        async with context.lock:
+            restored = await retry_on_conflict(lambda: context.cluster.undo(workload, until_ms))
             text = (
                 f"Restored {workload_label(workload)}: {restored}. Lost progress is not restored. "
                 f"It is snoozed until at least {moment(until_ms)}."
             )
-            entry = desk.entry("undone", text, workload)
-            last = desk.book.latest.get(workload.key)
+            entry = context.entry("undone", text, workload)
+            last = context.store.latest.get(workload.key)
             if last and last.phase in ("stopping", "reclaimed"):
-                self._note(entry, replace(last, phase="undone").ended(entry.at_ms))
+                self._record(entry, replace(last, phase="undone").ended(entry.at_ms))
             else:
-                self._note(entry)
+                self._record(entry)
         return text
 
     async def snooze(self, name: str, hours: float) -> str:
-        desk, workload = self._desk, self._find(name)
-        until_ms = desk.now_ms() + round(hours * 3_600_000) if hours else None
-        state = f"snoozed until {moment(until_ms)}" if until_ms else "not snoozed any more"
+        context, workload = self._context, self._find(name)
+        until_ms = context.now_ms() + round(hours * 3_600_000) if hours else None
+        state = f"snoozed until {moment(until_ms)}" if until_ms else "no longer snoozed"
         text = f"{workload_label(workload)} is {state}."
-        async with desk.lock:
-            await persistently(lambda: desk.cluster.snooze(workload, until_ms))
-            entry = desk.entry("snoozed", text, workload)
-            last = desk.book.latest.get(workload.key)
-            if last and last.hands_off and until_ms is None:
-                desk.book.write(replace(last, forgiven=True), entries=[entry])
+        async with context.lock:
+            await retry_on_conflict(lambda: context.cluster.snooze(workload, until_ms))
+            entry = context.entry("snoozed", text, workload)
+            last = context.store.latest.get(workload.key)
+            if last and last.blocked_by_revert and until_ms is None:
+                context.store.write(replace(last, forgiven=True), entries=[entry])
             else:
-                self._note(entry)
+                self._record(entry)
             if last and last.phase == "announced" and until_ms:
                 with suppress(StoreError):
-                    await desk.call_off(last, Veto("snoozed", text))
+                    await context.cancel(last, Veto("snoozed", text))
         return text
 
     async def reset_breaker(self) -> str:
-        desk = self._desk
-        async with desk.lock:
-            if (breaker := await persistently(self._reset)) is None:
+        context = self._context
+        async with context.lock:
+            if (breaker := await retry_on_conflict(self._reset)) is None:
                 return "The breaker has not tripped, so there is nothing to reset."
             text = "The breaker is reset. Each workload gets a new warning before it is stopped."
-            desk.book.write(breaker=breaker, entries=[desk.entry("breaker_reset", text)])
+            context.store.write(breaker=breaker, entries=[context.entry("breaker_reset", text)])
         return text
 
     async def _reset(self) -> Breaker | None:
-        """A server that only informs keeps away from the Lease. Its reset wins when they meet."""
-        desk = self._desk
-        enforcing = desk.settings.mode == "enforce"
+        """In inform mode the Lease is left alone. The reset wins when the two are merged."""
+        context = self._context
+        enforcing = context.settings.mode == "enforce"
         if enforcing:
-            await desk.lead()
-        if desk.book.breaker.tripped_at_ms is None:
+            await context.acquire_lease()
+        if context.store.breaker.tripped_at_ms is None:
             return None
-        breaker = desk.book.breaker.reset(desk.now_ms())
+        breaker = context.store.breaker.reset(context.now_ms())
         if enforcing:
-            await desk.cluster.share(breaker)
+            await context.cluster.save_breaker(breaker)
         return breaker
 
-    def _note(self, entry: LogEntry, *records: ReclaimRecord) -> None:
-        """The owner holds the truth, so a full disk must not fail what is done already."""
+    def _record(self, entry: LogEntry, *records: ReclaimRecord) -> None:
+        """The change is already made in Kubernetes, so a full disk must not fail the command."""
         try:
-            self._desk.book.write(*records, entries=[entry])
+            self._context.store.write(*records, entries=[entry])
         except StoreError as error:
             log.error("Not recorded: %s %s", entry.reason, error)
 
     def _find(self, name: str) -> Workload:
-        """Needs no memory of the workload when the name has its kind."""
+        """A name that includes the kind works even for a workload that this server never saw."""
         if (match := _NAME.fullmatch(name)) is None:
             raise UserError("Name the workload as NAMESPACE/KIND/NAME, such as ml/Deployment/chat.")
         namespace, kind, short = match.groups()
-        owners = self._desk.judge.owners
+        owners = self._context.judge.owners
         possible = [
             Workload(kind=each, name=short, namespace=namespace, api_version=api_version)
-            for api_version, each in owners.called(kind)
+            for api_version, each in owners.matching(kind)
         ]
-        known = {found.key: found for each in possible if (found := self._recall(each))}
+        known = {found.key: found for each in possible if (found := self._known_workload(each))}
         choices = list(known.values()) or (possible if kind else [])
         if len(choices) == 1:
             return choices[0]
@@ -109,9 +109,9 @@ class Commands:
         options = " or ".join(each.key for each in choices) or f"{namespace}/KIND/{short}"
         raise UserError(f"Cannot tell which workload {name} is. Name it as {options}.")
 
-    def _recall(self, workload: Workload) -> Workload | None:
-        desk = self._desk
-        if held := desk.judge.index.held((desk.name, workload.key)):
+    def _known_workload(self, workload: Workload) -> Workload | None:
+        context = self._context
+        if held := context.judge.index.held((context.cluster_name, workload.key)):
             return held[0].holding.workload
-        last = desk.book.latest.get(workload.key)
+        last = context.store.latest.get(workload.key)
         return last.workload if last else None

@@ -1,4 +1,4 @@
-"""What the reclaimer, the verifier and people's commands share."""
+"""What the reclaimer, the verifier and the operator's commands share."""
 
 import asyncio
 import logging
@@ -27,14 +27,14 @@ class ReclaimContext:
     """Hold `lock` from reading a record or the Lease until the change that follows is written."""
 
     def __init__(
-        self, context: ServerContext, settings: ReclaimSettings, cluster: Cluster | None
+        self, server: ServerContext, settings: ReclaimSettings, cluster: Cluster | None
     ) -> None:
-        self.name = context.cluster
-        self.fleet = context.fleet
+        self.cluster_name = server.cluster
+        self.fleet = server.fleet
         self.settings = settings
-        self.metrics = ReclaimMetrics(context.registry)
-        self.book = ReclaimStore(context.store, self.metrics.actions)
-        self.judge = Judge(context.fleet, settings)
+        self.metrics = ReclaimMetrics(server.registry)
+        self.store = ReclaimStore(server.store, self.metrics.actions)
+        self.judge = Judge(server.fleet, settings)
         self.lock = asyncio.Lock()
         self._cluster = cluster
 
@@ -63,52 +63,54 @@ class ReclaimContext:
 
     def breaker_limit(self) -> int:
         """Workloads that were just stopped still count, or each stop would lower the limit."""
-        recent = self.book.breaker.recent(self.now_ms(), self.settings)
-        keys = {self.book.records[id_].workload.key for id_ in recent if id_ in self.book.records}
+        recent = self.store.breaker.recent(self.now_ms(), self.settings)
+        keys = {self.store.records[id_].workload.key for id_ in recent if id_ in self.store.records}
         index = self.judge.index
-        stopped = sum(not index.nodes((self.name, key)) for key in keys)
-        return breaker_limit(index.count(self.name) + stopped, self.settings)
+        stopped = sum(not index.nodes((self.cluster_name, key)) for key in keys)
+        return breaker_limit(index.count(self.cluster_name) + stopped, self.settings)
 
-    def room(self) -> int:
-        return self.book.breaker.room(self.breaker_limit(), self.now_ms(), self.settings)
+    def stops_left(self) -> int:
+        return self.store.breaker.stops_left(self.breaker_limit(), self.now_ms(), self.settings)
 
-    async def lead(self) -> str | None:
-        """Renew the Lease and agree with it on the breaker. Return the rival that holds it."""
-        rival, shared = await self.cluster.lead()
-        breaker = shared.merged(self.book.breaker)
-        if breaker != self.book.breaker:
-            self.book.write(breaker=breaker)
-        if breaker != shared and rival is None:
-            await self.cluster.share(breaker)
-        return rival
+    async def acquire_lease(self) -> str | None:
+        """Renew the Lease and merge its breaker with ours. Return another holder, if any."""
+        other_leader, shared = await self.cluster.acquire_lease()
+        breaker = shared.merged(self.store.breaker)
+        if breaker != self.store.breaker:
+            self.store.write(breaker=breaker)
+        if breaker != shared and other_leader is None:
+            await self.cluster.save_breaker(breaker)
+        return other_leader
 
-    async def survey(self, judgement: Judgement) -> Preflight:
-        """Check against the live API. What cannot be checked is a veto."""
-        leaving = {uid for record in self.book.records.values() for uid in record.pods}
+    async def preflight(self, judgement: Judgement) -> Preflight:
+        """Check against the live API. A check that fails to run is a veto."""
+        leaving = {uid for record in self.store.records.values() for uid in record.pods}
         try:
-            return await self.cluster.survey(judgement, leaving)
+            return await self.cluster.preflight(judgement, leaving)
         except UserError as error:
             return Preflight(judgement.workload, [Veto("kubernetes", str(error))])
 
-    async def call_off(self, record: ReclaimRecord, veto: Veto) -> None:
-        """Once it is off the book, nothing can come of a warning."""
+    async def cancel(self, record: ReclaimRecord, veto: Veto) -> None:
+        """Cancel a warning. Its record goes first, so that no stop can follow a failure here."""
         entry = self.entry("cancelled", veto.reason, record.workload, veto.code)
-        self.book.write(drop=record, entries=[entry])
-        await self.withdraw(record)
-        # What follows a stop is a finding, and reaches Kubernetes that way.
+        self.store.write(drop=record, entries=[entry])
+        await self.remove_warning(record)
+        # The phases after a stop get their Events from findings. A cancellation does not.
         with suppress(UserError):
             text = f"It will not be stopped. {veto.reason}"
-            await self.cluster.tell(record.workload, "ReclaimCancelled", text)
+            await self.cluster.record_event(record.workload, "ReclaimCancelled", text)
 
-    async def withdraw(self, record: ReclaimRecord) -> None:
+    async def remove_warning(self, record: ReclaimRecord) -> None:
         try:
-            await persistently(lambda: self.cluster.withdraw(record.workload, record.warning))
+            await retry_on_conflict(
+                lambda: self.cluster.remove_warning(record.workload, record.warning)
+            )
         except UserError as error:
-            log.warning("A withdrawn warning may be left on its owner. %s", error)
+            log.warning("A cancelled warning may still be on the workload. %s", error)
 
 
-async def persistently(change: Callable[[], Awaitable[T]]) -> T:
-    """Repeat a read and its write while controllers get in between. Never use it for a stop."""
+async def retry_on_conflict(change: Callable[[], Awaitable[T]]) -> T:
+    """Repeat a read and its write after a conflict. Never use this for a stop."""
     for _ in range(4):
         with suppress(Conflict):
             return await change()

@@ -14,19 +14,19 @@ from gpuwarden_sinks.reclaim.owners import OwnerKinds
 from gpuwarden_sinks.reclaim.settings import ReclaimSettings
 
 TRANSIT_MS = 15_000
-"""The least time allowed for a sample to become state, and reach the server."""
+"""The minimum time allowed for a sample to pass through the worker to the server."""
 WARNING_LAPSES_MS = 900_000
 """A warning that could not be carried out this long after its time is withdrawn."""
 INFORMING = Veto("mode", "reclaim.mode is inform, so gpuwarden stops nothing.")
-LAPSED = Veto("stale", "The warning lapsed: no fresh, complete check was possible in time.")
-REPLACED = Veto("replaced", "The name belongs to another owner than the one that was judged.")
+LAPSED = Veto("stale", "The warning lapsed, because no complete check on fresh data was possible.")
+REPLACED = Veto("replaced", "It was deleted and created again since it was found idle.")
 
 _NOT_IDLE = {
     "busy": "is busy",
     "warming": "has not been held for a whole window yet",
-    "unknown": "has readings too few or too doubtful to judge by",
-    "stalled": "looks stalled, which needs a person",
-    "free": "is changing hands",
+    "unknown": "has too few reliable readings to tell whether it is idle",
+    "stalled": "looks stalled, so someone should check it",
+    "free": "is being released or reassigned",
 }
 
 
@@ -64,17 +64,17 @@ class Judgement:
         return round(sum(held.gpus for held in self.held if held.cost_usd_per_hour is None), 6)
 
     @property
-    def objection(self) -> Veto | None:
-        """The veto that withdraws a warning. Late samples only make the stop wait."""
+    def cancelling_veto(self) -> Veto | None:
+        """The veto that cancels a warning. Late samples only delay the stop."""
         return next((veto for veto in self.vetoes if veto.code != "stale"), None)
 
     @property
     def rank(self) -> tuple[float, float, WorkloadId]:
-        """Sorts the dearest first."""
+        """Sorts the most expensive first."""
         return -(self.cost_usd_per_hour or 0), -self.gpus, self.id
 
     def allows_stop(self, due_at_ms: int, now_ms: int) -> bool:
-        """Whether nothing vetoes, every node was sampled after the grace, and one a moment ago.
+        """Whether there is no veto, all samples postdate the grace period, and one is very new.
 
         Work is reported at once, but only by a worker that keeps up. State that is a minute old
         looks the same from a worker that is a minute behind, so the stop waits for a new one.
@@ -178,10 +178,11 @@ class Judge:
         node, device, holding = held
         if device.health == "CRIT":
             yield Veto(
-                "faulty", f"{_gpu(held)} has a critical fault, so the others may be its victims."
+                "faulty",
+                f"{_gpu(held)} has a critical fault, which may be why the workload is idle.",
             )
         if device.holders_stale:
-            yield Veto("stale", f"Node {node.node} cannot tell just now who holds its GPUs.")
+            yield Veto("stale", f"Node {node.node} cannot currently tell who holds its GPUs.")
         for other in device.holdings:
             if other.workload.key != holding.workload.key:
                 sharer = workload_label(other.workload)

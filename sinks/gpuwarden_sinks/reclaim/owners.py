@@ -31,7 +31,7 @@ BUILT_IN = (
 
 
 class OwnerKinds:
-    """The built-in kinds, and those of the settings, which win."""
+    """The built-in kinds, and those of the settings, which override them."""
 
     def __init__(self, extra: Iterable[OwnerKind] = ()) -> None:
         self._kinds = {(_group(k.api_version), k.kind): k for k in (*BUILT_IN, *extra)}
@@ -43,8 +43,8 @@ class OwnerKinds:
     def knows(self, workload: Workload) -> bool:
         return is_bare_pod(workload) or self.find(workload.api_version, workload.kind) is not None
 
-    def called(self, name: str | None) -> list[tuple[str, str]]:
-        """Return the API version and kind of all that a person may mean. None means any."""
+    def matching(self, name: str | None) -> list[tuple[str, str]]:
+        """Return the API version and kind of each kind with this name. None matches all."""
         kinds = [(k.api_version, k.kind, k.plural) for k in self._kinds.values()]
         return [
             (api_version, kind)

@@ -1,4 +1,4 @@
-"""The server's part that reclaims, and its routes."""
+"""The reclaim service and its routes."""
 
 import asyncio
 import logging
@@ -43,7 +43,7 @@ STEP_SECONDS = 5
 
 T = TypeVar("T")
 
-_BEHIND = Veto("stale", "The server is catching up, and acts on nothing until it has.")
+_BEHIND = Veto("stale", "The server is catching up, and takes no action until it is done.")
 
 
 class Reclaimer(Service):
@@ -53,48 +53,50 @@ class Reclaimer(Service):
 
     def __init__(
         self,
-        context: ServerContext,
+        server: ServerContext,
         settings: ReclaimSettings,
         cluster: Cluster | None,
         unblocking: Unblocking | None = None,
     ) -> None:
-        self._desk = desk = ReclaimContext(context, settings, cluster)
-        self.orders = Commands(desk)
-        self._store = context.store
-        self._announcer = Announcer(desk, unblocking)
-        self._stopper = Stopper(desk)
-        self._verifier = Verifier(desk)
+        self._context = context = ReclaimContext(server, settings, cluster)
+        self.commands = Commands(context)
+        self._server_store = server.store
+        self._announcer = Announcer(context, unblocking)
+        self._stopper = Stopper(context)
+        self._verifier = Verifier(context)
         self._enforcing = settings.mode == "enforce"
         self._paused: Veto | None = _BEHIND
         self._reviewed_at_ms = 0
         self._declared: list[Finding] | None = [] if self._enforcing else None
-        desk.metrics.tripped.set_function(lambda: desk.book.breaker.tripped_at_ms is not None)
-        desk.metrics.enforcing.set_function(lambda: self._enforcing and self._paused is None)
+        context.metrics.tripped.set_function(
+            lambda: context.store.breaker.tripped_at_ms is not None
+        )
+        context.metrics.enforcing.set_function(lambda: self._enforcing and self._paused is None)
 
     async def run(self) -> None:
         try:
             while True:
                 await self.step()
-                await asyncio.sleep(min(STEP_SECONDS, self._desk.settings.grace_seconds / 4))
+                await asyncio.sleep(min(STEP_SECONDS, self._context.settings.grace_seconds / 4))
         except asyncio.CancelledError:
             if self._enforcing:
                 with suppress(UserError, TimeoutError):
-                    await asyncio.wait_for(self._desk.cluster.resign(), 5)
+                    await asyncio.wait_for(self._context.cluster.release_lease(), 5)
             raise
 
     async def step(self) -> None:
         """Do what is due. A StoreError ends the step, so nothing is done unrecorded."""
-        desk = self._desk
-        if not desk.fleet.caught_up:
+        context = self._context
+        if not context.fleet.caught_up:
             self._paused = _BEHIND
             return
         try:
-            paused = await self._lead() if self._enforcing else INFORMING
+            paused = await self._acquire_lease() if self._enforcing else INFORMING
             await self._advance(leading=paused is None)
-            if abs(desk.now_ms() - self._reviewed_at_ms) >= desk.settings.review_ms:
-                started_ms = desk.now_ms()
+            if abs(context.now_ms() - self._reviewed_at_ms) >= context.settings.review_ms:
+                started_ms = context.now_ms()
                 await self._verifier.review()
-                forget_old_savings(self._store, started_ms)
+                forget_old_savings(self._server_store, started_ms)
                 if paused is None:
                     await self._announcer.review()
                 self._reviewed_at_ms = started_ms
@@ -107,50 +109,52 @@ class Reclaimer(Service):
         self._declare()
 
     def status(self, limit: int = 100) -> Reclaims:
-        desk, breaker = self._desk, self._desk.book.breaker
+        context, breaker = self._context, self._context.store.breaker
         records = sorted(
-            desk.book.records.values(), key=lambda r: -(r.reclaimed_at_ms or r.announced_at_ms)
+            context.store.records.values(), key=lambda r: -(r.reclaimed_at_ms or r.announced_at_ms)
         )
         announced = [record for record in records if record.phase in ("announced", "stopping")]
-        done = [record for record in records if not record.underway]
+        done = [record for record in records if not record.in_progress]
         return Reclaims(
-            cluster=desk.name,
-            mode=desk.settings.mode,
+            cluster=context.cluster_name,
+            mode=context.settings.mode,
             paused=self._paused.reason if self._enforcing and self._paused else None,
             breaker=BreakerStatus(
                 tripped_at_ms=breaker.tripped_at_ms,
-                reclaimed=len(breaker.recent(desk.now_ms(), desk.settings)),
-                limit=desk.breaker_limit(),
-                window_seconds=desk.settings.breaker_window_seconds,
+                reclaimed=len(breaker.recent(context.now_ms(), context.settings)),
+                limit=context.breaker_limit(),
+                window_seconds=context.settings.breaker_window_seconds,
             ),
             announced=[record.public() for record in announced[:limit]],
             done=[record.public() for record in done[:limit]],
-            log=desk.book.log(limit),
+            log=context.store.log(limit),
         )
 
     def explain(self, cluster: str, key: str) -> Reclaimability:
         """Say why a workload is or is not reclaimable, without asking Kubernetes."""
-        desk = self._desk
-        last = desk.book.latest.get(key) if cluster == desk.name else None
-        warned = last if last and last.underway else None
-        vetoes = desk.judge.judge((cluster, key), warned.announced_at_ms if warned else None).vetoes
-        if cluster != desk.name:
-            vetoes.append(Veto("other_cluster", f"This server acts only in cluster {desk.name}."))
+        context = self._context
+        last = context.store.latest.get(key) if cluster == context.cluster_name else None
+        warned = last if last and last.in_progress else None
+        vetoes = context.judge.judge(
+            (cluster, key), warned.announced_at_ms if warned else None
+        ).vetoes
+        if cluster != context.cluster_name:
+            vetoes.append(
+                Veto("other_cluster", f"This server acts only in cluster {context.cluster_name}.")
+            )
         elif not self._enforcing:
             vetoes.append(INFORMING)
         else:
-            if last and last.hands_off:
+            if last and last.blocked_by_revert:
                 vetoes.append(reverted(last.workload, last.brought_back_by or "someone"))
-            waits = None if warned else self._announcer.room_veto()
+            waits = None if warned else self._announcer.breaker_veto()
             vetoes += filter(None, (self._announcer.live_veto(key), waits, self._paused))
         if last and last.verifying:
             summary = wording.reclaimed(last)
         elif vetoes:
             summary = f"Not reclaimable. {vetoes[0].reason}"
         else:
-            summary = (
-                warned.warning if warned else "Reclaimable, unless Kubernetes shows otherwise."
-            )
+            summary = warned.warning if warned else "Reclaimable, if the checks in Kubernetes pass."
         return Reclaimability(
             reclaimable=not (vetoes or (last and last.verifying)),
             summary=summary,
@@ -165,18 +169,20 @@ class Reclaimer(Service):
         async def explain(request: web.Request) -> web.Response:
             if not (key := request.query.get("workload")):
                 raise UserError("Give workload as NAMESPACE/KIND/NAME.")
-            return json_response(self.explain(request.query.get("cluster") or self._desk.name, key))
+            return json_response(
+                self.explain(request.query.get("cluster") or self._context.cluster_name, key)
+            )
 
         async def undo(request: web.Request) -> web.Response:
             asked = await _body(request, UndoRequest)
-            return json_response(Outcome(await self.orders.undo(asked.workload)))
+            return json_response(Outcome(await self.commands.undo(asked.workload)))
 
         async def snooze(request: web.Request) -> web.Response:
             asked = await _body(request, SnoozeRequest)
-            return json_response(Outcome(await self.orders.snooze(asked.workload, asked.hours)))
+            return json_response(Outcome(await self.commands.snooze(asked.workload, asked.hours)))
 
         async def reset_breaker(_: web.Request) -> web.Response:
-            return json_response(Outcome(await self.orders.reset_breaker()))
+            return json_response(Outcome(await self.commands.reset_breaker()))
 
         return (
             web.get(ROUTE, status),
@@ -186,24 +192,28 @@ class Reclaimer(Service):
             web.post(f"{ROUTE}/reset-breaker", reset_breaker),
         )
 
-    async def _lead(self) -> Veto | None:
+    async def _acquire_lease(self) -> Veto | None:
         try:
-            async with self._desk.lock:
-                rival = await self._desk.lead()
+            async with self._context.lock:
+                other_leader = await self._context.acquire_lease()
         except StoreError:
             raise
         except Conflict:
-            rival = "unknown"
+            other_leader = "unknown"
         except UserError as error:
             return Veto("kubernetes", str(error))
-        return Veto("standby", f"Another server ({rival}) holds the Lease.") if rival else None
+        return (
+            Veto("standby", f"Another server ({other_leader}) holds the Lease.")
+            if other_leader
+            else None
+        )
 
     async def _advance(self, *, leading: bool) -> None:
-        desk = self._desk
-        for id_ in [record.id for record in desk.book.records.values() if record.underway]:
+        context = self._context
+        for id_ in [record.id for record in context.store.records.values() if record.in_progress]:
             try:
-                async with desk.lock:
-                    if (record := desk.book.records.get(id_)) and record.underway:
+                async with context.lock:
+                    if (record := context.store.records.get(id_)) and record.in_progress:
                         await self._stopper.advance(record, leading=leading)
             except StoreError:
                 raise
@@ -211,31 +221,37 @@ class Reclaimer(Service):
                 log.warning("%s", error)
 
     def _declare(self) -> None:
-        """A server resolves only what it answers for, or two would quarrel.
+        """Publish findings, without undoing those of another server.
 
-        One that does not lead answers for its own changes. None answers for another cluster, until
-        nothing is heard of that any more.
+        The leader owns its cluster's findings, and a standby only those that it declared itself.
+        Another cluster's findings are resolved only once that cluster has stopped reporting.
         """
-        desk, book = self._desk, self._desk.book
+        context, store = self._context, self._context.store
         wanted = list(
-            wording.findings(desk.name, book.latest.values(), book.breaker, desk.now_ms())
+            wording.findings(
+                context.cluster_name, store.latest.values(), store.breaker, context.now_ms()
+            )
         )
-        in_charge = self._paused is None or self._declared is None
-        if not in_charge and wanted == self._declared:
+        leading = self._paused is None or self._declared is None
+        if not leading and wanted == self._declared:
             return
         own = {finding.id for finding in self._declared or ()}
-        found = [finding for finding in desk.fleet.open.values() if finding.kind == "reclaim"]
-        spared = {name for name in {f.cluster for f in found} - {desk.name} if self._lives(name)}
-        if not in_charge:
-            spared.add(desk.name)
+        found = [finding for finding in context.fleet.open.values() if finding.kind == "reclaim"]
+        spared = {
+            name
+            for name in {f.cluster for f in found} - {context.cluster_name}
+            if self._is_reporting(name)
+        }
+        if not leading:
+            spared.add(context.cluster_name)
         others = [each for each in found if each.cluster in spared and each.id not in own]
-        desk.fleet.declare("reclaim", [*others, *wanted])
+        context.fleet.declare("reclaim", [*others, *wanted])
         self._declared = wanted
 
-    def _lives(self, cluster: str) -> bool:
-        fleet = self._desk.fleet
+    def _is_reporting(self, cluster: str) -> bool:
+        fleet = self._context.fleet
         demand = fleet.demand.get(cluster)
-        if demand and fleet.now_ms() - demand.at_ms < wording.NEWS_MS:
+        if demand and fleet.now_ms() - demand.at_ms < wording.NOTICE_OPEN_MS:
             return True
         return any(node.cluster == cluster for node in fleet.nodes.values())
 

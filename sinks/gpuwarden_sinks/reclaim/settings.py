@@ -17,7 +17,7 @@ class OwnerKind(Section, frozen=True):
     api_version: Annotated[str, about("Group and version.", pattern=r"^[a-z0-9.-]+/[a-z0-9]+$")]
     kind: Annotated[str, about("As in ownerReferences.", pattern=r"^[A-Za-z0-9]+$")]
     plural: Annotated[str, about("The resource's name in the API.", pattern=r"^[a-z0-9-]+$")]
-    value: Annotated[bool | int | str, about("What stops it. `{now}` stands for the time.")]
+    value: Annotated[bool | int | str, about("What stops it. `{now}` is the current time.")]
     field: Annotated[
         str, about("A path such as spec.suspend.", pattern=r"^(spec(\.[A-Za-z0-9_-]+)+)?$")
     ] = ""
@@ -35,7 +35,7 @@ class ReclaimSettings(Section, frozen=True):
 
     mode: Annotated[Mode, about("Only `enforce` stops anything.")] = "inform"
     grace_seconds: Annotated[
-        float, about("Wait between the warning and the stop.", ge=1, le=_MONTH_SECONDS)
+        float, about("The time between the warning and the stop.", ge=1, le=_MONTH_SECONDS)
     ] = 900
     undo_snooze_seconds: Annotated[
         float, about("How long a workload is left alone after an undo.", ge=0, le=_MONTH_SECONDS)
@@ -47,15 +47,16 @@ class ReclaimSettings(Section, frozen=True):
         int, about("The breaker trips at this many reclaims in its window.", ge=1, le=500)
     ] = 5
     breaker_ratio: Annotated[
-        float, about("Or at this share of GPU workloads, if that is fewer.", gt=0, le=1)
+        float,
+        about("It also trips at this share of the GPU workloads, if that is fewer.", gt=0, le=1),
     ] = 0.3
     breaker_window_seconds: Annotated[
-        float, about("The breaker's window.", ge=1, le=_MONTH_SECONDS)
+        float, about("The period over which the breaker counts reclaims.", ge=1, le=_MONTH_SECONDS)
     ] = 3600
     lease_namespace: Annotated[
         str,
         about(
-            "Where the Lease is. All servers of a cluster must name the same one.",
+            "The namespace of the leader election Lease. A cluster's servers must share it.",
             pattern=r"^[a-z0-9-]{1,63}$",
         ),
     ] = "kube-system"
@@ -67,5 +68,5 @@ class ReclaimSettings(Section, frozen=True):
 
     @property
     def review_ms(self) -> int:
-        """How often a refusal is thought over, and a finished reclaim verified."""
+        """How often a refusal is reconsidered, and a finished reclaim verified."""
         return min(60_000, self.grace_ms)

@@ -6,7 +6,7 @@ from gpuwarden_common.errors import UserError
 from gpuwarden_common.text import moment, workload_label
 from gpuwarden_schemas import Workload
 from gpuwarden_sinks.reclaim.breaker import Breaker
-from gpuwarden_sinks.reclaim.cluster import Comeback, Leadership, Preflight
+from gpuwarden_sinks.reclaim.cluster import Leadership, Preflight, Restart
 from gpuwarden_sinks.reclaim.judgement import Judgement
 from gpuwarden_sinks.reclaim.models import Reclaim, Veto
 
@@ -24,16 +24,16 @@ class SimulatedCluster:
         self._snoozes: dict[str, int] = {}
         self._stopped: dict[str, Workload] = {}
 
-    async def lead(self) -> Leadership:
+    async def acquire_lease(self) -> Leadership:
         return Leadership(None, self._breaker)
 
-    async def share(self, breaker: Breaker) -> None:
+    async def save_breaker(self, breaker: Breaker) -> None:
         self._breaker = breaker
 
-    async def resign(self) -> None:
+    async def release_lease(self) -> None:
         """There is no other server."""
 
-    async def survey(self, judgement: Judgement, leaving: Collection[str]) -> Preflight:
+    async def preflight(self, judgement: Judgement, leaving: Collection[str]) -> Preflight:
         workload = judgement.workload
         if (until_ms := self._snoozes.get(workload.key, 0)) > self._now_ms():
             return Preflight(
@@ -42,21 +42,21 @@ class SimulatedCluster:
         pods = tuple(held.holding.holder.uid for held in judgement.held)
         return Preflight(workload, pods=pods, warning=self._warnings.get(workload.key, ""))
 
-    async def warn(self, survey: Preflight, text: str) -> None:
-        self._warnings[survey.workload.key] = text
+    async def warn(self, preflight: Preflight, text: str) -> None:
+        self._warnings[preflight.workload.key] = text
 
-    async def withdraw(self, workload: Workload, text: str) -> None:
+    async def remove_warning(self, workload: Workload, text: str) -> None:
         self._warnings.pop(workload.key, None)
 
-    async def stop(self, survey: Preflight, reclaim_id: str) -> None:
-        self._warnings.pop(survey.workload.key, None)
-        self._stopped[survey.workload.key] = survey.workload
-        self._set_stopped(survey.workload, True)
+    async def stop(self, preflight: Preflight, reclaim_id: str) -> None:
+        self._warnings.pop(preflight.workload.key, None)
+        self._stopped[preflight.workload.key] = preflight.workload
+        self._set_stopped(preflight.workload, True)
 
     async def was_stopped(self, reclaim: Reclaim) -> bool:
         return reclaim.workload.key in self._stopped
 
-    async def comeback(self, reclaim: Reclaim) -> Comeback | None:
+    async def find_restart(self, reclaim: Reclaim) -> Restart | None:
         return None
 
     async def undo(self, workload: Workload, snooze_until_ms: int) -> str:
@@ -69,5 +69,5 @@ class SimulatedCluster:
     async def snooze(self, workload: Workload, until_ms: int | None) -> None:
         self._snoozes[workload.key] = until_ms or 0
 
-    async def tell(self, workload: Workload, reason: str, text: str) -> None:
+    async def record_event(self, workload: Workload, reason: str, text: str) -> None:
         """The log says the same."""

@@ -1,4 +1,4 @@
-"""Takes a warned workload through its grace, to a stop or to a withdrawal."""
+"""Takes a warned workload through its grace period, to a stop or a cancellation."""
 
 import logging
 
@@ -7,121 +7,127 @@ from msgspec.structs import replace
 from gpuwarden_common.errors import UserError
 from gpuwarden_common.kubernetes.errors import Conflict
 from gpuwarden_sinks.reclaim import wording
-from gpuwarden_sinks.reclaim.breaker import NO_ROOM, TRIPPED
+from gpuwarden_sinks.reclaim.breaker import AT_LIMIT, TRIPPED
 from gpuwarden_sinks.reclaim.cluster import Preflight
-from gpuwarden_sinks.reclaim.context import ReclaimContext, persistently
+from gpuwarden_sinks.reclaim.context import ReclaimContext, retry_on_conflict
 from gpuwarden_sinks.reclaim.judgement import INFORMING, LAPSED, WARNING_LAPSES_MS, Judgement
 from gpuwarden_sinks.reclaim.models import Veto
 from gpuwarden_sinks.reclaim.store import ReclaimRecord, ReleasedGpu
 
 log = logging.getLogger(__name__)
 
-_INTERRUPTED = Veto("changing", "The attempt was interrupted, and nothing is left stopped.")
-_UNWARNED = Veto("changing", "The warning was taken off its owner, or replaced.")
+_INTERRUPTED = Veto(
+    "changing", "The stop was interrupted, and did not take effect or was rolled back."
+)
+_UNWARNED = Veto("changing", "The warning annotation was removed or changed.")
 
 
 class Stopper:
-    """A stop is sent at most once: after any doubt, the owner says what has happened."""
+    """A stop is sent at most once: if its result is unknown, the owner is read to find out."""
 
-    def __init__(self, desk: ReclaimContext) -> None:
-        self._desk = desk
+    def __init__(self, context: ReclaimContext) -> None:
+        self._context = context
 
     async def advance(self, record: ReclaimRecord, *, leading: bool) -> None:
-        desk = self._desk
-        lapsed = desk.now_ms() > record.due_at_ms + WARNING_LAPSES_MS
-        informing = desk.settings.mode != "enforce"
+        context = self._context
+        lapsed = context.now_ms() > record.due_at_ms + WARNING_LAPSES_MS
+        informing = context.settings.mode != "enforce"
         if record.phase == "stopping":
             if leading or lapsed or informing:
-                await self._settle(record, _INTERRUPTED, leading=leading)
+                await self._recover(record, _INTERRUPTED, leading=leading)
         elif record.phase == "warning":
-            desk.book.write(drop=record)
-            await desk.withdraw(record)
+            context.store.write(drop=record)
+            await context.remove_warning(record)
         elif informing:
-            await desk.call_off(record, INFORMING)
-        elif desk.book.breaker.tripped_at_ms is not None:
-            await desk.call_off(record, TRIPPED)
-        elif veto := (judgement := self._judge(record)).objection:
-            await desk.call_off(record, veto)
+            await context.cancel(record, INFORMING)
+        elif context.store.breaker.tripped_at_ms is not None:
+            await context.cancel(record, TRIPPED)
+        elif veto := (judgement := self._judge(record)).cancelling_veto:
+            await context.cancel(record, veto)
         elif lapsed:
-            await desk.call_off(record, LAPSED)
-        elif leading and judgement.allows_stop(record.due_at_ms, desk.now_ms()):
+            await context.cancel(record, LAPSED)
+        elif leading and judgement.allows_stop(record.due_at_ms, context.now_ms()):
             await self._check_again(record, judgement)
 
     def _judge(self, record: ReclaimRecord) -> Judgement:
         id_ = record.cluster, record.workload.key
-        return self._desk.judge.judge(id_, record.announced_at_ms, record.workload.uid)
+        return self._context.judge.judge(id_, record.announced_at_ms, record.workload.uid)
 
     async def _check_again(self, record: ReclaimRecord, judgement: Judgement) -> None:
-        desk = self._desk
-        survey = await desk.survey(judgement)
-        if survey.vetoes:
-            await desk.call_off(record, survey.vetoes[0])
-        elif survey.warning != record.warning:
-            await desk.call_off(record, _UNWARNED)
-        elif await desk.lead() is None:
-            if desk.room():
-                await self._stop(record, judgement, survey)
+        context = self._context
+        preflight = await context.preflight(judgement)
+        if preflight.vetoes:
+            await context.cancel(record, preflight.vetoes[0])
+        elif preflight.warning != record.warning:
+            await context.cancel(record, _UNWARNED)
+        elif await context.acquire_lease() is None:
+            if context.stops_left():
+                await self._stop(record, judgement, preflight)
             else:
-                await desk.call_off(record, NO_ROOM)
+                await context.cancel(record, AT_LIMIT)
 
     async def _stop(
-        self, announced: ReclaimRecord, judgement: Judgement, survey: Preflight
+        self, announced: ReclaimRecord, judgement: Judgement, preflight: Preflight
     ) -> None:
-        desk, now_ms = self._desk, self._desk.now_ms()
+        context, now_ms = self._context, self._context.now_ms()
         record = replace(
             announced,
             phase="stopping",
             reclaimed_at_ms=now_ms,
-            pods=survey.pods,
+            pods=preflight.pods,
             devices=_devices(judgement),
             saved_usd=None if judgement.cost_usd_per_hour is None else 0.0,
         )
-        breaker = desk.book.breaker.counting(record.id, desk.breaker_limit(), now_ms, desk.settings)
-        # 1. The intent is on disk. If the disk refuses, that is the end of it.
-        desk.book.write(record, breaker=breaker)
-        # 2. The stop is counted in the Lease. That fails if another server has taken over.
-        await desk.cluster.share(breaker)
+        breaker = context.store.breaker.with_stop(
+            record.id, context.breaker_limit(), now_ms, context.settings
+        )
+        # 1. Record the intent on disk. If that fails, nothing is stopped.
+        context.store.write(record, breaker=breaker)
+        # 2. Count the stop in the Lease. That fails if another server has taken over.
+        await context.cluster.save_breaker(breaker)
         # 3. Samples kept coming during those calls. Nothing is awaited between this and the stop.
         latest = self._judge(record)
-        if not (desk.fleet.caught_up and latest.allows_stop(record.due_at_ms, desk.now_ms())):
-            await self._step_back(announced)
+        if not (context.fleet.caught_up and latest.allows_stop(record.due_at_ms, context.now_ms())):
+            await self._roll_back(announced)
             return
         try:
-            await desk.cluster.stop(survey, record.id)
+            await context.cluster.stop(preflight, record.id)
         except Conflict:
-            await self._step_back(announced)
+            await self._roll_back(announced)
         except UserError as error:
             log.warning("%s", error)
-            await self._settle(record, Veto("kubernetes", str(error)), leading=True)
+            await self._recover(record, Veto("kubernetes", str(error)), leading=True)
         else:
             self._finish(record)
 
-    async def _step_back(self, announced: ReclaimRecord) -> None:
-        """Nothing was written, so the warning stands and every check will be made again."""
-        breaker = self._desk.book.breaker.without(announced.id)
-        await self._desk.cluster.share(breaker)
-        self._desk.book.write(announced, breaker=breaker)
+    async def _roll_back(self, announced: ReclaimRecord) -> None:
+        """Nothing was written, so the warning stays and every check will be made again."""
+        breaker = self._context.store.breaker.without(announced.id)
+        await self._context.cluster.save_breaker(breaker)
+        self._context.store.write(announced, breaker=breaker)
 
-    async def _settle(self, record: ReclaimRecord, veto: Veto, *, leading: bool) -> None:
+    async def _recover(self, record: ReclaimRecord, veto: Veto, *, leading: bool) -> None:
         """If this raises, the record stays `stopping` on disk, and the next step tries again."""
-        desk = self._desk
-        if await persistently(lambda: desk.cluster.was_stopped(record)):
+        context = self._context
+        if await retry_on_conflict(lambda: context.cluster.was_stopped(record)):
             self._finish(record)
             return
-        breaker = desk.book.breaker.without(record.id)
+        breaker = context.store.breaker.without(record.id)
         if leading:
-            await desk.cluster.share(breaker)
-        desk.book.write(breaker=breaker)
-        await desk.call_off(record, veto)
+            await context.cluster.save_breaker(breaker)
+        context.store.write(breaker=breaker)
+        await context.cancel(record, veto)
 
     def _finish(self, record: ReclaimRecord) -> None:
-        desk, breaker = self._desk, self._desk.book.breaker
+        context, breaker = self._context, self._context.store.breaker
         text = wording.reclaimed(record)
-        entries = [desk.entry("reclaimed", text, record.workload)]
+        entries = [context.entry("reclaimed", text, record.workload)]
         if breaker.was_tripped_by(record.id):
-            entries.append(desk.entry("breaker_tripped", wording.tripped(desk.name, breaker)))
-        done = replace(record, phase="reclaimed", verified_at_ms=desk.now_ms())
-        desk.book.write(done, entries=entries)
+            entries.append(
+                context.entry("breaker_tripped", wording.tripped(context.cluster_name, breaker))
+            )
+        done = replace(record, phase="reclaimed", verified_at_ms=context.now_ms())
+        context.store.write(done, entries=entries)
 
 
 def _devices(judgement: Judgement) -> tuple[ReleasedGpu, ...]:

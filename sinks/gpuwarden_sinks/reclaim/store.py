@@ -1,4 +1,4 @@
-"""All that the reclaimer remembers. Each change is on disk before it shows here."""
+"""The reclaimer's stored state. Each change is written to disk before it is applied in memory."""
 
 import logging
 from collections.abc import Iterable, Sequence
@@ -18,7 +18,7 @@ from gpuwarden_sinks.server.store import Store
 log = logging.getLogger(__name__)
 
 KEPT_MAX = 1000
-"""Of finished reclaims, of actions and of refusals, each: refusals never push out an action."""
+"""A separate limit for finished reclaims, actions and refusals, so refusals displace no action."""
 
 
 class ReleasedGpu(Struct, kw_only=True, omit_defaults=True):
@@ -46,7 +46,7 @@ class ReclaimRecord(Reclaim, kw_only=True):
     forgiven: bool = False
 
     @property
-    def underway(self) -> bool:
+    def in_progress(self) -> bool:
         return self.phase in ("warning", "announced", "stopping")
 
     @property
@@ -54,7 +54,7 @@ class ReclaimRecord(Reclaim, kw_only=True):
         return self.phase == "reclaimed" and self.ended_at_ms is None
 
     @property
-    def hands_off(self) -> bool:
+    def blocked_by_revert(self) -> bool:
         return self.phase == "reverted" and not self.forgiven
 
     def ended(self, at_ms: int) -> "ReclaimRecord":
@@ -126,8 +126,8 @@ class ReclaimStore:
     def _surplus(self) -> list[str]:
         if len(self.records) <= KEPT_MAX:
             return []
-        finished = [r for r in self.records.values() if not (r.underway or r.verifying)]
-        finished.sort(key=lambda record: (record.hands_off, record.announced_at_ms))
+        finished = [r for r in self.records.values() if not (r.in_progress or r.verifying)]
+        finished.sort(key=lambda record: (record.blocked_by_revert, record.announced_at_ms))
         return [record.id for record in finished[:-KEPT_MAX]]
 
     def _index(self) -> None:

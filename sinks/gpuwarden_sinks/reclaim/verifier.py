@@ -20,40 +20,42 @@ from gpuwarden_sinks.reclaim.store import ReclaimRecord, ReleasedGpu
 log = logging.getLogger(__name__)
 
 GAP_MS_MAX = 300_000
-"""A longer time between two looks was not observed, and is not counted."""
+"""A longer gap between two checks is not counted as released time."""
 STUCK_AFTER_MS = 900_000
 
 
 class Verifier:
     """Time counts only when a GPU was seen released at both ends of it."""
 
-    def __init__(self, desk: ReclaimContext) -> None:
-        self._desk = desk
+    def __init__(self, context: ReclaimContext) -> None:
+        self._context = context
 
     async def review(self) -> None:
-        for id_ in [record.id for record in self._desk.book.records.values() if record.verifying]:
+        for id_ in [
+            record.id for record in self._context.store.records.values() if record.verifying
+        ]:
             try:
-                async with self._desk.lock:
-                    await self._notice_comeback(self._desk.book.records[id_])
+                async with self._context.lock:
+                    await self._check_for_restart(self._context.store.records[id_])
             except UserError as error:
                 log.warning("%s", error)
                 if isinstance(error, KubernetesError) and error.status is None:
                     break
-        async with self._desk.lock:
+        async with self._context.lock:
             self._accrue()
 
-    async def _notice_comeback(self, record: ReclaimRecord) -> None:
-        desk = self._desk
-        if not record.verifying or (comeback := await desk.cluster.comeback(record)) is None:
+    async def _check_for_restart(self, record: ReclaimRecord) -> None:
+        context = self._context
+        if not record.verifying or (restart := await context.cluster.find_restart(record)) is None:
             return
-        record = replace(record, phase=comeback.phase, brought_back_by=comeback.by)
+        record = replace(record, phase=restart.phase, brought_back_by=restart.by)
         text = wording.ended(record)
-        entry = desk.entry(comeback.phase, text, record.workload)
-        desk.book.write(record.ended(entry.at_ms), entries=[entry])
+        entry = context.entry(restart.phase, text, record.workload)
+        context.store.write(record.ended(entry.at_ms), entries=[entry])
 
     def _accrue(self) -> None:
-        desk, now_ms = self._desk, self._desk.now_ms()
-        verifying = [record for record in desk.book.records.values() if record.verifying]
+        context, now_ms = self._context, self._context.now_ms()
+        verifying = [record for record in context.store.records.values() if record.verifying]
         counted: set[tuple[str, str, int | None]] = set()
         records: list[ReclaimRecord] = []
         accruals: list[Accrual] = []
@@ -69,19 +71,21 @@ class Verifier:
             records.append(record)
             accruals += earned
         if records:
-            desk.book.write(*records, entries=entries, accruals=accruals)
-        desk.metrics.released.inc(sum(each.released_gpu_ms for each in accruals) / 1000)
-        desk.metrics.saved.inc(sum(each.saved_nano_usd for each in accruals) / 1e9)
+            context.store.write(*records, entries=entries, accruals=accruals)
+        context.metrics.released.inc(sum(each.released_gpu_ms for each in accruals) / 1000)
+        context.metrics.saved.inc(sum(each.saved_nano_usd for each in accruals) / 1e9)
 
     def _verify(self, record: ReclaimRecord, now_ms: int) -> tuple[ReclaimRecord, list[Accrual]]:
-        desk = self._desk
-        end_ms = (record.reclaimed_at_ms or 0) + round(desk.settings.verify_seconds * 1000)
-        held = desk.judge.index.held((record.cluster, record.workload.key))
+        context = self._context
+        end_ms = (record.reclaimed_at_ms or 0) + round(context.settings.verify_seconds * 1000)
+        held = context.judge.index.held((record.cluster, record.workload.key))
         is_back = any(each.holding.holder.uid not in record.pods for each in held)
         devices = tuple(
             replace(gpu, released=False, saving=False)
             if is_back
-            else _look(gpu, desk.fleet.nodes.get(f"{record.cluster}/{gpu.node}"), record, now_ms)
+            else _check_device(
+                gpu, context.fleet.nodes.get(f"{record.cluster}/{gpu.node}"), record, now_ms
+            )
             for gpu in record.devices
         )
         observed = now_ms - record.verified_at_ms <= GAP_MS_MAX
@@ -97,17 +101,19 @@ class Verifier:
         waited_ms = now_ms - (record.reclaimed_at_ms or 0)
         if waited_ms < STUCK_AFTER_MS:
             return None
-        for node, _, holding in self._desk.judge.index.held((record.cluster, record.workload.key)):
+        for node, _, holding in self._context.judge.index.held(
+            (record.cluster, record.workload.key)
+        ):
             if is_fresh(node, now_ms):
                 text = (
                     f"Pod {holding.holder.name} still holds a GPU {duration(waited_ms)} after the "
                     f"stop. Check its finalizers, and the controller of {record.workload.kind}."
                 )
-                return self._desk.entry("not_released", text, record.workload)
+                return self._context.entry("not_released", text, record.workload)
         return None
 
 
-def _look(
+def _check_device(
     gpu: ReleasedGpu, node: NodeState | None, record: ReclaimRecord, now_ms: int
 ) -> ReleasedGpu:
     """A node that is merely silent or unknown may still be billed, so it proves nothing."""

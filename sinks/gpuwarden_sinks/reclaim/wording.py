@@ -1,4 +1,4 @@
-"""What a workload's people read about a reclaim, and the findings that carry it."""
+"""What a workload's owners read about a reclaim, and the findings that carry it."""
 
 from collections.abc import Collection, Iterator
 
@@ -11,8 +11,8 @@ from gpuwarden_sinks.reclaim.models import Reclaim
 from gpuwarden_sinks.reclaim.owners import is_bare_pod
 from gpuwarden_sinks.reclaim.store import ReclaimRecord
 
-NEWS_MS = 3_600_000
-"""How long the finding of something that has happened stays open."""
+NOTICE_OPEN_MS = 3_600_000
+"""How long the finding about a stop, undo or revert stays open."""
 _WARNING_OPENING = "gpuwarden will"
 
 
@@ -23,7 +23,7 @@ def warning(judgement: Judgement, due_at_ms: int, now_ms: int) -> str:
     verb = "evict" if is_bare_pod(workload) else "stop"
     return (
         f"{_WARNING_OPENING} {verb} {workload_label(workload)} after {moment(due_at_ms)}. "
-        "Undo restores a spec, never lost progress or an evicted pod, so save your work. "
+        "Save your work: an undo cannot bring back lost progress or an evicted pod. "
         f"It has held {counted(judgement.gpus, 'GPU')} idle for over {duration(max(0, idle_ms))}"
         f"{_price(judgement)}. "
         f"To keep it, use the GPUs, or run: gpuwarden reclaim snooze {workload.key}"
@@ -42,7 +42,7 @@ def reclaimed(reclaim: Reclaim) -> str:
         return f"Evicted {workload_label(workload)}, {held}. It has no owner to restore it."
     return (
         f"Stopped {workload_label(workload)}, {held}. "
-        f"To restore its spec, though not its progress, run: gpuwarden reclaim undo {workload.key}"
+        f"Unsaved progress is lost. To start it again, run: gpuwarden reclaim undo {workload.key}"
     )
 
 
@@ -66,7 +66,7 @@ def tripped(cluster: str, breaker: Breaker) -> str:
 def findings(
     cluster: str, records: Collection[ReclaimRecord], breaker: Breaker, now_ms: int
 ) -> Iterator[Finding]:
-    """Each phase is a finding of its own, so that receivers hear of each."""
+    """Each phase is a finding of its own, so that receivers are notified of each."""
     in_doubt = any(r.phase == "stopping" and breaker.was_tripped_by(r.id) for r in records)
     if breaker.tripped_at_ms is not None and not in_doubt:
         yield _finding(cluster, "warning", breaker.tripped_at_ms, tripped(cluster, breaker))
@@ -76,7 +76,7 @@ def findings(
         elif record.phase in ("reclaimed", "undone", "reverted"):
             done = record.phase == "reclaimed"
             at_ms = (record.reclaimed_at_ms if done else record.ended_at_ms) or 0
-            if now_ms - at_ms < NEWS_MS:
+            if now_ms - at_ms < NOTICE_OPEN_MS:
                 summary = reclaimed(record) if done else ended(record)
                 yield _finding(cluster, "notice", at_ms, summary, record)
 
@@ -84,7 +84,7 @@ def findings(
 def _finding(
     cluster: str, severity: Severity, at_ms: int, summary: str, record: ReclaimRecord | None = None
 ) -> Finding:
-    subject = (record.id, record.underway or record.phase) if record else ()
+    subject = (record.id, record.in_progress or record.phase) if record else ()
     return Finding(
         id=finding_id("reclaim", at_ms, cluster, *subject),
         kind="reclaim",

@@ -12,7 +12,7 @@ from gpuwarden_common.errors import UserError
 from gpuwarden_common.kubernetes.pods import Json
 from gpuwarden_common.kubernetes.settings import FIELD_MANAGER
 from gpuwarden_common.text import moment
-from gpuwarden_sinks.reclaim.cluster import Comeback
+from gpuwarden_sinks.reclaim.cluster import Restart
 from gpuwarden_sinks.reclaim.settings import OwnerKind
 
 WARNING = "gpuwarden.io/reclaim-warning"
@@ -21,7 +21,7 @@ SNOOZE = "gpuwarden.io/snooze-until"
 UNDO_VERSION = 1
 
 REVERT_WITHIN_MS = 3_600_000
-"""Whoever starts a workload again this soon disagrees. Later, it is just someone back at work."""
+"""A restart this soon counts as a revert. A later one is just someone going back to work."""
 _AUTOMATION = re.compile(r"argo|flux|keda|kueue|controller|operator|scaler", re.IGNORECASE)
 _NOW = "{now}"
 
@@ -70,9 +70,9 @@ def value_at(body: Json, path: Sequence[str]) -> Any:
     return value
 
 
-def change(marks: Mapping[str, str | None], path: Path = (), value: Scalar = None) -> Json:
+def change(values: Mapping[str, str | None], path: Path = (), value: Scalar = None) -> Json:
     """Return a merge patch of annotations and one field. None removes."""
-    patch: dict[str, Any] = {"metadata": {"annotations": dict(marks)}}
+    patch: dict[str, Any] = {"metadata": {"annotations": dict(values)}}
     if path:
         parent = patch
         for key in path[:-1]:
@@ -124,12 +124,12 @@ def we_manage(body: Json, path: Path) -> bool:
 
 
 def was_undone(body: Json) -> bool:
-    """Whether some gpuwarden's undo was here: it leaves a snooze, and no record."""
+    """Whether any gpuwarden server undid the stop, which leaves a snooze and no undo record."""
     snoozers = [entry.get("manager") for entry in managers_of(body, _annotation(SNOOZE))]
     return UNDO not in annotations(body) and FIELD_MANAGER in snoozers
 
 
-def comeback_of(body: Json, path: Path, stopped_at_ms: int, now_ms: int | None = None) -> Comeback:
+def restart_of(body: Json, path: Path, stopped_at_ms: int, now_ms: int | None = None) -> Restart:
     """Name who undid a stop. Give `now_ms` if that has only just happened.
 
     A field that was removed has no manager, so then the latest writer is the likeliest.
@@ -147,7 +147,7 @@ def comeback_of(body: Json, path: Path, stopped_at_ms: int, now_ms: int | None =
     soon = now_ms is not None and now_ms - stopped_at_ms < REVERT_WITHIN_MS
     reverted = soon or bool(owning and _AUTOMATION.search(manager))
     named = manager if owning else f"probably {manager}"
-    return Comeback("reverted" if reverted else "resumed", named if manager else "someone")
+    return Restart("reverted" if reverted else "resumed", named if manager else "someone")
 
 
 def _entries(body: Json) -> list[Json]:

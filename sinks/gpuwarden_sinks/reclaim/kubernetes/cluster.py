@@ -17,12 +17,12 @@ from gpuwarden_common.kubernetes.settings import FIELD_MANAGER
 from gpuwarden_common.text import counted, moment, workload_label
 from gpuwarden_schemas import Workload
 from gpuwarden_sinks.reclaim.breaker import Breaker
-from gpuwarden_sinks.reclaim.cluster import Comeback, Leadership, Preflight
+from gpuwarden_sinks.reclaim.cluster import Leadership, Preflight, Restart
 from gpuwarden_sinks.reclaim.judgement import REPLACED, Judgement
 from gpuwarden_sinks.reclaim.kubernetes import annotations
 from gpuwarden_sinks.reclaim.kubernetes.annotations import SNOOZE, UNDO, WARNING, Undo
 from gpuwarden_sinks.reclaim.kubernetes.lease import Lease
-from gpuwarden_sinks.reclaim.kubernetes.preflight import survey
+from gpuwarden_sinks.reclaim.kubernetes.preflight import run_preflight
 from gpuwarden_sinks.reclaim.models import Reclaim, Veto
 from gpuwarden_sinks.reclaim.owners import OwnerKinds, is_bare_pod
 from gpuwarden_sinks.reclaim.settings import OwnerKind, ReclaimSettings
@@ -43,51 +43,53 @@ class KubernetesCluster:
         self._lease = Lease(self._api, settings.lease_namespace, now_ms)
         self._now_ms = now_ms
 
-    async def lead(self) -> Leadership:
-        return await self._lease.lead()
+    async def acquire_lease(self) -> Leadership:
+        return await self._lease.acquire_lease()
 
-    async def share(self, breaker: Breaker) -> None:
-        await self._lease.share(breaker)
+    async def save_breaker(self, breaker: Breaker) -> None:
+        await self._lease.save_breaker(breaker)
 
-    async def resign(self) -> None:
-        await self._lease.resign()
+    async def release_lease(self) -> None:
+        await self._lease.release_lease()
 
-    async def survey(self, judgement: Judgement, leaving: Collection[str]) -> Preflight:
+    async def preflight(self, judgement: Judgement, leaving: Collection[str]) -> Preflight:
         workload = judgement.workload
         if (owner := await self._read(workload)) is None:
             return Preflight(workload, [Veto("changing", "It no longer exists.")])
         if owner["metadata"]["uid"] != workload.uid:
             return Preflight(workload, [REPLACED])
         kind = self._kind(workload)
-        return await survey(self._api, judgement, kind, owner, leaving, self._now_ms())
+        return await run_preflight(self._api, judgement, kind, owner, leaving, self._now_ms())
 
-    async def warn(self, survey: Preflight, text: str) -> None:
-        await self._rehearse(survey)
-        await self._api.create(EVENTS, self._event(survey.workload, _ANNOUNCED, text), dry_run=True)
-        await self._patch(survey.workload, survey.owner, annotations.change({WARNING: text}))
-        await self.tell(survey.workload, _ANNOUNCED, text)
+    async def warn(self, preflight: Preflight, text: str) -> None:
+        await self._dry_run(preflight)
+        await self._api.create(
+            EVENTS, self._event(preflight.workload, _ANNOUNCED, text), dry_run=True
+        )
+        await self._patch(preflight.workload, preflight.owner, annotations.change({WARNING: text}))
+        await self.record_event(preflight.workload, _ANNOUNCED, text)
         with suppress(KubernetesError):
-            for pod in survey.gpu_pods[:_PODS_WARNED_MAX]:
-                if pod.uid != survey.workload.uid:
-                    await self.tell(pod, _ANNOUNCED, text)
+            for pod in preflight.gpu_pods[:_PODS_WARNED_MAX]:
+                if pod.uid != preflight.workload.uid:
+                    await self.record_event(pod, _ANNOUNCED, text)
 
-    async def withdraw(self, workload: Workload, text: str) -> None:
+    async def remove_warning(self, workload: Workload, text: str) -> None:
         owner = await self._read(workload)
         if owner and annotations.annotations(owner).get(WARNING) == text:
             await self._patch(workload, owner, annotations.change({WARNING: None}))
 
-    async def stop(self, survey: Preflight, reclaim_id: str) -> None:
-        if (kind := self._kind(survey.workload)) is None:
-            await self._api.evict(survey.owner)
+    async def stop(self, preflight: Preflight, reclaim_id: str) -> None:
+        if (kind := self._kind(preflight.workload)) is None:
+            await self._api.evict(preflight.owner)
             return
-        # An owner's new status may mean a new pod or Job, so that calls for a new survey.
-        stopping = self._stopping(kind, survey, reclaim_id)
-        await self._api.patch_exactly(self._resource(survey.workload), survey.owner, stopping)
-        for job in survey.jobs:
+        # An owner's new status may mean a new pod or Job, so that calls for a new preflight.
+        stopping = self._stopping(kind, preflight, reclaim_id)
+        await self._api.patch_exactly(self._resource(preflight.workload), preflight.owner, stopping)
+        for job in preflight.jobs:
             try:
                 await self._api.patch(JOBS, job, annotations.change({}, _SUSPEND, True))
             except Conflict as error:
-                # The CronJob has been changed, so this must not pass for "nothing was written".
+                # The CronJob has been changed, so this must not be taken for "nothing was written".
                 raise KubernetesError(str(error), error.status) from None
 
     async def was_stopped(self, reclaim: Reclaim) -> bool:
@@ -98,31 +100,31 @@ class KubernetesCluster:
             return is_bare_pod(workload)
         undo = annotations.read_undo(owner)
         if undo is None or undo.id != reclaim.id:
-            # Any change fences off a request that may still be on its way.
+            # Any write changes the resourceVersion, so a stop that is still in flight fails.
             if WARNING in annotations.annotations(owner):
                 await self._patch(workload, owner, annotations.change({WARNING: None}))
             return False
         if all(job["spec"].get("suspend") for job in await self._jobs(workload, undo)):
             return True
-        # Only half done. The evidence for the rest is old by now, so go back.
+        # Only half done. The evidence for the rest is old by now, so roll back.
         await self._restore(workload, owner, undo, {})
         return False
 
-    async def comeback(self, reclaim: Reclaim) -> Comeback | None:
+    async def find_restart(self, reclaim: Reclaim) -> Restart | None:
         workload, times = reclaim.workload, (reclaim.reclaimed_at_ms or 0, self._now_ms())
         if (owner := await self._read(workload)) is None:
             return None
         if (kind := self._kind(workload)) is None:
             again = owner["metadata"]["uid"] != workload.uid
-            return annotations.comeback_of(owner, ("spec", "containers"), *times) if again else None
+            return annotations.restart_of(owner, ("spec", "containers"), *times) if again else None
         if not annotations.is_stopped(kind, owner):
             if annotations.was_undone(owner):
-                return Comeback("undone", FIELD_MANAGER)
-            return annotations.comeback_of(owner, annotations.path_of(kind), *times)
+                return Restart("undone", FIELD_MANAGER)
+            return annotations.restart_of(owner, annotations.path_of(kind), *times)
         undo = annotations.read_undo(owner)
         for job in await self._jobs(workload, undo) if undo else ():
             if not job["spec"].get("suspend"):
-                return annotations.comeback_of(job, _SUSPEND, *times)
+                return annotations.restart_of(job, _SUSPEND, *times)
         return None
 
     async def undo(self, workload: Workload, snooze_until_ms: int) -> str:
@@ -131,7 +133,7 @@ class KubernetesCluster:
             raise UserError(f"An evicted pod cannot be restored. Create {label} again.")
         owner = await self._require(workload)
         if (undo := annotations.read_undo(owner)) is None:
-            raise UserError(f"{label} has no undo record: it is not reclaimed, or was made anew.")
+            raise UserError(f"{label} has no undo record: it is not reclaimed, or was recreated.")
         # Whoever may edit the record must not thereby choose what gpuwarden writes to.
         if undo.path != annotations.path_of(kind):
             raise UserError(f"The undo record of {label} names another field. Restore it by hand.")
@@ -143,7 +145,7 @@ class KubernetesCluster:
         if jobs := await self._jobs_held(workload, undo):
             restored.append(f"{counted(len(jobs), 'Job')} resumed")
         if not restored:
-            by = annotations.comeback_of(owner, undo.path, undo.at_ms).by
+            by = annotations.restart_of(owner, undo.path, undo.at_ms).by
             raise UserError(
                 f"Nothing was restored: {by} has changed {field} of {label} since the reclaim, "
                 f"before which it was {_shown(undo.before)}. Set it by hand."
@@ -155,8 +157,10 @@ class KubernetesCluster:
 
     async def snooze(self, workload: Workload, until_ms: int | None) -> None:
         owner, kind = await self._require(workload), self._kind(workload)
-        if boss := controller_of(owner["metadata"]):
-            raise UserError(f"{workload_label(workload)} belongs to {boss.key}. Name that instead.")
+        if controller := controller_of(owner["metadata"]):
+            raise UserError(
+                f"{workload_label(workload)} belongs to {controller.key}. Name that instead."
+            )
         wanted = {SNOOZE: None if until_ms is None else moment(until_ms)}
         if until_ms is None and kind and not annotations.is_stopped(kind, owner):
             if await self._undo_is_needed(workload, owner):
@@ -167,7 +171,7 @@ class KubernetesCluster:
             wanted[UNDO] = None
         await self._patch(workload, owner, annotations.change(wanted))
 
-    async def tell(self, workload: Workload, reason: str, text: str) -> None:
+    async def record_event(self, workload: Workload, reason: str, text: str) -> None:
         await self._api.create(EVENTS, self._event(workload, reason, text))
 
     def _event(self, workload: Workload, reason: str, text: str) -> Json:
@@ -184,14 +188,14 @@ class KubernetesCluster:
             instance="gpuwarden",
         )
 
-    async def _rehearse(self, survey: Preflight) -> None:
-        """Warn of nothing that would be refused, or dropped by an older version of the kind."""
-        workload = survey.workload
+    async def _dry_run(self, preflight: Preflight) -> None:
+        """Before warning, check that the stop would be accepted, and its field not dropped."""
+        workload = preflight.workload
         if (kind := self._kind(workload)) is None:
-            await self._api.evict(survey.owner, dry_run=True)
+            await self._api.evict(preflight.owner, dry_run=True)
             return
-        stopping = self._stopping(kind, survey, "rehearsal")
-        result = await self._patch(workload, survey.owner, stopping, dry_run=True)
+        stopping = self._stopping(kind, preflight, "rehearsal")
+        result = await self._patch(workload, preflight.owner, stopping, dry_run=True)
         if not annotations.is_stopped(kind, result):
             raise KubernetesError(
                 f"This cluster's {kind.kind} ignores {kind.field or kind.annotation}. "
@@ -199,21 +203,23 @@ class KubernetesCluster:
                 422,
             )
 
-    def _stopping(self, kind: OwnerKind, survey: Preflight, reclaim_id: str) -> Json:
+    def _stopping(self, kind: OwnerKind, preflight: Preflight, reclaim_id: str) -> Json:
         """Return one patch with both the stop and its undo, so that neither exists alone."""
         path, now_ms = annotations.path_of(kind), self._now_ms()
-        before = annotations.value_at(survey.owner, path)
+        before = annotations.value_at(preflight.owner, path)
         if not isinstance(before, annotations.Scalar):
-            raise KubernetesError(f"{kind.field} is not a single value. Mend reclaim.owners.", 422)
+            raise KubernetesError(
+                f"{kind.field} is not a single value. Correct reclaim.owners.", 422
+            )
         undo = Undo(
             version=annotations.UNDO_VERSION,
             id=reclaim_id,
-            uid=survey.workload.uid,
+            uid=preflight.workload.uid,
             at_ms=now_ms,
             path=path,
             before=before,
             after=annotations.stop_value(kind, now_ms),
-            jobs={job["metadata"]["name"]: job["metadata"]["uid"] for job in survey.jobs},
+            jobs={job["metadata"]["name"]: job["metadata"]["uid"] for job in preflight.jobs},
         )
         record = msgspec.json.encode(undo).decode()
         return annotations.change({UNDO: record, WARNING: None}, path, undo.after)
@@ -248,7 +254,11 @@ class KubernetesCluster:
                 kind="Job", name=name, namespace=workload.namespace, api_version="batch/v1", uid=uid
             )
             job = await self._api.read_owner(named)
-            if job and (boss := controller_of(job["metadata"])) and boss.uid == undo.uid:
+            if (
+                job
+                and (controller := controller_of(job["metadata"]))
+                and controller.uid == undo.uid
+            ):
                 jobs.append(job)
         return jobs
 

@@ -1,4 +1,4 @@
-"""One Lease says which server may act, and carries the breaker, so that no other can dodge it."""
+"""Leader election. The Lease also holds the breaker, so that a new leader inherits it."""
 
 import secrets
 import socket
@@ -19,7 +19,7 @@ DURATION_SECONDS = 30
 
 
 class Lease:
-    """Safety does not rest on clocks: a stop follows a write here, conditional on the last read."""
+    """Safety does not depend on clocks: each stop follows a compare-and-swap on the Lease."""
 
     def __init__(self, api: KubernetesApi, namespace: str, now_ms: Callable[[], int]) -> None:
         self._api = api
@@ -27,32 +27,32 @@ class Lease:
         self._now_ms = now_ms
         self._identity = f"{socket.gethostname()}-{secrets.token_hex(4)}"
         self._lease = self._blank()
-        self._rival_seen: tuple[Json, int] = {}, 0
+        self._leader_seen: tuple[Json, int] = {}, 0
 
-    async def lead(self) -> Leadership:
+    async def acquire_lease(self) -> Leadership:
         self._lease = await self._api.get(LEASES, self._namespace, LEASE_NAME) or self._blank()
-        rival = self._rival()
-        if rival is None:
+        other_leader = self._other_leader()
+        if other_leader is None:
             await self._write(spec=self._spec(self._identity))
-        return Leadership(rival, self._breaker())
+        return Leadership(other_leader, self._breaker())
 
-    async def share(self, breaker: Breaker) -> None:
-        marks = {**annotations(self._lease), BREAKER: msgspec.json.encode(breaker).decode()}
-        await self._write(metadata={**self._lease["metadata"], "annotations": marks})
+    async def save_breaker(self, breaker: Breaker) -> None:
+        values = {**annotations(self._lease), BREAKER: msgspec.json.encode(breaker).decode()}
+        await self._write(metadata={**self._lease["metadata"], "annotations": values})
 
-    async def resign(self) -> None:
+    async def release_lease(self) -> None:
         if self._lease["spec"].get("holderIdentity") == self._identity:
             await self._write(spec=self._spec(""))
 
-    def _rival(self) -> str | None:
+    def _other_leader(self) -> str | None:
         """Time the holder by when it was last seen to renew, as its clock may be wrong."""
         spec = self._lease["spec"]
         holder: str = spec.get("holderIdentity", "")
         if holder in ("", self._identity):
             return None
-        if spec != self._rival_seen[0]:
-            self._rival_seen = spec, self._now_ms()
-        return holder if self._now_ms() - self._rival_seen[1] <= DURATION_SECONDS * 1000 else None
+        if spec != self._leader_seen[0]:
+            self._leader_seen = spec, self._now_ms()
+        return holder if self._now_ms() - self._leader_seen[1] <= DURATION_SECONDS * 1000 else None
 
     def _breaker(self) -> Breaker:
         try:
@@ -61,7 +61,7 @@ class Lease:
             return Breaker(tripped_at_ms=self._now_ms())
 
     async def _write(self, **parts: Json) -> None:
-        # Replacing creates a missing Lease too, and unlike POST, RBAC can hold that to one name.
+        # Replacing creates a missing Lease too, and unlike POST, RBAC can limit that to one name.
         self._lease = await self._api.replace(LEASES, {**self._lease, **parts})
 
     def _spec(self, holder: str) -> Json:

@@ -35,7 +35,7 @@ class _Member(NamedTuple):
     chain: list[Owner]
 
 
-async def survey(
+async def run_preflight(
     api: KubernetesApi,
     judgement: Judgement,
     kind: OwnerKind | None,
@@ -109,19 +109,19 @@ def _may_belong(pod: Json, workload: Workload, owner: Json) -> bool:
 def _owner_vetoes(
     workload: Workload, kind: OwnerKind | None, owner: Json, now_ms: int
 ) -> Iterator[Veto]:
-    if boss := controller_of(owner["metadata"]):
-        yield Veto("changing", f"It is now controlled by {boss.kind} {boss.name}.")
+    if controller := controller_of(owner["metadata"]):
+        yield Veto("changing", f"It is now controlled by {controller.kind} {controller.name}.")
     if owner["metadata"].get("deletionTimestamp"):
         yield Veto("changing", "It is being deleted.")
     if kind is None:
         return
     if annotations.is_stopped(kind, owner):
         # A suspended CronJob's Jobs run on. Someone meant that, and the undo would be ambiguous.
-        yield Veto("changing", "It is stopped or suspended already, though pods are left.")
+        yield Veto("changing", "It is already stopped or suspended, but still has pods.")
     elif undo := annotations.read_undo(owner):
-        comeback = annotations.comeback_of(owner, undo.path, undo.at_ms)
-        if comeback.phase == "reverted":
-            yield reverted(workload, comeback.by)
+        restart = annotations.restart_of(owner, undo.path, undo.at_ms)
+        if restart.phase == "reverted":
+            yield reverted(workload, restart.by)
 
 
 def _snooze_vetoes(owner: Json, members: list[_Member], now_ms: int) -> Iterator[Veto]:

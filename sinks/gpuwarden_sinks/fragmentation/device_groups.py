@@ -1,7 +1,7 @@
-"""What one node has to give. A shelf is its devices behind one resource name.
+"""A node's devices, grouped by the resource name that pods request them under.
 
-Samples and the scheduler's facts each lag in their own way, so a device is free only when neither
-says that it is taken.
+Samples and the scheduler's facts each lag in their own way, so a device is free only when
+neither says that it is taken.
 """
 
 from collections import Counter, defaultdict
@@ -15,11 +15,11 @@ from gpuwarden_schemas import DeviceState, Holder, HolderFacts, NodeState, Taint
 from gpuwarden_sinks.fragmentation.models import SlotState
 
 WHOLE_NODE = -1
-"""The one island of a node whose source does not tell islands."""
+"""The only island of a node whose source does not report NVLink islands."""
 
 
 class Block(NamedTuple):
-    """The part of a shelf that is one model."""
+    """The part of a group that is one model."""
 
     devices: int
     free: int
@@ -28,7 +28,7 @@ class Block(NamedTuple):
 
 
 class Occupant(NamedTuple):
-    """A holder on a shelf. `gives` is what its leaving would free on each island.
+    """A holder in a group. `freed_by_island` is what its leaving would free on each island.
 
     It is `settled` when samples and facts agree on it, and its devices are healthy and its own.
     """
@@ -36,7 +36,7 @@ class Occupant(NamedTuple):
     holder: Holder
     workload: Workload
     devices: int
-    gives: dict[int, int]
+    freed_by_island: dict[int, int]
     settled: bool
     idle: bool
     reapable: bool
@@ -45,11 +45,11 @@ class Occupant(NamedTuple):
 
 
 @dataclass(eq=False)
-class NodeResource:
-    """Never changed once built, so that another thread may read it.
+class DeviceGroup:
+    """A node's devices of one resource. It never changes, so another thread may read it.
 
     `room` is the largest request that fits. `placeable` is the same by the scheduler's count alone,
-    which learns first of a pod that ended. Both count replicas on a `shared` shelf.
+    which learns first of a pod that ended. Both count replicas on a `shared` group.
     """
 
     state: NodeState
@@ -92,7 +92,7 @@ class NodeResource:
 
     @cached_property
     def usable_by_island(self) -> Counter[int]:
-        """What each island could give if everyone left."""
+        """How many devices each island would have free if all holders left."""
         pairs = zip(self.islands, self.slots, strict=True)
         return Counter(island for island, slot in pairs if slot not in ("sick", "closed"))
 
@@ -167,7 +167,7 @@ class NodeResource:
             holder=holder,
             workload=workload,
             devices=max(claimed, len(places)),
-            gives=Counter(self.islands[place] for place in places),
+            freed_by_island=Counter(self.islands[place] for place in places),
             settled=settled,
             idle=settled and all(d.verdict == "idle" and d.reason != "spinning" for d in devices),
             reapable=settled and devices[0].holdings[0].reapable,
@@ -182,7 +182,7 @@ def model_of(device: DeviceState) -> str:
     return model if device.instance is None else f"{model} MIG {device.profile}".rstrip()
 
 
-def shelves_of(state: NodeState) -> list[NodeResource]:
+def device_groups(state: NodeState) -> list[DeviceGroup]:
     if state.silent:
         return []
     by_profile = defaultdict(list)
@@ -190,7 +190,7 @@ def shelves_of(state: NodeState) -> list[NodeResource]:
         by_profile[None if device.instance is None else device.profile].append(device)
     allocatable = state.facts.allocatable if state.facts else {}
     return [
-        _shelf(state, _resource(profile, allocatable, alone=len(by_profile) == 1), devices)
+        _group(state, _resource(profile, allocatable, alone=len(by_profile) == 1), devices)
         for profile, devices in by_profile.items()
     ]
 
@@ -208,7 +208,7 @@ def _resource(profile: str | None, allocatable: dict[str, int], *, alone: bool) 
     return next((name for name in names if name in allocatable), own)
 
 
-def _shelf(state: NodeState, resource: str, devices: list[DeviceState]) -> NodeResource:
+def _group(state: NodeState, resource: str, devices: list[DeviceState]) -> DeviceGroup:
     facts = state.facts
     claims = [held for held in facts.holders if held.requests.get(resource)] if facts else []
     claimed = sum(claim.requests[resource] for claim in claims)
@@ -230,7 +230,7 @@ def _shelf(state: NodeState, resource: str, devices: list[DeviceState]) -> NodeR
             room = slots.count("free")
             sick_unheld = sum(d.health == "CRIT" and not d.holdings for d in devices)
             placeable = max(min(placeable, known - sick_unheld - claimed), 0)
-    return NodeResource(
+    return DeviceGroup(
         state=state,
         resource=resource,
         devices=devices,
@@ -255,6 +255,6 @@ def _slot(device: DeviceState, closed: bool) -> SlotState:
 
 
 def _withdraw(slots: list[SlotState], count: int, state: SlotState) -> None:
-    """Nothing says which devices are meant, so the first free ones stand for them."""
+    """The scheduler gives only a count, so mark the first free devices."""
     for _ in range(min(count, slots.count("free"))):
         slots[slots.index("free")] = state

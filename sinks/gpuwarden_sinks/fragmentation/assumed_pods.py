@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-_EXPECTED_MS = 30_000
-_EXPECTED_MAX = 4096
+_ASSUMED_MS = 30_000
+_ASSUMED_MAX = 4096
 
 
-class Applicant(Struct, frozen=True, kw_only=True, gc=False):
-    """A pod that asks for GPUs. One to be spread has the prefix of its replicas' names."""
+class GpuPod(Struct, frozen=True, kw_only=True, gc=False):
+    """A pod that asks for GPUs. If it is to be spread, `spread_prefix` matches its replicas."""
 
     uid: str
     namespace: str
@@ -37,14 +37,14 @@ class _PlacedPod(NamedTuple):
     at_ms: int
 
 
-class Expected:
-    """A guess that no facts confirm expires: the scheduler may have chosen otherwise."""
+class AssumedPods:
+    """An entry expires unless facts confirm it, as the scheduler may have chosen another node."""
 
     def __init__(self) -> None:
         self._entries: dict[str, _PlacedPod] = {}
-        self._by_node: dict[str, dict[str, Applicant]] = {}
+        self._by_node: dict[str, dict[str, GpuPod]] = {}
 
-    def add(self, pod: Applicant, node: str, now_ms: int) -> None:
+    def add(self, pod: GpuPod, node: str, now_ms: int) -> None:
         self.drop(pod.uid)
         self._entries[pod.uid] = _PlacedPod(node, now_ms)
         self._by_node.setdefault(node, {})[pod.uid] = pod
@@ -58,11 +58,11 @@ class Expected:
     def expire(self, now_ms: int) -> None:
         while self._entries:
             uid, oldest = next(iter(self._entries.items()))
-            if now_ms - oldest.at_ms < _EXPECTED_MS and len(self._entries) < _EXPECTED_MAX:
+            if now_ms - oldest.at_ms < _ASSUMED_MS and len(self._entries) < _ASSUMED_MAX:
                 return
             self.drop(uid)
 
-    def on(self, node: str) -> Collection[Applicant]:
+    def on(self, node: str) -> Collection[GpuPod]:
         pods = self._by_node.get(node)
         return pods.values() if pods else ()
 
