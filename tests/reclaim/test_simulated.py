@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
+from msgspec.structs import replace
 from prometheus_client import CollectorRegistry
 
+from gpuwarden_sinks.events.objects import targets_of
 from gpuwarden_sinks.reclaim.reclaimer import Reclaimer
 from gpuwarden_sinks.reclaim.settings import ReclaimSettings
 from gpuwarden_sinks.reclaim.simulated import SimulatedCluster
@@ -65,3 +67,17 @@ async def test_a_price_that_covers_only_some_gpus_says_so():
     said = [entry.reason for entry in reclaimer.status().log if entry.workload]
     assert ["at least $0.526 an hour (1 GPU unpriced)" in text for text in said] == [True, True]
     assert reclaimer.status().done[0].unpriced_gpus == 1
+
+
+async def test_events_skip_a_warning_by_its_phase_whatever_it_says():
+    node = timeline(member(A)).run(31, [gpu(0.0, A)])
+    reclaimer, seen = enforcer(node), []
+    node.fleet.on_finding.append(seen.append)
+    while not reclaimer.status().done and node.minute < 60:
+        node.step([gpu(0.0, A)])
+        await reclaimer.step()
+
+    phases = {each.reclaim_phase: each for each in seen if each.reclaim_phase}
+    warning, stop = phases["announced"], phases["reclaimed"]
+    assert not targets_of(replace(warning, summary=stop.summary))
+    assert targets_of(replace(stop, summary=warning.summary))

@@ -13,7 +13,6 @@ from gpuwarden_sinks.reclaim.store import ReclaimRecord
 
 NOTICE_OPEN_MS = 3_600_000
 """How long the finding about a stop, undo or revert stays open."""
-_WARNING_OPENING = "gpuwarden will"
 
 
 def warning(judgement: Judgement, due_at_ms: int, now_ms: int) -> str:
@@ -22,7 +21,7 @@ def warning(judgement: Judgement, due_at_ms: int, now_ms: int) -> str:
     idle_ms = now_ms - max(held.device.verdict_since_ms for held in judgement.held)
     verb = "evict" if is_bare_pod(workload) else "stop"
     return (
-        f"{_WARNING_OPENING} {verb} {workload_label(workload)} after {moment(due_at_ms)}. "
+        f"gpuwarden will {verb} {workload_label(workload)} after {moment(due_at_ms)}. "
         "Save your work: an undo cannot bring back lost progress or an evicted pod. "
         f"It has held {counted(judgement.gpus, 'GPU')} idle for over {duration(max(0, idle_ms))}"
         f"{_price(judgement)}. "
@@ -32,7 +31,7 @@ def warning(judgement: Judgement, due_at_ms: int, now_ms: int) -> str:
 
 def is_warning(finding: Finding) -> bool:
     """Whether a finding carries a warning, for which the reclaimer writes its own Events."""
-    return finding.kind == "reclaim" and finding.summary.startswith(_WARNING_OPENING)
+    return finding.reclaim_phase == "announced"
 
 
 def reclaimed(reclaim: Reclaim) -> str:
@@ -85,6 +84,7 @@ def _finding(
     cluster: str, severity: Severity, at_ms: int, summary: str, record: ReclaimRecord | None = None
 ) -> Finding:
     subject = (record.id, record.in_progress or record.phase) if record else ()
+    phase = ("announced" if record.in_progress else record.phase) if record else ""
     return Finding(
         id=finding_id("reclaim", at_ms, cluster, *subject),
         kind="reclaim",
@@ -98,6 +98,7 @@ def _finding(
         workload=record.workload if record else None,
         team=record.team if record else "",
         cost_usd_per_hour=record.cost_usd_per_hour if record else None,
+        reclaim_phase=phase,
     )
 
 
