@@ -2,20 +2,24 @@
 
 import asyncio
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from gpuwarden_agent.slurm.client import Slurm
 from gpuwarden_cli.config.settings import Settings
 from gpuwarden_cli.doctor.check import Check
-from gpuwarden_common.kubernetes.api import json_resource
+from gpuwarden_common.kubernetes.api import KubernetesApi, json_resource
 from gpuwarden_common.shell import LocalShell, ShellError
 from gpuwarden_common.text import counted
+from gpuwarden_sinks.reclaim.owners import OwnerKinds
 from gpuwarden_sinks.reclaim.settings import LEASE_NAME
 
-if TYPE_CHECKING:
-    from lightkube import AsyncClient
-
 _TIMEOUT_SECONDS = 20
+_ACCESS_REVIEWS = json_resource(
+    "authorization.k8s.io/v1",
+    "SelfSubjectAccessReview",
+    "selfsubjectaccessreviews",
+    namespaced=False,
+)
 
 
 class _Use(NamedTuple):
@@ -35,27 +39,31 @@ def _watching(*resources: str) -> tuple[str, ...]:
     return tuple(f"{verb} {resource}" for resource in resources for verb in ("list", "watch"))
 
 
-def _uses(settings: Settings) -> Iterator[_Use]:
-    owners = ("deployments.apps", "replicasets.apps", "statefulsets.apps", "jobs.batch")
+async def _served_owners(api: KubernetesApi, settings: Settings) -> list[str]:
+    """Return the reclaimable kinds as RESOURCE.GROUP. One that is not installed needs no rights."""
+    kinds = OwnerKinds(settings.reclaim.owners)
+    return [kind.resource for kind in kinds if await api.discover(kind.api_version, kind.kind)]
+
+
+def _uses(settings: Settings, owners: list[str]) -> Iterator[_Use]:
     yield _Use("cluster agent", _watching("pods", "nodes"), "the cluster agent cannot run")
     yield _Use("owners", tuple(f"get {kind}" for kind in owners), "workloads are misnamed")
     yield _Use(
         "context",
         _watching("namespaces", "poddisruptionbudgets.policy", "resourceslices.resource.k8s.io"),
-        "the cluster agent knows less of teams, drains and DRA",
+        "the cluster agent knows less about teams, drains and DRA",
     )
     if settings.events.enabled:
         rights = ("create events.events.k8s.io", "get pods", "get nodes")
         annotating = ("patch pods",) if settings.events.annotate_pods else ()
-        yield _Use("events", (*rights, *annotating), "the server cannot mark what it finds")
+        yield _Use("events", (*rights, *annotating), "the server cannot write Events")
     if settings.reclaim.mode == "enforce":
         yield from _reclaiming(settings, owners)
 
 
-def _reclaiming(settings: Settings, owners: tuple[str, ...]) -> Iterator[_Use]:
-    added = (f"{k.plural}.{k.api_version.partition('/')[0]}" for k in settings.reclaim.owners)
+def _reclaiming(settings: Settings, owners: list[str]) -> Iterator[_Use]:
     rights = (
-        *(f"{verb} {kind}" for kind in ("pods", *owners, *added) for verb in ("get", "patch")),
+        *(f"{verb} {kind}" for kind in ("pods", *owners) for verb in ("get", "patch")),
         "list pods",
         "create pods/eviction",
         "list poddisruptionbudgets.policy",
@@ -74,38 +82,33 @@ async def check_kubernetes(settings: Settings) -> list[Check]:
     checks = []
     try:
         async with asyncio.timeout(_TIMEOUT_SECONDS), settings.kubernetes.client() as client:
-            for use in _uses(settings):
-                if denied := [right for right in use.rights if not await _may(client, right, use)]:
+            api = KubernetesApi(client)
+            for use in _uses(settings, await _served_owners(api, settings)):
+                if denied := [right for right in use.rights if not await _may(api, right, use)]:
                     role = f"a Role in {use.namespace}" if use.namespace else "its ClusterRole"
                     detail = (
-                        f"This identity may not {', '.join(denied)}, so under it {use.without}. "
-                        f"If it runs that part, grant these in {role}."
+                        f"This identity may not {', '.join(denied)}, so {use.without}. "
+                        f"If that runs as this identity, grant these in {role}."
                     )
                     checks.append(Check("kubernetes", use.name, "warning", detail))
                 else:
                     checks.append(Check("kubernetes", use.name, "ok", "All rights are granted."))
-    # lightkube passes on the errors of whichever HTTP library it was installed with.
+    # A timeout, a KubernetesError, or whatever lightkube raises for a damaged kubeconfig.
     except Exception as error:
-        cause = str(error).rstrip(".") or "no answer"
-        detail = f"Cannot ask the API: {cause}. Check kubernetes.kubeconfig and the network."
+        cause = str(error).rstrip(".") or "Kubernetes did not answer in time"
+        detail = f"{cause}. Check kubernetes.kubeconfig and the network."
         checks.append(Check("kubernetes", "API", "problem", detail))
     return checks
 
 
-async def _may(client: "AsyncClient", right: str, use: _Use) -> bool:
+async def _may(api: KubernetesApi, right: str, use: _Use) -> bool:
     verb, _, target = right.partition(" ")
     target, _, subresource = target.partition("/")
     resource, _, group = target.partition(".")
-    review = json_resource(
-        "authorization.k8s.io/v1",
-        "SelfSubjectAccessReview",
-        "selfsubjectaccessreviews",
-        namespaced=False,
-    )
     asked = {"verb": verb, "group": group, "resource": resource, "subresource": subresource}
     asked |= {"namespace": use.namespace, "name": use.object_name}
-    answer = await client.create(review(spec={"resourceAttributes": asked}))
-    return bool(answer["status"].get("allowed"))
+    review = await api.create(_ACCESS_REVIEWS, {"spec": {"resourceAttributes": asked}})
+    return bool(review["status"].get("allowed"))
 
 
 async def check_slurm(_: Settings) -> list[Check]:
@@ -124,7 +127,7 @@ async def check_slurm(_: Settings) -> list[Check]:
     except ShellError as error:
         if checks:
             detail = (
-                f"{error} Without it, jobs that end while the cluster agent is away are missed."
+                f"{error} Without it, jobs that end while the cluster agent is down are missed."
             )
             checks.append(Check("slurm", "accounting", "warning", detail))
         else:

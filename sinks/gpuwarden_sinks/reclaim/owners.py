@@ -1,6 +1,6 @@
 """The kinds of owner that can be stopped, and how."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from gpuwarden_schemas import Workload
 from gpuwarden_sinks.reclaim.settings import OwnerKind
@@ -36,6 +36,9 @@ class OwnerKinds:
     def __init__(self, extra: Iterable[OwnerKind] = ()) -> None:
         self._kinds = {(_group(k.api_version), k.kind): k for k in (*BUILT_IN, *extra)}
 
+    def __iter__(self) -> Iterator[OwnerKind]:
+        return iter(self._kinds.values())
+
     def find(self, api_version: str, kind: str) -> OwnerKind | None:
         """The group must match too: Volcano's Job is not the built-in one."""
         return self._kinds.get((_group(api_version), kind))
@@ -45,7 +48,7 @@ class OwnerKinds:
 
     def matching(self, name: str | None) -> list[tuple[str, str]]:
         """Return the API version and kind of each kind with this name. None matches all."""
-        kinds = [(k.api_version, k.kind, k.plural) for k in self._kinds.values()]
+        kinds = [(k.api_version, k.kind, k.plural) for k in self]
         return [
             (api_version, kind)
             for api_version, kind, plural in (*kinds, ("v1", "Pod", "pods"))

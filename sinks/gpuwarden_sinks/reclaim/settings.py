@@ -29,6 +29,11 @@ class OwnerKind(Section, frozen=True):
         if self.annotation and not isinstance(self.value, str):
             raise ValueError(f"an annotation holds text, so put the value of {self.kind} in quotes")
 
+    @property
+    def resource(self) -> str:
+        """RESOURCE.GROUP, as RBAC rules and kubectl name it."""
+        return f"{self.plural}.{self.api_version.partition('/')[0]}"
+
 
 class ReclaimSettings(Section, frozen=True):
     """Whether and when idle workloads that opted in are stopped."""
