@@ -65,7 +65,7 @@ class BacktestReclaimer:
                 del self._stopped[id_]
 
     def _announce(self, now_ms: int) -> None:
-        ids = self._judge.index.candidates() - self._announced.keys() - self._stopped.keys()
+        ids = self._judge.candidates() - self._announced.keys() - self._stopped.keys()
         for judgement in sorted(map(self._judge.judge, ids), key=lambda each: each.rank):
             if not judgement.held:
                 continue

@@ -1,9 +1,9 @@
-"""Finds a workload's GPUs without walking the fleet."""
+"""Finds a workload's GPUs without scanning the fleet."""
 
 from collections import defaultdict
 from typing import NamedTuple
 
-from gpuwarden_schemas import Demand, DeviceState, Finding, Holding, NodeState
+from gpuwarden_schemas import Demand, DeviceState, Holding, NodeState
 from gpuwarden_sinks.fleet.view import Fleet
 
 WorkloadId = tuple[str, str]
@@ -28,25 +28,17 @@ class Held(NamedTuple):
 
 
 class WorkloadIndex:
-    """Follows the fleet: where each workload is, and which have an idle warning."""
+    """Follows the fleet, and knows which nodes each workload is on."""
 
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._nodes: defaultdict[WorkloadId, set[str]] = defaultdict(set)
         self._on_node: dict[str, dict[str, bool]] = {}
         self._with_pods: defaultdict[str, set[str]] = defaultdict(set)
-        self._warnings: dict[str, WorkloadId] = {}
         self._pending: dict[str, tuple[Demand, dict[str, str]]] = {}
         for node in fleet.nodes.values():
             self._follow_node(None, node)
-        for finding in fleet.open.values():
-            self._follow_finding(finding)
         fleet.on_node.append(self._follow_node)
-        fleet.on_finding.append(self._follow_finding)
-
-    def candidates(self) -> set[WorkloadId]:
-        """Return the workloads with at least one `idle` finding at `warning`."""
-        return set(self._warnings.values())
 
     def count(self, cluster: str) -> int:
         """Return how many Kubernetes workloads hold GPUs."""
@@ -93,14 +85,6 @@ class WorkloadIndex:
             self._nodes[node.cluster, key].add(node.key)
             if has_pods:
                 self._with_pods[node.cluster].add(key)
-
-    def _follow_finding(self, finding: Finding) -> None:
-        if finding.kind != "idle":
-            return
-        if finding.resolved_at_ms is None and finding.severity == "warning" and finding.workload:
-            self._warnings[finding.id] = finding.cluster, finding.workload.key
-        else:
-            self._warnings.pop(finding.id, None)
 
 
 def _workloads_on(node: NodeState) -> dict[str, bool]:

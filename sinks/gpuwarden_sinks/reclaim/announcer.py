@@ -53,9 +53,7 @@ class Announcer:
     async def review(self) -> None:
         context = self._context
         keys = {
-            key
-            for cluster, key in context.judge.index.candidates()
-            if cluster == context.cluster_name
+            key for cluster, key in context.judge.candidates() if cluster == context.cluster_name
         }
         self._live_vetoes = {key: last for key, last in self._live_vetoes.items() if key in keys}
         self._logged = {key: codes for key, codes in self._logged.items() if key in keys}

@@ -98,6 +98,14 @@ class Judge:
         self._fleet = fleet
         self._grace_ms = settings.grace_ms
         self._hypothetical = hypothetical
+        self._idle_warnings: dict[str, WorkloadId] = {}
+        for finding in fleet.open.values():
+            self._follow_finding(finding)
+        fleet.on_finding.append(self._follow_finding)
+
+    def candidates(self) -> set[WorkloadId]:
+        """Return the workloads with at least one `idle` finding at `warning`."""
+        return set(self._idle_warnings.values())
 
     def judge(
         self, id_: WorkloadId, announced_at_ms: int | None = None, uid: str = ""
@@ -110,6 +118,14 @@ class Judge:
         for veto in self._vetoes(id_, held, announced_at_ms):
             first.setdefault(veto.code, veto)
         return Judgement(id_, held, list(first.values()))
+
+    def _follow_finding(self, finding: Finding) -> None:
+        if finding.kind != "idle":
+            return
+        if finding.resolved_at_ms is None and finding.severity == "warning" and finding.workload:
+            self._idle_warnings[finding.id] = finding.cluster, finding.workload.key
+        else:
+            self._idle_warnings.pop(finding.id, None)
 
     def _vetoes(
         self, id_: WorkloadId, held: list[Held], announced_at_ms: int | None
