@@ -7,26 +7,13 @@ from typer import Option
 from gpuwarden_cli.client.history import HistoryClient, hours_of
 from gpuwarden_cli.config.loader import load_settings
 from gpuwarden_cli.config.options import Config, Json, Server
+from gpuwarden_cli.output.fleet import health_cell
 from gpuwarden_cli.output.history import JSON_ROWS, Hours, Node, heading, say_empty
-from gpuwarden_cli.output.terminal import (
-    SEVERITY_STYLES,
-    Cell,
-    percent_cell,
-    print_json,
-    print_table,
-    say,
-    styled,
-)
+from gpuwarden_cli.output.terminal import Cell, percent_cell, print_json, print_table, say
 from gpuwarden_sinks.history.models import DeviceDiag, Diag, GpuDiag, Utilization
 from gpuwarden_sinks.history.requests import DiagRequest
 
 _ROWS = 16
-_HEALTH_STYLES = {
-    "OK": "",
-    "WARN": SEVERITY_STYLES["notice"],
-    "HOT": SEVERITY_STYLES["warning"],
-    "CRIT": SEVERITY_STYLES["critical"],
-}
 
 
 def command(
@@ -107,7 +94,7 @@ def _print_temperatures(diag: Diag) -> None:
             gpu.node,
             _index(gpu),
             gpu.model or None,
-            styled(gpu.health, _HEALTH_STYLES[gpu.health]),
+            health_cell(gpu.health),
             _number(gpu.temperature_celsius),
             _number(gpu.temperature_peak_celsius),
             _number(gpu.temperature_limit_celsius),
