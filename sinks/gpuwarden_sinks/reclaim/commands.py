@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from gpuwarden_common.errors import UserError
 from gpuwarden_common.text import moment, workload_label
+from gpuwarden_common.times import HOUR_MS
 from gpuwarden_schemas import Workload
 from gpuwarden_sinks.reclaim.breaker import Breaker
 from gpuwarden_sinks.reclaim.context import ReclaimContext, retry_on_conflict
@@ -45,7 +46,7 @@ class Commands:
 
     async def snooze(self, name: str, hours: float) -> str:
         context, workload = self._context, self._find(name)
-        until_ms = context.now_ms() + round(hours * 3_600_000) if hours else None
+        until_ms = context.now_ms() + round(hours * HOUR_MS) if hours else None
         state = f"snoozed until {moment(until_ms)}" if until_ms else "no longer snoozed"
         text = f"{workload_label(workload)} is {state}."
         async with context.lock:
