@@ -22,11 +22,18 @@ def epoch_ms(count: float, small_unit_ms: int = 1000) -> int:
     return round(at_ms)
 
 
+def span_ms(text: str) -> int | None:
+    """Return a span such as `7d` or `1h30m`, or None if the text is not one."""
+    if not re.fullmatch(r"(\d{1,9}(\.\d+)?[smhdw])+", text):
+        return None
+    spans = re.findall(r"([\d.]+)(\w)", text)
+    return round(sum(float(count) * _UNIT_MS[unit] for count, unit in spans))
+
+
 def parse_moment(flag: str, text: str, now_ms: int) -> int:
     """Return the time that a flag gives as a span before now, such as `7d`, or as a date."""
-    if re.fullmatch(r"(\d{1,9}(\.\d+)?[smhdw])+", text):
-        spans = re.findall(r"([\d.]+)(\w)", text)
-        return max(0, now_ms - round(sum(float(count) * _UNIT_MS[unit] for count, unit in spans)))
+    if (ago_ms := span_ms(text)) is not None:
+        return max(0, now_ms - ago_ms)
     try:
         moment = datetime.fromisoformat(text)
         return epoch_ms(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp())

@@ -51,6 +51,7 @@ class NodeFacts(NodeRecord, kw_only=True, tag="facts"):
     node's health. `labels` has only the keys that some `node_terms` select on; a Slurm node has
     `partition/NAME` and `feature/NAME` with the value `true`. `consolidate_after_seconds` is the
     NodePool's; with a `node_pool` and no such wait, the pool never consolidates.
+    `cordoned_by` is `gpuwarden` or `automation`, and is empty for a person's cordon.
     """
 
     at_ms: TimeMs
@@ -68,6 +69,7 @@ class NodeFacts(NodeRecord, kw_only=True, tag="facts"):
     node_pool: Text = ""
     consolidate_after_seconds: Count | None = None
     drain_blockers: Annotated[tuple[Text, ...], Meta(max_length=64)] = ()
+    cordoned_by: Text = ""
 
 
 class JobOutcome(NodeRecord, kw_only=True, tag="outcome"):

@@ -101,13 +101,15 @@ async def test_a_node_is_followed_from_cordon_to_removal(
     agent = start_agent(kubeconfig)
     await agent.facts(node, lambda facts: not facts.cordoned)
     removal = [{"key": "karpenter.sh/disrupted", "effect": "NoSchedule"}]
-    for spec, cordoned in [
-        ({"unschedulable": True}, True),
-        ({"unschedulable": False}, False),
-        ({"taints": removal}, True),
+    ours = {"annotations": {"gpuwarden.io/quarantine": '{"steps":["cordon"]}'}}
+    for patch, expected in [
+        ({"spec": {"unschedulable": True}}, (True, "")),
+        ({"metadata": ours}, (True, "gpuwarden")),
+        ({"spec": {"unschedulable": False}}, (False, "")),
+        ({"spec": {"taints": removal}}, (True, "automation")),
     ]:
-        call(kubernetes, "PATCH", f"/api/v1/nodes/{node}", {"spec": spec})
-        await agent.facts(node, lambda facts, cordoned=cordoned: facts.cordoned == cordoned)
+        call(kubernetes, "PATCH", f"/api/v1/nodes/{node}", patch)
+        await agent.facts(node, lambda f, both=expected: (f.cordoned, f.cordoned_by) == both)
     kubernetes.delete_node(node)
     await agent.facts(node, lambda facts: facts.removed)
 

@@ -16,8 +16,9 @@ log = logging.getLogger(__name__)
 PRICE_ANNOTATION = "gpuwarden.io/price-usd-per-hour"
 POOL_LABEL = "karpenter.sh/nodepool"
 
+_QUARANTINE_ANNOTATION = "gpuwarden.io/quarantine"
+_CORDON_TAINT = "node.kubernetes.io/unschedulable"
 _REMOVAL_TAINTS = (
-    "node.kubernetes.io/unschedulable",
     "node.kubernetes.io/out-of-service",
     "node.cloudprovider.kubernetes.io/shutdown",
     "karpenter.sh/disrupted",
@@ -64,6 +65,7 @@ class KubernetesNode(Struct, frozen=True, kw_only=True, gc=False):
     ready: bool
     stated_price: str
     keep_mark: str
+    cordoned_by: str = ""
 
     @property
     def offering(self) -> Offering:
@@ -110,6 +112,12 @@ def compact_node(body: Json, old: KubernetesNode | None) -> KubernetesNode:
             "Node %s has %s=%r, which is ignored. Write dollars like 3.06.",
             *(metadata["name"], PRICE_ANNOTATION, stated),
         )
+    cordoned = bool(spec.get("unschedulable")) or any(t.key == _CORDON_TAINT for t in taints)
+    cordoned_by = ""
+    if "deletionTimestamp" in metadata or any(t.key.startswith(_REMOVAL_TAINTS) for t in taints):
+        cordoned, cordoned_by = True, "automation"
+    elif cordoned and "cordon" in annotations.get(_QUARANTINE_ANNOTATION, ""):
+        cordoned_by = "gpuwarden"
     return KubernetesNode(
         name=sys.intern(metadata["name"]),
         labels=labels,
@@ -117,9 +125,8 @@ def compact_node(body: Json, old: KubernetesNode | None) -> KubernetesNode:
         allocatable=gpu_counts(status.get("allocatable")),
         has_gpus=bool(gpu_counts(status.get("capacity")))
         or any(_has(labels, key, value) for key, value in _GPU_LABELS),
-        cordoned=bool(spec.get("unschedulable"))
-        or "deletionTimestamp" in metadata
-        or any(taint.key.startswith(_REMOVAL_TAINTS) for taint in taints),
+        cordoned=cordoned,
+        cordoned_by=cordoned_by,
         ready=any(
             condition["type"] == "Ready" and condition["status"] == "True"
             for condition in status.get("conditions") or ()

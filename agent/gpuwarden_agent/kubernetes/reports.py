@@ -81,6 +81,7 @@ class Reports:
             at_ms=0,
             scheduler="kubernetes",
             cordoned=node.cordoned,
+            cordoned_by=node.cordoned_by,
             ready=node.ready,
             price_usd_per_hour=price,
             price_source=source,

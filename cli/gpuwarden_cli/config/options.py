@@ -1,5 +1,7 @@
 """Options that several commands share."""
 
+import getpass
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -28,3 +30,10 @@ SERVER_ADDRESS = "127.0.0.1:9470"
 AGENT_ADDRESS = "127.0.0.1:9471"
 STREAM_ADDRESS = "127.0.0.1:9472"
 CLUSTER_AGENT_ADDRESS = "127.0.0.1:9473"
+
+
+def user_name() -> str:
+    """Return who runs this command, for the server's records."""
+    with suppress(KeyError, OSError):
+        return getpass.getuser()
+    return ""

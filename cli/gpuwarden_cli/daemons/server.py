@@ -23,6 +23,7 @@ from gpuwarden_sinks.reclaim.reclaimer import Reclaimer
 from gpuwarden_sinks.server.gc_tuning import GcTuning
 from gpuwarden_sinks.server.service import ServerContext, Service, run_services
 from gpuwarden_sinks.server.store import FILE_NAME, Store
+from gpuwarden_sinks.silences.service import Silences
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +64,9 @@ class Server:
             simulated or _kubernetes_cluster(settings, fleet),
             self.fragmentation.unblocking_workloads,
         )
+        silences = Silences(context)
         self.services: list[Service] = [
+            silences,
             self.history,
             FleetMetrics(context, settings.metrics),
             self.reclaimer,
@@ -73,7 +76,7 @@ class Server:
             GcTuning(),
         ]
         if simulated is None:
-            self.services += _external_services(context, settings)
+            self.services += _external_services(context, settings, silences)
             fleet.on_finding.append(self._log)
         self._logged: dict[str, str] = {}
 
@@ -124,9 +127,11 @@ class Server:
                 log.info("%s %s: %s", finding.severity.capitalize(), finding.id, finding.summary)
 
 
-def _external_services(context: ServerContext, settings: Settings) -> list[Service]:
+def _external_services(
+    context: ServerContext, settings: Settings, silences: Silences
+) -> list[Service]:
     """Return the services that write to other systems. A simulated server has none of them."""
-    services: list[Service] = [Alerts(context, settings.alerts)]
+    services: list[Service] = [Alerts(context, settings.alerts, silences)]
     if settings.events.enabled and settings.kubernetes.configured:
         # The Kubernetes client is slow to load, and a server outside Kubernetes never needs it.
         from gpuwarden_sinks.events.reporter import Reporter

@@ -19,6 +19,7 @@ from gpuwarden_sinks.alerts.sent import Address
 from gpuwarden_sinks.alerts.settings import RECEIVERS, AlertSettings
 from gpuwarden_sinks.fleet.open_findings import FindingIndex
 from gpuwarden_sinks.server.service import RESTART_DELAY_SECONDS, ServerContext, Service
+from gpuwarden_sinks.silences.service import Silences
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +35,9 @@ class Alerts(Service, Collector):
 
     name = "alerts"
 
-    def __init__(self, context: ServerContext, settings: AlertSettings) -> None:
+    def __init__(
+        self, context: ServerContext, settings: AlertSettings, silences: Silences | None = None
+    ) -> None:
         self._context = context
         self._settings = settings
         self._results: Counter[tuple[str, str]] = Counter()

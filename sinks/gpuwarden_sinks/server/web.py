@@ -1,17 +1,27 @@
 """What the routes of every service share."""
 
 import math
+from typing import TypeVar
 
 import msgspec
 from aiohttp import web
 
 from gpuwarden_common.errors import UserError
 
+T = TypeVar("T")
+
 
 def json_response(value: object, status: int = 200) -> web.Response:
     """Respond with Structs, dataclasses or plain values as JSON."""
     body = msgspec.json.encode(value)
     return web.Response(body=body, status=status, content_type="application/json")
+
+
+async def json_body(request: web.Request, shape: type[T]) -> T:
+    try:
+        return msgspec.json.decode(await request.read(), type=shape)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise UserError(f"Cannot read the request: {error}.") from None
 
 
 def number(request: web.Request, name: str, default: float, *, most: float) -> float:
