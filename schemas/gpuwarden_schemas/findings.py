@@ -27,7 +27,8 @@ class Finding(Record, kw_only=True):
     own share of the device, and `gpu_share` that share of a physical GPU. A `spinning` finding is
     never reclaimed. `offset` is the telemetry offset that caused this record: drop a record whose
     offset is below the one you have for its id. The server's own findings have none.
-    A `health` finding lists its causes in `health_codes`, as the device's state does.
+    A `health` finding lists its causes in `health_codes` and has a `remedy`, as the device's state
+    does. `caveats` are those of the device's that make this finding less sure.
     A `reclaim` finding about a workload has `reclaim_phase`: announced, reclaimed, undone or
     reverted.
     """
@@ -57,6 +58,8 @@ class Finding(Record, kw_only=True):
     offset: int | None = None
     health_codes: tuple[str, ...] = ()
     reclaim_phase: str = ""
+    remedy: str = ""
+    caveats: tuple[str, ...] = ()
 
     @property
     def key(self) -> str:

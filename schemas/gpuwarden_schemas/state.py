@@ -48,7 +48,11 @@ class Holding(Record, kw_only=True):
 
 
 class Means(Record, kw_only=True):
-    """Time-weighted means over the window. `power_ratio` is power divided by the power limit."""
+    """Time-weighted means over the window. `power_ratio` is power divided by the power limit.
+
+    `arithmetic_ratio` is the busiest of the FP32, FP16 and integer pipes, and
+    `pcie_bytes_per_second` the busier direction of the link to the host.
+    """
 
     activity_ratio: float | None = None
     gpu_util_percent: float | None = None
@@ -60,6 +64,8 @@ class Means(Record, kw_only=True):
     decoder_percent: float | None = None
     power_ratio: float | None = None
     observed_ratio: float = 0.0
+    arithmetic_ratio: float | None = None
+    pcie_bytes_per_second: float | None = None
 
 
 class AppliedPolicy(Value, kw_only=True, frozen=True):
@@ -85,7 +91,14 @@ class DeviceState(Record, kw_only=True):
     `health_codes` are the causes of bad health, the worst first, such as `row_remap_failed` or
     `xid_79`. A code never changes, but new ones may appear. `health_reasons` has a sentence for
     each code, in the same order, and its words may change. With `row_remap_failed`, the GPU stays
-    CRIT even after an acknowledgement.
+    CRIT even after an acknowledgement. `remedy` is the most drastic that a cause calls for:
+    restart_job, reset_gpu, reboot or replace. `slowed_by` has the codes of lasting hardware
+    slowdowns, and `sm_clock_mhz` is the steady clock under load.
+
+    `stopped_since_ms` is set when a device that had worked for its holder has done no real work for
+    about a minute: it is quiet, spins without arithmetic, or no longer answers. It is the time of
+    the first such sample. `caveats` are codes for what is a guess, such as `guessed_holder`, or
+    cannot be judged for lack of a metric. New codes may appear.
     """
 
     uuid: str
@@ -121,6 +134,13 @@ class DeviceState(Record, kw_only=True):
     nvlink_island: int | None = None
     price_usd_per_hour: float | None = None
     health_codes: tuple[str, ...] = ()
+    stopped_since_ms: int | None = None
+    remedy: str = ""
+    sm_clock_mhz: float | None = None
+    slowed_by: tuple[str, ...] = ()
+    pcie_link_width: int | None = None
+    serial: str = ""
+    caveats: tuple[str, ...] = ()
 
 
 class NodeState(NodeRecord, kw_only=True):

@@ -13,6 +13,11 @@ class HoldingUsage(Record, kw_only=True):
     The `sharers` of a device split `verdict_ms`, `class_ms`, `unpriced_ms` and `cost_nano_usd`
     evenly, so those add up across records. GPU time is device time multiplied by `gpu_share`.
     `samples` and the readings are the whole device's; readings are means unless named `peak`.
+
+    `reclassified_ms` and `reclassified_nano_usd` name waste that became known only afterwards, by
+    cause, and are split among sharers too. The cause `never_used` is the time of a holder that
+    ended before its first verdict without having worked. That time stays booked as `warming`, in
+    this span or earlier ones, so a row may have nothing in `verdict_ms`. New causes may appear.
     """
 
     uuid: str
@@ -40,6 +45,8 @@ class HoldingUsage(Record, kw_only=True):
     memory_peak_mib: float | None = None
     memory_total_mib: float | None = None
     process_count: int | None = None
+    reclassified_ms: dict[str, int] = {}
+    reclassified_nano_usd: dict[str, int] = {}
 
 
 class GpuUsage(Record, kw_only=True):
