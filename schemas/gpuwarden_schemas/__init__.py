@@ -13,6 +13,7 @@ from gpuwarden_schemas.facts import (
 )
 from gpuwarden_schemas.findings import Finding, FindingKind, Severity
 from gpuwarden_schemas.holders import Holder, Workload
+from gpuwarden_schemas.incidents import AffectedWorkload, Fault, Incident, TimelineEntry, Victim
 from gpuwarden_schemas.kafka import KafkaSettings
 from gpuwarden_schemas.samples import Counters, GpuSample, Load, MigSample, NodeSample
 from gpuwarden_schemas.state import (
@@ -30,6 +31,7 @@ from gpuwarden_schemas.telemetry import Acknowledgement, Rejection, Telemetry, T
 from gpuwarden_schemas.topics import (
     DEMAND,
     FINDINGS,
+    INCIDENTS,
     REJECTED,
     STATE,
     TELEMETRY,
@@ -42,15 +44,18 @@ from gpuwarden_schemas.usage import GpuUsage, HoldingUsage, NodeUsage, Usage
 __all__ = [
     "DEMAND",
     "FINDINGS",
+    "INCIDENTS",
     "REJECTED",
     "STATE",
     "TELEMETRY",
     "USAGE",
     "Acknowledgement",
+    "AffectedWorkload",
     "AppliedPolicy",
     "Counters",
     "Demand",
     "DeviceState",
+    "Fault",
     "Finding",
     "FindingKind",
     "GpuSample",
@@ -60,6 +65,7 @@ __all__ = [
     "HolderFacts",
     "Holding",
     "HoldingUsage",
+    "Incident",
     "JobOutcome",
     "KafkaSettings",
     "Load",
@@ -78,10 +84,12 @@ __all__ = [
     "Taint",
     "Telemetry",
     "Tick",
+    "TimelineEntry",
     "Toleration",
     "Topic",
     "Usage",
     "Verdict",
+    "Victim",
     "Workload",
     "WorkloadClass",
     "encode",

@@ -8,6 +8,7 @@ import msgspec
 from gpuwarden_schemas._base import Record
 from gpuwarden_schemas.facts import Demand
 from gpuwarden_schemas.findings import Finding
+from gpuwarden_schemas.incidents import Incident
 from gpuwarden_schemas.state import NodeState
 from gpuwarden_schemas.telemetry import Rejection, Telemetry
 from gpuwarden_schemas.usage import Usage
@@ -48,5 +49,6 @@ TELEMETRY: Topic[Telemetry] = Topic("telemetry", msgspec.json.Decoder(Telemetry)
 DEMAND: Topic[Demand] = Topic("demand", msgspec.json.Decoder(Demand))
 STATE: Topic[NodeState] = Topic("state", msgspec.json.Decoder(NodeState))
 FINDINGS: Topic[Finding] = Topic("findings", msgspec.json.Decoder(Finding))
+INCIDENTS: Topic[Incident] = Topic("incidents", msgspec.json.Decoder(Incident))
 USAGE: Topic[Usage] = Topic("usage", msgspec.json.Decoder(Usage))
 REJECTED: Topic[Rejection] = Topic("rejected", msgspec.json.Decoder(Rejection))

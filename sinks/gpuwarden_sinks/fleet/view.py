@@ -1,12 +1,13 @@
 """The fleet view: the latest state, findings and demand, ignoring records that are out of date."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
 from gpuwarden_common.findings import SEVERITY_RANK
-from gpuwarden_schemas import Demand, DeviceState, Finding, FindingKind, NodeState
+from gpuwarden_schemas import Demand, DeviceState, Finding, FindingKind, Incident, NodeState
+from gpuwarden_sinks.fleet.incident_index import STRAGGLER, IncidentIndex
 
 RESOLVED_KEPT_MS = 3_600_000
 _UNCONFIRMED = -1
@@ -31,6 +32,11 @@ class Fleet:
         """Called with each change that `declare` made. These are the server's own findings."""
         self.on_node: list[Callable[[NodeState | None, NodeState | None], None]] = []
         """Called with a node's old and new state."""
+        self.on_incident: list[Callable[[Incident], None]] = []
+        """Called with each incident that opened, changed or resolved."""
+        self.on_caught_up: list[Callable[[], None]] = []
+        """Called as the view catches up, before any service can run."""
+        self._incidents = IncidentIndex()
         self._caught_up = False
         self._resolved_ms: dict[str, int] = {}
         self._open_by_node: defaultdict[str, set[str]] = defaultdict(set)
@@ -40,7 +46,39 @@ class Fleet:
         return self._caught_up
 
     def set_caught_up(self, caught_up: bool) -> None:
-        self._caught_up = caught_up
+        was_behind, self._caught_up = not self._caught_up, caught_up
+        if caught_up and was_behind:
+            for listener in self.on_caught_up:
+                listener()
+
+    @property
+    def incidents(self) -> Mapping[str, Incident]:
+        """The open incidents and those resolved in the last hour, by id, with all their victims."""
+        return self._incidents.by_id
+
+    def put_incident(self, incident: Incident) -> None:
+        self._incidents.put(incident)
+        for listener in self.on_incident:
+            listener(incident)
+
+    def forget_incident(self, id_: str) -> None:
+        self._incidents.remove(id_)
+
+    def incident_of(self, finding: Finding) -> Incident | None:
+        """Return the incident that has this finding as a fault, or its idle device as a victim."""
+        return self._incidents.covering(finding, self.now_ms())
+
+    def incident_on(self, node_key: str) -> Incident | None:
+        """Return a node's open incident. A straggler is not one here."""
+        return _first_open(self._incidents.find("node", node_key))
+
+    def incident_hurting(self, cluster: str, workload_key: str) -> Incident | None:
+        """Return the open incident that has GPUs of this workload as victims now."""
+        return _first_open(
+            incident
+            for incident in self._incidents.find("workload", cluster, workload_key)
+            if any(w.stopped_gpus and w.workload.key == workload_key for w in incident.workloads)
+        )
 
     def apply(self, record: NodeState | Finding | Demand) -> None:
         """Take in a record, unless a later one is already here."""
@@ -181,6 +219,10 @@ class Fleet:
                 del self._open_by_node[key]
         for listener in self.on_finding:
             listener(finding)
+
+
+def _first_open(incidents: Iterable[Incident]) -> Incident | None:
+    return next((i for i in incidents if i.resolved_at_ms is None and i.cause != STRAGGLER), None)
 
 
 def _order(finding: Finding) -> int:
