@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gpuwarden_schemas import DEMAND, FINDINGS, REJECTED, STATE, TELEMETRY, USAGE, Topic
+from gpuwarden_schemas import DEMAND, FINDINGS, INCIDENTS, REJECTED, STATE, TELEMETRY, USAGE, Topic
 from gpuwarden_schemas.kafka import KafkaSettings
 from gpuwarden_stream.settings import StreamSettings
 from gpuwarden_stream.worker.topics import _configs
@@ -17,6 +17,7 @@ TOPICS: dict[Topic[Any], tuple[str, str]] = {
     DEMAND: ("Cluster", "GPU requests that wait"),
     STATE: (_NODE, "Each device's verdict, means, class, health, holders and price"),
     FINDINGS: ("Finding id", "Each finding as it opens, changes and resolves"),
+    INCIDENTS: ("Incident id", "Each hardware fault, with its victims, cost and timeline"),
     USAGE: (_NODE, "By `type`: `usage`, five minutes of time and cost; `outcome`, a job's end"),
     REJECTED: ("As received", "Telemetry that could not be used, with the reason"),
 }

@@ -11,7 +11,16 @@ from gpuwarden_cli.config.settings import Settings
 from gpuwarden_cli.doctor.check import Check, clock_check
 from gpuwarden_common.kafka import KAFKA_ERRORS, stop_consumer
 from gpuwarden_common.text import counted
-from gpuwarden_schemas import DEMAND, FINDINGS, REJECTED, STATE, TELEMETRY, USAGE, KafkaSettings
+from gpuwarden_schemas import (
+    DEMAND,
+    FINDINGS,
+    INCIDENTS,
+    REJECTED,
+    STATE,
+    TELEMETRY,
+    USAGE,
+    KafkaSettings,
+)
 
 _LOG_APPEND_TIME = 1
 _MARGIN_SECONDS = 3
@@ -22,7 +31,7 @@ async def check_kafka(settings: Settings) -> list[Check]:
     partitions: dict[str, int] = {}
     checks = []
     with closing(KafkaConnections(kafka)) as connections:
-        for topic in (TELEMETRY, DEMAND, STATE, FINDINGS, USAGE, REJECTED):
+        for topic in (TELEMETRY, DEMAND, STATE, FINDINGS, INCIDENTS, USAGE, REJECTED):
             name = topic.name(kafka.prefix)
             try:
                 leaders = await connections.leaders(name)

@@ -1,5 +1,6 @@
 """Creates the topics, and checks that they still match the stored state."""
 
+import logging
 from contextlib import suppress
 
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
@@ -8,8 +9,19 @@ from aiokafka.errors import NoError, TopicAlreadyExistsError, for_code
 from gpuwarden_common.errors import UserError
 from gpuwarden_common.kafka import KAFKA_ERRORS
 from gpuwarden_common.times import HOUR_MS
-from gpuwarden_schemas import DEMAND, FINDINGS, REJECTED, STATE, TELEMETRY, USAGE, KafkaSettings
+from gpuwarden_schemas import (
+    DEMAND,
+    FINDINGS,
+    INCIDENTS,
+    REJECTED,
+    STATE,
+    TELEMETRY,
+    USAGE,
+    KafkaSettings,
+)
 from gpuwarden_stream.settings import StreamSettings
+
+log = logging.getLogger(__name__)
 
 NEW_PREFIX_REMEDY = (
     "Set a new kafka.prefix for every gpuwarden process. History and the reclaim log are kept, "
@@ -37,6 +49,7 @@ def _configs(prefix: str, stream: StreamSettings) -> dict[str, dict[str, object]
         DEMAND.name(prefix): {**_COMPACTED},
         STATE.name(prefix): {**_COMPACTED},
         FINDINGS.name(prefix): {**_COMPACTED},
+        INCIDENTS.name(prefix): {**_COMPACTED},
         USAGE.name(prefix): {**kept, "retention.ms": 7 * 24 * HOUR_MS},
         REJECTED.name(prefix): {**kept, "retention.ms": 72 * HOUR_MS, "retention.bytes": 1 << 26},
     }
@@ -52,7 +65,7 @@ async def create_topics(
     if telemetry in existing:
         partitions = await _partitions(admin, telemetry) or partitions
     brokers = len((await admin.describe_cluster())["brokers"])
-    single = (DEMAND.name(kafka.prefix), REJECTED.name(kafka.prefix))
+    single = [topic.name(kafka.prefix) for topic in (DEMAND, INCIDENTS, REJECTED)]
     wanted = [
         NewTopic(
             name,
@@ -69,11 +82,16 @@ async def create_topics(
         error = for_code(code)
         if error.retriable:
             raise error(name)
-        if error not in (NoError, TopicAlreadyExistsError):
-            raise UserError(
-                f"Kafka refused to create {name}: {next(iter(message), None) or error.message}. "
-                "Check kafka.replicas and the user's ACLs, or create the topics yourself."
-            )
+        if error in (NoError, TopicAlreadyExistsError):
+            continue
+        refusal = (
+            f"Kafka refused to create {name}: {next(iter(message), None) or error.message}. "
+            "Check kafka.replicas and the user's ACLs, or create the topics yourself."
+        )
+        # The worker does not use this topic, and older ACLs that lack it must not stop an upgrade.
+        if name != INCIDENTS.name(kafka.prefix):
+            raise UserError(refusal)
+        log.warning("%s Until then, incidents are not published.", refusal)
 
 
 async def check_partitions(admin: AIOKafkaAdminClient, prefix: str) -> int:
