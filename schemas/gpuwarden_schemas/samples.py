@@ -47,6 +47,9 @@ class Load(Record, kw_only=True):
     process_count: Count | None = None
     holders: Annotated[tuple[Holder, ...], Meta(max_length=HOLDERS_PER_DEVICE_MAX)] | None = None
     services_only: bool = False
+    fp32_ratio: Ratio | None = None
+    fp16_ratio: Ratio | None = None
+    integer_ratio: Ratio | None = None
 
 
 class MigSample(Load, kw_only=True):
@@ -69,15 +72,20 @@ class Counters(Value, kw_only=True, frozen=True):
     rows_remapped_uncorrected: Count | None = None
     row_remap_pending: bool | None = None
     row_remap_failed: bool | None = None
+    pages_retired_corrected: Count | None = None
+    pages_retired_uncorrected: Count | None = None
+    page_retirement_pending: bool | None = None
 
 
 class GpuSample(Load, kw_only=True):
     """One physical GPU. With `instances`, those are the devices and its own load is ignored.
 
-    A GPU that did not answer in time is listed without readings. `xids` are the events since the
-    last sample, and `xid_gauge` is DCGM's latest XID, which stays until the next one. GPUs that
-    reach each other over NVLink share an `nvlink_island`. `price_usd_per_hour` is used only if the
-    node's facts have no price.
+    A GPU that did not answer in time, or gave only errors, is listed as `unresponsive`. `xids` are
+    the events since the last sample, each counted once, and `old_xids` are events of unknown age.
+    `xid_gauge` is DCGM's latest XID, which stays until the next one. `recovery_action` is what the
+    driver asks for: none, reset, reboot, drain_p2p or drain_and_reset; it is empty if it was not
+    read. GPUs that reach each other over NVLink share an `nvlink_island`, and `nvlinks_up` counts
+    the active links. `price_usd_per_hour` is used only if the node's facts have no price.
     """
 
     uuid: Name
@@ -96,6 +104,16 @@ class GpuSample(Load, kw_only=True):
     nvlink_island: Count | None = None
     price_usd_per_hour: Price | None = None
     instances: Annotated[tuple[MigSample, ...], Meta(max_length=INSTANCES_PER_GPU_MAX)] = ()
+    unresponsive: bool = False
+    recovery_action: Text = ""
+    pcie_link_width: Count | None = None
+    pcie_link_width_max: Count | None = None
+    nvlinks_up: Count | None = None
+    sm_clock_mhz: Amount | None = None
+    sm_clock_max_mhz: Amount | None = None
+    memory_reserved_mib: Amount | None = None
+    old_xids: Annotated[tuple[Count, ...], Meta(max_length=256)] = ()
+    serial: Text = ""
 
 
 class NodeSample(NodeRecord, kw_only=True, tag="sample"):

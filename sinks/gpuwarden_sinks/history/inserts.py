@@ -7,7 +7,7 @@ from typing import Any, Final, get_args
 import msgspec
 import orjson
 
-from gpuwarden_schemas import Counters, Finding, JobOutcome, NodeUsage, Verdict, WorkloadClass
+from gpuwarden_schemas import Finding, JobOutcome, NodeUsage, Verdict, WorkloadClass
 from gpuwarden_sinks.history.database import Connection
 
 VERDICTS: Final[tuple[Verdict, ...]] = get_args(Verdict)
@@ -87,8 +87,10 @@ _THERMALS = dict.fromkeys(
     1,
 )
 _COUNTERS = {
-    name: "BOOLEAN" if name.startswith("row_remap") else "BIGINT"
-    for name in Counters.__struct_fields__
+    **_fields("BIGINT", "pcie_replays ecc_corrected_volatile ecc_uncorrected_volatile"),
+    **_fields("BIGINT", "ecc_corrected_lifetime ecc_uncorrected_lifetime"),
+    **_fields("BIGINT", "rows_remapped_corrected rows_remapped_uncorrected"),
+    **_fields("BOOLEAN", "row_remap_pending row_remap_failed"),
 }
 _GPU = {
     **_fields("TEXT", "uuid model health"),
