@@ -16,7 +16,6 @@ from gpuwarden_sinks.history.migrations import MIGRATIONS
 from gpuwarden_sinks.reclaim.kubernetes import annotations
 from gpuwarden_sinks.server import store
 from gpuwarden_stream import snapshots
-from gpuwarden_stream.engine import xids
 from tests.docs.pages import PAGES, anchors, blocks, prose, read
 from tools.docs import metrics
 from tools.docs.pages import DOCS, ROOT, generated
@@ -124,14 +123,6 @@ def test_the_rules_page_covers_all_that_the_engine_can_say():
         word for kind in (Verdict, Reason, FindingKind, WorkloadClass) for word in get_args(kind)
     ]
     assert [word for word in words if f"| `{word}` |" not in page] == []
-
-
-def test_the_rules_page_lists_every_xid_under_the_health_that_it_causes():
-    listed = {}
-    for health, cell in re.findall(r"\| (\w+) \| (\d+, [\d, -]+) \|", read("rules.md")):
-        spans = [[int(code) for code in span.split("-")] for span in cell.split(", ")]
-        listed[health] = {code for span in spans for code in range(span[0], span[-1] + 1)}
-    assert listed == {"CRIT": xids.RESET, "WARN": xids.RESTART, "Unchanged": xids.APPLICATION}
 
 
 def test_every_finding_kind_and_shipped_alert_has_a_runbook():

@@ -7,9 +7,9 @@ import cramjam
 import msgspec
 import pytest
 
+from gpuwarden_common.health_causes import CAUSES
 from gpuwarden_schemas import Acknowledgement, Counters
 from gpuwarden_stream import snapshots
-from gpuwarden_stream.engine.causes import CAUSES
 from tests.release.samples import V1
 from tests.release.telemetry import (
     FAULTY_NODE,

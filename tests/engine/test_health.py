@@ -23,9 +23,12 @@ def acknowledge(node):
 @pytest.mark.parametrize(
     ("model", "slowdown", "limit"),
     [
-        ("NVIDIA A100-SXM4-80GB", None, 93),
-        ("NVIDIA H100 80GB HBM3", None, 95),
-        ("NVIDIA H200", 99.0, 95),
+        ("NVIDIA A100-SXM4-80GB", None, 89),
+        ("NVIDIA H100 80GB HBM3", None, 89),
+        ("nvidia l40s", None, 90),
+        ("NVIDIA RTX A4000", None, 93),
+        ("NVIDIA H200", 99.0, 99),
+        ("NVIDIA H200", 2.0, 89),
         ("NVIDIA RTX 6000 Ada Generation", None, 92),
         ("Tesla T4", 88.0, 88),
         ("Tesla T4", 0.0, 93),

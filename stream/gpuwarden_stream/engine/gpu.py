@@ -1,14 +1,16 @@
 """A physical GPU: its health, power and temperature, and its devices (itself or MIG instances)."""
 
+import math
 import re
 from collections.abc import Sequence
 
+from gpuwarden_common import xids
 from gpuwarden_common.findings import HEALTH_RANK
 from gpuwarden_schemas import GpuSample, GpuUsage, Health, HoldingUsage, Load, MigSample
-from gpuwarden_stream.engine import xids
 from gpuwarden_stream.engine.config import EngineConfig
 from gpuwarden_stream.engine.device import Device
-from gpuwarden_stream.engine.health import GpuHealth, has_readings
+from gpuwarden_stream.engine.gpu_models import gpu_model, hot_celsius
+from gpuwarden_stream.engine.health import GpuHealth, has_readings, is_loaded
 from gpuwarden_stream.engine.holdings import XIDS_KEPT
 from gpuwarden_stream.engine.ledger import NANO
 from gpuwarden_stream.engine.sample_context import SampleContext
@@ -17,7 +19,9 @@ from gpuwarden_stream.engine.stored import Stored, shared, written_often
 _MIG_SLICES = 7
 _MIG_SLICES_BY_MODEL = {"A30": 4, "RTX PRO 6000": 4, "RTX PRO 5000": 2}
 _PROFILE_SLICES = re.compile(r"(\d{1,2})g\.")
-_POWER_RATIO_MAX = 2.0
+_POWER_RATIO_MAX = 1.5
+"""A GPU passes its limit only briefly and by less, so a higher reading is a broken sensor's."""
+_CLOCK_SMOOTHED_MS = 120_000
 _NO_LOAD = Load()
 
 
@@ -54,10 +58,19 @@ class Gpu(Stored):
     """Observed time for which a source that lists all GPUs has left this one out."""
     removed_instances: tuple[Device, ...] = ()
     """MIG instances that have just disappeared. One that returns soon gets its window back."""
+    power_limit_watts: float | None = None
+    """The latest that the GPU itself gave."""
+    serial: str = ""
+    sm_clock_mhz: int | None = None
+    """A moving average of the readings under load."""
+    pcie_link_width: int | None = None
+    """The latest reading under load."""
+    unanswered_ms: int | None = None
+    """Once it stops answering, the observed time for which other GPUs of its node have answered."""
 
     @classmethod
     def new(cls, sample: GpuSample, at_ms: int, config: EngineConfig) -> "Gpu":
-        health = GpuHealth(config.hot_celsius(sample.model))
+        health = GpuHealth(hot_celsius(sample.model, None, config.rules.health))
         return cls(sample.uuid, at_ms, health, GpuAccount(), energy_moved_ms=at_ms)
 
     def frozen(self, config: EngineConfig) -> bool:
@@ -66,7 +79,7 @@ class Gpu(Stored):
     def observe(self, sample: GpuSample, context: SampleContext) -> None:
         if (energy := sample.energy_millijoules or None) != self.energy:
             if energy is not None and self.energy is not None and energy < self.energy // 2:
-                self.health.note_reset()
+                self.health.note_reset(context.at_ms)
                 context.changed = True
             self.energy_moved_ms = context.at_ms
             if energy is not None or has_readings(sample):
@@ -76,11 +89,19 @@ class Gpu(Stored):
             or sample.model != self.model
             or sample.price_usd_per_hour != self.own_price_usd
             or sample.nvlink_island != self.nvlink_island
+            or sample.serial != self.serial
         ):
             self._update_identity(sample, context)
         new_xids = (
             None if self.health.unchanged_by(sample) else self._update_health(sample, context)
         )
+
+        if sample.unresponsive or sample.temperature_celsius is None:
+            self._track_answers(sample, context)
+        elif self.unanswered_ms is not None:
+            self.unanswered_ms = None
+        if (sample.sm_clock_mhz or sample.pcie_link_width) and is_loaded(sample):
+            self._track_speed(sample, context.interval_ms)
 
         account = self.account
         self.at_ms = context.at_ms
@@ -91,12 +112,15 @@ class Gpu(Stored):
             if celsius > account.celsius_peak:
                 account.celsius_peak = celsius
         self.power_watts = watts = sample.power_watts
+        if sample.power_limit_watts != self.power_limit_watts and sample.power_limit_watts:
+            self.power_limit_watts = shared(sample.power_limit_watts)
         power_ratio = None
         if watts is not None:
             account.power_sum += watts
             account.power_count += 1
-            if sample.power_limit_watts and watts < sample.power_limit_watts * _POWER_RATIO_MAX:
-                power_ratio = watts / sample.power_limit_watts
+            limit = self.power_limit_watts or gpu_model(self.model).power_limit_watts
+            if limit and 0 < watts < limit * _POWER_RATIO_MAX:
+                power_ratio = watts / limit
 
         if not sample.instances and self.devices and self.devices[0].instance is None:
             self._observe_device(self.devices[0], sample, power_ratio, context)
@@ -108,6 +132,34 @@ class Gpu(Stored):
                 )
         if new_xids:
             self._attribute_xids(new_xids)
+
+    def _track_answers(self, sample: GpuSample, context: SampleContext) -> None:
+        if has_readings(sample) and not sample.unresponsive:
+            self.unanswered_ms = None
+            return
+        # Not every source sets the flag. But a profiler can take the profiling counters away from
+        # a healthy GPU, so blanks count only if it gave other readings before.
+        gave_readings = self.temperature_celsius is not None or self.power_watts is not None
+        if self.unanswered_ms is None and (sample.unresponsive or gave_readings):
+            self.unanswered_ms = 0
+        context.unanswered = True
+
+    def _track_speed(self, sample: GpuSample, interval_ms: int) -> None:
+        self.pcie_link_width = sample.pcie_link_width or self.pcie_link_width
+        if mhz := sample.sm_clock_mhz:
+            steady = self.sm_clock_mhz or mhz
+            weight = min(interval_ms / _CLOCK_SMOOTHED_MS, 1.0)
+            step = (mhz - steady) * weight
+            # Rounded away from the old value, or small steps would never reach the new one.
+            self.sm_clock_mhz = math.ceil(steady + step) if step > 0 else int(steady + step)
+
+    def restart_timeline(self, at_ms: int) -> None:
+        """Keep the GPU's health, and start its devices afresh."""
+        self.at_ms = self.energy_moved_ms = at_ms - 1
+        self.devices = self.removed_instances = ()
+        self.health.recovered_ms = min(self.health.recovered_ms, at_ms)
+        if self.health.faults is not None:
+            self.health.faults.restart_timeline(at_ms)
 
     def _observe_device(
         self, device: Device, load: Load, power_ratio: float | None, context: SampleContext
@@ -128,6 +180,7 @@ class Gpu(Stored):
     def _update_identity(self, sample: GpuSample, context: SampleContext) -> None:
         if sample.index is not None:
             self.index = sample.index
+        self.serial = sample.serial or self.serial
         if sample.nvlink_island is not None:
             self.nvlink_island = sample.nvlink_island
         if sample.model and sample.model != self.model:
@@ -145,12 +198,21 @@ class Gpu(Stored):
         answered = any(device.activity is not None for device in self.devices) or (
             self.temperature_celsius is not None
         )
+        span_ms = min(context.at_ms - self.at_ms, context.steady_ms, context.gap_ms)
         watched_ms = (
             context.steady_ms if answered and context.at_ms - self.at_ms <= context.gap_ms else 0
         )
+        width = health.link_width_expected
         new_xids, replays = health.update(
-            sample, self.model, context.at_ms, watched_ms, context.config
+            sample,
+            self.model,
+            context.at_ms,
+            span_ms,
+            watched_ms,
+            context.config,
         )
+        context.link_widened |= health.link_width_expected > width
+        context.has_xids |= bool(new_xids)
         account.pcie_replays += replays
         account.xids = (*account.xids, *new_xids)[-XIDS_KEPT:]
         account.worst = max(account.worst, health.state, key=HEALTH_RANK.__getitem__)
@@ -215,7 +277,7 @@ class Gpu(Stored):
     def set_price(self, usd_from_node: float | None) -> None:
         usd = usd_from_node or self.own_price_usd
         for device in self.devices:
-            # SampleContexted down, so that the devices together never cost more than the node.
+            # Rounded down, so that the devices together never cost more than the node.
             device.set_price(None if usd is None else int(round(usd * NANO, 3) * device.gpu_share))
 
     def end_holdings(self, context: SampleContext) -> None:

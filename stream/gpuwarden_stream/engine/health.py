@@ -1,51 +1,27 @@
 """The health of one physical GPU. It worsens at once, and improves only on evidence of recovery."""
 
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
-from gpuwarden_schemas import Counters, GpuSample, Health
-from gpuwarden_stream.engine import causes
-from gpuwarden_stream.engine.causes import CAUSES
+from gpuwarden_common import health_causes as causes
+from gpuwarden_common import xids
+from gpuwarden_common.health_causes import CAUSES, Clears
+from gpuwarden_schemas import Counters, GpuSample, Health, Load
 from gpuwarden_stream.engine.config import EngineConfig, ms
+from gpuwarden_stream.engine.faults import Faults
+from gpuwarden_stream.engine.gpu_models import hot_celsius
 from gpuwarden_stream.engine.stored import Stored, shared
 
-THERMAL_THROTTLING = 0x20 | 0x40
+HARDWARE_SLOWDOWN, HARDWARE_THERMAL, POWER_BRAKE = 0x8, 0x40, 0x80
+THERMAL_THROTTLING = 0x20 | HARDWARE_THERMAL
 ECC_WINDOWS_IN_A_ROW = 3
+RETIRED_PAGES_MAX = 60
+LOADED_FROM_RATIO = 0.3
 GAUGE_WATCHED_MS = 65_000
 """Two of an exporter's collections. Until then, its XID series may merely be late."""
 
+_SLOWDOWNS = HARDWARE_SLOWDOWN | POWER_BRAKE | THERMAL_THROTTLING
+_LINK_ERRORS = {causes.XID[xid] for xid in xids.LINK_ERRORS}
 _NO_COUNTERS = Counters()
-
-
-class Faults(Stored):
-    """The codes of a GPU's current causes. A healthy GPU has no such object."""
-
-    latched: list[str] = []
-    """The causes of CRIT."""
-    warnings: dict[str, int] = {}
-    """The causes of WARN, and when each was last seen."""
-    heat: str = ""
-    """The cause of HOT."""
-    throttled_since_ms: int | None = None
-    cool_since_ms: int | None = None
-    answering_since_ms: int | None = None
-    overheated_celsius: int = 0
-    overheated_limit_celsius: int = 0
-
-    def add(self, code: str, at_ms: int) -> None:
-        """Record a cause under the state that the table gives it."""
-        state = CAUSES[code].state
-        if state == "WARN":
-            self.warnings[code] = at_ms
-        elif state == "HOT":
-            self.heat = code
-        elif code not in self.latched:
-            self.latched.append(code)
-
-    def clear(self, *codes: str) -> None:
-        self.latched = [code for code in self.latched if code not in codes]
-
-    def clear_all_but(self, *codes: str) -> None:
-        self.latched = [code for code in self.latched if code in codes]
 
 
 class GpuHealth(Stored):
@@ -59,6 +35,11 @@ class GpuHealth(Stored):
     ecc_rise_streak: int = 0
     reset_since_xid: bool = False
     faults: Faults | None = None
+    recovery_action: str = ""
+    link_width_expected: int = 0
+    nvlinks_expected: int = 0
+    recovered_ms: int = 0
+    """When a cause last cleared, or the GPU was reset."""
 
     @property
     def state(self) -> Health:
@@ -71,9 +52,15 @@ class GpuHealth(Stored):
     @property
     def codes(self) -> tuple[str, ...]:
         """The codes of the causes, the worst first."""
-        if (faults := self.faults) is None:
-            return ()
-        return (*faults.latched, *filter(None, [faults.heat]), *faults.warnings)
+        return () if self.faults is None else self.faults.codes
+
+    @property
+    def remedy(self) -> str:
+        return causes.worst_remedy(self.codes)
+
+    @property
+    def slowed_by(self) -> tuple[str, ...]:
+        return tuple(code for code in self.codes if CAUSES[code].slows)
 
     def sentences(self) -> tuple[str, ...]:
         """Return a sentence for each of `codes`. These are only for people to read."""
@@ -83,71 +70,157 @@ class GpuHealth(Stored):
         return tuple(CAUSES[c].sentence.format(celsius=celsius, limit=limit) for c in self.codes)
 
     def set_limit(self, model: str, config: EngineConfig) -> None:
-        limit = config.hot_celsius(model)
-        self.hot_celsius = shared(float(min(limit, self.slowdown_celsius or limit)))
+        self.hot_celsius = shared(hot_celsius(model, self.slowdown_celsius, config.rules.health))
+        if self.faults is not None and self.faults.overheated_celsius >= self.hot_celsius:
+            self.faults.overheated_limit_celsius = round(self.hot_celsius)
 
     def unchanged_by(self, sample: GpuSample) -> bool:
         """Whether `update` can be skipped for this sample."""
+        width, nvlinks = sample.pcie_link_width, sample.nvlinks_up
         return (
             self.faults is None
             and sample.counters == self.counters
             and (sample.temperature_celsius or 0.0) < self.hot_celsius
             and sample.xid_gauge == self.xid_gauge
             and sample.slowdown_celsius == self.slowdown_celsius
-            and not (
-                sample.xids or sample.lost or (sample.throttle_reasons or 0) & THERMAL_THROTTLING
+            and sample.recovery_action == self.recovery_action
+            and (
+                width is None
+                or width == self.link_width_expected
+                or (width < self.link_width_expected and not is_loaded(sample))
             )
+            and (nvlinks is None or nvlinks == self.nvlinks_expected)
+            and not (sample.xids or sample.old_xids or sample.lost)
+            and not (sample.throttle_reasons or 0) & _SLOWDOWNS
         )
 
     def update(
-        self, sample: GpuSample, model: str, at_ms: int, watched_ms: int, config: EngineConfig
+        self,
+        sample: GpuSample,
+        model: str,
+        at_ms: int,
+        span_ms: int,
+        watched_ms: int,
+        config: EngineConfig,
     ) -> tuple[list[int], int]:
         """Take in a sample, and return its new XIDs and PCIe replays.
 
-        `watched_ms` is how long one source has read this GPU without a break.
+        `span_ms` is the observed time since the last sample, and `watched_ms` is how long one
+        source has read this GPU without a break.
         """
-        watched = watched_ms > 0
+        rules, before = config.rules.health, self.codes
         faults = self.faults = self.faults or Faults()
         if sample.slowdown_celsius is not None and sample.slowdown_celsius != self.slowdown_celsius:
             self.slowdown_celsius = shared(max(sample.slowdown_celsius, 0.0))
             self.set_limit(model, config)
-        answering = has_readings(sample) and not sample.lost
         faults.answering_since_ms = _true_since(
-            faults.answering_since_ms, answering, at_ms, unbroken=True
+            faults.answering_since_ms, answers(sample), at_ms, unbroken=True
         )
         if sample.lost:
             faults.add(causes.LOST, at_ms)
-        elif _lasted(faults.answering_since_ms, at_ms, config.rules.health.quiet_seconds):
-            faults.clear(causes.LOST, causes.GONE)
+        elif _lasted(faults.answering_since_ms, at_ms, rules.quiet_seconds):
+            faults.clear(Clears.ANSWERING)
         replays = self._compare_counters(sample.counters or _NO_COUNTERS, faults, at_ms, config)
         new_xids = self._new_xids(sample, faults, at_ms, watched_ms >= GAUGE_WATCHED_MS)
-        for xid in new_xids:
-            if xid in causes.XID:
-                faults.add(causes.XID[xid], at_ms)
-        self._track_heat(sample, faults, at_ms, config, watched)
-        quiet_since_ms = at_ms - ms(config.rules.health.quiet_seconds)
-        faults.warnings = {
-            code: seen_ms
-            for code, seen_ms in faults.warnings.items()
-            if seen_ms > quiet_since_ms or seen_ms == at_ms
-        }
-        if self.state == "OK" and faults.throttled_since_ms is None:
+        self._add_xids(sample, new_xids, faults, at_ms)
+        self._track_recovery_action(sample, faults, at_ms)
+        self._track_heat(sample, faults, at_ms, config, watched_ms > 0)
+        self._track_links(sample, faults, at_ms, span_ms, rules.gone_seconds)
+        if (reasons := sample.throttle_reasons) is not None:
+            # The driver also sets the general flag for the two slowdowns that it can name.
+            unnamed = reasons & (HARDWARE_SLOWDOWN | HARDWARE_THERMAL | POWER_BRAKE)
+            for code, shown in (
+                (causes.POWER_BRAKE, bool(reasons & POWER_BRAKE)),
+                (causes.HARDWARE_SLOWDOWN, unnamed == HARDWARE_SLOWDOWN),
+            ):
+                faults.add_if_lasting(code, shown, at_ms, span_ms, rules.throttled_seconds)
+        for code, seen_ms in list(faults.warnings.items()):
+            if seen_ms != at_ms and _lasted(seen_ms, at_ms, rules.quiet_seconds):
+                faults.clear(Clears.QUIET, code)
+        if before and not set(before) <= set(faults.codes):
+            self.recovered_ms = at_ms
+        if self.state == "OK" and faults.throttled_since_ms is None and not faults.lasted_ms:
             self.faults = None
         return new_xids, replays
 
-    def mark_gone(self, at_ms: int) -> None:
+    def worsen(self, sample: GpuSample, model: str, at_ms: int, config: EngineConfig) -> bool:
+        """Add the causes that a dropped sample shows, and clear none. Return if there were any."""
+        trial = replace(self, faults=None)
+        trial.update(sample, model, at_ms, 0, 0, config)
+        new_codes = [code for code in trial.codes if code not in self.codes]
+        for code in new_codes:
+            self.add(code, at_ms)
+        if causes.OVERHEATED in new_codes and self.faults and trial.faults:
+            self.faults.overheated_celsius = trial.faults.overheated_celsius
+            self.faults.overheated_limit_celsius = trial.faults.overheated_limit_celsius
+        return bool(new_codes)
+
+    def add(self, code: str, at_ms: int) -> None:
         self.faults = self.faults or Faults()
-        self.faults.add(causes.GONE, at_ms)
+        self.faults.add(code, at_ms)
 
-    def note_reset(self) -> None:
-        """Clear the faults that a reset fixes. The other two clear when their counters do."""
+    def note_reset(self, at_ms: int) -> None:
         self.reset_since_xid = self.xid_gauge is not None
+        self.recovery_action, self.recovered_ms = "", at_ms
         if self.faults is not None:
-            self.faults.clear_all_but(causes.REMAP_FAILED, causes.ECC_VOLATILE)
+            self.faults.clear(Clears.RESET)
 
-    def acknowledge(self) -> None:
+    def acknowledge(self, at_ms: int) -> None:
+        """Clear what an operator may clear, and take the links as they are to be normal."""
         if self.faults is not None:
-            self.faults.clear_all_but(causes.REMAP_FAILED)
+            if causes.PCIE_NARROW in self.faults.warnings:
+                self.link_width_expected = self.faults.link_width
+            if causes.NVLINK_DOWN in self.faults.warnings:
+                self.nvlinks_expected = 0
+            self.faults.clear(Clears.ACK)
+            self.recovered_ms = at_ms
+
+    def _track_recovery_action(self, sample: GpuSample, faults: Faults, at_ms: int) -> None:
+        action = sample.recovery_action
+        # A latched action is added only when it changes, so that an acknowledgement holds.
+        if (code := causes.RECOVERY.get(action)) and (
+            action != self.recovery_action or Clears.QUIET in CAUSES[code].clears
+        ):
+            faults.add(code, at_ms)
+        if action or answers(sample):
+            self.recovery_action = shared(action)
+
+    def _track_links(
+        self, sample: GpuSample, faults: Faults, at_ms: int, span_ms: int, seconds: float
+    ) -> None:
+        if width := sample.pcie_link_width:
+            # The maximum is that of the slot, so a card that was moved may have a lower one.
+            slot_width = sample.pcie_link_width_max or self.link_width_expected
+            self.link_width_expected = max(width, min(self.link_width_expected, slot_width))
+            if width == self.link_width_expected:
+                faults.clear(Clears.READING, causes.PCIE_NARROW)
+            elif is_loaded(sample):
+                faults.link_width = width
+                faults.add_if_lasting(causes.PCIE_NARROW, True, at_ms, span_ms, seconds)
+        if (nvlinks := sample.nvlinks_up) is not None:
+            # MIG mode turns NVLink off. The whole GPU then has no activity, even with no instances.
+            in_mig_mode = sample.instances or (
+                not nvlinks and sample.gpu_util_percent is None and sample.engine_ratio is None
+            )
+            if nvlinks >= self.nvlinks_expected or sample.instances:
+                self.nvlinks_expected = nvlinks
+                faults.clear(Clears.READING, causes.NVLINK_DOWN)
+            elif not in_mig_mode:
+                faults.add_if_lasting(causes.NVLINK_DOWN, True, at_ms, span_ms, seconds)
+
+    def _add_xids(self, sample: GpuSample, new_xids: list[int], faults: Faults, at_ms: int) -> None:
+        for xid in new_xids:
+            if xid in causes.XID:
+                faults.add(causes.XID[xid], at_ms)
+        for xid in sample.old_xids:
+            if xid in causes.XID and causes.XID[xid] not in faults.codes:
+                faults.add(causes.XID_OF_UNKNOWN_AGE[xid], at_ms)
+        if (
+            xids.RECOVERY_ACTION_CHANGED in new_xids
+            and not sample.recovery_action
+            and _LINK_ERRORS & faults.warnings.keys()
+        ):
+            faults.add(causes.LINK_FATAL, at_ms)
 
     def _compare_counters(
         self, new: Counters, faults: Faults, at_ms: int, config: EngineConfig
@@ -155,20 +228,28 @@ class GpuHealth(Stored):
         old = self.counters or _NO_COUNTERS
         if new.ecc_uncorrected_volatile not in (None, old.ecc_uncorrected_volatile):
             if _rise(new.ecc_uncorrected_volatile, old.ecc_uncorrected_volatile):
-                self.note_reset()
+                self.note_reset(at_ms)
             if new.ecc_uncorrected_volatile:
                 faults.add(causes.ECC_VOLATILE, at_ms)
             else:
-                faults.clear(causes.ECC_VOLATILE)
+                faults.clear(Clears.READING, causes.ECC_VOLATILE)
         if _rise(old.ecc_uncorrected_lifetime, new.ecc_uncorrected_lifetime):
             faults.add(causes.ECC_LIFETIME, at_ms)
         if new.row_remap_failed:
             faults.add(causes.REMAP_FAILED, at_ms)
         elif new.row_remap_failed is not None:
-            faults.clear(causes.REMAP_FAILED)
+            faults.clear(Clears.READING, causes.REMAP_FAILED)
+        if _rise(old.rows_remapped_uncorrected, new.rows_remapped_uncorrected):
+            faults.add(causes.ROWS_UNCORRECTED, at_ms)
+        if _rise(old.pages_retired_uncorrected, new.pages_retired_uncorrected):
+            faults.add(causes.PAGES_UNCORRECTED, at_ms)
+        if _retired_pages(new) > max(_retired_pages(old), RETIRED_PAGES_MAX - 1):
+            faults.add(causes.PAGES_EXHAUSTED, at_ms)
 
         if new.row_remap_pending:
             faults.add(causes.REMAP_PENDING, at_ms)
+        if new.page_retirement_pending:
+            faults.add(causes.RETIREMENT_PENDING, at_ms)
         if replays := _rise(old.pcie_replays, new.pcie_replays):
             faults.add(causes.PCIE_REPLAYS, at_ms)
         if _rise(old.ecc_corrected_volatile, new.ecc_corrected_volatile) or _rise(
@@ -219,7 +300,7 @@ class GpuHealth(Stored):
         )
         if faults.heat:
             if _lasted(faults.cool_since_ms, at_ms, rules.cool_seconds):
-                faults.heat = ""
+                faults.clear(Clears.COOLING)
         elif celsius is not None and celsius >= self.hot_celsius:
             faults.add(causes.OVERHEATED, at_ms)
             faults.overheated_celsius = round(celsius)
@@ -230,16 +311,31 @@ class GpuHealth(Stored):
 
 def has_readings(sample: GpuSample) -> bool:
     """Whether the GPU gave any of the readings that every source has some of."""
-    return bool(sample.instances) or any(
-        reading is not None
-        for reading in (
-            sample.temperature_celsius,
-            sample.power_watts,
-            sample.memory_used_mib,
-            sample.gpu_util_percent,
-            sample.engine_ratio,
-        )
+    return (
+        sample.temperature_celsius is not None
+        or sample.power_watts is not None
+        or sample.memory_used_mib is not None
+        or sample.gpu_util_percent is not None
+        or sample.engine_ratio is not None
+        or bool(sample.instances)
     )
+
+
+def answers(sample: GpuSample) -> bool:
+    return not (sample.unresponsive or sample.lost) and has_readings(sample)
+
+
+def is_loaded(sample: GpuSample) -> bool:
+    """Whether the GPU is busy enough to have its links and clocks at full speed."""
+    loads: tuple[Load, ...] = sample.instances or (sample,)
+    for load in loads:
+        if (load.engine_ratio or (load.gpu_util_percent or 0.0) / 100) >= LOADED_FROM_RATIO:
+            return True
+    return False
+
+
+def _retired_pages(counters: Counters) -> int:
+    return (counters.pages_retired_corrected or 0) + (counters.pages_retired_uncorrected or 0)
 
 
 def _rise(before: int | None, after: int | None) -> int:

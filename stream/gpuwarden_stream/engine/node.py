@@ -5,13 +5,14 @@ from collections.abc import Iterator
 
 import msgspec
 
+from gpuwarden_common.health_causes import GONE, LOST, UNRESPONSIVE, worst_remedy
 from gpuwarden_common.limits import GPUS_PER_NODE_MAX, USAGE_SPAN_MS
 from gpuwarden_schemas import GpuSample, GpuUsage, HoldingUsage, NodeFacts, NodeSample, NodeUsage
 from gpuwarden_stream.engine.agent_tracker import AgentTracker
-from gpuwarden_stream.engine.causes import GONE
 from gpuwarden_stream.engine.config import EngineConfig, ms
 from gpuwarden_stream.engine.device import Device
 from gpuwarden_stream.engine.gpu import Gpu
+from gpuwarden_stream.engine.health import answers
 from gpuwarden_stream.engine.holdings import HolderLookup
 from gpuwarden_stream.engine.open_findings import OpenFindings
 from gpuwarden_stream.engine.sample_context import SampleContext
@@ -92,6 +93,12 @@ class Node(Stored):
             gpu.observe(reading, context)
             gpu.absent_ms = 0
             listed += 1
+        if context.new_indexes and len(context.new_indexes) == listed:
+            self._drop_former_gpus(sample.lists_all_gpus, context)
+        if context.unanswered:
+            self._handle_unanswered(sample, span_ms, context)
+        if context.link_widened:
+            self._compare_links(sample)
         if listed > self.most_gpus:
             self.most_gpus, context.reprice = listed, True
         if listed < len(gpus):
@@ -115,6 +122,48 @@ class Node(Stored):
         into_span_ms = (at_ms - self.phase_ms) % USAGE_SPAN_MS
         return at_ms - into_span_ms > self.usage_from_ms
 
+    def _drop_former_gpus(self, lists_all: bool, context: SampleContext) -> None:
+        """If every GPU is new, and they took the places of the old ones, it is another machine."""
+        former = [gpu for gpu in self.gpus.values() if gpu.at_ms != context.at_ms]
+        places = {gpu.index for gpu in former if gpu.index is not None}
+        if lists_all or not former or places.issuperset(context.new_indexes):
+            for gpu in former:
+                self._drop(gpu)
+            self.most_gpus, context.changed = 0, True
+
+    def _handle_unanswered(self, sample: NodeSample, span_ms: int, context: SampleContext) -> None:
+        # If none answers, it is the driver or the source that is down.
+        counted_ms = span_ms if any(map(answers, sample.gpus)) else 0
+        for reading in {each.uuid: each for each in sample.gpus if not each.lost}.values():
+            gpu = self.gpus[reading.uuid]
+            if gpu.unanswered_ms is not None:
+                gpu.unanswered_ms = gpu.unanswered_ms + counted_ms if counted_ms else 0
+                overdue = gpu.unanswered_ms >= max(ms(context.config.rules.health.gone_seconds), 1)
+                if overdue and not {LOST, GONE, UNRESPONSIVE}.intersection(gpu.health.codes):
+                    gpu.health.add(UNRESPONSIVE, context.at_ms)
+                    context.changed = True
+
+    def _compare_links(self, sample: NodeSample) -> None:
+        """Expect of each PCIe link the width that most others of the same model have."""
+        listed = [(self.gpus[each.uuid], each.pcie_link_width_max) for each in sample.gpus]
+        widths = [(gpu.model, gpu.health.link_width_expected) for gpu, _ in listed]
+        for gpu, slot_width in listed:
+            own = gpu.health.link_width_expected
+            siblings = [width for model, width in widths if model == gpu.model and width]
+            wider = [width for width in siblings if width > own]
+            # Desktop boards mix slots of different widths, and some servers have two kinds.
+            as_narrow = len(siblings) - len(wider) - 1
+            if own and len(wider) > 2 * as_narrow and "geforce" not in gpu.model.lower():
+                gpu.health.link_width_expected = max(own, min(*wider, slot_width or wider[0]))
+
+    def _resized_to(self, listed: int) -> bool:
+        """Whether the node is meant to have only so many GPUs.
+
+        Slurm's count is configured. Kubernetes counts what it finds, so a lost GPU lowers it too.
+        """
+        facts = self.facts()
+        return facts is not None and facts.scheduler == "slurm" and facts.physical_gpus == listed
+
     def _handle_missing_gpus(
         self, listed: int, lists_all: bool, span_ms: int, context: SampleContext
     ) -> None:
@@ -125,13 +174,16 @@ class Node(Stored):
             if replaced or len(self.gpus) > 2 * GPUS_PER_NODE_MAX:
                 self._drop(gpu)
                 context.changed = True
+            elif lists_all and listed and gpu.health.state != "CRIT" and self._resized_to(listed):
+                self._drop(gpu)
+                self.most_gpus, context.reprice = listed, True
             elif lists_all:
                 gpu.observe(GpuSample(uuid=gpu.uuid), context)
                 # With no GPU listed at all it is the driver that is down, as during a reboot.
                 gpu.absent_ms = gpu.absent_ms + span_ms if listed and span_ms else 0
                 overdue = gpu.absent_ms >= max(ms(config.rules.health.gone_seconds), 1)
                 if overdue and GONE not in gpu.health.codes:
-                    gpu.health.mark_gone(context.at_ms)
+                    gpu.health.add(GONE, context.at_ms)
                     context.changed = True
             else:
                 context.changed |= gpu.at_ms == self.at_ms
@@ -180,10 +232,13 @@ class Node(Stored):
             if GONE in gpu.health.codes:
                 self._drop(gpu)
             else:
-                gpu.health.acknowledge()
+                gpu.health.acknowledge(gpu.at_ms)
+                gpu.unanswered_ms = None
 
     def apply_config(self, config: EngineConfig) -> None:
         """Apply the current rules, which may have changed since the checkpoint was written."""
+        for entry in self.findings.entries.values():
+            entry.finding.remedy = worst_remedy(entry.finding.health_codes)
         for gpu in self.gpus.values():
             gpu.model, gpu.health.counters = shared(gpu.model), shared(gpu.health.counters)
             gpu.health.set_limit(gpu.model, config)

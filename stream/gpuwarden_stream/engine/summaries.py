@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from gpuwarden_common.health_causes import advice
 from gpuwarden_common.text import counted, dollars, duration, workload_label
 from gpuwarden_schemas import Finding, FindingKind, NodeFacts
 from gpuwarden_stream.engine import window
-from gpuwarden_stream.engine.causes import REMAP_FAILED
 from gpuwarden_stream.engine.device import Device
 from gpuwarden_stream.engine.gpu import Gpu
 from gpuwarden_stream.engine.holdings import TrackedHolding
@@ -13,11 +13,7 @@ from gpuwarden_stream.engine.ledger import NANO
 from gpuwarden_stream.engine.node import Node
 
 _NAMES_SHOWN = 3
-_HEALTH_WORDS = {
-    "WARN": ("shows warning signs", "Watch it, and check it when it is next free."),
-    "HOT": ("is too hot", "Check the node's cooling."),
-    "CRIT": ("is failing", "Drain the node, then reset the GPU or reboot."),
-}
+_HEALTH_WORDS = {"WARN": "shows warning signs", "HOT": "is too hot", "CRIT": "is failing"}
 
 
 class Describer:
@@ -50,11 +46,9 @@ class Describer:
 
     def health(self, gpu: Gpu, _since_ms: int) -> Finding:
         codes, reasons = gpu.health.codes, gpu.health.sentences()
-        state, advice = _HEALTH_WORDS[gpu.health.state]
-        if REMAP_FAILED in codes:
-            advice = "Drain the node, and replace the GPU."
-        finding = self._of_gpu("health", gpu, f"{state}: {'; '.join(reasons[:5])}. {advice}")
-        finding.health_codes = codes
+        text = f"{_HEALTH_WORDS[gpu.health.state]}: {'; '.join(reasons[:5])}. {advice(codes)}"
+        finding = self._of_gpu("health", gpu, text)
+        finding.health_codes, finding.remedy = codes, gpu.health.remedy
         return finding
 
     def frozen(self, gpu: Gpu, since_ms: int) -> Finding:

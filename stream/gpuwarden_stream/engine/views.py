@@ -1,8 +1,8 @@
 """A node's state as it is published."""
 
+from gpuwarden_common.health_causes import REMAP_FAILED
 from gpuwarden_schemas import AppliedPolicy, DeviceState, Holding, Means, NodeState
 from gpuwarden_stream.engine import window
-from gpuwarden_stream.engine.causes import REMAP_FAILED
 from gpuwarden_stream.engine.device import Device
 from gpuwarden_stream.engine.gpu import Gpu
 from gpuwarden_stream.engine.ledger import NANO
@@ -34,6 +34,9 @@ def _device_state(gpu: Gpu, device: Device) -> DeviceState:
         temperature_celsius=gpu.temperature_celsius,
         power_watts=gpu.power_watts,
         nvlink_island=gpu.nvlink_island,
+        serial=gpu.serial,
+        sm_clock_mhz=gpu.sm_clock_mhz,
+        pcie_link_width=gpu.pcie_link_width,
         instance=device.instance,
         instance_uuid=device.instance_uuid,
         profile=device.profile,
@@ -56,6 +59,7 @@ def _device_state(gpu: Gpu, device: Device) -> DeviceState:
     if codes := gpu.health.codes:
         state.health_codes, state.health_reasons = codes, gpu.health.sentences()
         state.row_remap_failed = REMAP_FAILED in codes
+        state.remedy, state.slowed_by = gpu.health.remedy, gpu.health.slowed_by
     if device.real_util is not None:
         state.real_util_percent = int(device.real_util * 10_000 + 0.5) / 100
     if device.holdings:
