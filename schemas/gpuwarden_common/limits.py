@@ -12,6 +12,9 @@ from gpuwarden_schemas._base import (
     TimeMs,
 )
 
+REPLAY_SOURCE = "replay"
+"""The `source` of the samples that `replay --kafka` publishes. They quarantine no node."""
+
 __all__ = [
     "GPUS_PER_NODE_MAX",
     "HEARTBEAT_MS",
@@ -19,6 +22,7 @@ __all__ = [
     "INSTANCES_PER_GPU_MAX",
     "MESSAGE_BYTES_MAX",
     "NAME_LENGTH_MAX",
+    "REPLAY_SOURCE",
     "USAGE_SPAN_MS",
     "Text",
     "TimeMs",

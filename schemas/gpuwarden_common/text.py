@@ -2,6 +2,7 @@
 
 from datetime import UTC, datetime, timedelta
 
+from gpuwarden_common.limits import NAME_LENGTH_MAX
 from gpuwarden_schemas.holders import Workload
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
@@ -75,6 +76,12 @@ def workload_label(workload: Workload) -> str:
     if workload.kind == "Unknown":
         return "an unknown holder"
     return f"{workload.kind} {workload.namespace}{'/' if workload.namespace else ''}{workload.name}"
+
+
+def bounded(text: str) -> str:
+    """Return text that fits a message's field, and can be written as UTF-8."""
+    text = text[:NAME_LENGTH_MAX]
+    return text if text.isascii() else text.encode(errors="replace").decode()
 
 
 def printable(text: str) -> str:

@@ -4,9 +4,9 @@ import pytest
 
 from gpuwarden_agent.kubernetes.settings import ClusterAgentSettings
 from gpuwarden_agent.prices.settings import PriceSettings
-from gpuwarden_agent.slurm.client import Slurm
 from gpuwarden_agent.slurm.watcher import SlurmWatcher
 from gpuwarden_common.shell import LocalShell
+from gpuwarden_common.slurm.client import Slurm
 from gpuwarden_schemas import Demand, JobOutcome, NodeFacts
 from tests.node.helpers import names, reading, running, until
 from tests.node.live_slurm import LiveSlurm

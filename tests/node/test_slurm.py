@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 
 from gpuwarden_agent.kubernetes.settings import ClusterAgentSettings
 from gpuwarden_agent.prices.settings import PriceSettings
-from gpuwarden_agent.slurm import gres, hostlist
 from gpuwarden_agent.slurm.demand import demand
 from gpuwarden_agent.slurm.facts import node_facts, outcomes
-from gpuwarden_agent.slurm.records import SlurmJob, parse_jobs, parse_nodes
 from gpuwarden_agent.slurm.watcher import SlurmWatcher
 from gpuwarden_common.limits import MESSAGE_BYTES_MAX
+from gpuwarden_common.slurm import gres, hostlist
+from gpuwarden_common.slurm.records import SlurmJob, parse_jobs, parse_nodes
 from gpuwarden_schemas import DEMAND, TELEMETRY, Demand, JobOutcome, NodeFacts, encode
 from tests.node.helpers import running, until
 

@@ -6,7 +6,9 @@ from prometheus_client import CollectorRegistry
 
 from gpuwarden_common.times import HOUR_MS
 from gpuwarden_schemas import Workload
-from gpuwarden_sinks.reclaim.breaker import Breaker, breaker_limit
+from gpuwarden_sinks.actions.breaker import Breaker
+from gpuwarden_sinks.actions.store import KEPT_MAX
+from gpuwarden_sinks.reclaim.breaker import breaker_limit
 from gpuwarden_sinks.reclaim.kubernetes.annotations import restart_of
 from gpuwarden_sinks.reclaim.metrics import ReclaimMetrics
 from gpuwarden_sinks.reclaim.models import LogEntry
@@ -19,7 +21,7 @@ from gpuwarden_sinks.reclaim.savings import (
     read_savings,
 )
 from gpuwarden_sinks.reclaim.settings import OwnerKind, ReclaimSettings
-from gpuwarden_sinks.reclaim.store import KEPT_MAX, ReclaimStore
+from gpuwarden_sinks.reclaim.store import ReclaimStore
 from gpuwarden_sinks.server.store import Store
 
 SETTINGS = ReclaimSettings()

@@ -5,6 +5,7 @@ from pathlib import Path
 from msgspec.structs import replace
 from prometheus_client import CollectorRegistry
 
+from gpuwarden_sinks.actions.leadership import SoleServer
 from gpuwarden_sinks.events.objects import targets_of
 from gpuwarden_sinks.reclaim.reclaimer import Reclaimer
 from gpuwarden_sinks.reclaim.settings import ReclaimSettings
@@ -24,7 +25,7 @@ def context(node, cluster="default"):
 async def test_by_default_it_warns_after_thirty_minutes_and_stops_fifteen_later():
     node, stopped = timeline(member(A)), []
     cluster = SimulatedCluster(node.fleet.now_ms, lambda _, is_so: stopped.append(is_so))
-    reclaimer = Reclaimer(context(node), ENFORCE, cluster)
+    reclaimer = Reclaimer(context(node), ENFORCE, cluster, SoleServer())
     minutes = {}
     while not stopped and node.minute < 60:
         node.step([gpu(0.0, A)])
@@ -40,7 +41,7 @@ async def test_by_default_it_warns_after_thirty_minutes_and_stops_fifteen_later(
 
 def enforcer(node, cluster="default"):
     simulated = SimulatedCluster(node.fleet.now_ms, lambda *_: None)
-    return Reclaimer(context(node, cluster), ENFORCE, simulated)
+    return Reclaimer(context(node, cluster), ENFORCE, simulated, SoleServer())
 
 
 async def test_each_clusters_server_leaves_the_others_findings_open_while_that_cluster_lives():

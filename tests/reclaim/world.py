@@ -13,9 +13,10 @@ from gpuwarden_cli.replay.pipeline import Pipeline
 from gpuwarden_common.kubernetes import api, pods
 from gpuwarden_common.kubernetes.settings import KubernetesSettings
 from gpuwarden_schemas import HolderFacts
+from gpuwarden_sinks.actions.lease import Lease
 from gpuwarden_sinks.reclaim.kubernetes.cluster import KubernetesCluster
 from gpuwarden_sinks.reclaim.reclaimer import Reclaimer
-from gpuwarden_sinks.reclaim.settings import ReclaimSettings
+from gpuwarden_sinks.reclaim.settings import LEASE_NAME, ReclaimSettings
 from gpuwarden_sinks.server.service import ServerContext
 from gpuwarden_sinks.server.store import Store
 from gpuwarden_stream.engine.settings import Rules
@@ -43,7 +44,10 @@ class Server:
             cluster_name, world.fleet, self.store, self.registry, Path(), "", None
         )
         cluster = KubernetesCluster(self.client, settings, world.fleet.now_ms)
-        self.reclaimer = Reclaimer(context, settings, cluster, unblocking)
+        lease = Lease(
+            api.KubernetesApi(self.client), settings.lease_namespace, LEASE_NAME, world.fleet.now_ms
+        )
+        self.reclaimer = Reclaimer(context, settings, cluster, lease, unblocking)
         self.commands = self.reclaimer.commands
         self.status = self.reclaimer.status
 

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any, Final
 
 from gpuwarden_agent.formats.fields import FIELDS, RESCALED_FIELDS, Readings, in_usual_units
-from gpuwarden_common.limits import INSTANCES_PER_GPU_MAX, NAME_LENGTH_MAX
+from gpuwarden_common.limits import INSTANCES_PER_GPU_MAX
+from gpuwarden_common.text import bounded
 from gpuwarden_schemas import Counters, GpuSample, Holder, Load, MigSample
 
 _KEYS: Final = {field.key for field in FIELDS}
@@ -26,12 +27,6 @@ DEVICE_KEYS: Final = frozenset(
     | {field.key for field in RESCALED_FIELDS if "ENERGY" not in field.key}
 )
 """The readings that a MIG instance has for itself. All others are the whole GPU's."""
-
-
-def bounded(text: str) -> str:
-    """Return text that fits a message's field, and can be written as UTF-8."""
-    text = text[:NAME_LENGTH_MAX]
-    return text if text.isascii() else text.encode(errors="replace").decode()
 
 
 def whole_number(text: str) -> int | None:

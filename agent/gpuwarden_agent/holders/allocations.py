@@ -12,11 +12,11 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from gpuwarden_agent.slurm import gres
-from gpuwarden_agent.slurm.client import Slurm
-from gpuwarden_agent.slurm.records import SlurmJob, SlurmNode
 from gpuwarden_common.problem_log import ProblemLog
 from gpuwarden_common.shell import Shell, ShellError
+from gpuwarden_common.slurm import gres
+from gpuwarden_common.slurm.client import Slurm
+from gpuwarden_common.slurm.records import SlurmJob, SlurmNode
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from gpuwarden_agent.formats.samples import bounded
+from gpuwarden_common.text import bounded
 from gpuwarden_schemas import Holder
 
 DRA_DRIVER = "gpu.nvidia.com"

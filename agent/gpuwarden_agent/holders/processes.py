@@ -7,8 +7,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuwarden_agent.formats.samples import bounded
 from gpuwarden_common.shell import Shell, ShellError
+from gpuwarden_common.text import bounded
 from gpuwarden_schemas import Holder
 
 _TIMEOUT_SECONDS = 3

@@ -20,10 +20,10 @@ from gpuwarden_agent.node.sampler import Sampler
 from gpuwarden_agent.prices.file import PriceFile
 from gpuwarden_agent.prices.settings import PriceSettings
 from gpuwarden_agent.settings import AgentSettings
-from gpuwarden_agent.slurm.hostlist import expand
 from gpuwarden_agent.sources.settings import SourceSettings
 from gpuwarden_common.errors import SourceUnavailable, UserError
 from gpuwarden_common.shell import LocalShell, Shell
+from gpuwarden_common.slurm.hostlist import expand
 from gpuwarden_common.ssh import SshShell
 from gpuwarden_schemas import NodeSample
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Final
 
-from gpuwarden_agent.formats.samples import bounded
 from gpuwarden_agent.recordings.context import UNNAMED_NODE, Delivery, ReadContext
 from gpuwarden_agent.recordings.csv_table import CsvLayout, check_columns
 from gpuwarden_agent.recordings.dmon_log import read_dmon
@@ -15,6 +14,7 @@ from gpuwarden_agent.recordings.smi_log import SmiLog
 from gpuwarden_agent.recordings.sort_buffer import SortBuffer
 from gpuwarden_agent.recordings.telemetry_dump import read_dump
 from gpuwarden_agent.recordings.text import TextFile, open_text
+from gpuwarden_common.text import bounded
 
 _SIGNS: Final = {
     "telemetry": r'"type\\?" ?: ?\\?"(sample|facts|outcome|ack|tick)\\?"',

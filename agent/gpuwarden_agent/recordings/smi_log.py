@@ -6,7 +6,6 @@ from itertools import chain, islice
 from typing import Final, NamedTuple
 
 from gpuwarden_agent.formats.exporter import LOST, SeriesLabels
-from gpuwarden_agent.formats.samples import bounded
 from gpuwarden_agent.formats.smi import SmiRow, is_missing
 from gpuwarden_agent.recordings.context import LOOP_ID, SPREAD_MS
 from gpuwarden_agent.recordings.csv_order import Order, order_by_times
@@ -14,7 +13,7 @@ from gpuwarden_agent.recordings.csv_table import CsvLayout
 from gpuwarden_agent.recordings.sort_buffer import SortBuffer
 from gpuwarden_agent.recordings.text import TextFile
 from gpuwarden_agent.recordings.times import Rounds, is_day_first, parse_stamp
-from gpuwarden_common.text import counted
+from gpuwarden_common.text import bounded, counted
 
 _ROWS_STUDIED: Final = 1000
 _INTERVAL: Final = "--interval SECONDS, the time between two rows of one GPU"

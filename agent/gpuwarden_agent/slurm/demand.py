@@ -7,10 +7,10 @@ only withhold a `stranded` finding, and never causes a false one.
 import re
 from collections.abc import Iterable
 
-from gpuwarden_agent.slurm import gres
 from gpuwarden_agent.slurm.facts import label, resource_of
-from gpuwarden_agent.slurm.records import SlurmJob, names_in
 from gpuwarden_common.limits import MESSAGE_BYTES_MAX
+from gpuwarden_common.slurm import gres
+from gpuwarden_common.slurm.records import SlurmJob, names_in
 from gpuwarden_schemas import Demand, PendingRequest, Requirement, encode
 
 # The last three stand in for Resources whenever some node of the partition is out of service.

@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Final
 
-from gpuwarden_agent.formats.samples import bounded
-from gpuwarden_agent.slurm import gres
-from gpuwarden_agent.slurm.records import SlurmJob, SlurmNode, names_in
 from gpuwarden_common.kubernetes.pods import GPU_RESOURCE, MIG_PREFIX
+from gpuwarden_common.slurm import gres
+from gpuwarden_common.slurm.records import SlurmJob, SlurmNode, names_in
+from gpuwarden_common.text import bounded
 from gpuwarden_schemas import HolderFacts, JobOutcome, NodeFacts
 from gpuwarden_schemas.facts import JobResult
 

@@ -15,13 +15,13 @@ from msgspec.structs import replace
 from gpuwarden_agent.kubernetes.settings import ClusterAgentSettings
 from gpuwarden_agent.prices.file import PriceFile
 from gpuwarden_agent.prices.settings import PriceSettings
-from gpuwarden_agent.slurm.client import Slurm
 from gpuwarden_agent.slurm.demand import demand
 from gpuwarden_agent.slurm.facts import node_facts, outcomes
-from gpuwarden_agent.slurm.records import SlurmJob, SlurmNode
 from gpuwarden_common.clock import now_ms
 from gpuwarden_common.problem_log import ProblemLog
 from gpuwarden_common.shell import LocalShell, ShellError
+from gpuwarden_common.slurm.client import Slurm
+from gpuwarden_common.slurm.records import SlurmJob, SlurmNode
 from gpuwarden_schemas import Demand, Holder, JobOutcome, NodeFacts
 
 log = logging.getLogger(__name__)

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from xml.etree import ElementTree
 
 from gpuwarden_agent.formats.fields import BY_KEY, Dropped, Readings
-from gpuwarden_agent.formats.samples import bounded, mig_sample, whole_number
+from gpuwarden_agent.formats.samples import mig_sample, whole_number
 from gpuwarden_agent.sources.base import GpuProcess
 from gpuwarden_common.limits import INSTANCES_PER_GPU_MAX
+from gpuwarden_common.text import bounded
 from gpuwarden_schemas import MigSample
 
 MigNames = dict[tuple[str, int], tuple[str, str]]

@@ -12,11 +12,11 @@ from gpuwarden_cli.config.options import Config, Json, Server
 from gpuwarden_cli.output import terminal
 from gpuwarden_common.errors import UserError
 from gpuwarden_common.text import cents, counted, dollars, duration, moment
+from gpuwarden_sinks.actions.models import Outcome
 from gpuwarden_sinks.reclaim.models import (
     ROUTE,
     SNOOZE_HOURS_MAX,
     LogEntry,
-    Outcome,
     Reclaim,
     Reclaims,
     SnoozeRequest,

@@ -5,8 +5,8 @@ from typing import Protocol
 from prometheus_client import CollectorRegistry, Gauge
 
 from gpuwarden_agent.kafka.publisher import Publish
-from gpuwarden_agent.slurm.client import is_configured_here
 from gpuwarden_cli.config.settings import Settings
+from gpuwarden_common.slurm.client import is_configured_here
 
 
 class Watcher(Protocol):

@@ -11,6 +11,7 @@ from gpuwarden_cli.daemons.runtime import new_registry, serving
 from gpuwarden_cli.daemons.tokens import server_token
 from gpuwarden_common.errors import UserError
 from gpuwarden_schemas import Acknowledgement, Finding
+from gpuwarden_sinks.actions.leadership import Election, SoleServer
 from gpuwarden_sinks.alerts.service import Alerts
 from gpuwarden_sinks.api.routes import ApiRoutes
 from gpuwarden_sinks.dashboard.routes import DashboardRoutes
@@ -20,6 +21,7 @@ from gpuwarden_sinks.history.service import HistoryService
 from gpuwarden_sinks.metrics.service import FleetMetrics
 from gpuwarden_sinks.reclaim.cluster import Cluster
 from gpuwarden_sinks.reclaim.reclaimer import Reclaimer
+from gpuwarden_sinks.reclaim.settings import LEASE_NAME
 from gpuwarden_sinks.server.gc_tuning import GcTuning
 from gpuwarden_sinks.server.service import ServerContext, Service, run_services
 from gpuwarden_sinks.server.store import FILE_NAME, Store
@@ -62,6 +64,7 @@ class Server:
             context,
             settings.reclaim,
             simulated or _kubernetes_cluster(settings, fleet),
+            SoleServer() if simulated else _election(settings, fleet, LEASE_NAME),
             self.fragmentation.unblocking_workloads,
         )
         silences = Silences(context)
@@ -138,6 +141,16 @@ def _external_services(
 
         services.append(Reporter(context, settings.events, settings.kubernetes))
     return services
+
+
+def _election(settings: Settings, fleet: Fleet, lease_name: str) -> Election:
+    if not settings.kubernetes.configured:
+        return SoleServer()
+    from gpuwarden_common.kubernetes.api import KubernetesApi
+    from gpuwarden_sinks.actions.lease import Lease
+
+    api = KubernetesApi(settings.kubernetes.client())
+    return Lease(api, settings.reclaim.lease_namespace, lease_name, fleet.now_ms)
 
 
 def _kubernetes_cluster(settings: Settings, fleet: Fleet) -> Cluster | None:

@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpuwarden_agent.slurm.client import Slurm
 from gpuwarden_cli.config.settings import Settings
 from gpuwarden_cli.doctor.check import Check
 from gpuwarden_common.kubernetes.api import KubernetesApi, json_resource
 from gpuwarden_common.shell import LocalShell, ShellError
+from gpuwarden_common.slurm.client import Slurm
 from gpuwarden_common.text import counted
 from gpuwarden_sinks.reclaim.owners import OwnerKinds
 from gpuwarden_sinks.reclaim.settings import LEASE_NAME

@@ -15,6 +15,7 @@ from gpuwarden_cli.output.terminal import print_json, say
 from gpuwarden_cli.replay.pipeline import Pipeline
 from gpuwarden_cli.replay.report import Report
 from gpuwarden_common.errors import UserError
+from gpuwarden_common.limits import REPLAY_SOURCE
 from gpuwarden_common.text import counted, printable
 from gpuwarden_schemas import TELEMETRY, Acknowledgement, NodeSample, Tick
 from gpuwarden_sinks.backtest.backtest import Backtest
@@ -78,7 +79,7 @@ async def _send(deliveries: Iterable[Delivery], settings: Settings) -> int:
         for message, _ in deliveries:
             if isinstance(message, NodeSample):
                 # A past sending time would be taken for a wrong clock.
-                await publisher.publish(replace(message, sent_at_ms=None))
+                await publisher.publish(replace(message, sent_at_ms=None, source=REPLAY_SOURCE))
             elif not isinstance(message, Tick | Acknowledgement):
                 # Ticks are the worker's own, and an old acknowledgement must clear no new fault.
                 await publisher.publish(message)

@@ -1,8 +1,12 @@
 """How a call to Kubernetes can fail. Importing this does not load the client library."""
 
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection
+from contextlib import suppress
+from typing import TypeVar
 
 from gpuwarden_common.errors import UserError
+
+T = TypeVar("T")
 
 
 class KubernetesError(UserError):
@@ -28,3 +32,11 @@ class Unavailable(KubernetesError):
 
     An eviction that a disruption budget forbids also gets 429.
     """
+
+
+async def retry_on_conflict(change: Callable[[], Awaitable[T]]) -> T:
+    """Repeat a read and its write after a conflict. Never use this to stop a workload."""
+    for _ in range(4):
+        with suppress(Conflict):
+            return await change()
+    return await change()

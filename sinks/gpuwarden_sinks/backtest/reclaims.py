@@ -5,17 +5,18 @@ from dataclasses import dataclass
 
 from gpuwarden_common.times import HOUR_MS
 from gpuwarden_schemas import NodeState, Workload
+from gpuwarden_sinks.actions.breaker import Breaker
+from gpuwarden_sinks.actions.freshness import is_fresh
 from gpuwarden_sinks.backtest.result import LISTED_MAX, Spared, WouldReclaim
 from gpuwarden_sinks.fleet.view import Fleet
 from gpuwarden_sinks.fleet.workloads import WorkloadId
-from gpuwarden_sinks.reclaim.breaker import AT_LIMIT, TRIPPED, Breaker, breaker_limit
+from gpuwarden_sinks.reclaim.breaker import AT_LIMIT, TRIPPED, breaker_limit
 from gpuwarden_sinks.reclaim.judgement import (
     LAPSED,
     WARNING_LAPSES_MS,
     Judge,
     Judgement,
     has_worked,
-    is_fresh,
 )
 from gpuwarden_sinks.reclaim.models import Veto
 from gpuwarden_sinks.reclaim.owners import is_bare_pod

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from gpuwarden_common.errors import UserError
 from gpuwarden_common.kubernetes.errors import Conflict
+from gpuwarden_sinks.actions.store import KEPT_MAX
 from gpuwarden_sinks.fleet.workloads import WorkloadId
 from gpuwarden_sinks.reclaim import wording
 from gpuwarden_sinks.reclaim.breaker import AT_LIMIT, TRIPPED
@@ -16,7 +17,7 @@ from gpuwarden_sinks.reclaim.cluster import Preflight
 from gpuwarden_sinks.reclaim.context import ReclaimContext
 from gpuwarden_sinks.reclaim.judgement import Judgement
 from gpuwarden_sinks.reclaim.models import LogEntry, Veto, VetoCode
-from gpuwarden_sinks.reclaim.store import KEPT_MAX, ReclaimRecord
+from gpuwarden_sinks.reclaim.store import ReclaimRecord
 
 log = logging.getLogger(__name__)
 

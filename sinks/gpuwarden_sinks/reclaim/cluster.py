@@ -6,7 +6,6 @@ from typing import Literal, NamedTuple, Protocol
 
 from gpuwarden_common.kubernetes.pods import Json
 from gpuwarden_schemas import Workload
-from gpuwarden_sinks.reclaim.breaker import Breaker
 from gpuwarden_sinks.reclaim.judgement import Judgement
 from gpuwarden_sinks.reclaim.models import Reclaim, Veto
 
@@ -34,24 +33,8 @@ class Restart(NamedTuple):
     by: str
 
 
-class Leadership(NamedTuple):
-    """`other_leader` is the other server that holds the Lease, if one does."""
-
-    other_leader: str | None
-    breaker: Breaker
-
-
 class Cluster(Protocol):
     """Every call returns within seconds, or raises KubernetesError."""
-
-    async def acquire_lease(self) -> Leadership:
-        """Take or renew the leader election Lease, unless another server holds it."""
-
-    async def save_breaker(self, breaker: Breaker) -> None:
-        """Publish the breaker, only if nothing has changed the Lease since `acquire_lease`."""
-
-    async def release_lease(self) -> None:
-        """Let another server take over at once."""
 
     async def preflight(self, judgement: Judgement, leaving: Collection[str]) -> Preflight:
         """Check a workload. The pods whose UIDs are in `leaving` are about to end."""

@@ -7,11 +7,11 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from gpuwarden_common.errors import UserError
+from gpuwarden_common.kubernetes.errors import retry_on_conflict
 from gpuwarden_common.text import moment, workload_label
 from gpuwarden_common.times import HOUR_MS
 from gpuwarden_schemas import Workload
-from gpuwarden_sinks.reclaim.breaker import Breaker
-from gpuwarden_sinks.reclaim.context import ReclaimContext, retry_on_conflict
+from gpuwarden_sinks.reclaim.context import ReclaimContext
 from gpuwarden_sinks.reclaim.models import LogEntry, Veto
 from gpuwarden_sinks.reclaim.store import ReclaimRecord
 from gpuwarden_sinks.server.store import StoreError
@@ -65,24 +65,15 @@ class Commands:
     async def reset_breaker(self) -> str:
         context = self._context
         async with context.lock:
-            if (breaker := await retry_on_conflict(self._reset)) is None:
+            shared = context.settings.mode == "enforce"
+            breaker = await retry_on_conflict(
+                lambda: context.leadership.reset_breaker(context.now_ms(), shared=shared)
+            )
+            if breaker is None:
                 return "The breaker has not tripped, so there is nothing to reset."
             text = "The breaker is reset. Each workload gets a new warning before it is stopped."
             context.store.write(breaker=breaker, entries=[context.entry("breaker_reset", text)])
         return text
-
-    async def _reset(self) -> Breaker | None:
-        """In inform mode the Lease is left alone. The reset wins when the two are merged."""
-        context = self._context
-        enforcing = context.settings.mode == "enforce"
-        if enforcing:
-            await context.acquire_lease()
-        if context.store.breaker.tripped_at_ms is None:
-            return None
-        breaker = context.store.breaker.reset(context.now_ms())
-        if enforcing:
-            await context.cluster.save_breaker(breaker)
-        return breaker
 
     def _record(self, entry: LogEntry, *records: ReclaimRecord) -> None:
         """The change is already made in Kubernetes, so a full disk must not fail the command."""

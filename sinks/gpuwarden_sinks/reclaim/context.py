@@ -2,13 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import TypeVar
 
 from gpuwarden_common.errors import UserError
-from gpuwarden_common.kubernetes.errors import Conflict
+from gpuwarden_common.kubernetes.errors import retry_on_conflict
 from gpuwarden_schemas import Workload
+from gpuwarden_sinks.actions.leadership import Election, Leadership
 from gpuwarden_sinks.reclaim.breaker import breaker_limit
 from gpuwarden_sinks.reclaim.cluster import Cluster, Preflight
 from gpuwarden_sinks.reclaim.judgement import Judge, Judgement
@@ -20,20 +19,23 @@ from gpuwarden_sinks.server.service import ServerContext
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
 
 class ReclaimContext:
     """Hold `lock` from reading a record or the Lease until the change that follows is written."""
 
     def __init__(
-        self, server: ServerContext, settings: ReclaimSettings, cluster: Cluster | None
+        self,
+        server: ServerContext,
+        settings: ReclaimSettings,
+        cluster: Cluster | None,
+        election: Election,
     ) -> None:
         self.cluster_name = server.cluster
         self.fleet = server.fleet
         self.settings = settings
         self.metrics = ReclaimMetrics(server.registry)
         self.store = ReclaimStore(server.store, self.metrics.actions)
+        self.leadership = Leadership(election, self.store)
         self.judge = Judge(server.fleet, settings)
         self.lock = asyncio.Lock()
         self._cluster = cluster
@@ -72,16 +74,6 @@ class ReclaimContext:
     def stops_left(self) -> int:
         return self.store.breaker.stops_left(self.breaker_limit(), self.now_ms(), self.settings)
 
-    async def acquire_lease(self) -> str | None:
-        """Renew the Lease and merge its breaker with ours. Return another holder, if any."""
-        other_leader, shared = await self.cluster.acquire_lease()
-        breaker = shared.merged(self.store.breaker)
-        if breaker != self.store.breaker:
-            self.store.write(breaker=breaker)
-        if breaker != shared and other_leader is None:
-            await self.cluster.save_breaker(breaker)
-        return other_leader
-
     async def preflight(self, judgement: Judgement) -> Preflight:
         """Check against the live API. A check that fails to run is a veto."""
         leaving = {uid for record in self.store.records.values() for uid in record.pods}
@@ -107,11 +99,3 @@ class ReclaimContext:
             )
         except UserError as error:
             log.warning("A cancelled warning may still be on the workload. %s", error)
-
-
-async def retry_on_conflict(change: Callable[[], Awaitable[T]]) -> T:
-    """Repeat a read and its write after a conflict. Never use this for a stop."""
-    for _ in range(4):
-        with suppress(Conflict):
-            return await change()
-    return await change()

@@ -4,17 +4,15 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from gpuwarden_common.limits import HEARTBEAT_MS
 from gpuwarden_common.text import counted, duration, workload_label
 from gpuwarden_schemas import DeviceState, Finding, NodeState, Workload
+from gpuwarden_sinks.actions.freshness import TRANSIT_MS, is_fresh, transit_ms
 from gpuwarden_sinks.fleet.view import Fleet
 from gpuwarden_sinks.fleet.workloads import Held, WorkloadId, WorkloadIndex
 from gpuwarden_sinks.reclaim.models import Veto, VetoCode
 from gpuwarden_sinks.reclaim.owners import OwnerKinds
 from gpuwarden_sinks.reclaim.settings import ReclaimSettings
 
-TRANSIT_MS = 15_000
-"""The minimum time allowed for a sample to pass through the worker to the server."""
 WARNING_LAPSES_MS = 900_000
 """A warning that could not be carried out this long after its time is withdrawn."""
 INFORMING = Veto("mode", "reclaim.mode is inform, so gpuwarden stops nothing.")
@@ -83,7 +81,7 @@ class Judgement:
             return False
         nodes = [held.node for held in self.held]
         return all((node.sampled_at_ms or 0) >= due_at_ms for node in nodes) and any(
-            now_ms - (node.sampled_at_ms or 0) <= _transit_ms(node) for node in nodes
+            now_ms - (node.sampled_at_ms or 0) <= transit_ms(node) for node in nodes
         )
 
 
@@ -247,11 +245,6 @@ class Judge:
         return None
 
 
-def is_fresh(node: NodeState, now_ms: int) -> bool:
-    age_ms = now_ms - (node.sampled_at_ms or 0)
-    return not node.silent and age_ms <= HEARTBEAT_MS + _transit_ms(node)
-
-
 def has_worked(device: DeviceState, since_ms: int) -> bool:
     return (device.last_active_at_ms or 0) >= since_ms
 
@@ -274,10 +267,6 @@ def reverted(workload: Workload, by: str) -> Veto:
 
 def unsampled(pod: str, asked: int, seen: int) -> Veto:
     return Veto("no_sample", f"Pod {pod} has {counted(asked, 'GPU')}, and samples show {seen}.")
-
-
-def _transit_ms(node: NodeState) -> int:
-    return max(TRANSIT_MS, 2 * (node.interval_ms or 0))
 
 
 def _gpu(held: Held) -> str:

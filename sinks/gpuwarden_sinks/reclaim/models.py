@@ -143,9 +143,3 @@ class SnoozeRequest(UndoRequest, forbid_unknown_fields=True):
     """0 hours ends a snooze, and lets a workload be tried again after a revert."""
 
     hours: Annotated[float, Meta(ge=0, le=SNOOZE_HOURS_MAX)]
-
-
-class Outcome(Struct):
-    """What was done, as a sentence."""
-
-    message: str

@@ -3,15 +3,14 @@
 import asyncio
 import logging
 from collections.abc import Sequence
-from contextlib import suppress
-from typing import TypeVar
 
-import msgspec
 from aiohttp import web
 
 from gpuwarden_common.errors import UserError
-from gpuwarden_common.kubernetes.errors import Conflict
 from gpuwarden_schemas import Finding
+from gpuwarden_sinks.actions.leadership import Election
+from gpuwarden_sinks.actions.models import Outcome
+from gpuwarden_sinks.actions.store import KEPT_MAX
 from gpuwarden_sinks.reclaim import wording
 from gpuwarden_sinks.reclaim.announcer import Announcer, Unblocking
 from gpuwarden_sinks.reclaim.cluster import Cluster
@@ -21,7 +20,6 @@ from gpuwarden_sinks.reclaim.judgement import INFORMING, reverted
 from gpuwarden_sinks.reclaim.models import (
     ROUTE,
     BreakerStatus,
-    Outcome,
     Reclaimability,
     Reclaims,
     SnoozeRequest,
@@ -31,17 +29,15 @@ from gpuwarden_sinks.reclaim.models import (
 from gpuwarden_sinks.reclaim.savings import forget_old_savings
 from gpuwarden_sinks.reclaim.settings import ReclaimSettings
 from gpuwarden_sinks.reclaim.stopper import Stopper
-from gpuwarden_sinks.reclaim.store import KEPT_MAX
 from gpuwarden_sinks.reclaim.verifier import Verifier
 from gpuwarden_sinks.server.service import ServerContext, Service
 from gpuwarden_sinks.server.store import StoreError
-from gpuwarden_sinks.server.web import json_response, number
+from gpuwarden_sinks.server.web import json_body, json_response, number
 
 log = logging.getLogger(__name__)
 
 STEP_SECONDS = 5
 
-T = TypeVar("T")
 
 _BEHIND = Veto("stale", "The server is catching up, and takes no action until it is done.")
 
@@ -56,9 +52,10 @@ class Reclaimer(Service):
         server: ServerContext,
         settings: ReclaimSettings,
         cluster: Cluster | None,
+        election: Election,
         unblocking: Unblocking | None = None,
     ) -> None:
-        self._context = context = ReclaimContext(server, settings, cluster)
+        self._context = context = ReclaimContext(server, settings, cluster, election)
         self.commands = Commands(context)
         self._server_store = server.store
         self._announcer = Announcer(context, unblocking)
@@ -80,8 +77,7 @@ class Reclaimer(Service):
                 await asyncio.sleep(min(STEP_SECONDS, self._context.settings.grace_seconds / 4))
         except asyncio.CancelledError:
             if self._enforcing:
-                with suppress(UserError, TimeoutError):
-                    await asyncio.wait_for(self._context.cluster.release_lease(), 5)
+                await self._context.leadership.release()
             raise
 
     async def step(self) -> None:
@@ -174,11 +170,11 @@ class Reclaimer(Service):
             )
 
         async def undo(request: web.Request) -> web.Response:
-            asked = await _body(request, UndoRequest)
+            asked = await json_body(request, UndoRequest)
             return json_response(Outcome(await self.commands.undo(asked.workload)))
 
         async def snooze(request: web.Request) -> web.Response:
-            asked = await _body(request, SnoozeRequest)
+            asked = await json_body(request, SnoozeRequest)
             return json_response(Outcome(await self.commands.snooze(asked.workload, asked.hours)))
 
         async def reset_breaker(_: web.Request) -> web.Response:
@@ -195,18 +191,12 @@ class Reclaimer(Service):
     async def _acquire_lease(self) -> Veto | None:
         try:
             async with self._context.lock:
-                other_leader = await self._context.acquire_lease()
+                standby = await self._context.leadership.acquire()
         except StoreError:
             raise
-        except Conflict:
-            other_leader = "unknown"
         except UserError as error:
             return Veto("kubernetes", str(error))
-        return (
-            Veto("standby", f"Another server ({other_leader}) holds the Lease.")
-            if other_leader
-            else None
-        )
+        return Veto("standby", standby) if standby else None
 
     async def _advance(self, *, leading: bool) -> None:
         context = self._context
@@ -254,10 +244,3 @@ class Reclaimer(Service):
         if demand and fleet.now_ms() - demand.at_ms < wording.NOTICE_OPEN_MS:
             return True
         return any(node.cluster == cluster for node in fleet.nodes.values())
-
-
-async def _body(request: web.Request, shape: type[T]) -> T:
-    try:
-        return msgspec.json.decode(await request.read(), type=shape)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise UserError(f"Cannot read the request: {error}.") from None

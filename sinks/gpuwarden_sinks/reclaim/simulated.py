@@ -5,8 +5,7 @@ from collections.abc import Callable, Collection
 from gpuwarden_common.errors import UserError
 from gpuwarden_common.text import moment, workload_label
 from gpuwarden_schemas import Workload
-from gpuwarden_sinks.reclaim.breaker import Breaker
-from gpuwarden_sinks.reclaim.cluster import Leadership, Preflight, Restart
+from gpuwarden_sinks.reclaim.cluster import Preflight, Restart
 from gpuwarden_sinks.reclaim.judgement import Judgement
 from gpuwarden_sinks.reclaim.models import Reclaim, Veto
 
@@ -19,19 +18,9 @@ class SimulatedCluster:
     ) -> None:
         self._now_ms = now_ms
         self._set_stopped = set_stopped
-        self._breaker = Breaker()
         self._warnings: dict[str, str] = {}
         self._snoozes: dict[str, int] = {}
         self._stopped: dict[str, Workload] = {}
-
-    async def acquire_lease(self) -> Leadership:
-        return Leadership(None, self._breaker)
-
-    async def save_breaker(self, breaker: Breaker) -> None:
-        self._breaker = breaker
-
-    async def release_lease(self) -> None:
-        """There is no other server."""
 
     async def preflight(self, judgement: Judgement, leaving: Collection[str]) -> Preflight:
         workload = judgement.workload

@@ -5,11 +5,11 @@ import logging
 from msgspec.structs import replace
 
 from gpuwarden_common.errors import UserError
-from gpuwarden_common.kubernetes.errors import Conflict
+from gpuwarden_common.kubernetes.errors import Conflict, retry_on_conflict
 from gpuwarden_sinks.reclaim import wording
 from gpuwarden_sinks.reclaim.breaker import AT_LIMIT, TRIPPED
 from gpuwarden_sinks.reclaim.cluster import Preflight
-from gpuwarden_sinks.reclaim.context import ReclaimContext, retry_on_conflict
+from gpuwarden_sinks.reclaim.context import ReclaimContext
 from gpuwarden_sinks.reclaim.judgement import INFORMING, LAPSED, WARNING_LAPSES_MS, Judgement
 from gpuwarden_sinks.reclaim.models import Veto
 from gpuwarden_sinks.reclaim.store import ReclaimRecord, ReleasedGpu
@@ -60,7 +60,7 @@ class Stopper:
             await context.cancel(record, preflight.vetoes[0])
         elif preflight.warning != record.warning:
             await context.cancel(record, _UNWARNED)
-        elif await context.acquire_lease() is None:
+        elif await context.leadership.acquire() is None:
             if context.stops_left():
                 await self._stop(record, judgement, preflight)
             else:
@@ -84,7 +84,7 @@ class Stopper:
         # 1. Record the intent on disk. If that fails, nothing is stopped.
         context.store.write(record, breaker=breaker)
         # 2. Count the stop in the Lease. That fails if another server has taken over.
-        await context.cluster.save_breaker(breaker)
+        await context.leadership.save_breaker(breaker)
         # 3. Samples kept coming during those calls. Nothing is awaited between this and the stop.
         latest = self._judge(record)
         if not (context.fleet.caught_up and latest.allows_stop(record.due_at_ms, context.now_ms())):
@@ -103,7 +103,7 @@ class Stopper:
     async def _roll_back(self, announced: ReclaimRecord) -> None:
         """Nothing was written, so the warning stays and every check will be made again."""
         breaker = self._context.store.breaker.without(announced.id)
-        await self._context.cluster.save_breaker(breaker)
+        await self._context.leadership.save_breaker(breaker)
         self._context.store.write(announced, breaker=breaker)
 
     async def _recover(self, record: ReclaimRecord, veto: Veto, *, leading: bool) -> None:
@@ -114,7 +114,7 @@ class Stopper:
             return
         breaker = context.store.breaker.without(record.id)
         if leading:
-            await context.cluster.save_breaker(breaker)
+            await context.leadership.save_breaker(breaker)
         context.store.write(breaker=breaker)
         await context.cancel(record, veto)
 

@@ -2,23 +2,18 @@
 
 import logging
 from collections.abc import Iterable, Sequence
-from heapq import merge
-from itertools import islice
 
 import msgspec
 from msgspec import Struct
 from prometheus_client import Counter
 
 from gpuwarden_common.text import workload_label
-from gpuwarden_sinks.reclaim.breaker import Breaker
+from gpuwarden_sinks.actions.store import KEPT_MAX, ActionStore
 from gpuwarden_sinks.reclaim.models import LogEntry, Reclaim
 from gpuwarden_sinks.reclaim.savings import Accrual, add_accrual
 from gpuwarden_sinks.server.store import Store
 
 log = logging.getLogger(__name__)
-
-KEPT_MAX = 1000
-"""A separate limit for finished reclaims, actions and refusals, so refusals displace no action."""
 
 
 class ReleasedGpu(Struct, kw_only=True, omit_defaults=True):
@@ -65,57 +60,24 @@ class ReclaimRecord(Reclaim, kw_only=True):
         return msgspec.convert(msgspec.structs.asdict(self), Reclaim)
 
 
-class ReclaimStore:
-    """`records` and `latest`, by workload key, are for reading only."""
+class ReclaimStore(ActionStore[ReclaimRecord, LogEntry]):
+    """`latest` has each workload's latest record, by its key, and is for reading only."""
 
     def __init__(self, store: Store, actions: Counter) -> None:
-        self._store = store
+        super().__init__(store, "reclaim", ReclaimRecord, LogEntry)
         self._actions = actions
-        self._records = store.table("reclaim.records", ReclaimRecord)
-        self._breaker = store.table("reclaim.breaker", Breaker)
-        self._logs = _Log(store, "reclaim.actions"), _Log(store, "reclaim.refusals")
-        self.breaker = self._breaker.get("") or Breaker()
-        self.records = self._records.items()
         self.latest: dict[str, ReclaimRecord] = {}
         self._index()
 
-    def write(
-        self,
-        *records: ReclaimRecord,
-        drop: ReclaimRecord | None = None,
-        entries: Sequence[LogEntry] = (),
-        breaker: Breaker | None = None,
-        accruals: Iterable[Accrual] = (),
-    ) -> None:
-        """Make all these changes, or raise StoreError and make none."""
-        breaker = breaker or self.breaker
-        dropped = [*([drop.id] if drop else []), *self._surplus()]
-        refusals = [entry for entry in entries if entry.action == "refused"]
-        split = [entry for entry in entries if entry.action != "refused"], refusals
-        with self._store.transaction():
-            for id_ in dropped:
-                self._records.delete(id_)
-            for record in records:
-                self._records.put(record.id, record)
-            for accrual in accruals:
-                add_accrual(self._store, accrual)
-            if breaker != self.breaker:
-                self._breaker.put("", breaker)
-            logs = [each.extended(new) for each, new in zip(self._logs, split, strict=True)]
-        self.breaker = breaker
-        for each, lines in zip(self._logs, logs, strict=True):
-            each.lines = lines
-        for id_ in dropped:
-            self.records.pop(id_, None)
-        self.records.update((record.id, record) for record in records)
+    def accrue(self, accruals: Iterable[Accrual]) -> None:
+        """Add to the savings. Call it through the `also` of a write."""
+        for accrual in accruals:
+            add_accrual(self._store, accrual)
+
+    def _written(self, entries: Sequence[LogEntry]) -> None:
         self._index()
         for entry in entries:
             self._report(entry)
-
-    def log(self, limit: int) -> list[LogEntry]:
-        """Return the newest entries first."""
-        newest_first = (reversed(each.lines.values()) for each in self._logs)
-        return list(islice(merge(*newest_first, key=lambda entry: -entry.at_ms), limit))
 
     def _report(self, entry: LogEntry) -> None:
         self._actions.labels(entry.action).inc()
@@ -133,22 +95,3 @@ class ReclaimStore:
     def _index(self) -> None:
         in_order = sorted(self.records.values(), key=lambda record: record.announced_at_ms)
         self.latest = {record.workload.key: record for record in in_order}
-
-
-class _Log:
-    def __init__(self, store: Store, name: str) -> None:
-        self._table = store.table(name, LogEntry)
-        self.lines = self._table.items()
-
-    def extended(self, entries: Sequence[LogEntry]) -> dict[str, LogEntry]:
-        """Write entries, and return the lines as they are once that is committed."""
-        if not entries:
-            return self.lines
-        lines = dict(self.lines)
-        for number, entry in enumerate(entries[-KEPT_MAX:], int(max(lines, default=0)) + 1):
-            lines[key := f"{number:015d}"] = entry
-            self._table.put(key, entry)
-        for key in list(lines)[:-KEPT_MAX]:
-            self._table.delete(key)
-            del lines[key]
-        return lines

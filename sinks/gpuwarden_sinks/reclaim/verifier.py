@@ -10,9 +10,10 @@ from gpuwarden_common.kubernetes.errors import KubernetesError
 from gpuwarden_common.text import duration
 from gpuwarden_common.times import HOUR_MS
 from gpuwarden_schemas import DeviceState, NodeState
+from gpuwarden_sinks.actions.freshness import is_fresh
 from gpuwarden_sinks.reclaim import wording
 from gpuwarden_sinks.reclaim.context import ReclaimContext
-from gpuwarden_sinks.reclaim.judgement import has_worked, is_fresh
+from gpuwarden_sinks.reclaim.judgement import has_worked
 from gpuwarden_sinks.reclaim.models import LogEntry
 from gpuwarden_sinks.reclaim.savings import Accrual
 from gpuwarden_sinks.reclaim.store import ReclaimRecord, ReleasedGpu
@@ -71,7 +72,9 @@ class Verifier:
             records.append(record)
             accruals += earned
         if records:
-            context.store.write(*records, entries=entries, accruals=accruals)
+            context.store.write(
+                *records, entries=entries, also=lambda: context.store.accrue(accruals)
+            )
         context.metrics.released.inc(sum(each.released_gpu_ms for each in accruals) / 1000)
         context.metrics.saved.inc(sum(each.saved_nano_usd for each in accruals) / 1e9)
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from gpuwarden_common.findings import finding_id
 from gpuwarden_common.text import counted, dollars, duration, moment, workload_label
 from gpuwarden_schemas import Finding, Severity
-from gpuwarden_sinks.reclaim.breaker import Breaker
+from gpuwarden_sinks.actions.breaker import Breaker
 from gpuwarden_sinks.reclaim.judgement import Judgement, reverted
 from gpuwarden_sinks.reclaim.models import Reclaim
 from gpuwarden_sinks.reclaim.owners import is_bare_pod

@@ -16,12 +16,10 @@ from gpuwarden_common.kubernetes.pods import Json, controller_of
 from gpuwarden_common.kubernetes.settings import FIELD_MANAGER
 from gpuwarden_common.text import counted, moment, workload_label
 from gpuwarden_schemas import Workload
-from gpuwarden_sinks.reclaim.breaker import Breaker
-from gpuwarden_sinks.reclaim.cluster import Leadership, Preflight, Restart
+from gpuwarden_sinks.reclaim.cluster import Preflight, Restart
 from gpuwarden_sinks.reclaim.judgement import REPLACED, Judgement
 from gpuwarden_sinks.reclaim.kubernetes import annotations
 from gpuwarden_sinks.reclaim.kubernetes.annotations import SNOOZE, UNDO, WARNING, Undo
-from gpuwarden_sinks.reclaim.kubernetes.lease import Lease
 from gpuwarden_sinks.reclaim.kubernetes.preflight import run_preflight
 from gpuwarden_sinks.reclaim.models import Reclaim, Veto
 from gpuwarden_sinks.reclaim.owners import OwnerKinds, is_bare_pod
@@ -40,17 +38,7 @@ class KubernetesCluster:
     ) -> None:
         self._api = KubernetesApi(client)
         self._owners = OwnerKinds(settings.owners)
-        self._lease = Lease(self._api, settings.lease_namespace, now_ms)
         self._now_ms = now_ms
-
-    async def acquire_lease(self) -> Leadership:
-        return await self._lease.acquire_lease()
-
-    async def save_breaker(self, breaker: Breaker) -> None:
-        await self._lease.save_breaker(breaker)
-
-    async def release_lease(self) -> None:
-        await self._lease.release_lease()
 
     async def preflight(self, judgement: Judgement, leaving: Collection[str]) -> Preflight:
         workload = judgement.workload

@@ -2,9 +2,9 @@
 
 import subprocess
 
-from gpuwarden_agent.slurm import records
-from gpuwarden_agent.slurm.records import SlurmJob, SlurmNode
 from gpuwarden_common.shell import Shell, ShellError
+from gpuwarden_common.slurm import records
+from gpuwarden_common.slurm.records import SlurmJob, SlurmNode
 
 _TIMEOUT_SECONDS = 60
 _NO_SUCH = ("Invalid job id", " not found")

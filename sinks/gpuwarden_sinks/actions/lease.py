@@ -9,38 +9,39 @@ import msgspec
 from gpuwarden_common.kubernetes.api import LEASES, KubernetesApi
 from gpuwarden_common.kubernetes.events import micro_time
 from gpuwarden_common.kubernetes.pods import Json
-from gpuwarden_sinks.reclaim.breaker import Breaker
-from gpuwarden_sinks.reclaim.cluster import Leadership
-from gpuwarden_sinks.reclaim.kubernetes.annotations import annotations
-from gpuwarden_sinks.reclaim.settings import LEASE_NAME
+from gpuwarden_sinks.actions.breaker import Breaker
+from gpuwarden_sinks.actions.leadership import Elected
 
 BREAKER = "gpuwarden.io/breaker"
 DURATION_SECONDS = 30
 
 
 class Lease:
-    """Safety does not depend on clocks: each stop follows a compare-and-swap on the Lease."""
+    """An `Election`. Safety does not depend on clocks: each action follows a compare-and-swap."""
 
-    def __init__(self, api: KubernetesApi, namespace: str, now_ms: Callable[[], int]) -> None:
+    def __init__(
+        self, api: KubernetesApi, namespace: str, name: str, now_ms: Callable[[], int]
+    ) -> None:
         self._api = api
         self._namespace = namespace
+        self._name = name
         self._now_ms = now_ms
         self._identity = f"{socket.gethostname()}-{secrets.token_hex(4)}"
         self._lease = self._blank()
         self._leader_seen: tuple[Json, int] = {}, 0
 
-    async def acquire_lease(self) -> Leadership:
-        self._lease = await self._api.get(LEASES, self._namespace, LEASE_NAME) or self._blank()
+    async def acquire(self) -> Elected:
+        self._lease = await self._api.get(LEASES, self._namespace, self._name) or self._blank()
         other_leader = self._other_leader()
         if other_leader is None:
             await self._write(spec=self._spec(self._identity))
-        return Leadership(other_leader, self._breaker())
+        return Elected(other_leader, self._breaker())
 
     async def save_breaker(self, breaker: Breaker) -> None:
-        values = {**annotations(self._lease), BREAKER: msgspec.json.encode(breaker).decode()}
+        values = {**self._annotations(), BREAKER: msgspec.json.encode(breaker).decode()}
         await self._write(metadata={**self._lease["metadata"], "annotations": values})
 
-    async def release_lease(self) -> None:
+    async def release(self) -> None:
         if self._lease["spec"].get("holderIdentity") == self._identity:
             await self._write(spec=self._spec(""))
 
@@ -54,9 +55,12 @@ class Lease:
             self._leader_seen = spec, self._now_ms()
         return holder if self._now_ms() - self._leader_seen[1] <= DURATION_SECONDS * 1000 else None
 
+    def _annotations(self) -> Json:
+        return self._lease["metadata"].get("annotations") or {}
+
     def _breaker(self) -> Breaker:
         try:
-            return msgspec.json.decode(annotations(self._lease).get(BREAKER, "{}"), type=Breaker)
+            return msgspec.json.decode(self._annotations().get(BREAKER, "{}"), type=Breaker)
         except msgspec.DecodeError:
             return Breaker(tripped_at_ms=self._now_ms())
 
@@ -72,4 +76,4 @@ class Lease:
         }
 
     def _blank(self) -> Json:
-        return {"metadata": {"name": LEASE_NAME, "namespace": self._namespace}, "spec": {}}
+        return {"metadata": {"name": self._name, "namespace": self._namespace}, "spec": {}}

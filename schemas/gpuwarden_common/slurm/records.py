@@ -9,9 +9,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from gpuwarden_agent.formats.samples import bounded
-from gpuwarden_agent.slurm import gres
-from gpuwarden_agent.slurm.hostlist import expand
+from gpuwarden_common.slurm import gres
+from gpuwarden_common.slurm.hostlist import expand
+from gpuwarden_common.text import bounded
 from gpuwarden_schemas import Holder, Workload
 
 SACCT_FIELDS = "JobIDRaw,JobID,State,End,User,Account,NodeList,AllocTRES,JobName"

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpuwarden_agent.slurm.hostlist import expand
+from gpuwarden_common.slurm.hostlist import expand
 
 _ENTRY = re.compile(r"([^,()]+)(?:\(([^()]*)\))?")
 # These two hand out shares of a GPU.

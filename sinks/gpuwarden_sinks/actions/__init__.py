@@ -1,0 +1,1 @@
+"""What every service that changes a cluster needs: a leader, a breaker and a log."""
