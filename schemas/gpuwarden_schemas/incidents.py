@@ -84,6 +84,9 @@ class Incident(Record, kw_only=True):
 
     A message lists as many victims as fit, and counts the rest in `victims_omitted`. The totals
     include them all. `timeline` has the first and the latest events.
+
+    From the fifth node of a cluster with a GPU fault in two minutes, incidents share a `storm`,
+    which is the id of the first of them. It is set as an incident opens, and never changes.
     """
 
     id: str
@@ -107,6 +110,7 @@ class Incident(Record, kw_only=True):
     victims: tuple[Victim, ...] = ()
     victims_omitted: int = 0
     timeline: tuple[TimelineEntry, ...] = ()
+    storm: str = ""
 
     @property
     def key(self) -> str:
