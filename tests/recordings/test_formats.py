@@ -199,7 +199,7 @@ def test_a_broken_line_costs_no_other():
 
 
 def test_dmon_cells_that_are_blank_or_shortened_are_missing():
-    columns = dmon.parse_header("#Entity   GRACT   SMCLK   TOTEC   POWER")
+    columns = dmon.parse_header("#Entity   GRACT   MMCLK   TOTEC   POWER")
     assert columns == [BY_ID[1001], None, BY_ID[156], BY_ID[155]]
     row = dmon.parse_row("GPU-I 3   N/A   1410   2593...   41.470", columns, Counter())
     assert row == ("GPU-I", 3, {"power_watts": 41.47})

@@ -4,7 +4,14 @@ import re
 from collections.abc import Sequence
 from typing import Final, NamedTuple
 
-from gpuwarden_agent.formats.fields import BY_SHORT_NAME, Dropped, Field, Readings
+from gpuwarden_agent.formats.fields import (
+    BY_KEY,
+    BY_SHORT_NAME,
+    UNRESPONSIVE,
+    Dropped,
+    Field,
+    Readings,
+)
 
 _HEADER: Final = re.compile(r"\s*#\s*Entity\s(.*)")
 _ROW: Final = re.compile(r"\s*(GPU|GPU-I|GPU-CI)\s+([0-9]{1,9})(\s.*|$)")
@@ -54,4 +61,7 @@ def parse_row(line: str, columns: Sequence[Field | None], dropped: Dropped) -> D
         except ValueError:
             raise ValueError(f"its {field.short_name} is not a number") from None
         field.store(value, readings, dropped)
+    # DCGM prints an error as N/A too, but a GPU that answers gives at least its temperature.
+    if row[1] == "GPU" and set(cells) == {"N/A"} and BY_KEY["temperature_celsius"] in columns:
+        readings[UNRESPONSIVE] = 1
     return DmonRow(row[1], int(row[2]), readings)

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Final
 
@@ -11,6 +12,16 @@ Readings = dict[str, float]
 Dropped = Counter[str]
 """How many impossible values each `Field.key` had."""
 
+UNRESPONSIVE: Final = "unresponsive"
+"""A key among readings that marks a GPU which timed out or answered with errors."""
+
+RECOVERY_ACTIONS: Final = (
+    *("none", "reset", "reboot", "drain_p2p", "drain_and_reset", "recover_imex_domain"),
+    *("reset", "reboot"),  # A reset of the PCIe bus, and a reboot of the whole system.
+)
+"""Our name for each value of NVML's recovery action, which DCGM and XID 154 use too."""
+
+_VITAL_KEYS: Final = frozenset(("gpu_util_percent", "temperature_celsius", "power_watts"))
 _INT32_BLANK: Final = 0x7FFFFFF0
 # Just under the fp64 blank, 2**47, so that it and the int64 blank are caught however rounded.
 _WIDE_BLANK: Final = 1.4e14
@@ -51,7 +62,13 @@ CELSIUS: Final = Scale("C", 150, low=-60)
 CELSIUS_LIMIT: Final = Scale("C", 150, low=50, zero_is_missing=True)
 COUNT: Final = Scale("", 2.1e9)
 FLAG: Final = Scale("", 1)
+COUNT_AS_FLAG: Final = Scale("", 2.1e9, cap=1)
 CODE: Final = Scale("", 2**24)
+ACTION: Final = Scale("", len(RECOVERY_ACTIONS) - 1)
+LANES: Final = Scale("", 32, zero_is_missing=True)
+MEGAHERTZ: Final = Scale("MHz", 20_000, zero_is_missing=True)
+# A GPU without the sensor may say 0, which would put it at its limit.
+CELSIUS_MARGIN: Final = Scale("C", 150, low=-60, zero_is_missing=True)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -109,6 +126,9 @@ FIELDS: Final = (
     _field(1004, "tensor_ratio", RATIO, "TENSO", "PROF_PIPE_TENSOR_ACTIVE PROF_TENSOR_UTIL_RATIO"),
     _field(1005, "dram_ratio", RATIO, "DRAMA", "PROF_DRAM_ACTIVE PROF_DRAM_UTIL_RATIO"),
     _field(1006, "fp64_ratio", RATIO, "FP64A", "PROF_PIPE_FP64_ACTIVE PROF_FP64_UTIL_RATIO"),
+    _field(1007, "fp32_ratio", RATIO, "FP32A", "PROF_PIPE_FP32_ACTIVE PROF_FP32_UTIL_RATIO"),
+    _field(1008, "fp16_ratio", RATIO, "FP16A", "PROF_PIPE_FP16_ACTIVE PROF_FP16_UTIL_RATIO"),
+    _field(1016, "integer_ratio", RATIO, "INTAC", "PROF_PIPE_INT_ACTIVE PROF_INT_UTIL_RATIO"),
     _field(1009, "pcie_tx_bytes_per_second", BYTE_RATE, "PCITX", "PROF_PCIE_TX_BYTES"),
     _field(1010, "pcie_rx_bytes_per_second", BYTE_RATE, "PCIRX", "PROF_PCIE_RX_BYTES"),
     _field(203, "gpu_util_percent", PERCENT, "GPUTL", "DEV_GPU_UTIL"),
@@ -119,7 +139,18 @@ FIELDS: Final = (
     _field(252, "memory_used_mib", MIB, "FBUSD", "DEV_FB_USED"),
     _field(253, "memory_reserved_mib", MIB, "FBRSV", "DEV_FB_RESERVED"),
     _field(150, "temperature_celsius", CELSIUS, "TMPTR", "DEV_GPU_TEMP DEV_GPU_TEMP_CELSIUS"),
-    _field(158, "slowdown_celsius", CELSIUS_LIMIT, "SDTMP", "DEV_SLOWDOWN_TEMP"),
+    _field(
+        158, "slowdown_celsius", CELSIUS_LIMIT, "SDTMP",
+        "DEV_SLOWDOWN_TEMP DEV_GPU_TEMP_SLOWDOWN_CELSIUS",
+    ),
+    _field(
+        153, "margin_celsius", CELSIUS_MARGIN, "GTLIMIT",
+        "DEV_GPU_TEMP_LIMIT DEV_GPU_TEMP_MARGIN_CELSIUS",
+    ),
+    _field(100, "sm_clock_mhz", MEGAHERTZ, "SMCLK", "DEV_SM_CLOCK"),
+    _field(113, "sm_clock_max_mhz", MEGAHERTZ, "SMMAX", "DEV_MAX_SM_CLOCK"),
+    _field(238, "pcie_link_width", LANES, "PCILW", "DEV_PCIE_LINK_WIDTH"),
+    _field(236, "pcie_link_width_max", LANES, "PCIMW", "DEV_PCIE_MAX_LINK_WIDTH"),
     _field(155, "power_watts", WATTS, "POWER", "DEV_POWER_USAGE DEV_BOARD_POWER_WATTS"),
     _field(
         160, "power_requested_watts", WATT_LIMIT, "PMLMT",
@@ -150,6 +181,21 @@ FIELDS: Final = (
     ),
     _field(395, "row_remap_failed", FLAG, "RRF", "DEV_ROW_REMAP_FAILURE DEV_ROW_REMAP_FAILED"),
     _field(396, "row_remap_pending", FLAG, "RRP", "DEV_ROW_REMAP_PENDING"),
+    _field(
+        390, "pages_retired_corrected", COUNT, "RPSBE", "DEV_RETIRED_SBE DEV_PAGE_RETIRED_SBE_TOTAL"
+    ),
+    _field(
+        391, "pages_retired_uncorrected", COUNT, "RPDBE",
+        "DEV_RETIRED_DBE DEV_PAGE_RETIRED_DBE_TOTAL",
+    ),
+    _field(
+        392, "page_retirement_pending", COUNT_AS_FLAG, "RPPEN",
+        "DEV_RETIRED_PENDING DEV_PAGE_RETIRED_PENDING",
+    ),
+    _field(
+        1523, "recovery_action", ACTION, "GPURECOV",
+        "DEV_GET_GPU_RECOVERY_ACTION DEV_GPU_RECOVERY_ACTION",
+    ),
 )  # fmt: skip
 
 _BYTES: Final = Scale("B", 2**46)
@@ -163,11 +209,17 @@ _RESCALED: Final = (
     ("DEV_ENC_UTIL_RATIO", RATIO, "encoder_percent", 100),
     ("DEV_DEC_UTIL_RATIO", RATIO, "decoder_percent", 100),
 )
+# Older exporters give PCIe traffic as a rate in KiB, though they call it a counter.
+_KIB_RATES: Final = (
+    ("DEV_PCIE_TX_THROUGHPUT", "TXTPT", "pcie_tx_bytes_per_second"),
+    ("DEV_PCIE_RX_THROUGHPUT", "RXTPT", "pcie_rx_bytes_per_second"),
+)
 # The same name is a whole percentage in DCGM 4.6, and afterwards a ratio, which a pod's
 # processes may add up to more than 1.
 _EITHER_UTIL: Final = "DEV_GPU_UTIL_RATIO"
 RESCALED_FIELDS: Final = (
     *(_field(0, name, scale, "", name) for name, scale, _, _ in _RESCALED),
+    *(_field(0, name, COUNT, short_name, name) for name, short_name, _ in _KIB_RATES),
     _field(0, _EITHER_UTIL, PERCENT, "", _EITHER_UTIL),
 )
 _RESCALED_KEYS: Final = frozenset(field.key for field in RESCALED_FIELDS)
@@ -182,11 +234,22 @@ def in_usual_units(readings: Readings) -> Readings:
         # A lone 1 may be either. Taken for 1%, it would make the busiest GPU idle.
         is_ratio = bool(usual) or util < 2
         usual["gpu_util_percent"] = min(util, 1) * 100 if is_ratio else util
+    usual |= {key: readings[name] * 1024 for name, _, key in _KIB_RATES if name in readings}
     return usual | readings
+
+
+def is_unresponsive(failed_keys: Collection[str], readings: Readings) -> bool:
+    """Tell whether a GPU answers only errors, given the readings that failed with one.
+
+    The driver still gives a hung GPU's memory and limits, from what it keeps on the host. One
+    failing sensor alone is no fault.
+    """
+    sensors_fail = len(_VITAL_KEYS.intersection(failed_keys)) > 1
+    return _VITAL_KEYS.isdisjoint(readings) if sensors_fail else bool(failed_keys) and not readings
 
 
 BY_ID: Final = {field.id: field for field in FIELDS}
 BY_KEY: Final = {field.key: field for field in FIELDS}
 BY_NAME: Final = {name: field for field in (*FIELDS, *RESCALED_FIELDS) for name in field.names}
-BY_SHORT_NAME: Final = {field.short_name: field for field in FIELDS}
-PROFILING_IDS: Final = frozenset(field.id for field in FIELDS if field.id > 1000)
+BY_SHORT_NAME: Final = {field.short_name: field for field in BY_NAME.values() if field.short_name}
+PROFILING_IDS: Final = frozenset(field.id for field in FIELDS if 1000 < field.id < 1100)

@@ -3,7 +3,14 @@
 from collections.abc import Sequence
 from typing import Any, Final
 
-from gpuwarden_agent.formats.fields import FIELDS, RESCALED_FIELDS, Readings, in_usual_units
+from gpuwarden_agent.formats.fields import (
+    FIELDS,
+    RECOVERY_ACTIONS,
+    RESCALED_FIELDS,
+    UNRESPONSIVE,
+    Readings,
+    in_usual_units,
+)
 from gpuwarden_common.limits import INSTANCES_PER_GPU_MAX
 from gpuwarden_common.text import bounded
 from gpuwarden_schemas import Counters, GpuSample, Holder, Load, MigSample
@@ -14,13 +21,24 @@ _WHOLE_GPU_TYPES: Final = {
     "power_watts": float,
     "energy_millijoules": int,
     "temperature_celsius": float,
-    "slowdown_celsius": float,
     "throttle_reasons": int,
     "xid_gauge": int,
+    "pcie_link_width": int,
+    "pcie_link_width_max": int,
+    "nvlinks_up": int,
+    "sm_clock_mhz": float,
+    "sm_clock_max_mhz": float,
+    "memory_reserved_mib": float,
+    "recovery_action": lambda value: RECOVERY_ACTIONS[int(value)],
+    UNRESPONSIVE: bool,
 }
 _COUNTER_TYPES: Final = {
-    key: bool if key.startswith("row_remap_") else int for key in Counters.__struct_fields__
+    key: bool if key.endswith(("_pending", "_failed")) else int
+    for key in Counters.__struct_fields__
 }
+_NOT_UNDER_MIG: Final = ("gpu_util_percent", "encoder_percent", "decoder_percent")
+# The margin counts down to the highest operating temperature. The hardware slows 2 degrees later.
+_SLOWDOWN_PAST_MARGIN_CELSIUS: Final = 2
 
 DEVICE_KEYS: Final = frozenset(
     {*_LOAD_KEYS, "memory_free_mib", "memory_reserved_mib"}
@@ -40,6 +58,7 @@ def gpu_sample(
     *,
     index: int | None = None,
     model: str = "",
+    serial: str = "",
     holders: tuple[Holder, ...] | None = None,
     instances: Sequence[MigSample] = (),
     lost: bool = False,
@@ -51,11 +70,13 @@ def gpu_sample(
         uuid=bounded(uuid),
         index=index,
         model=bounded(model),
+        serial=bounded(serial) if serial.strip("0") else "",
         holders=holders,
         instances=tuple(instances[:INSTANCES_PER_GPU_MAX]),
         lost=lost,
         counters=Counters(**counters) if counters else None,
         power_limit_watts=readings.get("power_limit_watts", readings.get("power_requested_watts")),
+        slowdown_celsius=_slowdown_celsius(readings),
         **_typed(readings, _WHOLE_GPU_TYPES),
         **_load(readings),
     )
@@ -65,8 +86,23 @@ def mig_sample(
     id: int, readings: Readings, *, profile: str = "", holders: tuple[Holder, ...] | None = None
 ) -> MigSample:
     """Return a MIG instance's sample. The whole GPU's readings among `readings` are left out."""
-    load = _load(in_usual_units(readings))
+    load = _load(without_mig_zeroes(in_usual_units(readings)))
     return MigSample(id=id, profile=bounded(profile), holders=holders, **load)
+
+
+def without_mig_zeroes(readings: Readings) -> Readings:
+    """Leave out the utilizations that MIG cannot give, and that some tools print as 0."""
+    return {key: value for key, value in readings.items() if value or key not in _NOT_UNDER_MIG}
+
+
+def _slowdown_celsius(readings: Readings) -> float | None:
+    """Ada and later may give only the margin that is left, which nvidia-smi calls T.Limit."""
+    if "slowdown_celsius" in readings:
+        return float(readings["slowdown_celsius"])
+    if "margin_celsius" not in readings or "temperature_celsius" not in readings:
+        return None
+    limit = readings["temperature_celsius"] + readings["margin_celsius"]
+    return float(limit + _SLOWDOWN_PAST_MARGIN_CELSIUS) if 75 <= limit <= 110 else None
 
 
 def _typed(readings: Readings, types: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Final
 
 from gpuwarden_agent.formats.dmon import parse_row, row_entity
-from gpuwarden_agent.formats.fields import BY_ID, PROFILING_IDS, Dropped, Readings
+from gpuwarden_agent.formats.fields import BY_ID, PROFILING_IDS, UNRESPONSIVE, Dropped, Readings
 from gpuwarden_agent.formats.samples import gpu_sample, mig_sample
 from gpuwarden_agent.sources.base import NodeReading, SourceContext
 from gpuwarden_common.errors import SourceUnavailable
@@ -30,14 +30,23 @@ _REMEDY: Final = (
 )
 
 # One refused field fails the whole command, so each plan asks for less than the one before.
-_PLAIN: Final = tuple(id for id in BY_ID if id not in PROFILING_IDS and id not in (160, 251, 253))
-_PLANS: Final = (
-    (*sorted(PROFILING_IDS), *_PLAIN),
-    (1001, 1002, 1004, 1005, *_PLAIN),
-    _PLAIN,
-    (203, 250, 252, 150, 155, 156, 230),
+# The two lists are searched apart: a GPU decides the first, and DCGM's version the second.
+_PROFILING_PLANS: Final = (
+    PROFILING_IDS,
+    PROFILING_IDS - {1016},
+    PROFILING_IDS - {1016, 1007, 1008},
+    frozenset((1001, 1002, 1004, 1005)),
+    frozenset(),
 )
-_WITHOUT_PROFILING: Final = 2
+_WITHOUT_PIPES: Final = 2
+_WITHOUT_PROFILING: Final = len(_PROFILING_PLANS) - 1
+_PLAIN: Final = frozenset(BY_ID) - PROFILING_IDS - {153, 160, 251}
+_PLAIN_PLANS: Final = (
+    _PLAIN,
+    _PLAIN - {1523},
+    _PLAIN - {1523, 100, 113, 236, 238, 253, 390, 391, 392},
+    frozenset((203, 250, 252, 150, 155, 156, 230)),
+)
 # Too many passes, or one unsupported field: fewer profiling fields may do.
 _TOO_MUCH_PROFILING: Final = (-38, -6)
 _CONNECTION_LOST: Final = -21
@@ -155,7 +164,8 @@ class DcgmiSource:
         self._gpus: list[_DcgmGpu] = []
         self._knows_instances = False
         self._reads_until_discovery = 0
-        self._plan = 0
+        self._profiling_plan = 0
+        self._plain_plan = 0
         self._command: list[str] = []
         self._monitor: _Monitor | None = None
 
@@ -170,7 +180,7 @@ class DcgmiSource:
         except SourceUnavailable:
             await self.close()
             raise
-        if not any(rows.values()):
+        if not any(row.keys() - {UNRESPONSIVE} for row in rows.values()):
             raise SourceUnavailable(f"dcgmi dmon prints no readable value. {_REMEDY}")
         return NodeReading(
             self.name,
@@ -199,9 +209,9 @@ class DcgmiSource:
         self._knows_instances = done.status == 0
         _add_instances(gpus, done.stdout)
         # Profiling may have been refused only because another program had the counters.
-        if gpus != self._gpus or self._plan >= _WITHOUT_PROFILING:
+        if gpus != self._gpus or self._profiling_plan == _WITHOUT_PROFILING:
             await self.close()
-            self._plan = 0
+            self._profiling_plan = self._plain_plan = 0
         self._gpus = gpus
         self._reads_until_discovery = _DISCOVER_EVERY_READS
 
@@ -212,19 +222,32 @@ class DcgmiSource:
             try:
                 rows = await monitor.take(self._period_seconds)
             except _Ended as ended:
-                if not fresh or ended.code == _CONNECTION_LOST or self._plan == len(_PLANS) - 1:
+                if (
+                    not fresh
+                    or ended.code == _CONNECTION_LOST
+                    or not self._ask_for_less(ended.code)
+                ):
                     raise
                 log.debug("Asking dcgmi for fewer fields, after result %d.", ended.code)
                 await self.close()
-                self._plan += 1
-                if ended.code not in _TOO_MUCH_PROFILING:
-                    self._plan = max(self._plan, _WITHOUT_PROFILING)
             else:
                 dropped, monitor.dropped = monitor.dropped, Dropped()
                 return rows, dropped
 
+    def _ask_for_less(self, code: int) -> bool:
+        """Move on to the next plan after DCGM's result `code`, and return whether there is one."""
+        if self._profiling_plan < _WITHOUT_PROFILING:
+            fewer_may_do = code in _TOO_MUCH_PROFILING or self._profiling_plan < _WITHOUT_PIPES
+            self._profiling_plan = self._profiling_plan + 1 if fewer_may_do else _WITHOUT_PROFILING
+        elif self._plain_plan < len(_PLAIN_PLANS) - 1:
+            self._profiling_plan, self._plain_plan = 0, self._plain_plan + 1
+        else:
+            return False
+        return True
+
     async def _start(self) -> _Monitor:
-        fields = _PLANS[self._plan]
+        profiling, plain = _PROFILING_PLANS[self._profiling_plan], _PLAIN_PLANS[self._plain_plan]
+        fields = (*sorted(profiling), *sorted(plain))
         instances = [id for gpu in self._gpus for id in gpu.instances.values()]
         command = ["dcgmi", "dmon", "-e", ",".join(map(str, fields))]
         command += ["-d", str(round(self._period_seconds * 1000))]
@@ -253,6 +276,8 @@ def _add_instances(gpus: list[_DcgmGpu], hierarchy: str) -> None:
 
 def _combine(rows: list[Readings]) -> Readings:
     latest = {key: value for row in rows for key, value in row.items()}
+    if len(latest) > 1:
+        latest.pop(UNRESPONSIVE, None)
     for key in _AVERAGED & latest.keys():
         values = [row[key] for row in rows if key in row]
         latest[key] = sum(values) / len(values)

@@ -10,7 +10,8 @@ from typing import Final
 
 from gpuwarden_agent.formats.fields import Dropped, Readings
 from gpuwarden_agent.formats.samples import gpu_sample, whole_number
-from gpuwarden_agent.formats.smi import COLUMNS, IDENTITY_COLUMNS, RowParser, SmiRow
+from gpuwarden_agent.formats.smi import LOST_LINE, RowParser, SmiRow
+from gpuwarden_agent.formats.smi_columns import COLUMNS, IDENTITY_COLUMNS
 from gpuwarden_agent.sources.base import GpuProcess, NodeReading, SourceContext
 from gpuwarden_agent.sources.smi_details import Details, MigNames, parse_listing, parse_report
 from gpuwarden_common.errors import SourceUnavailable
@@ -26,11 +27,6 @@ _BAD_ARGUMENT: Final = 2
 _USABLE_STATUSES: Final = (0, 14)
 _OLDER_NAMES: Final = {"clocks_event_reasons.active": "clocks_throttle_reasons.active"}
 _REMAPPED_ROWS: Final = ["gpu_uuid", *(name for name in COLUMNS if name.startswith("remapped_"))]
-_LOST: Final = re.compile(
-    r"Unable to determine the device handle for gpu ?(?:\d+: )?"
-    r"([0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.\d)",
-    re.IGNORECASE,
-)
 
 
 @dataclass
@@ -181,7 +177,7 @@ class SmiSource:
             raise _failure(done.error_text)
         result = _QueryResult(complete=done.status in _USABLE_STATUSES, error_text=done.error_text)
         by_bus = {_bus(row.bus_id): uuid for uuid, row in self._known.items() if row.bus_id}
-        for bus in _LOST.findall(done.stdout + done.stderr):
+        for bus in LOST_LINE.findall(done.stdout + done.stderr):
             result.complete = False
             result.lost.update([by_bus[_bus(bus)]] if _bus(bus) in by_bus else [])
         for row in self._parse(done.stdout, parser, result)[:GPUS_PER_NODE_MAX]:
