@@ -9,7 +9,7 @@ NO_PIPES: Final = "no_pipes"
 NO_POWER: Final = "no_power"
 NO_TRANSFERS: Final = "no_transfers"
 NO_TEMPERATURE: Final = "no_temperature"
-NO_ERROR_COUNTERS: Final = "no_error_counters"
+NO_ECC: Final = "no_ecc"
 
 CAVEATS: Final[dict[str, str]] = {
     GUESSED_HOLDER: (
@@ -19,7 +19,7 @@ CAVEATS: Final[dict[str, str]] = {
     NO_ACTIVITY: "Neither engine activity nor GPU util is reported, so idle time cannot be found.",
     NO_PROFILING: "Tensor or DRAM activity is not reported, so a hung job cannot be found.",
     NO_PIPES: (
-        "The FP32, FP16 and integer pipes are not reported, so a small kernel that does real "
+        "The FP32, FP16 and integer pipes are not all reported, so a small kernel that does real "
         "arithmetic can look stalled."
     ),
     NO_POWER: (
@@ -30,8 +30,6 @@ CAVEATS: Final[dict[str, str]] = {
         "PCIe traffic is not reported, so loading weights or writing a checkpoint looks idle."
     ),
     NO_TEMPERATURE: "The temperature is not reported, so overheating may go unnoticed.",
-    NO_ERROR_COUNTERS: (
-        "No error counters are reported, so ECC errors and remapped rows go unnoticed."
-    ),
+    NO_ECC: "Uncorrectable ECC errors are not reported, so failing memory may go unnoticed.",
 }
 """A sentence for each code in a device's `caveats`. A code never changes, but its words may."""

@@ -50,8 +50,8 @@ class Holding(Record, kw_only=True):
 class Means(Record, kw_only=True):
     """Time-weighted means over the window. `power_ratio` is power divided by the power limit.
 
-    `arithmetic_ratio` is the busiest of the FP32, FP16 and integer pipes, and
-    `pcie_bytes_per_second` the busier direction of the link to the host.
+    `float_ratio` is the busier of the FP32 and FP16 pipes, and `pcie_bytes_per_second` the busier
+    direction of the link to the host.
     """
 
     activity_ratio: float | None = None
@@ -64,7 +64,8 @@ class Means(Record, kw_only=True):
     decoder_percent: float | None = None
     power_ratio: float | None = None
     observed_ratio: float = 0.0
-    arithmetic_ratio: float | None = None
+    float_ratio: float | None = None
+    integer_ratio: float | None = None
     pcie_bytes_per_second: float | None = None
 
 

@@ -56,5 +56,26 @@ def _code(sentence: str, otherwise: str) -> str:
     return _FORMAT_1_CODES.get(sentence, otherwise)
 
 
-MIGRATIONS: tuple[Callable[[list[Any]], None], ...] = (_health_sentences_to_codes,)
+def _widen_slices(memory: list[Any]) -> None:
+    """Format 2 has four more signals in each slice: three readings, and a share of time."""
+    for node in memory[3].values():
+        for gpu in node[10].values():
+            for device in (*gpu[4], *gpu[14]):
+                account, former_holders = device[5], device[9]
+                account[4] = _widened(account[4])
+                for assessment in filter(None, (device[2], *(each[2] for each in former_holders))):
+                    assessment[4] = _widened(assessment[4])
+
+
+def _widened(slices: bytes) -> bytes:
+    added = b"\xff\xff" * 3 + b"\x00\x00"
+    return b"".join(slices[start : start + 40] + added for start in range(0, len(slices), 40))
+
+
+def _to_format_2(memory: list[Any]) -> None:
+    _health_sentences_to_codes(memory)
+    _widen_slices(memory)
+
+
+MIGRATIONS: tuple[Callable[[list[Any]], None], ...] = (_to_format_2,)
 """The first step turns format 1 into format 2, and so on. Appending one raises the version."""

@@ -131,6 +131,9 @@ class Judge:
         if not held:
             yield Veto("no_gpus", "It holds no GPU.")
             return
+        if any(each.holding.holder.kind == "unknown" for each in held):
+            yield Veto("not_kubernetes", "Its holder is only a guess, and so is never stopped.")
+            return
         if any(each.holding.holder.kind != "pod" for each in held):
             yield Veto(
                 "not_kubernetes", "Only pods are ever stopped, never Slurm jobs or processes."
@@ -226,7 +229,7 @@ class Judge:
         active_at_ms = held.device.last_active_at_ms
         if held.device.verdict == "idle" and active_at_ms and active_at_ms >= quiet_from_ms:
             ago = duration(max(0, now_ms - active_at_ms))
-            yield Veto("active", f"{_gpu(held)} did some work {ago} ago.")
+            yield Veto("active", f"{_gpu(held)} did some work or moved data {ago} ago.")
 
     def _idle_finding(self, held: Held) -> Finding | None:
         """Only a finding that the node's own latest state lists can count."""

@@ -74,6 +74,9 @@ def _of_device(
         # A job's account may become known late, and must not make it a new subject.
         namespace = holder.namespace if holder.kind == "pod" else holder.kind
         pid = holder.uid if holder.kind == "process" else ""
+        # A guessed holder may be no holder at all, so it pages nobody.
+        guessed = holder.kind == "unknown"
+        severity: Severity = "notice" if guessed else "warning"
         condition = partial(
             Condition,
             subject=f"{place} {namespace} {holder.name} {pid} {holding.since_ms}",
@@ -84,7 +87,7 @@ def _of_device(
         if assessment.verdict == "stalled":
             yield condition(
                 "stalled",
-                severity="warning",
+                severity=severity,
                 since_ms=since_ms,
                 describe=partial(describer.stalled, gpu, device, holding),
                 may_open=now_ms - assessment.verdict_since_ms >= thresholds.stalled_after_ms,
@@ -95,12 +98,12 @@ def _of_device(
             severity="notice",
             since_ms=since_ms,
             describe=partial(describer.idle, gpu, device, holding),
-            warn_after_ms=thresholds.idle_warn_after_ms,
+            warn_after_ms=None if guessed else thresholds.idle_warn_after_ms,
         )
         if assessment.memory_held_since_ms is not None:
             yield condition(
                 "memory_held",
-                severity="warning",
+                severity=severity,
                 since_ms=assessment.memory_held_since_ms,
                 describe=partial(describer.memory_held, gpu, device, holding),
                 may_open=now_ms - assessment.memory_held_since_ms

@@ -12,8 +12,6 @@ from gpuwarden_stream.engine.stored import Stored
 SLICES_PER_WINDOW = 15
 SLICE_MS_MAX = HEARTBEAT_MS
 
-_HOT_CELSIUS_BY_MODEL = {"H100": 95.0, "H200": 95.0, "RTX 6000 Ada": 92.0}
-
 
 def ms(seconds: float) -> int:
     return round(seconds * 1000)
@@ -52,12 +50,6 @@ class EngineConfig:
             ):
                 return thresholds
         return self.default
-
-    def hot_celsius(self, model: str) -> float:
-        for limits in (self.rules.health.hot_celsius_by_model, _HOT_CELSIUS_BY_MODEL):
-            if parts := [part for part in limits if part.lower() in model.lower()]:
-                return limits[max(parts, key=len)]
-        return self.rules.health.hot_celsius
 
     def _resolve(self, policy: Policy) -> Thresholds:
         def pick(name: str) -> float:

@@ -1,17 +1,35 @@
 """A physical GPU or a MIG instance: its holders, its window and its verdict."""
 
-from gpuwarden_schemas import Holder, HoldingUsage, Load, Reason, Verdict, WorkloadClass
+from gpuwarden_schemas import (
+    Holder,
+    HoldingUsage,
+    JobOutcome,
+    Load,
+    NodeFacts,
+    Reason,
+    Verdict,
+    WorkloadClass,
+)
 from gpuwarden_stream.engine import window
 from gpuwarden_stream.engine.classes import classify
 from gpuwarden_stream.engine.config import EngineConfig, Thresholds
+from gpuwarden_stream.engine.holder_names import Finished, Turns, holds_memory, is_replacement
 from gpuwarden_stream.engine.holdings import UNKNOWN, HolderLookup, TrackedHolding, same_holder
 from gpuwarden_stream.engine.ledger import DeviceAccount
+from gpuwarden_stream.engine.never_used import UnusedTime, after_arrival
+from gpuwarden_stream.engine.sample_context import SampleContext
+from gpuwarden_stream.engine.settings import Rules
 from gpuwarden_stream.engine.stored import Stored, shared, written_often
 from gpuwarden_stream.engine.usage_rows import usage_rows
 from gpuwarden_stream.engine.verdicts import judge
+from gpuwarden_stream.engine.work import (
+    WORK_FROM_RATIO,
+    Progress,
+    only_spins,
+    shows_a_holder,
+    shows_work,
+)
 
-WORK_FROM_RATIO = 0.01
-"""A reading this high is work, and stops a reclaim. Counters of an unused GPU hover just over 0."""
 FORMER_HOLDERS_MAX = 256
 
 
@@ -26,6 +44,8 @@ class Assessment(Stored):
     window: bytes = b""
     memory_held_since_ms: int | None = None
     last_active_ms: int | None = None
+    progress: Progress | None = None
+    """None until the device has done real work."""
 
 
 class FormerHolder(Stored):
@@ -66,6 +86,9 @@ class Device(Stored):
     memory_used_mib: float | None = None
     memory_total_mib: float | None = None
     process_count: int | None = None
+    turns: Turns | None = None
+    finished: tuple[Finished, ...] = ()
+    unused: tuple[UnusedTime, ...] = ()
 
     @classmethod
     def new(cls, instance: int | None, at_ms: int, config: EngineConfig) -> "Device":
@@ -84,39 +107,93 @@ class Device(Stored):
         at_ms = self.engine_at_ms
         return at_ms is not None and self.at_ms - at_ms < self.thresholds.window_ms
 
-    def holders_in(self, load: Load, config: EngineConfig) -> tuple[Holder, ...]:
-        """Return who holds the device, for a sample that names nobody."""
-        memory = load.memory_used_mib
-        if load.holders is None:
-            if self.reported and self.reported != UNKNOWN:
-                return self.reported
-            if memory is None:
-                return self.reported if self.earlier_samples or self.account.samples else UNKNOWN
-        if load.services_only:
-            return ()
-        return UNKNOWN if memory is not None and memory >= config.rules.held_from_mib else ()
+    def holders_in(self, load: Load, powered: bool, context: SampleContext) -> tuple[Holder, ...]:
+        """Return who holds the device, by this sample and the ones before it."""
+        named = load.holders
+        if named and named == self.reported and self.turns is None and not self.finished:
+            return self.reported
+        last = () if self.reported == UNKNOWN else self.reported
+        if named and self.turns is None and is_replacement(last, named):
+            self.turns = Turns.after(last, self.at_ms)
+        if self.turns is not None and named is not None:
+            named = self.turns.holders(named, context.at_ms, context.interval_ms)
+            if self.turns.over:
+                self.turns = None
+        if named is None:
+            named = last
+        if self.finished:
+            named = self._without_finished(named, load, context)
+        return named or (UNKNOWN if self._seems_held(load, powered, context) else ())
+
+    def _without_finished(
+        self, named: tuple[Holder, ...], load: Load, context: SampleContext
+    ) -> tuple[Holder, ...]:
+        at_ms, grace_ms = context.at_ms, context.config.grace_ms
+        running = tuple(h for h in named if not any(f.matches(h) for f in self.finished))
+        # Work that nobody else accounts for comes from a new holder with the same name.
+        reused = not running and shows_a_holder(load, self._gpu_util(load))
+        for each in self.finished:
+            if load.holders is None or any(map(each.matches, named)):
+                each.listed_at_ms = at_ms
+        self.finished = tuple(
+            each
+            for each in self.finished
+            if at_ms - each.listed_at_ms <= grace_ms
+            and not (reused and at_ms > each.ended_at_ms + grace_ms)
+        )
+        return running if self.finished else named
+
+    def _seems_held(self, load: Load, powered: bool, context: SampleContext) -> bool:
+        """Whether the readings suggest a holder, though nothing names one."""
+        config, guessed = context.config, self.reported == UNKNOWN
+        if holds_memory(load, config.rules.held_from_mib):
+            return True
+        memory_unknown = load.memory_used_mib is None
+        if (powered and self.instance is None) or shows_a_holder(load, self._gpu_util(load)):
+            # Counters lag, so the work on an emptied device is that of the holder that just left.
+            just_left = self.holdings or self.former_holders
+            return memory_unknown or guessed or load.services_only or not just_left
+        if memory_unknown and load.holders is None:
+            return guessed or not (self.earlier_samples or self.account.samples)
+        active_ms = self.assessment.last_active_ms
+        pausing = active_ms is not None and context.at_ms - active_ms <= config.grace_ms
+        return guessed and pausing and (memory_unknown or load.services_only)
+
+    def note_outcome(self, outcome: JobOutcome, facts: NodeFacts | None, grace_ms: int) -> None:
+        """Stop counting a holder that has ended, from the next sample on."""
+        ended = Finished(outcome.holder, outcome.ended_at_ms, self.at_ms)
+        if facts is not None and ended.runs_again(facts, grace_ms):
+            return
+        for holding in self.holdings:
+            # An outcome may be repeated after another holder has taken the name.
+            is_later = holding.since_ms > outcome.ended_at_ms and bool(self.memory_used_mib)
+            if ended.matches(holding.holder) and not is_later:
+                self.finished = (*(f for f in self.finished if f.holder != ended.holder), ended)
+
+    def note_facts(self, facts: NodeFacts, grace_ms: int) -> None:
+        self.finished = tuple(f for f in self.finished if not f.runs_again(facts, grace_ms))
+
+    def _gpu_util(self, load: Load) -> float | None:
+        """A MIG instance has no GPU util, though some sources give 0 for it."""
+        return load.gpu_util_percent if self.instance is None else None
 
     def observe(
-        self,
-        load: Load,
-        at_ms: int,
-        interval_ms: int,
-        power_ratio: float | None,
-        config: EngineConfig,
+        self, load: Load, power_ratio: float | None, powered: bool, context: SampleContext
     ) -> bool:
-        """Take in a sample. Return whether an idle device has just done some work."""
+        """Take in a sample. Return whether its state must be published at once."""
+        at_ms, config = context.at_ms, context.config
         span_ms, self.at_ms = at_ms - self.at_ms, at_ms
         account = self.account
         account.samples += 1
         self.holders_stale = load.holders is None
-        self.gpu_util_percent = load.gpu_util_percent
+        self.gpu_util_percent = util = self._gpu_util(load)
         self.process_count = load.process_count
 
         activity = load.engine_ratio
         if activity is not None:
             self.engine_ratio, self.engine_at_ms = activity, at_ms
-        elif load.gpu_util_percent is not None:
-            activity = self._activity_from_gpu_util(load.gpu_util_percent, config)
+        elif util is not None:
+            activity = self._activity_from_gpu_util(util, config)
         self.activity = activity
         if activity is not None and activity > account.activity_peak:
             account.activity_peak = activity
@@ -135,20 +212,41 @@ class Device(Stored):
             self.real_util, self.workload_class = classified
             self.real_util_estimated = load.sm_ratio is None or load.engine_ratio is None
             account.class_run_ms += span_ms
-        if span_ms:
-            self.sums.add(span_ms, load, activity, power_ratio, real_util)
-        else:
-            # A first reading counts in the means like any other, though it books no time.
-            first = window.SliceSums()
-            first.add(interval_ms, load, activity, power_ratio, real_util)
-            self._append_slice(first.pack(at_ms))
+        # A first reading counts in the means like any other, though it books no time.
+        sums = self.sums if span_ms else window.SliceSums()
+        weight_ms = span_ms or context.interval_ms
+        sums.add(weight_ms, load, activity, util, power_ratio, real_util)
+        if powered and activity is not None and activity < self.thresholds.idle_below_ratio:
+            sums.uncounted_ms += weight_ms
+        if not span_ms:
+            self._append_slice(sums.pack(at_ms))
+        return bool(self.holdings) and self._note_work(load, power_ratio, powered, config.rules)
 
-        if (activity is not None and activity >= WORK_FROM_RATIO) or _shows_work(load):
-            assessment = self.assessment
-            before, assessment.last_active_ms = assessment.last_active_ms, at_ms
-            if assessment.verdict == "idle":
-                return before is None or at_ms - before > self.thresholds.slice_ms
-        return False
+    def _note_work(
+        self, load: Load, power_ratio: float | None, powered: bool, rules: Rules
+    ) -> bool:
+        """Return whether an idle device has just done some work, or one has stopped or resumed."""
+        at_ms, assessment = self.at_ms, self.assessment
+        activity, util, progress = self.activity, self.gpu_util_percent, assessment.progress
+        if not (powered or (activity or 0.0) >= WORK_FROM_RATIO or shows_work(load, util, rules)):
+            # A device that answers with other readings, but none of activity, may be working.
+            undecided = activity is None and load.memory_used_mib is not None
+            return progress is not None and not undecided and progress.note_quiet(at_ms)
+        before, assessment.last_active_ms = assessment.last_active_ms, at_ms
+        woke = assessment.verdict == "idle" and at_ms - (before or 0) > self.thresholds.slice_ms
+        if (
+            not powered
+            and max(activity or 0.0, (util or 0.0) / 100) >= rules.stalled_from_ratio
+            and only_spins(load, power_ratio, progress is not None and progress.was_powered, rules)
+        ):
+            return (progress is not None and progress.note_quiet(at_ms)) or woke
+        if progress is None:
+            progress = assessment.progress = Progress()
+        if powered:
+            progress.was_powered = True
+        if progress.quiet_since_ms is None:
+            return woke
+        return progress.note_resumed(progress.quiet_since_ms, at_ms) or woke
 
     def _activity_from_gpu_util(
         self, gpu_util_percent: float, config: EngineConfig
@@ -231,7 +329,7 @@ class Device(Stored):
         account, self.account = self.account, DeviceAccount()
         self.earlier_samples += account.samples
         account.end_class_run(self.workload_class)
-        return usage_rows(
+        rows = usage_rows(
             account,
             self.holdings,
             uuid=uuid,
@@ -241,6 +339,39 @@ class Device(Stored):
             memory_total_mib=self.memory_total_mib,
             process_count=self.process_count,
         )
+        if self.unused:
+            self._count_unused(rows, window.Averages(account.slices).observed_ms)
+        return rows
+
+    def _count_unused(self, rows: list[HoldingUsage], observed_ms: int) -> None:
+        """Add a span to each holder's unused time, which work or a verdict cancels for good."""
+        assessment, kept = self.assessment, []
+        for each in self.unused:
+            if (place := each.place_in(self.holdings)) is not None:
+                worked = (assessment.last_active_ms or 0) >= each.counted_to_ms
+                if worked or assessment.verdict != "warming":
+                    continue
+                each.holding = self.holdings[place]
+                each.add(rows[place] if rows else None, observed_ms, self.at_ms)
+            kept.append(each)
+        self.unused = tuple(kept)
+
+    def settle_unused(
+        self, uuid: str, now_ms: int | None, config: EngineConfig
+    ) -> list[HoldingUsage]:
+        """Reclassify the time of holders that will not return. With no `now_ms`, none will."""
+        rows, kept = [], []
+        for each in self.unused:
+            may_return = now_ms is not None and (
+                now_ms - each.counted_to_ms <= config.grace_ms
+                or (self.turns is not None and self.turns.may_return(each.holding.holder, now_ms))
+            )
+            if may_return or each.place_in(self.holdings) is not None:
+                kept.append(each)
+            elif each.is_waste(config):
+                rows.append(each.row(uuid, self.instance, self.profile, self.gpu_share))
+        self.unused = tuple(kept)
+        return rows
 
     def _book(self) -> None:
         self.close_slice(frozen=self.assessment.reason == "frozen")
@@ -262,6 +393,8 @@ class Device(Stored):
         usage = []
         if continued != {id(holding) for holding in self.holdings}:
             usage = self.close_account(uuid)
+            for holding, old in pairs:
+                self.unused = tuple(after_arrival(self.unused, holding, old is None, now_ms))
             left = [holding for holding in self.holdings if id(holding) not in continued]
             all_left = len(left) == len(self.holdings)
             former += [

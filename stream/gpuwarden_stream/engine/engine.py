@@ -77,6 +77,8 @@ class Engine:
             self._acknowledge(message)
         else:
             self._outcomes.append(message)
+            if (node := self.memory.nodes.get(message.key)) is not None:
+                node.note_outcome(message, self._config)
 
     def drain(self) -> Outputs:
         changed, self._changed = self._changed, {}
@@ -108,7 +110,7 @@ class Engine:
                     device.evaluate(self._config, node.phase_ms, frozen=gpu.frozen(self._config))
                 node.findings.mark_outdated()
                 self._update_findings(key, node)
-            self._usage += node.close_usage(self._offset)
+            self._usage += node.close_last_usage(self._offset, self._config)
 
     @property
     def _offset(self) -> int:
@@ -147,7 +149,7 @@ class Engine:
         if not node.update_facts(facts, self._config):
             return
         if facts.removed:
-            self._usage += node.close_usage(self._offset)
+            self._usage += node.close_last_usage(self._offset, self._config)
             node.silent, node.gpus, node.most_gpus = True, {}, 0
         self._update_findings(key, node)
 
@@ -172,7 +174,8 @@ class Engine:
         config, clock_ms = self._config, self.memory.clock_ms
         silent_for_ms = clock_ms - node.heard_ms
         changed, node.silent = not node.silent, True
-        self._usage += node.close_usage(self._offset)
+        if changed:
+            self._usage += node.close_last_usage(self._offset, config)
         for gpu in [g for g in node.gpus.values() if silent_for_ms >= node.retention_ms(g, config)]:
             del node.gpus[gpu.uuid]
             changed = True

@@ -15,6 +15,7 @@ from gpuwarden_stream.engine.holdings import XIDS_KEPT
 from gpuwarden_stream.engine.ledger import NANO
 from gpuwarden_stream.engine.sample_context import SampleContext
 from gpuwarden_stream.engine.stored import Stored, shared, written_often
+from gpuwarden_stream.engine.work import draws_working_power
 
 _MIG_SLICES = 7
 _MIG_SLICES_BY_MODEL = {"A30": 4, "RTX PRO 6000": 4, "RTX PRO 5000": 2}
@@ -122,14 +123,17 @@ class Gpu(Stored):
             if limit and 0 < watts < limit * _POWER_RATIO_MAX:
                 power_ratio = watts / limit
 
+        powered = draws_working_power(sample, power_ratio, context.config.rules)
         if not sample.instances and self.devices and self.devices[0].instance is None:
-            self._observe_device(self.devices[0], sample, power_ratio, context)
+            self._observe_device(self.devices[0], sample, power_ratio, powered, context)
         else:
+            if sample.instances:
+                # The whole GPU's power says nothing about one MIG instance, unless no instance's
+                # counters account for it.
+                power_ratio = None
+                powered = powered and all(mig.engine_ratio == 0 for mig in sample.instances)
             for device, load in self._match_devices(sample, context):
-                # The whole GPU's power says nothing about one MIG instance.
-                self._observe_device(
-                    device, load, None if sample.instances else power_ratio, context
-                )
+                self._observe_device(device, load, power_ratio, powered, context)
         if new_xids:
             self._attribute_xids(new_xids)
 
@@ -162,16 +166,21 @@ class Gpu(Stored):
             self.health.faults.restart_timeline(at_ms)
 
     def _observe_device(
-        self, device: Device, load: Load, power_ratio: float | None, context: SampleContext
+        self,
+        device: Device,
+        load: Load,
+        power_ratio: float | None,
+        powered: bool,
+        context: SampleContext,
     ) -> None:
         at_ms, config = context.at_ms, context.config
         if at_ms - device.at_ms > context.gap_ms:
             device.skip_to(at_ms, observed=False)
-        if (reported := load.holders or device.holders_in(load, config)) != device.reported:
+        if (reported := device.holders_in(load, powered, context)) != device.reported:
             device.skip_to(at_ms, observed=True)
             context.add_rows(device.set_holders(self.uuid, reported, context.lookup(), config))
             context.changed = True
-        if device.observe(load, at_ms, context.interval_ms, power_ratio, config):
+        if device.observe(load, power_ratio, powered, context):
             context.changed = True
         if at_ms >= device.due_ms:
             device.evaluate(config, context.phase_ms, frozen=self.frozen(config))
@@ -241,6 +250,7 @@ class Gpu(Stored):
     def _replace_devices(
         self, loads: dict[tuple[int | None, str], Load], context: SampleContext
     ) -> None:
+        context.add_rows(self.settle_unused(context.at_ms, context.config))
         known = {
             d.key: d
             for d in self.removed_instances
@@ -290,6 +300,10 @@ class Gpu(Stored):
         device.skip_to(context.at_ms, observed=context.at_ms - device.at_ms <= context.gap_ms)
         context.add_rows(device.set_holders(self.uuid, (), context.lookup(), context.config))
         context.changed = True
+
+    def settle_unused(self, now_ms: int | None, config: EngineConfig) -> list[HoldingUsage]:
+        devices = (*self.devices, *self.removed_instances)
+        return [r for d in devices if d.unused for r in d.settle_unused(self.uuid, now_ms, config)]
 
     def close_account(self) -> tuple[GpuUsage, list[HoldingUsage]]:
         account, health = self.account, self.health

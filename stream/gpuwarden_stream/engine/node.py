@@ -7,7 +7,15 @@ import msgspec
 
 from gpuwarden_common.health_causes import GONE, LOST, UNRESPONSIVE, worst_remedy
 from gpuwarden_common.limits import GPUS_PER_NODE_MAX, USAGE_SPAN_MS
-from gpuwarden_schemas import GpuSample, GpuUsage, HoldingUsage, NodeFacts, NodeSample, NodeUsage
+from gpuwarden_schemas import (
+    GpuSample,
+    GpuUsage,
+    HoldingUsage,
+    JobOutcome,
+    NodeFacts,
+    NodeSample,
+    NodeUsage,
+)
 from gpuwarden_stream.engine.agent_tracker import AgentTracker
 from gpuwarden_stream.engine.config import EngineConfig, ms
 from gpuwarden_stream.engine.device import Device
@@ -107,9 +115,15 @@ class Node(Stored):
         if context.reprice:
             self._reprice(self.facts())
         if self._span_is_over(at_ms) or len(self.closed_rows) > _ROWS_PER_RECORD_MAX:
+            self._settle_unused(at_ms, config)
             usage += self.close_usage(offset)
             context.changed = True
         return context.changed or context.reprice
+
+    def _settle_unused(self, now_ms: int | None, config: EngineConfig) -> None:
+        """Book `never_used` for holders that will not return. With no `now_ms`, none will."""
+        for gpu in self.gpus.values():
+            self._add_rows(gpu.settle_unused(now_ms, config))
 
     def _holder_lookup(self) -> HolderLookup:
         facts = self.facts()
@@ -214,11 +228,17 @@ class Node(Stored):
             self._reprice(facts)
             lookup = HolderLookup(self.name, facts.holders)
             for gpu, device in self.devices():
+                device.note_facts(facts, config.grace_ms)
                 if reported := device.reported:
                     # A missing GPU has no samples, so only facts can show that its holder ended.
                     reported = tuple(filter(lookup.knows, reported)) if gpu.absent_ms else reported
                     self._add_rows(device.set_holders(gpu.uuid, reported, lookup, config))
         return True
+
+    def note_outcome(self, outcome: JobOutcome, config: EngineConfig) -> None:
+        facts = self.facts()
+        for _, device in self.devices():
+            device.note_outcome(outcome, facts, config.grace_ms)
 
     def _reprice(self, facts: NodeFacts | None) -> None:
         usd = None
@@ -246,10 +266,21 @@ class Node(Stored):
                 device.reported = shared(device.reported)
                 device.choose_thresholds(config)
 
+    def close_last_usage(self, offset: int, config: EngineConfig) -> list[NodeUsage]:
+        """Close the span when no sample will follow."""
+        self._settle_unused(None, config)
+        if self.closed_rows and self.at_ms is not None:
+            # A span that has only just begun gets a millisecond, so that it can carry its rows.
+            return self._close_usage_at(max(self.at_ms, self.usage_from_ms + 1), offset)
+        return self.close_usage(offset)
+
     def close_usage(self, offset: int) -> list[NodeUsage]:
         """Close the span at the latest sample, if any time has passed in it."""
         if self.at_ms is None or self.at_ms <= self.usage_from_ms:
             return []
+        return self._close_usage_at(self.at_ms, offset)
+
+    def _close_usage_at(self, to_ms: int, offset: int) -> list[NodeUsage]:
         gpu_usages = {closed.uuid: closed for closed in self.closed_gpus}
         rows = list(self.closed_rows)
         for gpu in self.gpus.values():
@@ -257,13 +288,13 @@ class Node(Stored):
             rows += own_rows
             if gpu.at_ms >= self.usage_from_ms:
                 gpu_usages[gpu.uuid] = gpu_usage
-        from_ms, self.usage_from_ms = self.usage_from_ms, self.at_ms
+        from_ms, self.usage_from_ms = self.usage_from_ms, to_ms
         self.closed_rows = self.closed_gpus = ()
         record = NodeUsage(
             cluster=self.cluster,
             node=self.name,
             from_ms=from_ms,
-            to_ms=self.at_ms,
+            to_ms=to_ms,
             offset=offset,
             source=self.source,
             gpus=tuple(gpu_usages.values()),

@@ -75,8 +75,11 @@ class Rules(Section, frozen=True):
         0.9
     )
     stalled_pipes_below_ratio: Annotated[
-        Share, about("`stalled` needs tensor, DRAM and FP64 activity under this.")
+        Share, about("`stalled` needs tensor, DRAM, FP64, FP32 and FP16 activity under this.")
     ] = 0.01
+    stalled_integer_below_ratio: Annotated[
+        Share, about("`stalled` needs integer activity under this. A waiting loop has a little.")
+    ] = 0.05
     stalled_power_below_ratio: Annotated[
         Share, about("`stalled` needs power under this share of the power limit.")
     ] = 0.35
@@ -92,8 +95,11 @@ class Rules(Section, frozen=True):
         ),
     ] = 30
     stuck_power_from_ratio: Annotated[
-        Share, about("From this share of the power limit, the counter is taken to be stuck.")
+        Share, about("From this share of the power limit, a GPU works, whatever its counters say.")
     ] = 0.5
+    transfer_from_bytes_per_second: Annotated[
+        float, about("This much PCIe traffic to or from the host prevents a reclaim.", gt=0)
+    ] = 50_000_000
     frozen_seconds: Annotated[
         Window, about("Readings are frozen if the energy counter does not change for this long.")
     ] = 300

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from gpuwarden_common.caveats import GUESSED_HOLDER, NO_PIPES
 from gpuwarden_common.health_causes import advice
 from gpuwarden_common.text import counted, dollars, duration, workload_label
 from gpuwarden_schemas import Finding, FindingKind, NodeFacts
@@ -14,6 +15,10 @@ from gpuwarden_stream.engine.node import Node
 
 _NAMES_SHOWN = 3
 _HEALTH_WORDS = {"WARN": "shows warning signs", "HOT": "is too hot", "CRIT": "is failing"}
+_DOUBTS = {
+    NO_PIPES: " This is less sure, because the FP32, FP16 and integer pipes are not all reported.",
+    GUESSED_HOLDER: " Nothing names the holder, so it is only a guess.",
+}
 
 
 class Describer:
@@ -38,11 +43,14 @@ class Describer:
         return self._of_holding("memory_held", gpu, device, holding, text)
 
     def stalled(self, gpu: Gpu, device: Device, holding: TrackedHolding, since_ms: int) -> Finding:
+        means = window.Averages(device.assessment.window)
+        sure = None not in (means.ratio(window.FLOAT), means.ratio(window.INTEGER))
         text = (
-            f"has looked busy for {self._since(since_ms)} with no arithmetic, no memory traffic "
-            "and low power, which suggests a hung job"
+            f"has looked busy for {self._since(since_ms)} with no "
+            f"{'arithmetic' if sure else 'tensor work'}, no memory traffic and low power, which "
+            "suggests a hung job"
         )
-        return self._of_holding("stalled", gpu, device, holding, text)
+        return self._of_holding("stalled", gpu, device, holding, text, () if sure else (NO_PIPES,))
 
     def health(self, gpu: Gpu, _since_ms: int) -> Finding:
         codes, reasons = gpu.health.codes, gpu.health.sentences()
@@ -60,10 +68,14 @@ class Describer:
 
     def stuck_counter(self, gpu: Gpu, device: Device, _since_ms: int) -> Finding:
         means = window.Averages(device.assessment.window)
+        basis = "engine activity" if device.from_engine else "GPU util"
+        if means.ratio(window.UNCOUNTED):
+            against = "while it draws working power"
+        else:
+            against = f"at {means.ratio(window.GPU_UTIL) or 0:.0%} GPU util"
         text = (
-            f"reads {means.ratio(window.ACTIVITY) or 0:.1%} engine activity at "
-            f"{means.ratio(window.GPU_UTIL) or 0:.0%} GPU util. The counter looks stuck, so the "
-            "GPU does not count as idle. Restart DCGM or its exporter on the node."
+            f"reads {means.ratio(window.ACTIVITY) or 0:.1%} {basis} {against}. The counter looks "
+            "stuck, so the GPU does not count as idle. Restart DCGM or its exporter on the node."
         )
         return self._of_gpu("telemetry_fault", gpu, text)
 
@@ -104,8 +116,16 @@ class Describer:
         return self._of_node("node_unclaimed", text, facts)
 
     def _of_holding(
-        self, kind: FindingKind, gpu: Gpu, device: Device, holding: TrackedHolding, text: str
+        self,
+        kind: FindingKind,
+        gpu: Gpu,
+        device: Device,
+        holding: TrackedHolding,
+        text: str,
+        caveats: tuple[str, ...] = (),
     ) -> Finding:
+        if holding.holder.kind == "unknown":
+            caveats += (GUESSED_HOLDER,)
         sharers = len(device.holdings)
         usd = None if device.price_nano is None else device.price_nano / NANO / sharers
         activity = window.Averages(device.assessment.window).shown(window.ACTIVITY)
@@ -114,9 +134,11 @@ class Describer:
         return self._finding(
             kind,
             f"{self._gpu_label(gpu, device)}, held by {_holder_label(holding)}{shared_by}, {text}: "
-            f"mean {basis} {activity or 0:.1%}.{_cost(usd)}",
+            f"mean {basis} {activity or 0:.1%}.{_cost(usd)}"
+            + "".join(_DOUBTS[code] for code in caveats),
             gpu,
             holding,
+            caveats=caveats,
             instance=device.instance,
             activity_ratio=activity,
             cost_usd_per_hour=usd,

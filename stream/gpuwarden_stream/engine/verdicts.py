@@ -8,13 +8,19 @@ from gpuwarden_stream.engine.window import (
     DECODER,
     DRAM,
     ENCODER,
+    FLOAT,
     FP64,
     GPU_UTIL,
+    INTEGER,
     POWER,
     SM,
     TENSOR,
+    TRANSFER,
+    TRANSFER_UNIT,
+    UNCOUNTED,
     Averages,
 )
+from gpuwarden_stream.engine.work import STREAMING_BYTES_PER_SECOND
 
 
 def judge(
@@ -40,6 +46,8 @@ def _judge_low_activity(
         return "busy", "stuck_counter" if doubted else "other_work"
     if _reaches(means, ENCODER, threshold) or _reaches(means, DECODER, threshold):
         return "busy", "other_work"
+    if _reaches(means, UNCOUNTED, threshold):
+        return "unknown", "stuck_counter"
     if not doubted:
         return "idle", "below_threshold"
     power = means.ratio(POWER)
@@ -53,7 +61,9 @@ def _does_no_arithmetic(means: Averages, rules: Rules) -> bool:
         _known_below(means, POWER, rules.stalled_power_below_ratio)
         and _known_below(means, TENSOR, bound)
         and _known_below(means, DRAM, bound)
-        and not _reaches(means, FP64, bound)
+        and not any(_reaches(means, signal, bound) for signal in (FP64, FLOAT, ENCODER, DECODER))
+        and not _reaches(means, INTEGER, rules.stalled_integer_below_ratio)
+        and not _reaches(means, TRANSFER, STREAMING_BYTES_PER_SECOND / TRANSFER_UNIT)
     )
 
 

@@ -1,10 +1,14 @@
 """A node's state as it is published."""
 
+from collections.abc import Iterator
+
+from gpuwarden_common import caveats
 from gpuwarden_common.health_causes import REMAP_FAILED
 from gpuwarden_schemas import AppliedPolicy, DeviceState, Holding, Means, NodeState
 from gpuwarden_stream.engine import window
 from gpuwarden_stream.engine.device import Device
 from gpuwarden_stream.engine.gpu import Gpu
+from gpuwarden_stream.engine.holdings import UNKNOWN
 from gpuwarden_stream.engine.ledger import NANO
 from gpuwarden_stream.engine.node import Node
 
@@ -85,7 +89,30 @@ def _device_state(gpu: Gpu, device: Device) -> DeviceState:
         state.activity_ratio = state.means.activity_ratio
     if state.activity_ratio is not None:
         state.activity_from = "engine" if device.from_engine else "gpu_util"
+    if (progress := assessment.progress) is not None and progress.stopped:
+        state.stopped_since_ms = progress.quiet_since_ms
+    state.caveats = tuple(_caveats(gpu, device, state))
     return state
+
+
+def _caveats(gpu: Gpu, device: Device, state: DeviceState) -> Iterator[str]:
+    if device.reported == UNKNOWN:
+        yield caveats.GUESSED_HOLDER
+    if state.activity_ratio is None:
+        yield caveats.NO_ACTIVITY
+    elif (means := state.means) is not None:
+        if means.tensor_ratio is None or means.dram_ratio is None:
+            yield caveats.NO_PROFILING
+        elif means.float_ratio is None or means.integer_ratio is None:
+            yield caveats.NO_PIPES
+        if means.power_ratio is None:
+            yield caveats.NO_POWER
+        if means.pcie_bytes_per_second is None:
+            yield caveats.NO_TRANSFERS
+    if gpu.temperature_celsius is None:
+        yield caveats.NO_TEMPERATURE
+    if (counters := gpu.health.counters) is None or counters.ecc_uncorrected_volatile is None:
+        yield caveats.NO_ECC
 
 
 def _means(means: window.Averages, window_ms: int) -> Means:
@@ -99,5 +126,8 @@ def _means(means: window.Averages, window_ms: int) -> Means:
         encoder_percent=means.shown(window.ENCODER, 100),
         decoder_percent=means.shown(window.DECODER, 100),
         power_ratio=means.shown(window.POWER),
+        float_ratio=means.shown(window.FLOAT),
+        integer_ratio=means.shown(window.INTEGER),
+        pcie_bytes_per_second=means.shown(window.TRANSFER, window.TRANSFER_UNIT),
         observed_ratio=min(means.observed_ms * 1000 // window_ms, 1000) / 1000,
     )

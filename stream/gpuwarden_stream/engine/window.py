@@ -1,6 +1,6 @@
 """Time-weighted means, kept small and cheap.
 
-Samples add to `SliceSums`. About once a minute those are packed into one 40-byte slice of means. A
+Samples add to `SliceSums`. About once a minute those are packed into one 48-byte slice of means. A
 window is a run of slices in a `bytes`, which a checkpoint copies as it is.
 """
 
@@ -13,12 +13,19 @@ from gpuwarden_schemas import Load
 from gpuwarden_stream.engine.stored import Stored, written_often
 
 # A slice: its midpoint, its span, the part of it with an activity reading, mean memory in KiB,
-# then ten ratios in ten-thousandths. Integers keep a steady 5% from reading as 4.9999%.
-_SLICE: Final = struct.Struct("<qIII10H")
+# then 14 ratios in ten-thousandths. Integers keep a steady 5% from reading as 4.9999%.
+_SLICE: Final = struct.Struct("<qIII14H")
 _MIDPOINT_AND_SPAN: Final = struct.Struct("<qI")
 _WORDS, _HALVES = _SLICE.size // 4, _SLICE.size // 2
 _SPAN, _OBSERVED, _MEMORY = 2, 3, 4
 ACTIVITY, GPU_UTIL, SM, TENSOR, DRAM, FP64, ENCODER, DECODER, POWER, REAL_UTIL = range(10, 20)
+FLOAT, INTEGER, TRANSFER, UNCOUNTED = range(20, 24)
+"""FLOAT is the busier of the FP32 and FP16 pipes, and TRANSFER the busier PCIe direction.
+
+UNCOUNTED is the share of time in which the GPU drew working power while its activity read idle.
+"""
+TRANSFER_UNIT: Final = 10**10
+"""The bytes per second that make a TRANSFER of 1. A slice holds up to six times that."""
 _SCALE: Final = 10_000
 _EVEN_WITHIN: Final = 1.001
 _MISSING: Final = 0xFFFF
@@ -52,12 +59,21 @@ class SliceSums(Stored):
     real_util_missing_ms: int = 0
     memory: float = 0.0
     memory_missing_ms: int = 0
+    # Most sources lack these, so they count the time with a reading instead.
+    floats: float = 0.0
+    floats_known_ms: int = 0
+    integer: float = 0.0
+    integer_known_ms: int = 0
+    transfer: float = 0.0
+    transfer_known_ms: int = 0
+    uncounted_ms: int = 0
 
     def add(
         self,
         span_ms: int,
         load: Load,
         activity: float | None,
+        gpu_util_percent: float | None,
         power_ratio: float | None,
         real_util: float | None,
     ) -> None:
@@ -68,10 +84,10 @@ class SliceSums(Stored):
             self.activity_missing_ms += span_ms
         elif activity:
             self.activity += activity * weight
-        if (value := load.gpu_util_percent) is None:
+        if gpu_util_percent is None:
             self.gpu_util_missing_ms += span_ms
-        elif value:
-            self.gpu_util += value * weight
+        elif gpu_util_percent:
+            self.gpu_util += gpu_util_percent * weight
         if (value := load.sm_ratio) is None:
             self.sm_missing_ms += span_ms
         elif value:
@@ -108,6 +124,16 @@ class SliceSums(Stored):
             self.memory_missing_ms += span_ms
         elif value:
             self.memory += value * weight
+        if (value := _higher(load.fp32_ratio, load.fp16_ratio)) is not None:
+            self.floats_known_ms += span_ms
+            self.floats += value * weight
+        if (value := load.integer_ratio) is not None:
+            self.integer_known_ms += span_ms
+            self.integer += value * weight
+        value = _higher(load.pcie_tx_bytes_per_second, load.pcie_rx_bytes_per_second)
+        if value is not None:
+            self.transfer_known_ms += span_ms
+            self.transfer += value * weight
 
     def pack(self, end_ms: int) -> bytes:
         """Return the slice that ends at `end_ms`."""
@@ -132,7 +158,18 @@ class SliceSums(Stored):
             _fixed(self.decoder / 100, span - self.decoder_missing_ms),
             _fixed(self.power, span - self.power_missing_ms),
             _fixed(self.real_util, span - self.real_util_missing_ms),
+            _fixed(self.floats, self.floats_known_ms),
+            _fixed(self.integer, self.integer_known_ms),
+            _fixed(
+                min(self.transfer / TRANSFER_UNIT, 6 * self.transfer_known_ms),
+                self.transfer_known_ms,
+            ),
+            _fixed(self.uncounted_ms, span),
         )
+
+
+def _higher(a: float | None, b: float | None) -> float | None:
+    return a if b is None or (a is not None and a > b) else b
 
 
 def _fixed(total: float, known_ms: int) -> int:
