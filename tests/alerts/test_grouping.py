@@ -71,7 +71,7 @@ def test_what_is_not_one_workload_is_not_one_alert():
     findings = [
         finding("idle", job="j"),
         finding("idle", job="j", namespace="other"),
-        finding("idle", job="j", cluster="elsewhere"),
+        finding("idle", job="j", cluster="elsewhere", id="elsewhere"),
         finding("idle", job="a/Job/b", namespace="c"),
         finding("idle", job="b", namespace="c/Job/a"),
         finding("idle", node="host-1", workload=python),

@@ -1,8 +1,6 @@
 import logging
 
 import pytest
-from aiohttp import web
-from aiohttp.test_utils import TestServer
 
 from gpuwarden_common.errors import UserError
 from gpuwarden_sinks.alerts.receivers.webhook import WebhookSettings
@@ -10,32 +8,6 @@ from tests.support.processes import eventually_async as until
 from tests.support.sinks import finding
 
 CHAT = {"receiver": "webhook.chat"}
-
-
-class Chat:
-    def __init__(self):
-        self.status = 200
-        self.posts = []
-
-    @property
-    def lines(self):
-        return [line for post in self.posts for line in post["text"].splitlines()]
-
-    async def receive(self, request):
-        if self.status != 200:
-            return web.Response(status=self.status, text=f"Cannot POST {request.path}")
-        self.posts.append(await request.json())
-        return web.Response(text="ok")
-
-
-@pytest.fixture
-async def chat(secret):
-    chat, app = Chat(), web.Application()
-    app.router.add_post("/hooks/hunter2", chat.receive)
-    async with TestServer(app, host="127.0.0.1") as server:
-        url = secret("url", str(server.make_url("/hooks/hunter2")))
-        chat.settings = {"webhook": {"chat": WebhookSettings(url=url)}}
-        yield chat
 
 
 def headings(chat):

@@ -9,13 +9,13 @@ from msgspec.structs import replace
 
 from gpuwarden_schemas import Secret
 from gpuwarden_sinks.alerts import dispatcher
+from gpuwarden_sinks.alerts.index import AlertIndex
 from gpuwarden_sinks.alerts.receivers.base import DeliveryResult, Limits, Receiver
 from gpuwarden_sinks.alerts.receivers.webhook import WebhookSettings
 from gpuwarden_sinks.alerts.routing import Route
 from gpuwarden_sinks.alerts.sent import Address
 from gpuwarden_sinks.alerts.settings import AlertSettings
 from gpuwarden_sinks.backtest.pages import Pages
-from gpuwarden_sinks.fleet.open_findings import FindingIndex
 from gpuwarden_sinks.fleet.view import Fleet
 from gpuwarden_sinks.server.store import FILE_NAME, Store
 from tests.support.sinks import T0, finding
@@ -82,7 +82,7 @@ async def test_the_live_dispatcher_sends_the_same(settle_seconds, tmp_path, monk
     monkeypatch.setattr(dispatcher, "time", SimpleNamespace(monotonic=lambda: now))
     fleet = Fleet(lambda: T0 + now * 1000)
     fleet.set_caught_up(True)
-    findings, store = FindingIndex(fleet), Store(tmp_path / FILE_NAME)
+    findings, store = AlertIndex(fleet), Store(tmp_path / FILE_NAME)
     context = SimpleNamespace(fleet=fleet, store=store)
     receiver = Recorder(Address("recorder.a"), "", "nowhere")
     live = dispatcher.Dispatcher(context, findings, receiver, settle_seconds, Counter())

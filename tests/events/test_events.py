@@ -12,6 +12,7 @@ from gpuwarden_sinks.events.objects import ANNOTATION
 from gpuwarden_sinks.events.reporter import Reporter
 from gpuwarden_sinks.events.settings import EventSettings
 from tests.support.chart import chart_account
+from tests.support.incident_records import incident
 from tests.support.manifests import gpu_deployment, gpu_pod
 from tests.support.processes import eventually_async as until
 from tests.support.processes import free_port
@@ -95,6 +96,34 @@ async def test_a_pod_hears_of_opening_escalation_and_resolution(cluster):
         "Warning GPUIdle",
         "Warning GPUMemoryHeld",
     ]
+
+
+async def test_a_victim_and_its_owner_hear_once_that_hardware_stopped_them(cluster):
+    pod = cluster.pod("rank-1")
+    uid = cluster.api.client.create(
+        gpu_deployment("llm", cluster.namespace, replicas=0)
+    ).metadata.uid
+    owner = Workload(
+        kind="Deployment", name="llm", namespace=pod.namespace, api_version="apps/v1", uid=uid
+    )
+    fault = finding("health", "critical", node="sick")
+    stopped = [finding("stalled", gpu=n, holder=pod, workload=owner) for n in range(2)]
+    for _restart in range(2):
+        server = cluster.serve()
+        server.fleet.put_incident(incident(fault, stopped=stopped))
+        async with server:
+            await until(lambda: cluster.annotation(pod))
+            await drained(server)
+            await until(
+                lambda s=server: len(s.store.execute("SELECT key, value FROM entries")) == 2
+            )
+    assert list(cluster.annotation(pod)) == ["hardware"]
+    (told,) = cluster.events(pod.uid)
+    assert "A hardware fault on sick stopped this workload" in told["message"]
+    async with cluster.serve():
+        await until(lambda: cluster.annotation(pod) is None and len(cluster.events(uid)) == 2)
+    both = ["Normal GPUHardwareFaultResolved", "Warning GPUHardwareFault"]
+    assert cluster.reasons(pod.uid) == cluster.reasons(uid) == both
 
 
 async def test_every_kind_reaches_its_object(cluster, add_node):

@@ -8,11 +8,13 @@ from msgspec import Struct, field
 
 from gpuwarden_common.findings import SEVERITY_RANK
 from gpuwarden_common.text import counted, dollars, duration, printable, workload_label
-from gpuwarden_schemas import Finding, FindingKind, Severity
+from gpuwarden_schemas import AffectedWorkload, Finding, FindingKind, Incident, Severity
 from gpuwarden_sinks.alerts.grouping import Group, Span
-from gpuwarden_sinks.fleet.kinds import Category
+from gpuwarden_sinks.alerts.hangs import where_it_began
+from gpuwarden_sinks.fleet.kinds import KINDS, Category
 from gpuwarden_sinks.fleet.links import finding_page
 from gpuwarden_sinks.fleet.subjects import identity, team_of
+from gpuwarden_sinks.fleet.view import Fleet
 
 SUMMARY_LENGTH_MAX: Final = 1024
 _NAMES_SHOWN: Final = 3
@@ -23,6 +25,7 @@ class Alert(Struct, frozen=True, kw_only=True):
 
     `names` say what it is about. `size` counts its devices, or its silent nodes. `page` is a
     path on the dashboard. The cost is None when nothing that it covers has a price.
+    `labels` say more, and never change once sent. They are None if release 1.0 sent the alert.
     """
 
     key: str
@@ -38,17 +41,29 @@ class Alert(Struct, frozen=True, kw_only=True):
     page: str
     team: str = ""
     cost_usd_per_hour: float | None = None
+    labels: dict[str, str] | None = None
+    stopped_gpus: float = 0.0
+    out_of_work_gpus: float = 0.0
+
+    @property
+    def extent(self) -> tuple[int, float, float]:
+        """The figures that decide whether a later update is due."""
+        return self.size, self.stopped_gpus, self.out_of_work_gpus
 
 
-def describe(group: Group, now_ms: int) -> Alert:
+def describe(group: Group, fleet: Fleet, now_ms: int) -> Alert:
     findings = group.findings
     lead = min(findings, key=lambda f: (-SEVERITY_RANK[f.severity], f.opened_at_ms, f.id))
     nodes = {finding.node for finding in findings if finding.node}
-    summary, page = lead.summary, finding_page(lead)
+    summary, page, names = lead.summary, finding_page(lead), identity(lead)
     if group.category == "waste":
-        summary = waste_summary(findings, now_ms)
+        summary = f"{waste_summary(findings, now_ms)} {where_it_began(fleet, findings)}".rstrip()
     elif group.category == "node_silent" and len(nodes) > 1:
-        summary, page = _outage_summary(findings, now_ms), "/"
+        summary, page = _outage_summary(findings, now_ms) + _harm(group), "/"
+    elif any(incident.storm for incident in group.incidents):
+        summary, page, names = _storm_summary(group), "/", {"cluster": lead.cluster}
+    elif group.incidents:
+        summary = max(group.incidents, key=lambda each: SEVERITY_RANK[each.severity]).summary
     elif len(findings) > 1:
         summary = f"{clip(summary, 900)} ({len(findings) - 1:,} more like it)"
     return Alert(
@@ -57,7 +72,7 @@ def describe(group: Group, now_ms: int) -> Alert:
         category=group.category,
         severity=group.severity,
         summary=clip(summary or lead.kind, SUMMARY_LENGTH_MAX),
-        names=identity(lead),
+        names=names,
         kinds=tuple(sorted({finding.kind for finding in findings})),
         span_ms=group.span_ms,
         size=len(_devices(findings)),
@@ -65,7 +80,26 @@ def describe(group: Group, now_ms: int) -> Alert:
         page=page,
         team=group.team,
         cost_usd_per_hour=_cost(findings),
+        labels=_labels(group, lead),
+        stopped_gpus=group.stopped_gpus,
+        out_of_work_gpus=group.out_of_work_gpus,
     )
+
+
+def _labels(group: Group, lead: Finding) -> dict[str, str]:
+    """Name the incident, and whose work a hardware alert concerns, where there is only one."""
+    labels = {"incident": min(group.incident_ids)} if len(group.incident_ids) == 1 else {}
+    if KINDS[lead.kind].is_about_workload:
+        return labels
+    owners = {(each.workload, each.team) for each in _affected(group.incidents)}
+    if lead.workload and len({finding.node for finding in group.findings}) == 1:
+        owners = {(lead.workload, lead.team)}
+    values = {
+        "namespace": {workload.namespace for workload, _ in owners},
+        "workload": {workload.name for workload, _ in owners},
+        "team": {team for _, team in owners},
+    }
+    return labels | {name: min(found) for name, found in values.items() if len(found) == 1}
 
 
 def clip(text: str, length_max: int) -> str:
@@ -142,6 +176,39 @@ def _outage_summary(findings: Sequence[Finding], now_ms: int) -> str:
         f"{_some(finding.node for finding in findings)}. "
         "Check what they share: network, power, or a rollout of the agent."
     )
+
+
+def _storm_summary(group: Group) -> str:
+    incidents = group.incidents
+    return (
+        f"Many GPU nodes in cluster {clip(incidents[0].cluster, 128)} are failing at once. Beyond "
+        f"the first four, this covers {counted(len(incidents), 'node')}: "
+        f"{_some(incident.node for incident in incidents)}, with "
+        f"{_some(incident.cause for incident in incidents)}.{_harm(group)} "
+        "Check what they share: power, cooling, the fabric, or a rollout of the driver."
+    )
+
+
+def _harm(group: Group) -> str:
+    """Return what several incidents have stopped. A job that spans them counts once."""
+    affected = {each.workload.key: each for each in _affected(group.incidents)}.values()
+    if not affected:
+        return ""
+    text = (
+        f" {_some(workload_label(each.workload) for each in affected)}: "
+        f"{counted(fsum(each.gpus for each in affected), 'GPU')} at risk, and "
+        f"{group.stopped_gpus:,.10g} stopped."
+    )
+    costs = [each.cost_usd_per_hour for each in group.incidents]
+    if not any(costs):
+        return text
+    partly = None in costs or any(each.unpriced_gpus for each in group.incidents)
+    cost = dollars(fsum(filter(None, costs)))
+    return f"{text} {'At least ' if partly else ''}{cost} an hour is being lost."
+
+
+def _affected(incidents: Iterable[Incident]) -> list[AffectedWorkload]:
+    return [each for incident in incidents for each in incident.workloads]
 
 
 def _device(finding: Finding) -> tuple[str | None, str | None, int | None]:

@@ -13,11 +13,11 @@ from typing import Final
 from gpuwarden_common.problem_log import ProblemLog
 from gpuwarden_common.retry import Backoff, RateWindow
 from gpuwarden_common.text import counted
+from gpuwarden_sinks.alerts.index import AlertIndex
 from gpuwarden_sinks.alerts.outbox import Outbox
 from gpuwarden_sinks.alerts.plan import Change
 from gpuwarden_sinks.alerts.receivers.base import DeliveryResult, Message, Receiver
 from gpuwarden_sinks.alerts.schedule import Delivery, Schedule
-from gpuwarden_sinks.fleet.open_findings import FindingIndex
 from gpuwarden_sinks.server.service import ServerContext
 
 log = logging.getLogger(__name__)
@@ -36,14 +36,14 @@ class Dispatcher:
     def __init__(
         self,
         context: ServerContext,
-        findings: FindingIndex,
+        index: AlertIndex,
         receiver: Receiver,
         settle_seconds: float,
         results: Counter[tuple[str, str]],
     ) -> None:
         self.receiver = receiver
         self.outbox = Outbox(context.store, receiver.destination, receiver.address)
-        self.schedule = Schedule(findings, self.outbox, type(receiver), settle_seconds)
+        self.schedule = Schedule(index, self.outbox, type(receiver), settle_seconds)
         self._fleet = context.fleet
         self._results = results
         self._routine_in_flight = 0

@@ -1,11 +1,12 @@
 """Which findings a receiver wants."""
 
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Annotated
 
 from gpuwarden_common.findings import SEVERITY_RANK
 from gpuwarden_common.settings import Section, about
-from gpuwarden_schemas import Finding, FindingKind, Severity
+from gpuwarden_schemas import Finding, FindingKind, Incident, Severity
 from gpuwarden_sinks.fleet.subjects import namespace_of
 
 
@@ -21,13 +22,24 @@ class Route(Section, frozen=True, kw_only=True):
 
     def covers(self, finding: Finding) -> bool:
         """Whether a finding passes the filters other than severity."""
-        if self.kinds and finding.kind not in self.kinds:
-            return False
-        if not self.namespaces:
-            return True
-        namespace = namespace_of(finding)
-        return bool(namespace) and any(fnmatchcase(namespace, name) for name in self.namespaces)
+        return self._covers([finding.kind], [namespace_of(finding)])
 
     def wants(self, finding: Finding) -> bool:
-        severe = SEVERITY_RANK[finding.severity] >= SEVERITY_RANK[self.min_severity]
-        return severe and self.covers(finding)
+        return self._is_severe(finding.severity) and self.covers(finding)
+
+    def wants_incident(self, incident: Incident, namespaces: Iterable[str]) -> bool:
+        """An incident has the kinds of its faults' findings, and its workloads' `namespaces`."""
+        kinds = ("health" if fault.uuid else "node_silent" for fault in incident.faults)
+        return self._is_severe(incident.severity) and self._covers(kinds, namespaces)
+
+    def _is_severe(self, severity: Severity) -> bool:
+        return SEVERITY_RANK[severity] >= SEVERITY_RANK[self.min_severity]
+
+    def _covers(self, kinds: Iterable[str], namespaces: Iterable[str]) -> bool:
+        if self.kinds and not any(kind in self.kinds for kind in kinds):
+            return False
+        return not self.namespaces or any(
+            fnmatchcase(namespace, pattern)
+            for namespace in filter(None, namespaces)
+            for pattern in self.namespaces
+        )

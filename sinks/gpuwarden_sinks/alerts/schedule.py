@@ -10,12 +10,12 @@ from typing import Final
 from msgspec.structs import replace
 
 from gpuwarden_sinks.alerts.alert import describe
+from gpuwarden_sinks.alerts.index import AlertIndex
 from gpuwarden_sinks.alerts.plan import Change, plan
 from gpuwarden_sinks.alerts.receivers.base import CLOSING, DeliveryResult, Message, Receiver
 from gpuwarden_sinks.alerts.routing import Route
 from gpuwarden_sinks.alerts.sent import Edits, Sent, SentAlerts
 from gpuwarden_sinks.fleet.kinds import KINDS
-from gpuwarden_sinks.fleet.open_findings import FindingIndex
 
 # After a restart, the server has this many times `settle_seconds` to find its own findings again.
 _RESTART_SETTLES: Final = 12
@@ -35,7 +35,7 @@ class Schedule:
 
     def __init__(
         self,
-        findings: FindingIndex,
+        index: AlertIndex,
         sent: SentAlerts,
         receiver: type[Receiver],
         settle_seconds: float,
@@ -45,7 +45,7 @@ class Schedule:
         """The subjects that need planning again, oldest first."""
         self.urgent: set[str] = set()
         """The subjects that may have a critical alert to open."""
-        self._findings = findings
+        self._index = index
         self.sent = sent
         self._receiver = receiver
         self._settle_seconds = settle_seconds
@@ -57,7 +57,7 @@ class Schedule:
     def set_routes(self, routes: Sequence[Route]) -> None:
         if routes != self.routes:
             self.routes = routes
-            self.changed |= dict.fromkeys([*self._findings.subjects(), *self.sent.subjects()])
+            self.changed |= dict.fromkeys([*self._index.subjects(), *self.sent.subjects()])
 
     def mark_changed(self, subject: str, urgent: bool) -> None:
         self.changed[subject] = None
@@ -75,10 +75,9 @@ class Schedule:
         edits: dict[tuple[str, str], Sent | None] = {}
         for subject in list(subjects):
             del self.changed[subject]
-            findings, records = self._findings.findings(subject), self.sent.of(subject)
-            changes, own = plan(
-                subject, findings, records, self.routes, self._receiver, self._stale
-            )
+            per_gpu, records = self._receiver.alerts_per_gpu, self.sent.of(subject)
+            candidates = self._index.candidates(subject, self.routes, self.sent, per_gpu=per_gpu)
+            changes, own = plan(subject, candidates, records, self._receiver, self._stale)
             edits |= {place: sent for place, sent in own.items() if place[1] not in self._in_flight}
             waiting = {(c.id, c.action): c for c in self._pending.pop(subject, ())}
             for change in changes:
@@ -117,9 +116,14 @@ class Schedule:
         for change in changes:
             place = change.subject, change.id
             records = self.sent.of(change.subject)
-            alert = describe(change.group, now_ms) if change.group else records[change.id].alert
-            messages.append(Message(change.action, change.id, alert))
             sent = before[place] = records.get(change.id)
+            if change.group is None:
+                alert = records[change.id].alert
+            else:
+                alert = describe(change.group, self._index.fleet, now_ms)
+                if sent is not None:
+                    alert = replace(alert, labels=sent.alert.labels)
+            messages.append(Message(change.action, change.id, alert))
             if change.action != "update":
                 severity = sent.severity if sent else alert.severity
                 closing = change.action in CLOSING
@@ -155,7 +159,7 @@ class Schedule:
             else:
                 self._stale.discard(id_)
                 # A plain resend is not worth a write to the disk.
-                unchanged = sent.state == "open" and sent.alert.size == message.alert.size
+                unchanged = sent.state == "open" and sent.alert.extent == message.alert.extent
                 after = sent if unchanged else replace(sent, state="open", alert=message.alert)
             if after != sent:
                 edits[place] = after

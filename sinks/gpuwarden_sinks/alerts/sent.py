@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from gpuwarden_common.findings import SEVERITY_RANK
 from gpuwarden_schemas import Secret, Severity
 from gpuwarden_sinks.alerts.alert import Alert
 
@@ -36,6 +37,12 @@ class Sent(Struct, frozen=True):
     state: Literal["opening", "open", "closing"]
     severity: Severity
     alert: Alert
+
+
+def worst_live(key: str, records: Mapping[str, Sent]) -> Sent | None:
+    """Return an alert's most severe record that is not being closed."""
+    live = (r for r in records.values() if r.alert.key == key and r.state != "closing")
+    return max(live, key=lambda r: (SEVERITY_RANK[r.severity], r.id), default=None)
 
 
 Edits = Mapping[tuple[str, str], Sent | None]

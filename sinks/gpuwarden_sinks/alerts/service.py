@@ -12,12 +12,12 @@ from prometheus_client.registry import Collector
 from gpuwarden_common.errors import UserError
 from gpuwarden_common.problem_log import ProblemLog
 from gpuwarden_sinks.alerts.dispatcher import Dispatcher
+from gpuwarden_sinks.alerts.index import AlertIndex
 from gpuwarden_sinks.alerts.outbox import Outbox, stored_addresses
 from gpuwarden_sinks.alerts.receivers.base import Receiver, ReceiverSettings
 from gpuwarden_sinks.alerts.routing import Route
 from gpuwarden_sinks.alerts.sent import Address
 from gpuwarden_sinks.alerts.settings import RECEIVERS, AlertSettings
-from gpuwarden_sinks.fleet.open_findings import FindingIndex
 from gpuwarden_sinks.server.service import RESTART_DELAY_SECONDS, ServerContext, Service
 from gpuwarden_sinks.silences.service import Silences
 
@@ -49,16 +49,16 @@ class Alerts(Service, Collector):
         }
         self._secret_problem = ProblemLog(log, level=logging.ERROR)
         stored = stored_addresses(context.store)
-        self._findings = FindingIndex(context.fleet) if self._configured or stored else None
-        if self._findings is not None:
-            self._findings.on_change.append(self._mark_changed)
+        self._index = AlertIndex(context.fleet, silences) if self._configured or stored else None
+        if self._index is not None:
+            self._index.on_change.append(self._mark_changed)
         self._route()
         for destination in stored.keys() - self._dispatchers.keys():
             self._retire(destination, stored[destination])
         context.registry.register(self)
 
     async def run(self) -> None:
-        if not self._dispatchers:
+        if self._index is None or not self._dispatchers:
             log.info("No receiver is set under [alerts], so nobody is paged")
             return
         running: set[Dispatcher] = set()
@@ -69,6 +69,7 @@ class Alerts(Service, Collector):
                     running.add(dispatcher)
                     group.create_task(self._keep_running(dispatcher))
                 await asyncio.sleep(_SECRETS_REREAD_SECONDS)
+                self._index.tick(self._context.fleet.now_ms())
                 self._reread_secrets()
                 self._route()
 
@@ -130,11 +131,11 @@ class Alerts(Service, Collector):
             dispatcher.schedule.set_routes(routes[destination])
 
     def _dispatcher(self, receiver: Receiver) -> Dispatcher:
-        assert self._findings is not None
+        assert self._index is not None
         if receiver.destination not in self._dispatchers:
             self._dispatchers[receiver.destination] = Dispatcher(
                 self._context,
-                self._findings,
+                self._index,
                 receiver,
                 self._settings.settle_seconds,
                 self._results,

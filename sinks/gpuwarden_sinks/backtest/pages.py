@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from gpuwarden_sinks.alerts.index import AlertIndex
 from gpuwarden_sinks.alerts.plan import Change
 from gpuwarden_sinks.alerts.receivers.base import DeliveryResult, Message, Receiver
 from gpuwarden_sinks.alerts.routing import Route
@@ -10,7 +11,6 @@ from gpuwarden_sinks.alerts.schedule import Schedule
 from gpuwarden_sinks.alerts.sent import Address, SentAlerts
 from gpuwarden_sinks.alerts.settings import RECEIVERS, AlertSettings
 from gpuwarden_sinks.backtest.result import LISTED_MAX, Page
-from gpuwarden_sinks.fleet.open_findings import FindingIndex
 from gpuwarden_sinks.fleet.view import Fleet
 
 
@@ -22,16 +22,17 @@ class Pages:
         self.count = 0
         self._unresolved: defaultdict[tuple[str, str], list[Page]] = defaultdict(list)
         self._schedules: dict[str, Schedule] = {}
-        findings = FindingIndex(fleet)
+        self._index = AlertIndex(fleet)
         routes: dict[str, Route] = {**settings.receivers} or {"default": Route()}
         for name, route in routes.items():
             receiver = RECEIVERS[Address(name).type] if settings.receivers else Receiver
-            schedule = Schedule(findings, SentAlerts(), receiver, settings.settle_seconds)
+            schedule = Schedule(self._index, SentAlerts(), receiver, settings.settle_seconds)
             schedule.set_routes([route])
-            findings.on_change.append(schedule.mark_changed)
+            self._index.on_change.append(schedule.mark_changed)
             self._schedules[name] = schedule
 
     def tick(self, now_ms: int) -> None:
+        self._index.tick(now_ms)
         new: dict[tuple[int, str, str], Page] = {}
         for name, schedule in self._schedules.items():
             for at_ms, message in _advance(schedule, now_ms):

@@ -19,8 +19,8 @@ from gpuwarden_common.kubernetes.errors import KubernetesError, Unavailable
 from gpuwarden_common.kubernetes.settings import KubernetesSettings
 from gpuwarden_common.problem_log import ProblemLog
 from gpuwarden_common.retry import Backoff
-from gpuwarden_schemas import Finding
-from gpuwarden_sinks.events.objects import Target, annotation, event, targets_of
+from gpuwarden_schemas import Finding, Incident
+from gpuwarden_sinks.events.objects import Target, annotation, event, targets_of, victim_findings
 from gpuwarden_sinks.events.settings import EventSettings
 from gpuwarden_sinks.events.writer import EventWriter
 from gpuwarden_sinks.fleet.kinds import KINDS
@@ -69,6 +69,7 @@ class Reporter(Service, Collector):
         self._unsaved: set[Target] = set()
         self._open: dict[Target, dict[str, Finding]] = {}
         self._targets: dict[str, tuple[Target, ...]] = {}
+        self._victims: dict[str, dict[str, Finding]] = {}
         self._queue = dict.fromkeys(self._records)
         self._urgent: set[Target] = set()
         self._deferred: set[Target] = set()
@@ -78,6 +79,9 @@ class Reporter(Service, Collector):
         for finding in context.fleet.open.values():
             self._follow(finding)
         context.fleet.on_finding.append(self._follow)
+        for incident in context.fleet.incidents.values():
+            self._follow_victims(incident)
+        context.fleet.on_incident.append(self._follow_victims)
         context.registry.register(self)
 
     async def run(self) -> None:
@@ -117,6 +121,16 @@ class Reporter(Service, Collector):
                 self._queue[target] = None
                 if finding.severity == "critical":
                     self._urgent.add(target)
+
+    def _follow_victims(self, incident: Incident) -> None:
+        before = self._victims.pop(incident.id, {})
+        now = {finding.id: finding for finding in victim_findings(incident)}
+        if now:
+            self._victims[incident.id] = now
+        for id_ in before.keys() - now.keys():
+            self._follow(replace(before[id_], resolved_at_ms=incident.updated_at_ms))
+        for id_ in now.keys() - before.keys():
+            self._follow(now[id_])
 
     async def _work(self, writer: EventWriter) -> None:
         backoff = Backoff()

@@ -36,7 +36,10 @@ def identity(finding: Finding) -> dict[str, str]:
 
 def subject_of(finding: Finding) -> str:
     """Return a finding's category and identity as one string, which starts its alert's key."""
-    parts = (KINDS[finding.kind].category, *identity(finding).values())
+    return join_subject(KINDS[finding.kind].category, *identity(finding).values())
+
+
+def join_subject(*parts: str) -> str:
     subject = "/".join(["gpuwarden", *(quote(part, safe="") for part in parts)])
     if len(subject) <= _SUBJECT_LENGTH_MAX:
         return subject

@@ -50,6 +50,7 @@ class Alertmanager(HttpReceiver):
         routine_in_flight_max=2,
         batch_max=200,
     )
+    alerts_per_gpu = True
     _token = ""
 
     @classmethod
@@ -85,6 +86,7 @@ class Alertmanager(HttpReceiver):
             "alertname": KINDS[alert.kinds[0]].alert_name,
             "severity": alert.severity,
             "team": alert.team,
+            **(alert.labels or {}),
             **alert.names,
         }
         if alert.category == "node_silent":

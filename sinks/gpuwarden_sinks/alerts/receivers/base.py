@@ -15,7 +15,7 @@ from gpuwarden_common.findings import SEVERITY_RANK
 from gpuwarden_sinks.alerts.alert import Alert
 from gpuwarden_sinks.alerts.grouping import Group
 from gpuwarden_sinks.alerts.routing import Route
-from gpuwarden_sinks.alerts.sent import Address, Sent
+from gpuwarden_sinks.alerts.sent import Address, Sent, worst_live
 
 Action = Literal["open", "update", "resolve", "supersede", "withdraw"]
 """The last three close an alert: it is over, another replaced it, or no route wants it."""
@@ -60,6 +60,10 @@ class Receiver:
 
     limits: ClassVar[Limits]
     closes_superseded: ClassVar[bool] = True
+    updates_in_place: ClassVar[bool] = True
+    """False where an update is one more message for people to read."""
+    alerts_per_gpu: ClassVar[bool] = False
+    """True where the receiver does its own grouping, so an incident's faults stay apart."""
     resend_seconds: float | None = None
 
     def __init__(self, address: Address, public_url: str, url: str, key: str = "") -> None:
@@ -85,8 +89,7 @@ class Receiver:
         An escalation gets a new id, since a repeat under the old one would wake nobody. So does an
         alert whose predecessor is being closed, so that it need not wait for that.
         """
-        live = [r for r in records.values() if r.alert.key == group.key and r.state != "closing"]
-        worst = max(live, key=lambda r: (SEVERITY_RANK[r.severity], r.id), default=None)
+        worst = worst_live(group.key, records)
         if worst and SEVERITY_RANK[worst.severity] >= SEVERITY_RANK[group.severity]:
             return worst.id
         id_ = first = f"{group.key}/critical" if group.severity == "critical" else group.key

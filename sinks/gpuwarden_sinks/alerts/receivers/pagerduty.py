@@ -68,9 +68,11 @@ class PagerDuty(HttpReceiver):
             return event | {"event_action": "resolve"}
         alert = message.alert
         details = {
+            "team": alert.team,
+            **(alert.labels or {}),
             **alert.names,
             "kinds": alert.kinds,
-            "team": alert.team,
+            "stopped_gpus": alert.stopped_gpus,
             "cost_usd_per_hour": alert.cost_usd_per_hour,
         }
         payload = {

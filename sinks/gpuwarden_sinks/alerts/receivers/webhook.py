@@ -55,6 +55,7 @@ class Webhook(HttpReceiver):
         batch_max=500,
     )
     closes_superseded = False
+    updates_in_place = False
 
     @classmethod
     def create(cls, address: Address, public_url: str, settings: ReceiverSettings | None) -> Self:
