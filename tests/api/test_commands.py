@@ -6,9 +6,10 @@ from tests.support.processes import free_port, run_cli
 
 def test_status_leads_with_the_waste(filled):
     lines = [" ".join(line.split()) for line in filled.cli("status").stdout.splitlines()]
-    assert lines[0] == "Idle: 3 of 4 held devices (75%), wasting $6.00 an hour."
+    assert lines[0] == "Waste: $6.00 an hour, on 3 of 4 held devices (75%)."
+    assert lines.pop(1) == "By cause: 3 ($6.00 an hour) idle."
     assert "They cost $10.00 an hour, not counting 2 unpriced." in lines
-    assert "Deployment ml/hog vision Tesla T4 2 of 2 40 min $4.00" in lines
+    assert "Deployment ml/hog vision Tesla T4 idle 2 of 2 40 min $4.00" in lines
     assert "CRIT n2:0 a row remap failed" in lines
     assert json.loads(filled.cli("status", "--json").stdout)["totals"]["idle"] == 3
 

@@ -58,7 +58,7 @@ def ask(demo, route):
 
 def test_it_prints_results_labelled_as_simulated_and_where_to_look(demo):
     assert "Simulated fleet" in demo.log
-    assert "Held but idle" in demo.log
+    assert "Waste: " in demo.log
     assert f"The dashboard is live at {demo.url}" in demo.log
 
 

@@ -87,7 +87,7 @@ async def test_tables_and_sentences_keep_names_as_text(tmp_path):
     async with Server(tmp_path) as server:
         await fill(server, recent_step())
     cost = await cli("cost", "--by", "workload")
-    assert "$1.20 spent, $1.20 wasted" in cost
+    assert "$1.20 wasted of $1.20 spent" in cost
     assert "History covers only 1 h of it" in cost
     assert "unpriced" in next(line for line in cost.splitlines() if "+cheap" in line)
     diag = await cli("diag", "--node", NASTY)

@@ -109,8 +109,8 @@ def test_the_backtest_regrets_the_pod_that_went_on_to_work(report):
 
 def test_the_report_for_people_leads_with_the_answer(prometheus):
     text = replay_text("--prometheus", f"{prometheus.url}/graph", *SPAN, "--price", 2)
-    assert text.splitlines()[2].startswith("Held but idle: 6.8 GPU-hours, costing $13.")
-    for words in ("Pods serve/embed-*", "Idle time by namespace", "are grouped", "1 regret"):
+    assert text.splitlines()[2].startswith("Waste: 6.8 GPU-hours, costing $13.")
+    for words in ("Pods serve/embed-*", "Waste by namespace", "are grouped", "1 regret"):
         assert words in text
 
 

@@ -9,11 +9,14 @@ from gpuwarden_cli.config.loader import load_settings
 from gpuwarden_cli.config.options import Config, Json, Server
 from gpuwarden_cli.output.history import JSON_ROWS, Until, length, say_empty, utc_minute
 from gpuwarden_cli.output.terminal import Cell, print_json, print_table, say, styled
+from gpuwarden_cli.output.waste import cause_name, causes_line, waste_cell
 from gpuwarden_common.text import cents, counted, duration, hours
+from gpuwarden_common.waste import HARDWARE, WASTE_CAUSES
 from gpuwarden_sinks.history.models import CostReport, CostRow, Costs, Period
 from gpuwarden_sinks.history.requests import CostBy, CostRequest
 
 _ROWS = 25
+_CAUSES = {cause_name(cause).capitalize(): cause for cause in WASTE_CAUSES}
 
 
 def command(
@@ -53,7 +56,9 @@ def _print_report(report: CostReport) -> None:
     else:
         say(f"There is no history of the {length(report.period)} before to compare with.", "dim")
     totals = [costs for costs in (report.total, report.previous_total) if costs]
-    names = ["Spend", "Waste", "GPU-h", "Idle h"]
+    causes = report.total.waste_by_cause if report.total else {}
+    found = [name for name, cause in _CAUSES.items() if causes and causes[cause].gpu_hours]
+    names = ["Waste", *found, "Spend", "GPU-h", "Wasted h"]
     names += ["Unpriced h"] * any(costs.unpriced_gpu_hours for costs in totals)
     names += ["Saved"] * any(costs.released_gpu_hours is not None for costs in totals)
     earlier = [name for name in names if compared and name in ("Spend", "Waste", "Saved")]
@@ -75,13 +80,17 @@ def _print_report(report: CostReport) -> None:
     if report.omitted:
         more = counted(report.omitted, f"more {report.by}")
         say(f"The total includes {more}: see --json, or `gpuwarden export`.")
-    say("Waste is the cost of GPUs that were held but idle.", "dim")
+    say("Waste is the cost of GPUs that were held and did no work.", "dim")
+    if causes and causes[HARDWARE].gpu_hours:
+        say("Hardware is the part that faults caused, which is not the holder's doing.", "dim")
     if "Unpriced h" in names:
         say("The dollar figures leave out unpriced hours. Set prices.file to include them.", "dim")
 
 
 def _print_period(label: str, period: Period, total: Costs | None) -> None:
     say(f"{label} {utc_minute(period.to_ms)} UTC: {_summary(total)}.", "bold")
+    if total and total.waste_gpu_hours:
+        say(f"  {causes_line(total.waste_by_cause)}")
     if period.partial and period.covered_ms:
         say(f"  History covers only {duration(period.covered_ms)} of it.", "yellow")
 
@@ -89,15 +98,15 @@ def _print_period(label: str, period: Period, total: Costs | None) -> None:
 def _summary(total: Costs | None) -> str:
     if total is None:
         return "no history"
-    idle = f"{hours(total.idle_gpu_hours)} GPU-hours idle"
-    if not total.gpu_hours:
+    wasted = f"{hours(total.waste_gpu_hours)} GPU-hours wasted"
+    if not (total.gpu_hours or total.waste_gpu_hours):
         text = "no history"
     elif total.cost_usd is None:
-        text = f"{idle} of {hours(total.gpu_hours)}, all unpriced"
-    elif total.idle_cost_usd is None:
-        text = f"{cents(total.cost_usd)} spent, and {idle} with no price"
+        text = f"{wasted} of {hours(total.gpu_hours)}, all unpriced"
+    elif total.waste_cost_usd is None:
+        text = f"{wasted} with no price, and {cents(total.cost_usd)} spent"
     else:
-        text = f"{cents(total.cost_usd)} spent, {cents(total.idle_cost_usd)} wasted"
+        text = f"{cents(total.waste_cost_usd)} wasted of {cents(total.cost_usd)} spent"
     if total.released_gpu_hours is not None:
         text += f"; reclaims released {hours(total.released_gpu_hours)} GPU-hours"
         if total.saved_usd is not None:
@@ -116,12 +125,14 @@ def _cell(column: str, costs: Costs | None) -> str | None:
         return None
     if column == "Saved":
         return None if costs.released_gpu_hours is None else cents(costs.saved_usd)
-    if not costs.gpu_hours:
+    if not (costs.gpu_hours or costs.waste_gpu_hours):
         return None
+    if column in _CAUSES:
+        return waste_cell(costs.waste_by_cause[_CAUSES[column]])
     return {
         "Spend": cents(costs.cost_usd),
-        "Waste": cents(costs.idle_cost_usd),
-        "Idle h": hours(costs.idle_gpu_hours),
+        "Waste": cents(costs.waste_cost_usd),
+        "Wasted h": hours(costs.waste_gpu_hours),
         "GPU-h": hours(costs.gpu_hours),
         "Unpriced h": hours(costs.unpriced_gpu_hours),
     }[column]

@@ -9,8 +9,10 @@ from gpuwarden_cli.config.loader import load_settings
 from gpuwarden_cli.config.options import Config, Json, Server
 from gpuwarden_cli.output.fleet import gpu_name, health_cell, print_caveats, print_findings
 from gpuwarden_cli.output.terminal import print_json, print_table, say, say_more
+from gpuwarden_cli.output.waste import by_cause
 from gpuwarden_common.text import counted, dollars, duration, workload_label
 from gpuwarden_sinks.api.models import LIST_LENGTH_MAX, Status
+from gpuwarden_sinks.fleet.totals import WasteRate
 
 
 def command(
@@ -39,13 +41,15 @@ def command(
 
 def _print_headline(status: Status) -> None:
     totals = status.totals
-    if totals.idle:
-        waste = totals.idle_cost_usd_per_hour
-        cost = "" if waste is None else f", wasting {dollars(waste)} an hour"
-        held = counted(totals.allocated, "held device")
-        say(f"Idle: {totals.idle:,} of {held} ({totals.idle_ratio:.0%}){cost}.", "bold")
+    if totals.wasted:
+        waste = totals.waste_cost_usd_per_hour
+        cost = "" if waste is None else f"{dollars(waste)} an hour, on "
+        held, share = counted(totals.allocated, "held device"), totals.wasted / totals.allocated
+        say(f"Waste: {cost}{totals.wasted:,} of {held} ({share:.0%}).", "bold")
+        rates = {c: _rate(rate) for c, rate in totals.waste_by_cause.items() if rate.devices}
+        say(f"By cause: {by_cause(rates)}.")
     else:
-        say("No held device is idle.", "bold")
+        say("No held device is wasted.", "bold")
     nodes = counted(status.nodes - status.silent_nodes, "node")
     verdicts = ", ".join(f"{n:,} {name}" for name, n in reversed(status.verdicts.items()) if n)
     say(f"{counted(totals.devices, 'device')} on {nodes}{': ' if verdicts else ''}{verdicts}.")
@@ -58,6 +62,11 @@ def _print_headline(status: Status) -> None:
         say(f"Silent, and not counted: {counted(status.silent_nodes, 'node')}.")
 
 
+def _rate(rate: WasteRate) -> str:
+    cost = "" if rate.cost_usd_per_hour is None else f" ({dollars(rate.cost_usd_per_hour)} an hour)"
+    return f"{rate.devices:,}{cost}"
+
+
 def _print_offenders(status: Status) -> None:
     if not status.offenders:
         return
@@ -66,15 +75,15 @@ def _print_offenders(status: Status) -> None:
             workload_label(offender.workload),
             offender.team or None,
             offender.model.removeprefix("NVIDIA ") or None,
-            f"{offender.idle:,} of {offender.devices:,}",
-            duration(max(0, status.server.at_ms - offender.idle_since_ms)),
-            dollars(offender.idle_cost_usd_per_hour),
+            ", ".join(sorted(offender.waste_by_cause)),
+            f"{offender.wasted:,} of {offender.devices:,}",
+            duration(max(0, status.server.at_ms - offender.wasted_since_ms)),
+            dollars(offender.waste_cost_usd_per_hour),
         )
         for offender in status.offenders
     )
-    print_table(
-        "Costliest waste", ("Workload", "Team", "Model", ">Idle", ">For", ">Per hour"), rows
-    )
+    columns = ("Workload", "Team", "Model", "Cause", ">Wasted", ">For", ">Per hour")
+    print_table("Costliest waste", columns, rows)
     say_more(status.offenders_omitted, "raise --limit to see them")
 
 

@@ -15,8 +15,10 @@ from gpuwarden_cli.output.terminal import (
     say_more,
     styled,
 )
+from gpuwarden_cli.output.waste import cause_name, causes_line, waste_cell
 from gpuwarden_common.findings import SEVERITY_RANK
 from gpuwarden_common.text import cents, counted, dollars, duration, hours, minute, percent
+from gpuwarden_common.waste import WASTE_CAUSES
 from gpuwarden_schemas import Verdict
 from gpuwarden_sinks.backtest.report_models import (
     DeviceRow,
@@ -83,20 +85,21 @@ def _print_summary(report: ReportData) -> None:
     say(f"{span}.")
     say()
     by_verdict = totals.gpu_hours_by_verdict
-    if totals.idle_gpu_hours:
-        share = percent(totals.idle_gpu_hours / totals.held_gpu_hours)
-        cost = "" if totals.idle_cost_usd is None else f", costing {cents(totals.idle_cost_usd)}"
-        say(f"Held but idle: {hours(totals.idle_gpu_hours)} GPU-hours{cost}.", "bold")
+    if totals.waste_gpu_hours:
+        share = percent(totals.waste_gpu_hours / max(totals.held_gpu_hours, totals.waste_gpu_hours))
+        cost = "" if totals.waste_cost_usd is None else f", costing {cents(totals.waste_cost_usd)}"
+        say(f"Waste: {hours(totals.waste_gpu_hours)} GPU-hours{cost}.", "bold")
+        say(causes_line(totals.waste_by_cause))
         say(f"That is {share} of the {hours(totals.held_gpu_hours)} GPU-hours that were held.")
-    elif by_verdict["busy"] or by_verdict["stalled"] or not totals.held_gpu_hours:
-        say("No GPU was held and idle.", "bold")
+    elif by_verdict["busy"] or not totals.held_gpu_hours:
+        say("No held GPU was wasted.", "bold")
     else:
         say("No GPU was held and observed for long enough to tell idle from busy.", "bold")
     spent = {words: by_verdict[key] for key, words in _VERDICT_WORDS.items()}
     if parts := [f"{hours(value)} {words}" for words, value in spent.items() if value]:
         cost = "" if totals.cost_usd is None else f" ({cents(totals.cost_usd)})"
         say(f"All GPU-hours{cost}: {', '.join(parts)}.")
-    if totals.cost_usd is None and totals.idle_gpu_hours:
+    if totals.cost_usd is None and totals.waste_gpu_hours:
         say("For dollars, add --price USD_PER_GPU_HOUR or set prices.file.")
     elif totals.cost_usd is not None and totals.unpriced_gpu_hours:
         say(f"The dollars leave out {hours(totals.unpriced_gpu_hours)} GPU-hours with no price.")
@@ -105,7 +108,7 @@ def _print_summary(report: ReportData) -> None:
 def _print_waste(report: ReportData) -> None:
     waste, priced = report.waste, report.totals.cost_usd is not None
     _print_waste_table("workload", waste.by_workload, priced)
-    if waste.owners_guessed and report.totals.idle_gpu_hours:
+    if waste.owners_guessed and report.totals.waste_gpu_hours:
         say("* No owners are recorded, so pods whose names differ only in a suffix are grouped.")
     groups = {"namespace": waste.by_namespace, "team": waste.by_team, "model": waste.by_model}
     for title, rows in groups.items():
@@ -114,19 +117,23 @@ def _print_waste(report: ReportData) -> None:
 
 
 def _print_waste_table(title: str, rows: list[WasteRow], priced: bool) -> None:
-    rows = [row for row in rows if row.idle_gpu_hours]
+    rows = [row for row in rows if row.waste_gpu_hours]
     if not rows:
         return
-    columns = [title.title(), ">Idle GPU-h", *[">Cost"] * priced, ">Of held", ">Activity"]
+    found = [c for c in WASTE_CAUSES if any(row.waste_by_cause[c].gpu_hours for row in rows)]
+    causes = found if len(found) > 1 else []
+    columns = [title.title(), ">GPU-h", *[">Cost"] * priced]
+    columns += [f">{cause_name(cause).capitalize()}" for cause in causes]
     print_table(
-        f"Idle time by {title}",
-        [*columns, ">Idle at end"],
+        f"Waste by {title}" + ("" if causes else f" (all {cause_name(found[0])})"),
+        [*columns, ">Of held", ">Activity", ">Idle at end"],
         (
             [
                 row.name or "(none)",
-                hours(row.idle_gpu_hours),
-                *[cents(row.idle_cost_usd)] * priced,
-                percent(row.idle_gpu_hours / row.held_gpu_hours),
+                hours(row.waste_gpu_hours),
+                *[cents(row.waste_cost_usd)] * priced,
+                *(waste_cell(row.waste_by_cause[cause]) for cause in causes),
+                percent(row.waste_gpu_hours / max(row.held_gpu_hours, row.waste_gpu_hours)),
                 percent_cell(row.activity_ratio),
                 counted(row.idle_devices_at_end, "GPU") if row.idle_devices_at_end else None,
             ]
@@ -174,8 +181,8 @@ def _print_devices(report: ReportData) -> None:
     totals, devices = report.totals, report.devices
     title = f"At the end: {counted(totals.devices, 'device')}, {totals.allocated:,} held"
     title += f", {totals.idle:,} idle"
-    if totals.idle and totals.idle_cost_usd_per_hour is not None:
-        title += f", wasting {dollars(totals.idle_cost_usd_per_hour)} an hour"
+    if totals.waste_cost_usd_per_hour:
+        title += f", wasting {dollars(totals.waste_cost_usd_per_hour)} an hour"
     if len(devices) > _DEVICES_MAX:
         devices = [d for d in devices if d.health != "OK" or d.verdict == "stalled"]
         devices.sort(key=lambda device: device.health == "OK")

@@ -9,6 +9,7 @@ from gpuwarden_cli.output.report import print_report
 from gpuwarden_cli.output.terminal import print_json
 from gpuwarden_cli.replay.pipeline import Pipeline
 from gpuwarden_common.text import rfc3339
+from gpuwarden_common.waste import WASTE_CAUSES
 from gpuwarden_schemas import DeviceState, Finding, NodeState, NodeUsage, Usage, Verdict
 from gpuwarden_sinks.backtest.backtest import Backtest
 from gpuwarden_sinks.backtest.report_models import (
@@ -20,7 +21,7 @@ from gpuwarden_sinks.backtest.report_models import (
     SkippedRows,
 )
 from gpuwarden_sinks.backtest.waste import WasteAccumulator
-from gpuwarden_sinks.fleet.totals import totals
+from gpuwarden_sinks.fleet.totals import WasteSum, totals_of
 
 
 class Report:
@@ -42,14 +43,16 @@ class Report:
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
-        """Collect usage and findings. Feed and finish the pipeline inside this block."""
+        """Collect usage, findings and incidents. Feed and finish the pipeline inside this block."""
         self._pipeline.on_usage.append(self._on_usage)
         self._fleet.on_finding.append(self._on_finding)
+        self._fleet.on_incident.append(self._waste.add_incident)
         try:
             yield
         finally:
             self._pipeline.on_usage.remove(self._on_usage)
             self._fleet.on_finding.remove(self._on_finding)
+            self._fleet.on_incident.remove(self._waste.add_incident)
 
     def print(self, as_json: bool) -> None:
         if as_json:
@@ -69,7 +72,7 @@ class Report:
             started_at=rfc3339(span[0]) if span else None,
             ended_at=rfc3339(span[1]) if span else None,
             span_seconds=(span[1] - span[0]) / 1000 if span else 0,
-            totals=self._totals([device for _, device in devices]),
+            totals=self._totals(devices),
             waste=waste,
             findings=sorted(self._findings.values(), key=lambda f: (self._opened_ms[f.id], f.id)),
             devices=[_device_row(node, device) for node, device in devices],
@@ -96,16 +99,24 @@ class Report:
         first, last = self._span or (from_ms, to_ms)
         self._span = min(first, from_ms), max(last, to_ms)
 
-    def _totals(self, devices: list[DeviceState]) -> ReportTotals:
-        now, whole = totals(devices), self._waste.total
+    def _totals(self, devices: list[tuple[NodeState, DeviceState]]) -> ReportTotals:
+        now, whole = totals_of(self._fleet, devices), self._waste.total
         # One scrape has a price but no time, and so has cost nothing.
         no_time = 0.0 if now.cost_usd_per_hour and not any(whole.gpu_ms.values()) else None
+
+        def waste(*causes: str) -> WasteSum:
+            return whole.waste(*causes) if no_time is None else WasteSum(0.0, no_time)
+
         return ReportTotals(
             devices=now.devices,
             allocated=now.allocated,
             idle=now.idle,
             idle_ratio=now.idle_ratio,
             unpriced=now.unpriced,
+            waste_gpu_hours=waste(*WASTE_CAUSES).gpu_hours,
+            waste_cost_usd=waste(*WASTE_CAUSES).cost_usd,
+            waste_by_cause={cause: waste(cause) for cause in WASTE_CAUSES},
+            waste_cost_usd_per_hour=now.waste_cost_usd_per_hour,
             idle_gpu_hours=whole.hours("idle"),
             idle_cost_usd=whole.idle_cost_usd if whole.nano_usd else no_time,
             idle_cost_usd_per_hour=now.idle_cost_usd_per_hour,

@@ -14,7 +14,7 @@ from gpuwarden_schemas import (
     Verdict,
     Workload,
 )
-from gpuwarden_sinks.fleet.totals import Totals
+from gpuwarden_sinks.fleet.totals import Totals, WasteRate
 
 LIST_LENGTH_MAX = 1000
 
@@ -26,7 +26,11 @@ class ServerState(Struct):
 
 
 class Offender(Struct):
-    """A workload with idle devices. The cost is its own share of them."""
+    """A workload with wasted devices. The costs are its own share of them.
+
+    `waste_by_cause` has only the causes that apply. With no idle device, `idle_since_ms` repeats
+    `wasted_since_ms`.
+    """
 
     cluster: str
     workload: Workload
@@ -37,6 +41,10 @@ class Offender(Struct):
     devices: int = 0
     idle: int = 0
     idle_cost_usd_per_hour: float | None = None
+    wasted_since_ms: int = 0
+    wasted: int = 0
+    waste_cost_usd_per_hour: float | None = None
+    waste_by_cause: dict[str, WasteRate] = {}
 
 
 class UnhealthyGpu(Struct):

@@ -23,7 +23,7 @@ from gpuwarden_sinks.api.models import (
 from gpuwarden_sinks.api.subjects import Located, devices_named, search
 from gpuwarden_sinks.api.summary import Summarizer
 from gpuwarden_sinks.api.yielding import cooperatively
-from gpuwarden_sinks.fleet.totals import totals
+from gpuwarden_sinks.fleet.totals import totals_of
 from gpuwarden_sinks.server.service import ServerContext, Service
 from gpuwarden_sinks.server.web import json_response, number
 
@@ -91,15 +91,15 @@ class ApiRoutes(Service):
             return workload is not None and workload.name == name and workload.key == key
 
         located: list[Located] = []
-        shares: list[DeviceState] = []
+        shares: list[Located] = []
         async for node in cooperatively(self._fleet.nodes.values()):
             for device in node.devices if node.cluster == cluster else ():
                 if own := [holding for holding in device.holdings if is_it(holding.workload)]:
                     located.append((node, device))
-                    shares += [] if node.silent else [_share(device, len(own))]
+                    shares.append((node, _share(device, len(own))))
         findings = [f for f in self._fleet.open.values() if is_it(f.workload)]
         selection = await self._selection(located, [f for f in findings if f.cluster == cluster])
-        return json_response(replace(selection, totals=totals(shares)))
+        return json_response(replace(selection, totals=totals_of(self._fleet, shares)))
 
     async def _findings(self, request: web.Request) -> web.Response:
         limit = _limit(request, 200)
@@ -145,7 +145,7 @@ class ApiRoutes(Service):
         shown = await _first(located)
         return Selection(
             at_ms=self._fleet.now_ms(),
-            totals=totals(device for node, device in located if not node.silent),
+            totals=totals_of(self._fleet, located),
             devices=[explain(node, device, self._rules) for node, device in shown],
             omitted=len(located) - len(shown),
             findings=await grouped(findings, _DEVICES_MAX),

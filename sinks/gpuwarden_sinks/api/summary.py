@@ -23,8 +23,9 @@ from gpuwarden_sinks.api.models import (
 )
 from gpuwarden_sinks.api.yielding import cooperatively
 from gpuwarden_sinks.fleet.links import workload_page
-from gpuwarden_sinks.fleet.totals import totals
+from gpuwarden_sinks.fleet.totals import WasteRate, totals
 from gpuwarden_sinks.fleet.view import Fleet
+from gpuwarden_sinks.fleet.waste import StoppedDevices
 
 MAP_NODES_MAX: Final = 1500
 
@@ -60,13 +61,15 @@ class FleetSummary:
 
     async def take(self, fleet: Fleet) -> None:
         devices: list[DeviceState] = []
+        causes: list[str | None] = []
+        stopped = StoppedDevices(fleet)
         async for node in cooperatively(fleet.nodes.values()):
             if node.devices and not (node.facts and node.facts.removed):
                 self._tiles.append(_tile(node))
             if not node.silent:
-                self._count(node)
+                causes += self._count(node, stopped)
                 devices += node.devices
-        self._totals = totals(devices)
+        self._totals = totals(devices, causes)
         for key, offender in self._offenders.items():
             offender.devices = self._devices_held[key]
         self._devices_held.clear()
@@ -78,7 +81,7 @@ class FleetSummary:
     def status(self, server: ServerState, limit: int) -> Status:
         offenders = sorted(
             self._offenders.values(),
-            key=lambda o: (-(o.idle_cost_usd_per_hour or 0), -o.idle, o.idle_since_ms),
+            key=lambda o: (-(o.waste_cost_usd_per_hour or 0), -o.wasted, o.wasted_since_ms),
         )
         health = Counter(gpu.health for gpu in self._unhealthy)
         health["OK"] = self._physical_gpus - len(self._unhealthy)
@@ -110,34 +113,52 @@ class FleetSummary:
         ordered = sorted(tiles, key=lambda tile: (tile.cluster, tile.node))
         return FleetMap(ordered, len(self._tiles) - len(ordered))
 
-    def _count(self, node: NodeState) -> None:
+    def _count(self, node: NodeState, stopped: StoppedDevices) -> list[str | None]:
+        """Count a node, and return each device's cause of waste."""
         self._physical_gpus += len({device.uuid for device in node.devices})
         self._unhealthy += unhealthy_gpus(node)
-        for device in node.devices:
+        causes = [stopped.cause(node, device) for device in node.devices]
+        for device, cause in zip(node.devices, causes, strict=True):
             self._verdicts[device.verdict] += 1
             # Two pods of one workload may share a device, which then counts once.
             for key, holding in {_key(node, h): h for h in device.holdings}.items():
                 self._devices_held[key] += 1
-                if device.verdict == "idle":
-                    self._count_idle(key, node, device, holding)
+                if cause:
+                    self._count_waste(node, device, holding, cause, stopped.since_ms(node, device))
+        return causes
 
-    def _count_idle(
-        self, key: _WorkloadKey, node: NodeState, device: DeviceState, holding: Holding
+    def _count_waste(
+        self,
+        node: NodeState,
+        device: DeviceState,
+        holding: Holding,
+        cause: str,
+        stopped_ms: int | None,
     ) -> None:
-        since_ms = max(holding.since_ms, began_ms(device))
+        key, judged_ms = _key(node, holding), max(holding.since_ms, began_ms(device))
+        since_ms = judged_ms if stopped_ms is None else stopped_ms
         if (offender := self._offenders.get(key)) is None:
             page = workload_page(node.cluster, holding.workload)
             offender = self._offenders[key] = Offender(
                 node.cluster, holding.workload, holding.team, device.model, page, since_ms
             )
-        offender.idle += 1
-        offender.idle_since_ms = min(offender.idle_since_ms, since_ms)
-        if device.price_usd_per_hour is not None:
-            own = sum(_key(node, other) == key for other in device.holdings)
-            cost = device.price_usd_per_hour * own / len(device.holdings)
-            offender.idle_cost_usd_per_hour = round(
-                (offender.idle_cost_usd_per_hour or 0) + cost, 6
-            )
+            offender.wasted_since_ms = since_ms
+        cost = device.price_usd_per_hour
+        if cost is not None:
+            cost *= sum(_key(node, h) == key for h in device.holdings) / len(device.holdings)
+        offender.wasted += 1
+        offender.wasted_since_ms = min(offender.wasted_since_ms, since_ms)
+        offender.waste_cost_usd_per_hour = _plus(offender.waste_cost_usd_per_hour, cost)
+        rate = offender.waste_by_cause.setdefault(cause, WasteRate())
+        rate.devices += 1
+        rate.cost_usd_per_hour = _plus(rate.cost_usd_per_hour, cost)
+        if device.verdict == "idle":
+            earlier_ms = offender.idle_since_ms if offender.idle else judged_ms
+            offender.idle += 1
+            offender.idle_since_ms = min(earlier_ms, judged_ms)
+            offender.idle_cost_usd_per_hour = _plus(offender.idle_cost_usd_per_hour, cost)
+        elif not offender.idle:
+            offender.idle_since_ms = offender.wasted_since_ms
 
 
 class Summarizer:
@@ -159,6 +180,10 @@ class Summarizer:
                 self._summary = summary
                 self._expires_at = time.monotonic() + (reuse_seconds if caught_up else 0)
             return self._summary
+
+
+def _plus(total: float | None, cost: float | None) -> float | None:
+    return total if cost is None else round((total or 0) + cost, 6)
 
 
 def _key(node: NodeState, holding: Holding) -> _WorkloadKey:

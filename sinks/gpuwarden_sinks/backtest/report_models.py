@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from gpuwarden_schemas import FindingKind, Health, Holder, Severity, Verdict, WorkloadClass
+from gpuwarden_sinks.fleet.totals import WasteSum
 
 
 class HolderRow(Struct):
@@ -74,6 +75,9 @@ class WasteRow(Struct, kw_only=True):
     holders: int
     models: list[str]
     held_gpu_hours: float
+    waste_gpu_hours: float
+    waste_cost_usd: float | None
+    waste_by_cause: dict[str, WasteSum]
     idle_gpu_hours: float
     stalled_gpu_hours: float
     unpriced_gpu_hours: float
@@ -101,6 +105,10 @@ class ReportTotals(Struct, kw_only=True):
     idle: int
     idle_ratio: float
     unpriced: int
+    waste_gpu_hours: float
+    waste_cost_usd: float | None
+    waste_by_cause: dict[str, WasteSum]
+    waste_cost_usd_per_hour: float | None
     idle_gpu_hours: float
     idle_cost_usd: float | None
     idle_cost_usd_per_hour: float | None

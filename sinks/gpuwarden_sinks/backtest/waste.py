@@ -1,25 +1,41 @@
 """Sums usage by workload, namespace, team and model."""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Final
 
+import msgspec
+
 from gpuwarden_common.text import workload_label
 from gpuwarden_common.times import HOUR_MS
+from gpuwarden_common.waste import WASTE_CAUSES
 from gpuwarden_schemas import (
     DeviceState,
     Holder,
     HoldingUsage,
+    Incident,
     NodeState,
     NodeUsage,
     Verdict,
     Workload,
 )
 from gpuwarden_sinks.backtest.report_models import Waste, WasteRow
-from gpuwarden_sinks.fleet.totals import waste_cost_usd
+from gpuwarden_sinks.fleet.incident_index import device_name
+from gpuwarden_sinks.fleet.totals import WasteSum, waste_cost_usd
+from gpuwarden_sinks.fleet.waste import (
+    Amount,
+    Stop,
+    booked_in,
+    stops_of,
+    taken_by_hardware,
+    waste_moved,
+)
+
+# A victim is known some minutes after it stopped, so usage waits this long for its incidents.
+_SETTLED_AFTER_MS: Final = 2 * HOUR_MS
 
 # Kubernetes makes random suffixes from these characters alone, so that they never spell a word.
 _RANDOM: Final = "[bcdfghjklmnpqrstvwxz2456789]"
@@ -34,10 +50,12 @@ def name_stem(pod: str) -> str:
 
 @dataclass
 class UsageSum:
-    """GPU time and money, by verdict."""
+    """GPU time and money, by verdict and by cause of waste."""
 
     gpu_ms: defaultdict[Verdict, float] = field(default_factory=lambda: defaultdict(float))
     nano_usd: Counter[Verdict] = field(default_factory=Counter)
+    waste_gpu_us: Counter[str] = field(default_factory=Counter)
+    waste_nano_usd: Counter[str] = field(default_factory=Counter)
     unpriced_gpu_ms: float = 0
     activity_sum: float = 0
     activity_ms: float = 0
@@ -54,10 +72,21 @@ class UsageSum:
         for verdict, nano_usd in usage.cost_nano_usd.items():
             self.nano_usd[verdict] += nano_usd
         self.unpriced_gpu_ms += usage.unpriced_ms * usage.gpu_share
+        self.add_waste(booked_in(usage), usage.gpu_share)
         if usage.holder:
             self.holders.add((usage.holder.namespace, usage.holder.name))
         if model:
             self.models.add(model)
+
+    def add_waste(self, amounts: Mapping[str, Amount], gpu_share: float) -> None:
+        for cause in amounts.keys() & WASTE_CAUSES:
+            self.waste_gpu_us[cause] += amounts[cause].gpu_us(gpu_share)
+            self.waste_nano_usd[cause] += amounts[cause].nano_usd
+
+    def waste(self, *causes: str) -> WasteSum:
+        gpu_us = sum(self.waste_gpu_us[cause] for cause in causes)
+        nano_usd = sum(self.waste_nano_usd[cause] for cause in causes)
+        return WasteSum.of(gpu_us / 1000, nano_usd, any_priced=bool(self.nano_usd))
 
     def hours(self, *verdicts: Verdict) -> float:
         return round(sum(self.gpu_ms.get(verdict, 0) for verdict in verdicts) / HOUR_MS, 6)
@@ -85,11 +114,15 @@ class UsageSum:
 
     def row(self, name: str) -> WasteRow:
         activity = self.activity_sum / self.activity_ms if self.activity_ms else None
+        waste = self.waste(*WASTE_CAUSES)
         return WasteRow(
             name=name,
             holders=len(self.holders),
             models=sorted(self.models),
             held_gpu_hours=self.held_hours,
+            waste_gpu_hours=waste.gpu_hours,
+            waste_cost_usd=waste.cost_usd,
+            waste_by_cause={cause: self.waste(cause) for cause in WASTE_CAUSES},
             idle_gpu_hours=self.hours("idle"),
             stalled_gpu_hours=self.hours("stalled"),
             unpriced_gpu_hours=self.unpriced_hours,
@@ -101,7 +134,7 @@ class UsageSum:
 
 
 class WasteAccumulator:
-    """Takes usage records. Where nothing names a pod's owner, its replicas are found by name."""
+    """Takes usage and incidents. Where nothing names a pod's owner, replicas are found by name."""
 
     def __init__(self) -> None:
         self.total = UsageSum()
@@ -112,20 +145,33 @@ class WasteAccumulator:
         self._namespaces: defaultdict[str, UsageSum] = defaultdict(UsageSum)
         self._teams: defaultdict[str, UsageSum] = defaultdict(UsageSum)
         self._models: defaultdict[str, UsageSum] = defaultdict(UsageSum)
+        self._stops: dict[str, dict[str, list[Stop]]] = {}
+        """By node and incident."""
+        self._unsettled: deque[tuple[int, str, bool, bytes]] = deque()
 
     def add(self, usage: NodeUsage, owners_known: bool) -> None:
-        models = {gpu.uuid: gpu.model for gpu in usage.gpus}
-        self._see(usage.cluster, usage.key, models)
-        for holding in usage.holdings:
-            model = models.get(holding.uuid, "")
-            self.total.add(holding, model)
-            if holding.holder and holding.workload:
-                owner = self._workload(usage.cluster, holding.workload, owners_known)
-                for sums in (owner, *self._groups(holding.holder, holding.team, model)):
-                    sums.add(holding, model)
+        self._see(usage.cluster, usage.key, (gpu.uuid for gpu in usage.gpus))
+        for holding, model, all_sums in self._sums_of(usage, owners_known):
+            for sums in all_sums:
+                sums.add(holding, model)
+        # Encoded, it takes a fraction of the memory.
+        self._unsettled.append(
+            (usage.to_ms, usage.key, owners_known, msgspec.msgpack.encode(usage))
+        )
+        while self._unsettled[0][0] < usage.to_ms - _SETTLED_AFTER_MS:
+            self._book_hardware()
+
+    def add_incident(self, incident: Incident) -> None:
+        for by_incident in self._stops.values():
+            by_incident.pop(incident.id, None)
+        for stop in stops_of(incident):
+            by_incident = self._stops.setdefault(f"{stop.cluster}/{stop.node}", {})
+            by_incident.setdefault(incident.id, []).append(stop)
 
     def close(self, devices: Iterable[tuple[NodeState, DeviceState]]) -> Waste:
         """Return the sums, given the devices as they are at the end."""
+        while self._unsettled:
+            self._book_hardware()
         for node, device in devices:
             self._see(node.cluster, node.key, [device.uuid])
             for holding in device.holdings if device.verdict == "idle" else ():
@@ -140,6 +186,39 @@ class WasteAccumulator:
             by_team=_ranked(self._teams.items()),
             by_model=_ranked(self._models.items()),
         )
+
+    def _book_hardware(self) -> None:
+        """Book the victims' time in the oldest usage that waits."""
+        _, node_key, owners_known, encoded = self._unsettled.popleft()
+        if node_key not in self._stops:
+            return
+        usage = msgspec.msgpack.decode(encoded, type=NodeUsage)
+        stops = [stop for each in self._stops[node_key].values() for stop in each]
+        for holding, _, all_sums in self._sums_of(usage, owners_known):
+            if holder := holding.holder:
+                own = device_name(holding.uuid, holding.instance), holder.namespace, holder.name
+                times = [
+                    (s.from_ms, s.to_ms)
+                    for s in stops
+                    if (s.device, s.namespace, s.holder_name) == own
+                ]
+                taken = taken_by_hardware(
+                    booked_in(holding), holding.sharers, usage.from_ms, usage.to_ms, times
+                )
+                for sums in all_sums:
+                    sums.add_waste(waste_moved(taken), holding.gpu_share)
+
+    def _sums_of(
+        self, usage: NodeUsage, owners_known: bool
+    ) -> Iterator[tuple[HoldingUsage, str, list[UsageSum]]]:
+        """Yield each holding with its model, and the sums that it belongs to."""
+        models = {gpu.uuid: gpu.model for gpu in usage.gpus}
+        for holding in usage.holdings:
+            model, sums = models.get(holding.uuid, ""), [self.total]
+            if holding.holder and holding.workload:
+                sums.append(self._workload(usage.cluster, holding.workload, owners_known))
+                sums += self._groups(holding.holder, holding.team, model)
+            yield holding, model, sums
 
     def _see(self, cluster: str, node_key: str, uuids: Iterable[str]) -> None:
         self._clusters.add(cluster)
@@ -167,12 +246,12 @@ class WasteAccumulator:
 def _ranked(groups: Iterable[tuple[str, UsageSum]]) -> list[WasteRow]:
     rows = [sums.row(name) for name, sums in groups]
     # Rank by cost only if every row has one. Otherwise large unpriced waste would sort last.
-    by_cost = all(row.idle_cost_usd is not None for row in rows)
+    by_cost = all(row.waste_cost_usd is not None for row in rows)
     return sorted(
         rows,
         key=lambda row: (
-            -(row.idle_cost_usd or 0) * by_cost,
-            -row.idle_gpu_hours,
+            -(row.waste_cost_usd or 0) * by_cost,
+            -row.waste_gpu_hours,
             -row.held_gpu_hours,
             row.name,
         ),

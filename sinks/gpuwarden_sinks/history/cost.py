@@ -7,6 +7,7 @@ import msgspec
 from msgspec.structs import asdict
 
 from gpuwarden_common.text import workload_label
+from gpuwarden_common.waste import WASTE_CAUSES
 from gpuwarden_schemas import Workload
 from gpuwarden_sinks.history.models import CostReport, CostRow, Costs
 from gpuwarden_sinks.history.requests import CostBy, CostRequest
@@ -24,6 +25,11 @@ _COLUMNS: Final[dict[CostBy, str]] = {
 }
 _FREE: Final[Key] = ()
 _SUMS: Final = ", ".join(f"sum({column}) AS {column}" for column in SPEND_COLUMNS)
+_MOST_WASTE: Final = ", ".join(
+    " + ".join(f"coalesce(sum(waste_{c}_{unit}) FILTER (current), 0)" for c in WASTE_CAUSES)
+    + " DESC"
+    for unit in ("nano_usd", "gpu_ms")
+)
 
 
 @dataclass(frozen=True)
@@ -58,9 +64,7 @@ def cost_report(scope: Scope, request: CostRequest, now: Saved, before: Saved) -
     listed = replace(scope, equal={"saved": msgspec.json.encode(list(saved_keys)).decode()})
     found = listed.rows(f"""
         SELECT key, current, {_SUMS} FROM sums WHERE free OR key IN (
-            (SELECT key FROM sums WHERE NOT free GROUP BY key ORDER BY
-                coalesce(sum(idle_nano_usd) FILTER (current), 0) DESC,
-                sum(idle_gpu_ms) FILTER (current) DESC,
+            (SELECT key FROM sums WHERE NOT free GROUP BY key ORDER BY {_MOST_WASTE},
                 coalesce(sum(nano_usd) FILTER (current), 0) DESC,
                 sum(gpu_ms) FILTER (current) DESC, key LIMIT {request.limit:d})
             UNION SELECT unnest(from_json($saved, '[["TEXT"]]'))
@@ -110,5 +114,5 @@ def _row(key: Key, current: Costs | None, previous: Costs | None) -> CostRow:
 def _rank(row: CostRow) -> tuple[float, ...]:
     if (costs := row.current) is None:
         return (1,)
-    amounts = (costs.idle_cost_usd, costs.idle_gpu_hours, costs.cost_usd, costs.gpu_hours)
+    amounts = (costs.waste_cost_usd, costs.waste_gpu_hours, costs.cost_usd, costs.gpu_hours)
     return tuple(-(amount or 0) for amount in amounts)

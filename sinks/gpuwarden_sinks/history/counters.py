@@ -3,35 +3,63 @@
 The totals are committed with the rows that they count, so a crash loses no count.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Final
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Final, NamedTuple, TypeVar
 
 from msgspec import Struct
 from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
 from gpuwarden_common.times import DAY_MS, HOUR_MS
+from gpuwarden_common.waste import WASTE_CAUSES
 from gpuwarden_schemas import HoldingUsage, NodeUsage, Verdict
+from gpuwarden_sinks.fleet.waste import Amount, booked_in
 
 OTHER: Final = "(other)"
 GROUPS_MAX: Final = 1000
 GROUP_KEPT_MS: Final = DAY_MS
 WORKLOAD_KEPT_MS: Final = HOUR_MS
+_RETRACTED: Final = "that a later record of an incident took back from this cause."
+_WASTE_FAMILIES: Final = (
+    ("waste_gpu_seconds", "Wasted GPU time, priced or not.", "waste_gpu_us", 1e6),
+    ("waste_usd", "Cost of the priced waste.", "waste_nano_usd", 1e9),
+    ("waste_retracted_gpu_seconds", f"Wasted GPU time {_RETRACTED}", "retracted_gpu_us", 1e6),
+    ("waste_retracted_usd", f"Cost of waste {_RETRACTED}", "retracted_nano_usd", 1e9),
+)
 
 Labels = tuple[str, str, str, str]
+K = TypeVar("K", bound=str)
+
+
+class WasteChange(NamedTuple):
+    """What an incident changed in one usage row, by cause."""
+
+    owner: tuple[str, ...]
+    """Cluster, namespace, team, model, and the workload's kind and name."""
+    at_ms: int
+    gpu_share: float
+    amounts: Mapping[str, Amount]
 
 
 class CounterValues(Struct, gc=False):
-    """The totals of one set of labels. GPU time is in microseconds, as MIG shares are fractions."""
+    """The totals of one set of labels. GPU time is in microseconds, as MIG shares are fractions.
+
+    An incident can change the cause of time that is counted already. A counter cannot fall, so
+    what a cause loses is added to `retracted_*`.
+    """
 
     labels: Labels
     seen_at_ms: int = 0
     gpu_us: dict[Verdict, int] = {}
     nano_usd: dict[Verdict, int] = {}
     unpriced_gpu_us: int = 0
+    waste_gpu_us: dict[str, int] = {}
+    waste_nano_usd: dict[str, int] = {}
+    retracted_gpu_us: dict[str, int] = {}
+    retracted_nano_usd: dict[str, int] = {}
 
     def add(self, holding: HoldingUsage, at_ms: int) -> None:
-        self.seen_at_ms = max(self.seen_at_ms, at_ms)
+        self.add_waste(booked_in(holding), holding.gpu_share, at_ms)
         scale = holding.gpu_share * 1000
         for verdict, time_ms in holding.verdict_ms.items():
             self.gpu_us[verdict] = self.gpu_us.get(verdict, 0) + round(time_ms * scale)
@@ -39,13 +67,25 @@ class CounterValues(Struct, gc=False):
             self.nano_usd[verdict] = self.nano_usd.get(verdict, 0) + cost
         self.unpriced_gpu_us += round(holding.unpriced_ms * scale)
 
+    def add_waste(self, amounts: Mapping[str, Amount], gpu_share: float, at_ms: int) -> None:
+        self.seen_at_ms = max(self.seen_at_ms, at_ms)
+        for cause, amount in amounts.items():
+            if cause in WASTE_CAUSES:
+                self.waste_gpu_us = _added(self.waste_gpu_us, {cause: amount.gpu_us(gpu_share)})
+                self.waste_nano_usd = _added(self.waste_nano_usd, {cause: amount.nano_usd})
+
     def plus(self, other: "CounterValues") -> "CounterValues":
+        """`other` is the change of one commit, whose waste may be negative."""
         return CounterValues(
             self.labels,
             max(self.seen_at_ms, other.seen_at_ms),
             _added(self.gpu_us, other.gpu_us),
             _added(self.nano_usd, other.nano_usd),
             self.unpriced_gpu_us + other.unpriced_gpu_us,
+            _added(self.waste_gpu_us, _with_sign(other.waste_gpu_us, 1)),
+            _added(self.waste_nano_usd, _with_sign(other.waste_nano_usd, 1)),
+            _added(self.retracted_gpu_us, _with_sign(other.waste_gpu_us, -1)),
+            _added(self.retracted_nano_usd, _with_sign(other.waste_nano_usd, -1)),
         )
 
 
@@ -55,7 +95,9 @@ class UsageCounters(Struct, frozen=True):
     groups: tuple[CounterValues, ...] = ()
     workloads: tuple[CounterValues, ...] = ()
 
-    def plus(self, spans: Sequence[NodeUsage], workloads_max: int) -> "UsageCounters":
+    def plus(
+        self, spans: Sequence[NodeUsage], changes: Sequence[WasteChange], workloads_max: int
+    ) -> "UsageCounters":
         groups: dict[Labels, CounterValues] = {}
         workloads: dict[Labels, CounterValues] = {}
         for span in spans:
@@ -68,7 +110,10 @@ class UsageCounters(Struct, frozen=True):
                 if owner:
                     labels = (span.cluster, namespace, owner.kind, owner.name)
                     _values(workloads, labels).add(holding, span.to_ms)
-        now_ms = max(span.to_ms for span in spans)
+        for (cluster, namespace, team, model, kind, name), at_ms, share, amounts in changes:
+            _values(groups, (cluster, namespace, team, model)).add_waste(amounts, share, at_ms)
+            _values(workloads, (cluster, namespace, kind, name)).add_waste(amounts, share, at_ms)
+        now_ms = max((span.to_ms for span in spans), default=0)
         return UsageCounters(
             _merged(self.groups, groups.values(), GROUPS_MAX, now_ms - GROUP_KEPT_MS),
             _merged(self.workloads, workloads.values(), workloads_max, now_ms - WORKLOAD_KEPT_MS),
@@ -91,8 +136,13 @@ def _values(series: dict[Labels, CounterValues], labels: Labels) -> CounterValue
     return series.get(labels) or series.setdefault(labels, CounterValues(labels))
 
 
-def _added(a: dict[Verdict, int], b: dict[Verdict, int]) -> dict[Verdict, int]:
-    return a | {verdict: a.get(verdict, 0) + amount for verdict, amount in b.items()}
+def _added(a: dict[K, int], b: dict[K, int]) -> dict[K, int]:
+    return a | {key: a.get(key, 0) + amount for key, amount in b.items()}
+
+
+def _with_sign(amounts: dict[str, int], sign: int) -> dict[str, int]:
+    """Return the sizes of the amounts with this sign. The rest are 0, so that series pair up."""
+    return {cause: max(0, amount * sign) for cause, amount in amounts.items() if amount}
 
 
 def _merged(
@@ -121,7 +171,7 @@ def _is_other(values: CounterValues) -> bool:
 
 
 def _families(
-    prefix: str, own_labels: tuple[str, str], series: Iterable[CounterValues]
+    prefix: str, own_labels: tuple[str, str], series: Sequence[CounterValues]
 ) -> tuple[CounterMetricFamily, ...]:
     names = ("cluster", "namespace", *own_labels)
     seconds = CounterMetricFamily(
@@ -140,4 +190,10 @@ def _families(
             dollars.add_metric((*values.labels, verdict), nano_usd / 1e9)
         if values.unpriced_gpu_us:
             unpriced.add_metric(values.labels, values.unpriced_gpu_us / 1e6)
-    return seconds, dollars, unpriced
+    waste = []
+    for name, about, field, unit in _WASTE_FAMILIES:
+        waste.append(CounterMetricFamily(f"{prefix}_{name}", about, labels=(*names, "cause")))
+        for values in series:
+            for cause, amount in getattr(values, field).items():
+                waste[-1].add_metric((*values.labels, cause), amount / unit)
+    return seconds, dollars, unpriced, *waste

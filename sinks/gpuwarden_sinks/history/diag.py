@@ -17,6 +17,9 @@ _HIGHEST: Final = (
     "rows_remapped_uncorrected",
     "row_remap_pending",
     "row_remap_failed",
+    "pages_retired_corrected",
+    "pages_retired_uncorrected",
+    "page_retirement_pending",
 )
 _MEANS: Final = ("gpu_util_percent", "real_util_percent", "activity_ratio")
 _CLASS_SUMS: Final = ", ".join(f"sum(class_{name}_ms) AS class_{name}_ms" for name in CLASSES)

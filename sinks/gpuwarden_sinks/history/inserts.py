@@ -7,6 +7,7 @@ from typing import Any, Final, get_args
 import msgspec
 import orjson
 
+from gpuwarden_common.waste import NEVER_USED
 from gpuwarden_schemas import Finding, JobOutcome, NodeUsage, Verdict, WorkloadClass
 from gpuwarden_sinks.history.database import Connection
 
@@ -16,11 +17,11 @@ CLASSES: Final[tuple[WorkloadClass, ...]] = get_args(WorkloadClass)
 _ROWS_PER_STATEMENT: Final = 4096
 
 
-def _fields(sql_type: str, names: str | Iterable[str]) -> dict[str, Any]:
+def fields(sql_type: str, names: str | Iterable[str]) -> dict[str, Any]:
     return dict.fromkeys(names.split() if isinstance(names, str) else names, sql_type)
 
 
-def _rows(shape: Mapping[str, Any]) -> str:
+def json_rows(shape: Mapping[str, Any]) -> str:
     """Return a subquery over the JSON rows in $1. A value that does not fit its type is NULL."""
     return f"(SELECT unnest(from_json($1, '{orjson.dumps([shape]).decode()}'), max_depth := 2))"
 
@@ -45,10 +46,10 @@ def _holder(record: str) -> str:
         coalesce({record}.holder.job_name, '') AS job_name, {_owner(record)}"""
 
 
-_SPAN = _fields("BIGINT", "from_ms to_ms") | _fields("TEXT", "cluster node source")
+_SPAN = fields("BIGINT", "from_ms to_ms") | fields("TEXT", "cluster node source")
 _OWNER = {
-    "holder": _fields("TEXT", "kind name namespace uid user job_name"),
-    "workload": _fields("TEXT", "kind name namespace"),
+    "holder": fields("TEXT", "kind name namespace uid user job_name"),
+    "workload": fields("TEXT", "kind name namespace"),
     "team": "TEXT",
 }
 _READINGS = {
@@ -59,12 +60,14 @@ _READINGS = {
 }
 _HOLDING = {
     **_OWNER,
-    **_fields("TEXT", "uuid profile"),
-    **_fields("BIGINT", "instance samples sharers unpriced_ms process_count"),
-    **_fields("DOUBLE", ["gpu_share", *_READINGS]),
-    "verdict_ms": _fields("BIGINT", VERDICTS),
-    "cost_nano_usd": _fields("BIGINT", VERDICTS),
-    "class_ms": _fields("BIGINT", CLASSES),
+    **fields("TEXT", "uuid profile"),
+    **fields("BIGINT", "instance samples sharers unpriced_ms process_count"),
+    **fields("DOUBLE", ["gpu_share", *_READINGS]),
+    "verdict_ms": fields("BIGINT", VERDICTS),
+    "cost_nano_usd": fields("BIGINT", VERDICTS),
+    "class_ms": fields("BIGINT", CLASSES),
+    "reclassified_ms": fields("BIGINT", NEVER_USED),
+    "reclassified_nano_usd": fields("BIGINT", NEVER_USED),
 }
 _HOLDING_EXTRAS = "gpu_index observed_ms classified_ms cost_nano_usd"
 _VERDICT_COLUMNS = ", ".join(
@@ -78,8 +81,10 @@ _INSERT_USAGE = f"""
     SELECT * EXCLUDE (h), h.uuid, h.instance, coalesce(h.profile, '') AS profile, h.gpu_share,
         h.samples, coalesce(h.sharers, 1) AS sharers,
         coalesce(h.unpriced_ms, 0) AS unpriced_ms, h.process_count, {_holder("h")},
+        coalesce(h.reclassified_ms.{NEVER_USED}, 0) AS {NEVER_USED}_ms,
+        coalesce(h.reclassified_nano_usd.{NEVER_USED}, 0) AS {NEVER_USED}_nano_usd,
         {_VERDICT_COLUMNS}, {_CLASS_COLUMNS}, {_rounded("h", _READINGS)}
-    FROM {_rows(_SPAN | _fields("BIGINT", _HOLDING_EXTRAS) | {"model": "TEXT", "h": _HOLDING})}
+    FROM {json_rows(_SPAN | fields("BIGINT", _HOLDING_EXTRAS) | {"model": "TEXT", "h": _HOLDING})}
 """
 
 _THERMALS = dict.fromkeys(
@@ -87,15 +92,16 @@ _THERMALS = dict.fromkeys(
     1,
 )
 _COUNTERS = {
-    **_fields("BIGINT", "pcie_replays ecc_corrected_volatile ecc_uncorrected_volatile"),
-    **_fields("BIGINT", "ecc_corrected_lifetime ecc_uncorrected_lifetime"),
-    **_fields("BIGINT", "rows_remapped_corrected rows_remapped_uncorrected"),
-    **_fields("BOOLEAN", "row_remap_pending row_remap_failed"),
+    **fields("BIGINT", "pcie_replays ecc_corrected_volatile ecc_uncorrected_volatile"),
+    **fields("BIGINT", "ecc_corrected_lifetime ecc_uncorrected_lifetime"),
+    **fields("BIGINT", "rows_remapped_corrected rows_remapped_uncorrected"),
+    **fields("BOOLEAN", "row_remap_pending row_remap_failed page_retirement_pending"),
+    **fields("BIGINT", "pages_retired_corrected pages_retired_uncorrected"),
 }
 _GPU = {
-    **_fields("TEXT", "uuid model health"),
-    **_fields("BIGINT", "index new_pcie_replays"),
-    **_fields("DOUBLE", _THERMALS),
+    **fields("TEXT", "uuid model health"),
+    **fields("BIGINT", "index new_pcie_replays"),
+    **fields("DOUBLE", _THERMALS),
     "counters": _COUNTERS,
     "xids": ["BIGINT"],
 }
@@ -106,42 +112,42 @@ _INSERT_GPUS = f"""
         g.new_pcie_replays / nullif(to_ms - from_ms, 0) * 1000 AS pcie_replays_per_second,
         array_to_string(g.xids, ' ') AS xids, {_rounded("g", _THERMALS)},
         {", ".join(f"g.counters.{name}" for name in _COUNTERS)}
-    FROM {_rows(_SPAN | {"g": _GPU})}
+    FROM {json_rows(_SPAN | {"g": _GPU})}
 """
 
-_INSERT_SPANS = f"INSERT INTO spans SELECT from_ms, to_ms, cluster, node FROM {_rows(_SPAN)}"
+_INSERT_SPANS = f"INSERT INTO spans SELECT from_ms, to_ms, cluster, node FROM {json_rows(_SPAN)}"
 _STORED_SPANS = f"""
     SELECT cluster, node, from_ms FROM spans
-    SEMI JOIN {_rows(_SPAN)} USING (cluster, node, from_ms) WHERE from_ms BETWEEN $2 AND $3
+    SEMI JOIN {json_rows(_SPAN)} USING (cluster, node, from_ms) WHERE from_ms BETWEEN $2 AND $3
 """
 
-_OUTCOME = _OWNER | _fields("TEXT", "cluster node result") | {"ended_at_ms": "BIGINT"}
+_OUTCOME = _OWNER | fields("TEXT", "cluster node result") | {"ended_at_ms": "BIGINT"}
 _JOB_KEY = "ended_at_ms, cluster, node, namespace, holder_name, holder_uid"
 _INSERT_JOBS = f"""
     INSERT INTO jobs BY NAME
     SELECT DISTINCT ON ({_JOB_KEY}) * FROM (
         SELECT j.ended_at_ms, j.cluster, j.node, j.result, {_holder("j")}
-        FROM {_rows({"j": _OUTCOME})}
+        FROM {json_rows({"j": _OUTCOME})}
     ) ANTI JOIN jobs USING ({_JOB_KEY})
 """
 
 _FINDING = {
     **_OWNER,
-    **_fields("TEXT", "id kind peak_severity cluster node uuid summary"),
-    **_fields("BIGINT", "opened_at_ms resolved_at_ms"),
+    **fields("TEXT", "id kind peak_severity cluster node uuid summary"),
+    **fields("BIGINT", "opened_at_ms resolved_at_ms"),
     "cost_usd_per_hour": "DOUBLE",
 }
 _INSERT_FINDINGS = f"""
     INSERT INTO findings BY NAME
     SELECT revision, record, f.id, f.kind, f.peak_severity, f.opened_at_ms, f.resolved_at_ms,
         f.cluster, f.node, f.uuid, f.summary, f.cost_usd_per_hour, {_owner("f")}
-    FROM {_rows({"revision": "BIGINT", "record": "TEXT", "f": _FINDING})}
+    FROM {json_rows({"revision": "BIGINT", "record": "TEXT", "f": _FINDING})}
 """
 _STORED_FINDINGS = f"""
     SELECT id, revision, resolved_at_ms IS NOT NULL FROM findings
-    SEMI JOIN {_rows({"id": "TEXT"})} USING (id)
+    SEMI JOIN {json_rows({"id": "TEXT"})} USING (id)
 """
-_DELETE_FINDINGS = f"DELETE FROM findings WHERE id IN (SELECT id FROM {_rows({'id': 'TEXT'})})"
+_DELETE_FINDINGS = f"DELETE FROM findings WHERE id IN (SELECT id FROM {json_rows({'id': 'TEXT'})})"
 
 
 def insert_usage(db: Connection, spans: Sequence[NodeUsage]) -> list[NodeUsage]:
@@ -149,16 +155,16 @@ def insert_usage(db: Connection, spans: Sequence[NodeUsage]) -> list[NodeUsage]:
     if not spans:
         return []
     starts = [span.from_ms for span in spans]
-    stored = set(_run(db, _STORED_SPANS, map(_head, spans), min(starts), max(starts)))
+    stored = set(run(db, _STORED_SPANS, map(_head, spans), min(starts), max(starts)))
     new = [span for span in spans if (span.cluster, span.node, span.from_ms) not in stored]
-    _run(db, _INSERT_SPANS, map(_head, new))
-    _run(db, _INSERT_USAGE, (row for span in new for row in _holding_rows(span)))
-    _run(db, _INSERT_GPUS, (_head(span) | {"g": gpu} for span in new for gpu in span.gpus))
+    run(db, _INSERT_SPANS, map(_head, new))
+    run(db, _INSERT_USAGE, (row for span in new for row in _holding_rows(span)))
+    run(db, _INSERT_GPUS, (_head(span) | {"g": gpu} for span in new for gpu in span.gpus))
     return new
 
 
 def insert_jobs(db: Connection, outcomes: Iterable[JobOutcome]) -> None:
-    _run(db, _INSERT_JOBS, ({"j": outcome} for outcome in outcomes))
+    run(db, _INSERT_JOBS, ({"j": outcome} for outcome in outcomes))
 
 
 def revision(finding: Finding) -> tuple[int, bool]:
@@ -169,11 +175,11 @@ def revision(finding: Finding) -> tuple[int, bool]:
 
 def merge_findings(db: Connection, findings: Sequence[Finding]) -> None:
     """Store each finding, unless a later record of it is stored."""
-    stored = _run(db, _STORED_FINDINGS, ({"id": finding.id} for finding in findings))
+    stored = run(db, _STORED_FINDINGS, ({"id": finding.id} for finding in findings))
     held = {id_: (number, resolved) for id_, number, resolved in stored}
     later = [f for f in findings if f.id not in held or revision(f) >= held[f.id]]
-    _run(db, _DELETE_FINDINGS, ({"id": finding.id} for finding in later if finding.id in held))
-    _run(db, _INSERT_FINDINGS, map(_finding_row, later))
+    run(db, _DELETE_FINDINGS, ({"id": finding.id} for finding in later if finding.id in held))
+    run(db, _INSERT_FINDINGS, map(_finding_row, later))
 
 
 def _finding_row(finding: Finding) -> dict[str, object]:
@@ -208,7 +214,7 @@ def _holding_rows(span: NodeUsage) -> Iterable[dict[str, object]]:
         }
 
 
-def _run(
+def run(
     db: Connection, statement: str, rows: Iterable[object], *values: int
 ) -> list[tuple[Any, ...]]:
     results, remaining = [], iter(rows)

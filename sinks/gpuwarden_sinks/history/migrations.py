@@ -49,4 +49,30 @@ MIGRATIONS: Final = (
         revision BIGINT, record TEXT
     );
     """,
+    # No row is rewritten, so this is quick however large the file is.
+    """
+    ALTER TABLE usage ADD COLUMN never_used_ms BIGINT DEFAULT 0;
+    ALTER TABLE usage ADD COLUMN never_used_nano_usd BIGINT DEFAULT 0;
+    ALTER TABLE usage ADD COLUMN hardware_ms BIGINT DEFAULT 0;
+    ALTER TABLE usage ADD COLUMN hardware_nano_usd BIGINT DEFAULT 0;
+    ALTER TABLE usage ADD COLUMN hardware_idle_ms BIGINT DEFAULT 0;
+    ALTER TABLE usage ADD COLUMN hardware_idle_nano_usd BIGINT DEFAULT 0;
+    ALTER TABLE usage ADD COLUMN hardware_stalled_ms BIGINT DEFAULT 0;
+    ALTER TABLE usage ADD COLUMN hardware_stalled_nano_usd BIGINT DEFAULT 0;
+    ALTER TABLE usage ADD COLUMN hardware_never_used_ms BIGINT DEFAULT 0;
+    ALTER TABLE usage ADD COLUMN hardware_never_used_nano_usd BIGINT DEFAULT 0;
+    ALTER TABLE gpus ADD COLUMN pages_retired_corrected BIGINT;
+    ALTER TABLE gpus ADD COLUMN pages_retired_uncorrected BIGINT;
+    ALTER TABLE gpus ADD COLUMN page_retirement_pending BOOLEAN;
+    CREATE TABLE incidents (
+        id TEXT, cause TEXT, severity TEXT, since_ms BIGINT, opened_at_ms BIGINT,
+        updated_at_ms BIGINT, resolved_at_ms BIGINT, cluster TEXT, node TEXT, workloads TEXT,
+        gpus DOUBLE, cost_usd_per_hour DOUBLE, cost_usd DOUBLE, repeats BIGINT, remedy TEXT,
+        summary TEXT, record TEXT
+    );
+    CREATE TABLE stops (
+        incident TEXT, cluster TEXT, node TEXT, device TEXT, namespace TEXT, holder_name TEXT,
+        from_ms BIGINT, to_ms BIGINT
+    );
+    """,
 )

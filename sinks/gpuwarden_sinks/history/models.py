@@ -4,7 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from gpuwarden_schemas import Finding, Health, Severity, Workload, WorkloadClass
+from gpuwarden_schemas import Finding, Health, Incident, Severity, Workload, WorkloadClass
+from gpuwarden_sinks.fleet.totals import WasteSum
 
 Signal = Literal[
     "hardware",
@@ -32,13 +33,16 @@ class Period(Struct):
 
 
 class Spend(Struct):
-    """A sum over usage. Waste is the `idle` part."""
+    """A sum over usage. `idle_*` is the time under that verdict, even if hardware caused it."""
 
     gpu_hours: float
     idle_gpu_hours: float
     unpriced_gpu_hours: float
     cost_usd: float | None
     idle_cost_usd: float | None
+    waste_gpu_hours: float
+    waste_cost_usd: float | None
+    waste_by_cause: dict[str, WasteSum]
 
 
 class FleetSeries(Struct):
@@ -53,6 +57,8 @@ class FleetSeries(Struct):
     idle_ratio: list[float | None]
     allocated_gpus: list[float | None]
     idle_gpus: list[float | None]
+    waste_cost_usd_per_hour: list[float | None]
+    wasted_gpus: list[float | None]
 
 
 class Readings(Struct):
@@ -92,6 +98,13 @@ class PastFindings(Struct):
     """Findings that were open at some time in the period, latest first."""
 
     findings: list[Finding]
+    omitted: int
+
+
+class PastIncidents(Struct):
+    """The same for incidents. Their victims are counted, and not listed."""
+
+    incidents: list[Incident]
     omitted: int
 
 
@@ -176,6 +189,9 @@ class GpuDiag(Struct):
     row_remap_pending: bool | None
     row_remap_failed: bool | None
     xids: list[int]
+    pages_retired_corrected: int | None = None
+    pages_retired_uncorrected: int | None = None
+    page_retirement_pending: bool | None = None
 
 
 class Diag(Struct):

@@ -8,7 +8,12 @@ from gpuwarden_sinks.history.database import Connection
 from gpuwarden_sinks.history.diag import diag
 from gpuwarden_sinks.history.insights.report import insights
 from gpuwarden_sinks.history.scope import Scope, bounds
-from gpuwarden_sinks.history.series import device_series, fleet_series, past_findings
+from gpuwarden_sinks.history.series import (
+    device_series,
+    fleet_series,
+    past_findings,
+    past_incidents,
+)
 from gpuwarden_sinks.server.store import Store
 
 
@@ -40,6 +45,8 @@ def _run(db: Connection, request: q.HistoryRequest, now_ms: int) -> object:
                 workload_name=request.name,
             )
             return past_findings(found, request.limit)
+        case q.IncidentsRequest(node=node, limit=limit):
+            return past_incidents(scope(node=node), limit)
         case q.DiagRequest(node=node, limit=limit):
             return diag(scope(node=node), limit)
         case q.InsightsRequest(node=node, limit=limit):

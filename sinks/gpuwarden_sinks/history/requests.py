@@ -13,7 +13,7 @@ ROWS_HEADER: Final = "Gpuwarden-Rows"
 Hours = Annotated[float, Meta(gt=0, le=HOURS_MAX)]
 Limit = Annotated[int, Meta(ge=1, le=10_000)]
 CostBy = Literal["namespace", "team", "workload", "model"]
-ExportTable = Literal["usage", "gpus", "findings", "jobs"]
+ExportTable = Literal["usage", "gpus", "findings", "jobs", "incidents"]
 ExportFormat = Literal["csv", "parquet"]
 
 
@@ -51,6 +51,12 @@ class FindingsRequest(HistoryRequest, kw_only=True, frozen=True):
     kind: Text | None = None
     name: Text | None = None
     finding_kind: FindingKind | None = None
+    limit: Limit = 100
+
+
+class IncidentsRequest(HistoryRequest, kw_only=True, frozen=True):
+    path: ClassVar[str] = "/api/v1/history/incidents"
+    node: Text | None = None
     limit: Limit = 100
 
 

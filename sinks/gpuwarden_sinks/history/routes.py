@@ -28,6 +28,7 @@ _REQUESTS: Final = (
     q.NodeRequest,
     q.WorkloadRequest,
     q.FindingsRequest,
+    q.IncidentsRequest,
     q.CostRequest,
     q.DiagRequest,
     q.InsightsRequest,

@@ -6,8 +6,9 @@ from typing import Any, Final
 
 from gpuwarden_common.limits import USAGE_SPAN_MS
 from gpuwarden_common.times import HOUR_MS
+from gpuwarden_common.waste import HARDWARE, WASTE_CAUSES
 from gpuwarden_schemas import Workload
-from gpuwarden_sinks.fleet.totals import waste_cost_usd
+from gpuwarden_sinks.fleet.totals import WasteSum, waste_cost_usd
 from gpuwarden_sinks.history.database import Connection
 from gpuwarden_sinks.history.models import Period, Spend
 from gpuwarden_sinks.history.requests import HistoryRequest
@@ -17,12 +18,24 @@ LAG_MS: Final = 3 * USAGE_SPAN_MS
 
 Row = dict[str, Any]
 
-SPEND: Final = """
-    sum(observed_ms * gpu_share) AS gpu_ms, sum(idle_ms * gpu_share) AS idle_gpu_ms,
-    sum(unpriced_ms * gpu_share) AS unpriced_gpu_ms,
-    sum(cost_nano_usd) AS nano_usd, sum(idle_nano_usd) AS idle_nano_usd
-"""
-SPEND_COLUMNS: Final = ("gpu_ms", "idle_gpu_ms", "unpriced_gpu_ms", "nano_usd", "idle_nano_usd")
+
+def waste_column(cause: str, unit: str) -> str:
+    """Return SQL for a usage row's `ms` or `nano_usd` of one cause, less what hardware took."""
+    booked = f"{cause}_{unit}"
+    return booked if cause == HARDWARE else f"({booked} - {HARDWARE}_{booked})"
+
+
+_SPEND: Final = {
+    "gpu_ms": "observed_ms * gpu_share",
+    "idle_gpu_ms": "idle_ms * gpu_share",
+    "unpriced_gpu_ms": "unpriced_ms * gpu_share",
+    "nano_usd": "cost_nano_usd",
+    "idle_nano_usd": "idle_nano_usd",
+    **{f"waste_{c}_gpu_ms": f"{waste_column(c, 'ms')} * gpu_share" for c in WASTE_CAUSES},
+    **{f"waste_{c}_nano_usd": waste_column(c, "nano_usd") for c in WASTE_CAUSES},
+}
+SPEND: Final = ", ".join(f"sum({value}) AS {name}" for name, value in _SPEND.items())
+SPEND_COLUMNS: Final = tuple(_SPEND)
 
 
 @dataclass(frozen=True)
@@ -134,13 +147,24 @@ def mean(reading: str) -> str:
 
 def spend(row: Row) -> Spend:
     """Turn the integers of SPEND into what is shown."""
+    total = waste(row, *WASTE_CAUSES)
     return Spend(
         gpu_hours=round((row["gpu_ms"] or 0) / HOUR_MS, 6),
         idle_gpu_hours=round((row["idle_gpu_ms"] or 0) / HOUR_MS, 6),
         unpriced_gpu_hours=round((row["unpriced_gpu_ms"] or 0) / HOUR_MS, 6),
         cost_usd=usd(row["nano_usd"]),
         idle_cost_usd=idle_usd(row),
+        waste_gpu_hours=total.gpu_hours,
+        waste_cost_usd=total.cost_usd,
+        waste_by_cause={cause: waste(row, cause) for cause in WASTE_CAUSES},
     )
+
+
+def waste(row: Row, *causes: str) -> WasteSum:
+    """Add up some causes in the integers of SPEND."""
+    gpu_ms = sum(row[f"waste_{cause}_gpu_ms"] or 0 for cause in causes)
+    nano_usd = sum(row[f"waste_{cause}_nano_usd"] or 0 for cause in causes)
+    return WasteSum.of(gpu_ms, nano_usd, any_priced=row["nano_usd"] is not None)
 
 
 def usd(nano_usd: float | None) -> float | None:

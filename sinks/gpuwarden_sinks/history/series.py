@@ -1,16 +1,24 @@
-"""The fleet, a node or a workload over time, and past findings."""
+"""The fleet, a node or a workload over time, and past findings and incidents."""
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import Final
+from typing import Final, TypeVar
 
 import msgspec
 
 from gpuwarden_common.limits import USAGE_SPAN_MS
 from gpuwarden_common.times import HOUR_MS
-from gpuwarden_schemas import Finding
-from gpuwarden_sinks.history.models import DeviceSeries, FleetSeries, PastFindings, Readings, Series
+from gpuwarden_common.waste import WASTE_CAUSES
+from gpuwarden_schemas import Finding, Incident
+from gpuwarden_sinks.history.models import (
+    DeviceSeries,
+    FleetSeries,
+    PastFindings,
+    PastIncidents,
+    Readings,
+    Series,
+)
 from gpuwarden_sinks.history.scope import (
     SPEND,
     SPEND_COLUMNS,
@@ -23,11 +31,14 @@ from gpuwarden_sinks.history.scope import (
     rounded,
     spend,
     usd,
+    waste,
 )
 
 STEPS_MAX: Final = 288
 DEVICES_MAX: Final = 64
 _ARRIVAL_MS: Final = 60_000
+
+T = TypeVar("T")
 
 _DECIMALS: Final = {
     "gpu_util_percent": 1,
@@ -85,6 +96,10 @@ def fleet_series(scope: Scope) -> FleetSeries:
         idle_ratio=steps.fill(rows, lambda row: ratio(row["idle_ms"], row["held_ms"]) or 0.0),
         allocated_gpus=steps.fill(rows, lambda row: ratio(row["held_gpu_ms"], row["length_ms"])),
         idle_gpus=steps.fill(rows, lambda row: ratio(row["idle_gpu_ms"], row["length_ms"])),
+        waste_cost_usd_per_hour=steps.fill(
+            rows, lambda row: _hourly(waste(row, *WASTE_CAUSES).cost_usd, row)
+        ),
+        wasted_gpus=steps.fill(rows, lambda row: _hourly(waste(row, *WASTE_CAUSES).gpu_hours, row)),
     )
 
 
@@ -125,17 +140,24 @@ def device_series(scope: Scope) -> Series:
 
 
 def past_findings(scope: Scope, limit: int) -> PastFindings:
+    return PastFindings(*_past(scope, "findings", Finding, limit))
+
+
+def past_incidents(scope: Scope, limit: int) -> PastIncidents:
+    return PastIncidents(*_past(scope, "incidents", Incident, limit))
+
+
+def _past(scope: Scope, table: str, kind: type[T], limit: int) -> tuple[list[T], int]:
     where = f"{overlapping(scope)} AND {scope.matches}"
-    count = scope.row(f"SELECT count(*) AS n FROM findings WHERE {where}")["n"]
+    count = scope.row(f"SELECT count(*) AS n FROM {table} WHERE {where}")["n"]
     rows = scope.rows(
-        f"SELECT record FROM findings WHERE {where} ORDER BY opened_at_ms DESC, id LIMIT {limit:d}"
+        f"SELECT record FROM {table} WHERE {where} ORDER BY opened_at_ms DESC, id LIMIT {limit:d}"
     )
-    findings = [msgspec.json.decode(row["record"], type=Finding) for row in rows]
-    return PastFindings(findings, count - len(findings))
+    return [msgspec.json.decode(row["record"], type=kind) for row in rows], count - len(rows)
 
 
 def overlapping(scope: Scope) -> str:
-    """Return SQL that is true of the findings that were open at some time in the scope."""
+    """Return SQL that is true of the findings or incidents that were open in the scope."""
     return f"""opened_at_ms <= {scope.to_ms:d}
         AND (resolved_at_ms IS NULL OR resolved_at_ms >= {scope.from_ms:d})"""
 
@@ -144,8 +166,8 @@ def _device(row: Row) -> tuple[object, ...]:
     return row["cluster"], row["node"], row["uuid"], row["instance"]
 
 
-def _hourly(cost_usd: float | None, row: Row) -> float | None:
-    return None if cost_usd is None else round(cost_usd * HOUR_MS / int(row["length_ms"]), 4)
+def _hourly(amount: float | None, row: Row) -> float | None:
+    return None if amount is None else round(amount * HOUR_MS / int(row["length_ms"]), 4)
 
 
 def _summed(rows: list[Row]) -> Row:

@@ -15,7 +15,7 @@ from gpuwarden_sinks.history.history import History
 from gpuwarden_sinks.history.kafka import HistoryConsumer
 from gpuwarden_sinks.history.routes import HistoryRoutes
 from gpuwarden_sinks.history.settings import HistorySettings
-from gpuwarden_sinks.history.writer import Record, Writer
+from gpuwarden_sinks.history.writer import Record, WriteBatch, Writer
 from gpuwarden_sinks.server.service import ServerContext, Service
 
 log = logging.getLogger(__name__)
@@ -39,10 +39,11 @@ class HistoryService(Service):
         self._routes = HistoryRoutes(context, self._history)
         self._missing_since_ms: dict[str, int] = {}
         context.fleet.on_finding.append(self.add)
+        context.fleet.on_incident.append(self.add)
         context.registry.register(UsageCollector(lambda: self._history.counters))
 
     def add(self, record: Record) -> None:
-        """Take in usage, a job's outcome or a finding. It never blocks."""
+        """Take in usage, a job's outcome, a finding or an incident. It never blocks."""
         self._history.add(record)
 
     async def flush(self) -> None:
@@ -53,6 +54,9 @@ class HistoryService(Service):
         return self._routes.routes()
 
     async def run(self) -> None:
+        # A crash may have kept an incident's last record from history.
+        for incident in self._context.fleet.incidents.values():
+            self.add(incident)
         try:
             await self.flush()
             positions = await self._history.change(lambda writer: writer.positions)
@@ -68,14 +72,17 @@ class HistoryService(Service):
             raise
 
     async def sweep(self) -> None:
-        """End the stored findings that the fleet view does not hold open.
+        """End the stored findings and incidents that the fleet view does not hold open.
 
         If history was down for longer than the topic's retention, the record that resolved a
         finding is gone. The two readers race, so a finding must be missing at two sweeps in a row.
         """
         fleet = self._context.fleet
         await self.flush()
-        stored = await self._history.change(Writer.open_finding_ids)
+        stored = await self._history.change(lambda writer: writer.open_ids("incidents"))
+        if lost := stored - fleet.incidents.keys():
+            await self._history.change(lambda writer: writer.write(WriteBatch(lost_incidents=lost)))
+        stored = await self._history.change(lambda writer: writer.open_ids("findings"))
         before, self._missing_since_ms = self._missing_since_ms, {}
         if not fleet.caught_up or (self._consumer and not self._consumer.caught_up):
             return

@@ -3,15 +3,15 @@
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Final
+from typing import Final, Literal
 
 import msgspec
 from msgspec.structs import replace
 
 from gpuwarden_common.problem_log import ProblemLog
 from gpuwarden_common.times import DAY_MS
-from gpuwarden_schemas import Finding, JobOutcome, NodeUsage
-from gpuwarden_sinks.history import inserts
+from gpuwarden_schemas import Finding, Incident, JobOutcome, NodeUsage
+from gpuwarden_sinks.history import incidents, inserts
 from gpuwarden_sinks.history.counters import UsageCounters
 from gpuwarden_sinks.history.database import Connection, get_note, put_note, transaction
 from gpuwarden_sinks.history.settings import HistorySettings
@@ -19,7 +19,7 @@ from gpuwarden_sinks.history.settings import HistorySettings
 _skipped = ProblemLog(logging.getLogger(__name__), repeat_seconds=60)
 
 Positions = dict[tuple[str, int], int]
-Record = NodeUsage | JobOutcome | Finding
+Record = NodeUsage | JobOutcome | Finding | Incident
 
 _NUMBER_MAX: Final = 2**53
 _EXPIRES_BY: Final = {
@@ -28,6 +28,8 @@ _EXPIRES_BY: Final = {
     "gpus": "from_ms",
     "jobs": "ended_at_ms",
     "findings": "resolved_at_ms",
+    "incidents": "resolved_at_ms",
+    "stops": "to_ms",
 }
 
 
@@ -38,6 +40,8 @@ class WriteBatch:
     spans: dict[tuple[str, str, int], NodeUsage] = field(default_factory=dict)
     jobs: list[JobOutcome] = field(default_factory=list)
     findings: dict[str, Finding] = field(default_factory=dict)
+    incidents: dict[str, Incident] = field(default_factory=dict)
+    lost_incidents: set[str] = field(default_factory=set)
     positions: Positions | None = None
     rows: int = 0
 
@@ -55,6 +59,10 @@ class WriteBatch:
         elif isinstance(record, JobOutcome):
             self.jobs.append(record)
             self.rows += 1
+        elif isinstance(record, Incident):
+            known = self.incidents.setdefault(record.id, record)
+            self.incidents[record.id] = max(record, known, key=incidents.revision)
+            self.rows += known is record
         else:
             held = self.findings.get(record.id)
             if held is None or inserts.revision(record) >= inserts.revision(held):
@@ -82,8 +90,13 @@ class Writer:
         spans = [span for span in batch.spans.values() if span.from_ms > floor_ms]
         counters = self.counters
         with transaction(self.db):
-            if new := inserts.insert_usage(self.db, spans):
-                counters = counters.plus(new, self._settings.ledger_workloads_max)
+            new = inserts.insert_usage(self.db, spans)
+            changed_ms = incidents.end_incidents(self.db, batch.lost_incidents)
+            for incident in batch.incidents.values():
+                changed_ms += incidents.merge_incident(self.db, incident)
+            changes = incidents.book_hardware(self.db, new, changed_ms)
+            if new or changes:
+                counters = counters.plus(new, changes, self._settings.ledger_workloads_max)
                 put_note(self.db, "ledger", counters)
             inserts.insert_jobs(self.db, batch.jobs)
             inserts.merge_findings(self.db, list(batch.findings.values()))
@@ -92,8 +105,8 @@ class Writer:
         self.counters = counters
         self.positions = batch.positions or self.positions
 
-    def open_finding_ids(self) -> set[str]:
-        rows = self.db.execute("SELECT id FROM findings WHERE resolved_at_ms IS NULL").fetchall()
+    def open_ids(self, table: Literal["findings", "incidents"]) -> set[str]:
+        rows = self.db.execute(f"SELECT id FROM {table} WHERE resolved_at_ms IS NULL").fetchall()
         return {id_ for (id_,) in rows}
 
     def end_findings(self, ends_ms: dict[str, int]) -> None:
@@ -135,6 +148,10 @@ def _is_possible(record: Record) -> bool:
     if isinstance(record, Finding):
         numbers = (record.opened_at_ms, record.resolved_at_ms or 0, inserts.revision(record)[0])
         return all(abs(number) < _NUMBER_MAX for number in numbers)
+    if isinstance(record, Incident):
+        times = [record.updated_at_ms, record.resolved_at_ms or 0]
+        times += [at_ms or 0 for each in record.victims for at_ms in (each.from_ms, each.to_ms)]
+        return all(abs(at_ms) < _NUMBER_MAX for at_ms in times)
     return True
 
 

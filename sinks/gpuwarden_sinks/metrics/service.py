@@ -2,6 +2,7 @@
 
 import asyncio
 import heapq
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import product
 from typing import Final, get_args
@@ -10,6 +11,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from gpuwarden_schemas import FindingKind, Health, Severity, Verdict
+from gpuwarden_sinks.fleet.waste import LIVE_CAUSES
 from gpuwarden_sinks.metrics.devices import device_metrics
 from gpuwarden_sinks.metrics.settings import MetricSettings
 from gpuwarden_sinks.metrics.sums import VERDICTS, FleetSums, Key, Tally
@@ -53,8 +55,15 @@ class FleetMetrics(Service, Collector):
 
     def _figures(self) -> Iterator[Metric]:
         sums, settings = self._sums, self._settings
+        sums.follow_victims()
         total = sums.fleet()
         yield from _tallies("", [], {(): total}, VERDICTS)
+        yield _gauge(
+            "wasted_devices",
+            "Held devices that are wasted now. Each has one cause, so the sum is the total.",
+            ["cause"],
+            [((cause,), total.wasted_devices(cause)) for cause in LIVE_CAUSES],
+        )
         yield _gauge(
             "idle_ratio",
             "The share of allocated devices that are idle.",
@@ -102,6 +111,14 @@ class FleetMetrics(Service, Collector):
             ["kind", "severity"],
             [(case, sums.findings[case]) for case in cases],
         )
+        incidents = self._fleet.incidents.values()
+        severities = Counter(each.severity for each in incidents if each.resolved_at_ms is None)
+        yield _gauge(
+            "incidents",
+            "Open incidents.",
+            ["severity"],
+            [((severity,), severities[severity]) for severity in get_args(Severity)],
+        )
         newest_ms = max((node.sampled_at_ms or 0 for node in self._fleet.nodes.values()), default=0)
         yield _gauge(
             "newest_sample_age_seconds",
@@ -137,6 +154,16 @@ def _tallies(
         f"Hourly cost of the devices that have a price{scope}.",
         labels,
         [(key, tally.cost_usd_per_hour) for key, tally in rows],
+    )
+    yield _gauge(
+        f"{prefix}waste_cost_usd_per_hour",
+        f"Hourly cost of the wasted devices that have a price{scope}. The causes add up.",
+        [*labels, "cause"],
+        [
+            ((*key, cause), tally.waste_cost_usd_per_hour(cause))
+            for key, tally in rows
+            for cause in LIVE_CAUSES
+        ],
     )
     yield _gauge(
         f"{prefix}idle_cost_usd_per_hour",

@@ -4,12 +4,13 @@ They are integers, so that what a node adds is exactly what it later takes away.
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Final, get_args
 
 from gpuwarden_schemas import Finding, FindingKind, NodeState, Severity, Verdict
 from gpuwarden_sinks.fleet.totals import waste_cost_usd
 from gpuwarden_sinks.fleet.view import Fleet
+from gpuwarden_sinks.fleet.waste import LIVE_CAUSES, StoppedDevices
 
 VERDICTS: Final[tuple[Verdict, ...]] = get_args(Verdict)
 # The units in one device. Any number of holders up to 16 divides it evenly.
@@ -19,38 +20,43 @@ _DOLLAR: Final = 10**12
 Key = tuple[str, ...]
 _Holder = tuple[str, str, str, str]
 """Team, namespace, kind and name of a workload."""
-_Row = tuple[str, Verdict, float | None, list[_Holder]]
-"""Model, verdict, price and holders of a device."""
+_Use = tuple[Verdict, str | None]
+"""A verdict, and the cause of waste if there is one."""
+_Row = tuple[str, _Use, float | None, list[_Holder]]
+"""Model, use, price and holders of a device."""
 
 
 class Tally:
-    """Devices and their hourly cost, by verdict. A shared device is split evenly among holders."""
+    """Devices and their hourly cost, by use. A shared device is split evenly among holders."""
 
     __slots__ = ("cost", "units", "unpriced")
 
     def __init__(self) -> None:
-        self.units: dict[Verdict, int] = {}
-        self.unpriced: dict[Verdict, int] = {}
-        self.cost: dict[Verdict, int] = {}
+        self.units: dict[_Use, int] = {}
+        self.unpriced: dict[_Use, int] = {}
+        self.cost: dict[_Use, int] = {}
 
-    def add(self, verdict: Verdict, units: int, cost: int | None) -> None:
-        _add(self.units, verdict, units)
+    def add(self, use: _Use, units: int, cost: int | None) -> None:
+        _add(self.units, use, units)
         if cost is None:
-            _add(self.unpriced, verdict, units)
+            _add(self.unpriced, use, units)
         else:
-            _add(self.cost, verdict, cost)
+            _add(self.cost, use, cost)
 
     def merge(self, other: "Tally") -> None:
         pairs = (self.units, other.units), (self.unpriced, other.unpriced), (self.cost, other.cost)
         for mine, theirs in pairs:
-            for verdict, amount in theirs.items():
-                _add(mine, verdict, amount)
+            for use, amount in theirs.items():
+                _add(mine, use, amount)
 
     def devices(self, verdict: Verdict) -> float:
-        return round(self.units.get(verdict, 0) / _DEVICE, 4)
+        return round(_of_verdict(self.units, verdict) / _DEVICE, 4)
 
     def unpriced_devices(self, verdict: Verdict) -> float:
-        return round(self.unpriced.get(verdict, 0) / _DEVICE, 4)
+        return round(_of_verdict(self.unpriced, verdict) / _DEVICE, 4)
+
+    def wasted_devices(self, cause: str) -> float:
+        return round(_of_causes(self.units, cause) / _DEVICE, 4)
 
     @property
     def size(self) -> int:
@@ -58,17 +64,13 @@ class Tally:
 
     @property
     def waste(self) -> tuple[int, int]:
-        """What ranks workloads: the cost, then the count, of idle and stalled devices."""
-        cost, units = self.cost, self.units
-        return (
-            cost.get("idle", 0) + cost.get("stalled", 0),
-            units.get("idle", 0) + units.get("stalled", 0),
-        )
+        """What ranks workloads: the cost, then the count, of wasted devices."""
+        return _of_causes(self.cost, *LIVE_CAUSES), _of_causes(self.units, *LIVE_CAUSES)
 
     @property
     def idle_ratio(self) -> float:
-        allocated = self.size - self.units.get("free", 0)
-        return self.units.get("idle", 0) / allocated if allocated else 0.0
+        allocated = self.size - _of_verdict(self.units, "free")
+        return _of_verdict(self.units, "idle") / allocated if allocated else 0.0
 
     @property
     def cost_usd_per_hour(self) -> float | None:
@@ -78,20 +80,34 @@ class Tally:
 
     @property
     def idle_cost_usd_per_hour(self) -> float | None:
-        idle = self.units.get("idle", 0)
+        return self._cost_of(lambda amounts: _of_verdict(amounts, "idle"))
+
+    def waste_cost_usd_per_hour(self, cause: str) -> float | None:
+        return self._cost_of(lambda amounts: _of_causes(amounts, cause))
+
+    def _cost_of(self, part: Callable[[dict[_Use, int]], int]) -> float | None:
+        units = part(self.units)
         return waste_cost_usd(
-            self.cost.get("idle", 0) / _DOLLAR,
-            any_waste=idle > 0,
-            any_waste_priced=idle > self.unpriced.get("idle", 0),
+            part(self.cost) / _DOLLAR,
+            any_waste=units > 0,
+            any_waste_priced=units > part(self.unpriced),
             any_priced=self.units != self.unpriced,
         )
 
 
-def _add(amounts: dict[Verdict, int], verdict: Verdict, amount: int) -> None:
-    if total := amounts.get(verdict, 0) + amount:
-        amounts[verdict] = total
+def _of_verdict(amounts: dict[_Use, int], verdict: Verdict) -> int:
+    return sum(amount for use, amount in amounts.items() if use[0] == verdict)
+
+
+def _of_causes(amounts: dict[_Use, int], *causes: str) -> int:
+    return sum(amount for use, amount in amounts.items() if use[1] in causes)
+
+
+def _add(amounts: dict[_Use, int], use: _Use, amount: int) -> None:
+    if total := amounts.get(use, 0) + amount:
+        amounts[use] = total
     else:
-        amounts.pop(verdict, None)
+        amounts.pop(use, None)
 
 
 class FleetSums:
@@ -107,6 +123,8 @@ class FleetSums:
         self.nodes: Counter[str] = Counter()
         self.findings: Counter[tuple[FindingKind, Severity]] = Counter()
         self._counted: dict[str, tuple[FindingKind, Severity]] = {}
+        self._fleet = fleet
+        self._stopped = StoppedDevices(fleet)
         for node in fleet.nodes.values():
             self._follow_node(None, node)
         for finding in fleet.open.values():
@@ -119,6 +137,14 @@ class FleetSums:
         for tally in self.models.values():
             total.merge(tally)
         return total
+
+    def follow_victims(self) -> None:
+        """Recount the nodes whose victims have changed since the last call."""
+        old, new = self._stopped, StoppedDevices(self._fleet)
+        self._stopped = new
+        for key in old.by_node.keys() | new.by_node.keys():
+            if node := self._fleet.nodes.get(key):
+                self._recount(node.cluster, _rows(node, old), _rows(node, new))
 
     def _follow_finding(self, finding: Finding) -> None:
         if (old := self._counted.pop(finding.id, None)) is not None:
@@ -135,19 +161,21 @@ class FleetSums:
         if (was := _health(old)) != (now := _health(new)):
             self.health.subtract(was.values())
             self.health.update(now.values())
+        self._recount(node.cluster, _rows(old, self._stopped), _rows(new, self._stopped))
+
+    def _recount(self, cluster: str, before: list[_Row], after: list[_Row]) -> None:
         # Most states are heartbeats, and most others change one device.
-        before, after = _rows(old), _rows(new)
         if before != after:
             for row, sign in _differences(before, after):
-                self._count(node.cluster, row, sign)
+                self._count(cluster, row, sign)
 
     def _count(self, cluster: str, row: _Row, sign: int) -> None:
-        model, verdict, price, holders = row
+        model, use, price, holders = row
         cost = None if price is None else round(price * _DOLLAR)
-        _tally(self.models, (cluster, model), verdict, sign * _DEVICE, cost and sign * cost)
+        _tally(self.models, (cluster, model), use, sign * _DEVICE, cost and sign * cost)
         for team, namespace, kind, name in holders:
             share = (
-                verdict,
+                use,
                 sign * (_DEVICE // len(holders)),
                 cost and sign * (cost // len(holders)),
             )
@@ -160,11 +188,9 @@ class FleetSums:
                 self.wasteful.discard(workload)
 
 
-def _tally(
-    groups: dict[Key, Tally], key: Key, verdict: Verdict, units: int, cost: int | None
-) -> Tally:
+def _tally(groups: dict[Key, Tally], key: Key, use: _Use, units: int, cost: int | None) -> Tally:
     tally = groups.get(key) or groups.setdefault(key, Tally())
-    tally.add(verdict, units, cost)
+    tally.add(use, units, cost)
     if not tally.units:
         del groups[key]
     return tally
@@ -178,13 +204,13 @@ def _differences(before: list[_Row], after: list[_Row]) -> Iterator[tuple[_Row, 
             yield from ((row, 1) for row in new)
 
 
-def _rows(node: NodeState | None) -> list[_Row]:
+def _rows(node: NodeState | None, stopped: StoppedDevices) -> list[_Row]:
     if node is None or node.silent:
         return []
     return [
         (
             device.model,
-            device.verdict,
+            (device.verdict, stopped.cause(node, device)),
             device.price_usd_per_hour,
             [
                 (h.team, h.workload.namespace, h.workload.kind, h.workload.name)

@@ -13,16 +13,19 @@ const place = ({ node, device }) => keyOf({ node, ...device });
 
 export function selectionStats({ totals }, history) {
   const span = history.error || !history.period.covered_ms ? null : f.covered(history.period);
-  const idleCost = totals.idle_cost_usd_per_hour;
+  const wasted = totals.waste_cost_usd_per_hour;
+  const withCauses = (whole, causes) => (causes ? `of ${whole}: ${causes}` : `of ${whole}`);
+  const now = withCauses(f.hourly(totals.devices ? totals.cost_usd_per_hour : 0), f.byCause(totals.waste_by_cause, f.wastedNow));
+  const { total } = history;
   return ui.stats(
-    ui.stat("Wasted now", f.dollars(totals.devices ? idleCost : 0), `of ${f.hourly(totals.devices ? totals.cost_usd_per_hour : 0)}`, {
-      unit: idleCost != null && "/h",
-      alarming: totals.idle > 0,
+    ui.stat("Wasted now", f.dollars(totals.devices ? wasted : 0), now, {
+      unit: wasted != null && "/h",
+      alarming: totals.wasted > 0,
     }),
     ui.stat("Idle now", f.number(totals.idle), `of ${f.counted(totals.allocated, "held device")}`),
     span && [
-      ui.stat(`Wasted in ${span}`, f.cents(history.total.idle_cost_usd), `of ${f.cents(history.total.cost_usd)}`),
-      ui.stat(`Idle in ${span}`, f.number(history.total.idle_gpu_hours, 1), `of ${f.number(history.total.gpu_hours, 1)}`, {
+      ui.stat(`Wasted in ${span}`, f.cents(total.waste_cost_usd), withCauses(f.cents(total.cost_usd), f.byCause(total.waste_by_cause, f.wasted))),
+      ui.stat(`Time wasted in ${span}`, f.number(total.waste_gpu_hours, 1), `of ${f.number(total.gpu_hours, 1)}`, {
         unit: "GPU-hours",
       }),
     ],

@@ -62,6 +62,25 @@ export const moment = (atMs) => `${day(atMs)}, ${clock(atMs)}`;
 
 export const words = (name) => name.replaceAll("_", " ");
 
+/** The dollars of one cause of waste, or its GPU-hours where it has no price. */
+export function wasted({ gpu_hours: hours, cost_usd: usd }) {
+  if (!hours) return null;
+  return usd == null ? `${number(hours, 1)} GPU-h` : cents(usd);
+}
+
+/** The same for what one cause wastes now. */
+export function wastedNow({ devices, cost_usd_per_hour: usd }) {
+  if (!devices) return null;
+  return usd == null ? counted(devices, "device") : hourly(usd);
+}
+
+/** Return `$3.00 idle, $9.00 hardware`. The server names the causes. */
+export const byCause = (causes, amount) =>
+  Object.entries(causes)
+    .filter(([, each]) => amount(each))
+    .map(([cause, each]) => `${amount(each)} ${words(cause)}`)
+    .join(", ");
+
 export const shortModel = (model) => model.replace(/^(NVIDIA|Tesla) /, "");
 
 /** Return a node's name without its domain, for where room is short. */

@@ -14,6 +14,7 @@ PLACE: Final = (
 )
 """Processes of one name on two hosts have nothing in common, nor do free GPUs."""
 SUBJECT: Final = f"{WORKLOAD}, place"
+UNHINDERED: Final = f"({SUBJECT}) NOT IN (SELECT ({SUBJECT}) FROM hindered)"
 SPREAD: Final = "count(*) AS devices, count(DISTINCT node) AS nodes, min(node) AS node"
 
 

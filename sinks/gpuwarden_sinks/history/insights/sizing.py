@@ -10,6 +10,7 @@ from gpuwarden_common.times import HOUR_MS
 from gpuwarden_sinks.history.insights.common import (
     SPREAD,
     SUBJECT,
+    UNHINDERED,
     TopInsights,
     links,
     subject,
@@ -26,10 +27,14 @@ WORK_FROM_RATIO: Final = 0.05
 UNUSED_FOR_MS: Final = HOUR_MS // 2
 _ANY_WORK_RATIO: Final = 0.01
 _OBSERVED_SHARE_MIN: Final = 0.8
+# A saturated MIG instance of N compute slices may read only 1/N, so its peak may be N times higher.
+_PEAK_AT_MOST: Final = (
+    "peak * coalesce(try_cast(regexp_extract(profile, '([0-9]+)g', 1) AS INT), 1)"
+)
 
 
 def sizing_signals(scope: Scope, limit: int) -> Iterator[TopInsights]:
-    """Read the table `holdings`."""
+    """Read the tables `holdings` and `hindered`."""
     # The latest span is always still open, so the last six hours never hold six hours of history.
     sum_holdings(replace(scope, from_ms=scope.from_ms - LAG_MS, to_ms=scope.from_ms), "lead_in")
     # A device is `current` if the workload held it until the end, so a pod that moved counts once.
@@ -43,7 +48,8 @@ def sizing_signals(scope: Scope, limit: int) -> Iterator[TopInsights]:
                 sum(busy_ms) AS busy_ms, max(gpu_share) AS gpu_share, max(sharers) AS sharers,
                 max(memory_peak_mib) AS memory_peak_mib, max(memory_total_mib) AS memory_total_mib,
                 sum(nano_usd) / nullif(sum(priced_ms), 0) * {HOUR_MS} AS price
-            FROM (FROM holdings UNION ALL FROM lead_in) WHERE workload_kind IS NOT NULL
+            FROM (FROM holdings UNION ALL FROM lead_in)
+            WHERE workload_kind IS NOT NULL AND {UNHINDERED}
             GROUP BY {SUBJECT}, node, uuid, instance, model, profile
         )""")
     scope.rows(f"""
@@ -60,6 +66,7 @@ def sizing_signals(scope: Scope, limit: int) -> Iterator[TopInsights]:
         SELECT {SUBJECT}, count(*) FILTER (current) AS devices,
             count(DISTINCT node) FILTER (current) AS nodes, min(node) FILTER (current) AS node,
             max(last_ms) - min(first_ms) AS length_ms, max(peak) AS peak,
+            max({_PEAK_AT_MOST}) AS peak_at_most,
             max(memory_peak_mib) AS memory_peak_mib,
             sum(price) FILTER (current) AS nano_usd_per_hour,
             count(DISTINCT (model, profile)) FILTER (current) AS kinds,
@@ -67,7 +74,7 @@ def sizing_signals(scope: Scope, limit: int) -> Iterator[TopInsights]:
             min(gpu_share) FILTER (current) AS gpu_share,
             min(memory_total_mib) FILTER (current) AS memory_total_mib
         FROM sizes WHERE ({SUBJECT}) NOT IN (SELECT ({SUBJECT}) FROM spare) GROUP BY {SUBJECT}
-        HAVING max(peak) BETWEEN {_ANY_WORK_RATIO} AND {QUIET_UP_TO_RATIO}
+        HAVING max(peak) >= {_ANY_WORK_RATIO} AND peak_at_most <= {QUIET_UP_TO_RATIO}
             AND length_ms >= {QUIET_FOR_MS} AND max(sharers) = 1
             AND sum(measured_ms) >= {_OBSERVED_SHARE_MIN} * length_ms * devices"""
     yield top_insights(scope, quiet, order, limit, _smaller_gpu)
@@ -92,7 +99,7 @@ def _smaller_gpu(row: Row) -> Insight:
     advice = "Consider a smaller GPU, or sharing this one."
     if memory_mib is not None and total_mib and row["kinds"] == 1:
         device = (row["model"], row["profile"], row["gpu_share"], total_mib)
-        fraction = smallest_fraction(*device, memory_mib, row["peak"])
+        fraction = smallest_fraction(*device, memory_mib, row["peak_at_most"])
         advice = "It fits no fraction of this GPU. Give it larger batches, or use a cheaper GPU."
     if fraction:
         if row["nano_usd_per_hour"] is not None:

@@ -4,13 +4,16 @@ Each device is judged alone, so that one bad GPU in eight shows. Results are gro
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Final
 
 from gpuwarden_common.text import cents, percent
 from gpuwarden_common.times import HOUR_MS
+from gpuwarden_common.waste import HARDWARE
 from gpuwarden_sinks.history.insights.common import (
     SPREAD,
     SUBJECT,
+    UNHINDERED,
     TopInsights,
     links,
     subject,
@@ -50,15 +53,25 @@ _HARD_WORK: Final = {
     ),
 }
 """Classes that keep a GPU busy and still score far below GPU util: their names, and advice."""
+_STOPS: Final = {
+    "stalled": (
+        "was stalled",
+        "Its kernels ran without doing arithmetic: look for a hung collective or a deadlock.",
+    ),
+    HARDWARE: (
+        "was stopped by a hardware fault",
+        "Its code is not the cause. `gpuwarden incidents` has the fault and the remedy.",
+    ),
+}
 _OTHER_ADVICE: Final = "Kernels run but leave part of the GPU unused: profile a step to see which."
 _GAP_CAUSES: Final = (*_WASTE_ADVICE, *_HARD_WORK)
 
 
 def work_signals(scope: Scope, limit: int) -> Iterator[TopInsights]:
-    """Read the table `holdings`."""
+    """Read the tables `holdings` and `hindered`."""
     gap = _grouped(
         f"""compared >= {SAMPLES_MIN} AND gpu_util > {GAP_FROM_UTIL_PERCENT}
-            AND gap > {GAP_NOTICE_POINTS}""",
+            AND gap > {GAP_NOTICE_POINTS} AND {UNHINDERED}""",
         f"""round(weighted_avg(gpu_util, weight + 1), 6) AS gpu_util,
             round(weighted_avg(gap, weight + 1), 6) AS gap, sum(classified) AS classified,
             {", ".join(f"sum({cause}) AS {cause}" for cause in _GAP_CAUSES)},
@@ -70,7 +83,16 @@ def work_signals(scope: Scope, limit: int) -> Iterator[TopInsights]:
     yield top_insights(
         scope, gap, f"works_hard, gap > {GAP_WARNING_POINTS} DESC, {largest}", limit, _gap
     )
-    idle = _pattern("idle", "judged", IDLE_SHARE, "workload_kind IS NOT NULL")
+    for cause in _STOPS:
+        stopped = _grouped(
+            f"{cause} > 0",
+            f"""sum({cause}) / sum(weight) AS share, sum({cause} * gpu_share) AS gpu_ms,
+                nullif(sum({cause}_nano_usd), 0) AS nano_usd""",
+        )
+        yield top_insights(
+            scope, stopped, f"nano_usd DESC, {largest}", limit, partial(_stopped, cause)
+        )
+    idle = _pattern("idle", "judged", IDLE_SHARE, "workload_kind IS NOT NULL AND hardware = 0")
     yield top_insights(scope, idle, f"idle_nano_usd DESC, {largest}", limit, _idle)
     bound = _pattern("memory_bound", "classified", MEMORY_BOUND_SHARE)
     yield top_insights(scope, bound, largest, limit, _memory_bound)
@@ -86,7 +108,7 @@ def _grouped(condition: str, sums: str) -> str:
         WHERE {condition} GROUP BY {SUBJECT}"""
 
 
-def _pattern(part: str, whole: str, least: float, condition: str = "true") -> str:
+def _pattern(part: str, whole: str, least: float, condition: str = UNHINDERED) -> str:
     return _grouped(
         f"samples >= {SAMPLES_MIN} AND {whole} > 0 AND {part} >= {least} * {whole} AND {condition}",
         f"""sum({part}) / sum({whole}) AS share, sum(fp64) > sum(tensor_heavy) AS mostly_fp64,
@@ -136,6 +158,23 @@ def _idle(row: Row) -> Insight:
             "idle_ratio": round(row["share"], 4),
             "idle_gpu_hours": round(row["idle_gpu_ms"] / HOUR_MS, 6),
             "idle_cost_usd": cost_usd,
+        },
+        **links(row),
+    )
+
+
+def _stopped(cause: str, row: Row) -> Insight:
+    (what, advice), cost_usd = _STOPS[cause], usd(row["nano_usd"])
+    waste = "" if cost_usd is None else f", which wasted {cents(cost_usd)}"
+    return Insight(
+        "workload_pattern",
+        "warning",
+        f"{subject(row)} {what} {percent(row['share'])} of the time{waste}.",
+        advice,
+        {
+            "gpus": row["devices"],
+            f"{cause}_gpu_hours": round(row["gpu_ms"] / HOUR_MS, 6),
+            f"{cause}_cost_usd": cost_usd,
         },
         **links(row),
     )

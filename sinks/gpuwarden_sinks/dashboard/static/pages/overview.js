@@ -42,14 +42,15 @@ function noNodes() {
 function headline({ totals, verdicts, health, severities }) {
   const tally = (counts, names) =>
     names.filter((name) => counts[name]).map((name) => `${f.number(counts[name])} ${name}`).join(", ");
-  const wasted = totals.idle_cost_usd_per_hour;
+  const wasted = totals.waste_cost_usd_per_hour;
   const monthly = wasted == null ? "Set prices to see dollars" : `${f.wholeDollars(wasted * HOURS_PER_MONTH)} a month at this rate`;
   const unpriced = (count) => (count && wasted != null ? `, and ${f.number(count)} unpriced` : "");
+  const causes = f.byCause(totals.waste_by_cause, f.wastedNow);
   const spend = totals.cost_usd_per_hour;
   return ui.stats(
-    ui.stat("Wasted now", f.dollars(wasted), monthly + unpriced(totals.idle_unpriced), {
+    ui.stat("Wasted now", f.dollars(wasted), [causes && h("div", null, causes), monthly + unpriced(totals.wasted_unpriced)], {
       unit: wasted != null && "/h",
-      alarming: totals.idle > 0,
+      alarming: totals.wasted > 0,
     }),
     ui.stat("Idle ratio", f.ratio(totals.idle_ratio), `${f.number(totals.idle)} of ${f.counted(totals.allocated, "held device")}`),
     ui.stat("Fleet cost", f.dollars(spend), `${f.number(verdicts.free)} free, ${f.number(verdicts.stalled)} stalled${unpriced(totals.unpriced)}`, {
@@ -67,11 +68,11 @@ function headline({ totals, verdicts, health, severities }) {
 function wasteCard(history) {
   if (history.error) return ui.card("Waste over time", {}, ui.empty(history.error));
   const { total, period } = history;
-  const priced = total.idle_cost_usd != null;
-  const sum = priced ? f.cents(total.idle_cost_usd) : `${f.number(total.idle_gpu_hours, 1)} GPU-hours`;
+  const priced = total.waste_cost_usd != null;
+  const sum = priced ? f.cents(total.waste_cost_usd) : `${f.number(total.waste_gpu_hours, 1)} GPU-hours`;
   const measure = priced
-    ? { name: "Dollars an hour on idle GPUs", values: history.idle_cost_usd_per_hour }
-    : { name: "Idle GPUs", values: history.idle_gpus };
+    ? { name: "Dollars wasted an hour", values: history.waste_cost_usd_per_hour }
+    : { name: "Wasted GPUs", values: history.wasted_gpus };
   return ui.card(
     "Waste over time",
     { aside: period.covered_ms > 0 && `${sum} in ${f.covered(period)}` },
@@ -81,6 +82,7 @@ function wasteCard(history) {
       format: priced ? f.hourly : (gpus) => f.number(gpus, 1),
       axis: (tick) => (priced ? `$${tick.toLocaleString("en-US")}/h` : String(tick)),
     }),
+    total.waste_gpu_hours > 0 && ui.note(`By cause: ${f.byCause(total.waste_by_cause, f.wasted)}.`),
   );
 }
 
@@ -96,7 +98,7 @@ function idleCard(history) {
 }
 
 function offenders({ offenders: found, offenders_omitted: omitted, server }) {
-  if (!found.length) return ui.empty("No held GPU is idle.");
+  if (!found.length) return ui.empty("No held GPU is wasted.");
   const row = (o) => ({
     key: o.page,
     cells: [
@@ -104,10 +106,10 @@ function offenders({ offenders: found, offenders_omitted: omitted, server }) {
         h("a", { href: served(o.page) }, f.workloadName(o.workload)),
         [o.workload.kind, o.team, f.shortModel(o.model)].filter(Boolean).join(" · "),
       ),
-      `${f.number(o.idle)} of ${f.number(o.devices)}`,
-      f.duration(server.at_ms - o.idle_since_ms),
-      h("b", null, f.hourly(o.idle_cost_usd_per_hour)),
+      ui.twoLines(`${f.number(o.wasted)} of ${f.number(o.devices)}`, Object.keys(o.waste_by_cause).sort().join(", ")),
+      f.duration(server.at_ms - o.wasted_since_ms),
+      h("b", null, f.hourly(o.waste_cost_usd_per_hour)),
     ],
   });
-  return [ui.table(["Workload", ">Idle", ">For", ">Waste"], found.map(row)), ui.more(omitted, "workload")];
+  return [ui.table(["Workload", ">Devices", ">For", ">Waste"], found.map(row)), ui.more(omitted, "workload")];
 }
