@@ -4,6 +4,7 @@ import asyncio
 import json
 
 import pytest
+from msgspec.structs import replace
 
 from gpuwarden_common.errors import UserError
 from gpuwarden_schemas import NodeState
@@ -138,3 +139,23 @@ async def test_the_command_creates_lists_and_ends(daemon, tmp_path):
     assert made["silence"]["until_ms"] - made["silence"]["created_at_ms"] == 90 * 60_000
     assert "has ended" in (await run("end", made["silence"]["id"], "--by", "next")).stdout
     assert "(ended by next), by oncall: [bold]move" in (await run("list")).stdout
+
+
+async def test_a_silenced_jobs_hardware_is_muted_only_for_its_own_receiver(serve, everyone, quiet):
+    chat = replace(everyone.settings["webhook"]["chat"], namespaces=("ml",))
+    faults = [finding("health", "critical", gpu=n, job="train") for n in range(2)]
+    server = serve(*faults, **everyone.settings | {"webhook": {"chat": chat}})
+    server.fleet.put_incident(incident(*faults))
+    silence(server, "namespace", "ml")
+    async with server:
+        await quiet(server)
+    assert (everyone.open(), everyone.chat.lines) == ((1, 2), [])
+
+
+async def test_a_silenced_storm_is_not_called_resolved(serve, chat, quiet):
+    async with serve(fault := finding("health", "critical"), **chat.settings) as server:
+        server.fleet.put_incident(incident(fault, storm="first"))
+        await quiet(server)
+        silence(server, "node", "n1")
+        await quiet(server)
+    assert ["Still open" in line for line in chat.lines] == [False, True]

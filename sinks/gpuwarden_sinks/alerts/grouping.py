@@ -98,16 +98,18 @@ def _group(key: str, subject: str, members: Sequence[Candidate], span_ms: Span) 
     findings = [member.finding for member in members]
     opening = [member.finding for member in members if member.wanted and member.may_open]
     kind = KINDS[findings[0].kind]
+    severity = max((f.severity for f in opening or findings), key=SEVERITY_RANK.__getitem__)
+    worst = [member for member in members if member.finding.severity == severity]
     return Group(
         key=key,
         subject=subject,
         category=kind.category,
-        severity=max((f.severity for f in opening or findings), key=SEVERITY_RANK.__getitem__),
+        severity=severity,
         span_ms=span_ms,
         # A hardware fault outlasts the GPU's holders, so no team is part of its alert's id.
         team=team_of(findings) if kind.is_about_workload else "",
         findings=findings,
         may_open=bool(opening),
         incidents=[member.incident for member in members if member.incident and member.leads],
-        incident_ids=frozenset(member.incident.id for member in members if member.incident),
+        incident_ids=frozenset(member.incident.id for member in worst if member.incident),
     )

@@ -69,23 +69,27 @@ class AlertIndex(FindingIndex):
                 incident = None
             told = incident is not None and is_told(incident.id)
             own_alert = per_gpu and not is_victim
-            wanted = (told and own_alert) or any(route.wants(finding) for route in routes)
+            listening = self._unsilenced_routes(finding, routes)
+            wanted = (told and own_alert) or any(route.wants(finding) for route in listening)
             found[finding.id] = Candidate(
                 finding,
                 incident,
                 covered=wanted or any(route.covers(finding) for route in routes),
-                wanted=wanted and not self._is_silenced(finding),
+                wanted=wanted,
                 may_open=(own_alert or not told) and not self._is_planned(finding, incident),
             )
         for incident in self._incidents.get(subject, {}).values():
             first = incident.faults[0]
-            if per_gpu and (first.cleared_at_ms is not None or incident.storm):
+            if per_gpu and first.finding and (first.cleared_at_ms is not None or incident.storm):
                 continue
+            finding = self._as_finding(incident, first)
             if is_told(incident.id) and not self._was_sent_by_release_1_0(incident, sent):
-                finding = self._as_finding(incident, first)
                 faulty = any(fault.cleared_at_ms is None for fault in incident.faults)
                 may_open = faulty and not self._is_planned(finding, incident)
                 found[finding.id] = Candidate(finding, incident, may_open=may_open, leads=True)
+            else:
+                # An alert that closes for want of it must not say that the fault is resolved.
+                found.setdefault(finding.id, Candidate(finding, covered=False, wanted=False))
         return list(found.values())
 
     def _reports(self, incident: Incident, finding: Finding, sent: SentAlerts) -> bool:
@@ -110,15 +114,16 @@ class AlertIndex(FindingIndex):
             return False
         return any(route.wants_incident(incident, namespaces) for route in routes)
 
-    def _is_silenced(self, finding: Finding) -> bool:
+    def _unsilenced_routes(self, finding: Finding, routes: Sequence[Route]) -> Sequence[Route]:
         kind = KINDS[finding.kind]
         # A silence does not stop a reclaim, so it must not hide the warning of one.
         if kind.about == "action":
-            return False
-        if not kind.is_about_workload:
-            return self._matches_silence(finding.cluster, node=finding.node or "")
-        node, team = finding.node or "", finding.team
-        return self._matches_silence(finding.cluster, node, finding.workload, team)
+            return routes
+        if self._matches_silence(finding.cluster, node=finding.node or ""):
+            return ()
+        if self._matches_silence(finding.cluster, workload=finding.workload, team=finding.team):
+            return () if kind.is_about_workload else [r for r in routes if not r.namespaces]
+        return routes
 
     def _matches_silence(
         self, cluster: str, node: str = "", workload: Workload | None = None, team: str = ""
@@ -173,7 +178,7 @@ class AlertIndex(FindingIndex):
     def _follow_incident(self, incident: Incident) -> None:
         faults = [self._as_finding(incident, fault) for fault in incident.faults]
         subject = subject_of(faults[0])
-        if incident.storm:
+        if incident.storm and incident.faults[0].uuid:
             subject = join_subject("health", incident.cluster, "storm", incident.storm)
         known = self._incidents.setdefault(subject, {})
         if incident.resolved_at_ms is None:

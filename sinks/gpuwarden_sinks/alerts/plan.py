@@ -97,9 +97,9 @@ def plan(
 
 
 def _has_doubled(sent: Sent, group: Group) -> bool:
-    """Whether an outage is now at least twice the size that was last sent."""
+    """Whether an outage or a storm is now at least twice the size that was last sent."""
     nodes_min = max(2 * sent.alert.size, _OUTAGE_UPDATE_NODES_MIN)
-    return group.category == "node_silent" and len(group.findings) >= nodes_min
+    return len(group.findings if group.category == "node_silent" else group.incidents) >= nodes_min
 
 
 def _has_spread(sent: Sent, group: Group, receiver: type[Receiver]) -> bool:
