@@ -47,6 +47,7 @@ class Silences(Service):
     def listed(self) -> SilenceList:
         now_ms = self._fleet.now_ms()
         stored = sorted(self._table.items().values(), key=lambda silence: silence.until_ms)
+        stored = [silence for silence in stored if silence.until_ms > now_ms - _ENDED_KEPT_MS]
         return SilenceList(
             active=[silence for silence in stored if silence.until_ms > now_ms],
             ended=[silence for silence in reversed(stored) if silence.until_ms <= now_ms],
@@ -122,7 +123,7 @@ class Silences(Service):
         return web.get(ROUTE, listed), web.post(ROUTE, create), web.post(f"{ROUTE}/end", end)
 
     def _save(self, silence: Silence) -> None:
-        for old in self.listed().ended:
+        for old in self._table.items().values():
             if old.until_ms < self._fleet.now_ms() - _ENDED_KEPT_MS:
                 self._table.delete(old.id)
         self._table.put(silence.id, silence)
