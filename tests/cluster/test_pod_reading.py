@@ -153,3 +153,19 @@ def test_a_job_that_gives_up_on_a_crashing_pod_failed_for_that_reason():
     crash = {"terminated": {"exitCode": 137, "reason": "OOMKilled"}}
     status = {"phase": "Running", "containerStatuses": [{"state": {}, "lastState": crash}]}
     assert gpu_use(status, "OnFailure").if_deleted == "out_of_memory"
+
+
+@pytest.mark.parametrize(
+    ("pod", "claim", "holds"),
+    [
+        ("train", "gpu", True),
+        ("probe", "admin-gpus", False),
+        ("nvidia-dra-validator-x2k4p", "gpu", False),
+    ],
+)
+def test_a_claim_that_only_watches_makes_no_holder(pod, claim, holds):
+    body = {
+        "metadata": {"name": pod, "namespace": "ml", "uid": "u"},
+        "spec": {"nodeName": "n1", "resourceClaims": [{"name": claim}]},
+    }
+    assert (PodReader(()).compact(body, None).gpu is not None) == holds

@@ -94,6 +94,33 @@ async def test_any_chain_is_followed_until_an_owner_may_not_be_read(
     assert not any(held.restartable or held.reapable for held in facts.holders)
 
 
+async def test_the_leader_and_workers_of_a_leader_worker_set_are_one_workload(
+    kubernetes, namespace, add_node, kubeconfig, start_agent
+):
+    node = add_node()
+    kubernetes.install_crd("leaderworkerset.x-k8s.io", "v1", "LeaderWorkerSet")
+
+    def make(api_version, kind, metadata, spec):
+        body = {"apiVersion": api_version, "kind": kind, "metadata": metadata, "spec": spec}
+        path = f"/apis/{api_version}/namespaces/{namespace}/{kind.lower()}s"
+        return call(kubernetes, "POST", path, body)
+
+    def stateful_set(name, owner):
+        template = pod_template(namespace, labels={"app": name})
+        spec = {"selector": {"matchLabels": {"app": name}}, "template": template}
+        make("apps/v1", "StatefulSet", {"name": name, "ownerReferences": owned_by(owner)}, spec)
+
+    metadata = {"name": "llm", "labels": {"team": "serving"}}
+    stateful_set("llm", make("leaderworkerset.x-k8s.io/v1", "LeaderWorkerSet", metadata, {}))
+    kubernetes.running_pods(namespace)
+    stateful_set("llm-0", call(kubernetes, "GET", f"/api/v1/namespaces/{namespace}/pods/llm-0"))
+
+    facts = await start_agent(kubeconfig).facts(node, lambda facts: len(facts.holders) == 2)
+    assert {(h.workload.key, h.team, h.restartable) for h in facts.holders} == {
+        (f"{namespace}/LeaderWorkerSet/llm", "serving", False)
+    }
+
+
 async def test_a_node_is_followed_from_cordon_to_removal(
     kubernetes, add_node, kubeconfig, start_agent
 ):

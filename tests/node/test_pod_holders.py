@@ -64,6 +64,27 @@ async def test_a_dra_claim_finds_its_device_or_leaves_doubt(kubelet, finder, cla
     assert names(await finder(socket=kubelet.socket).with_holders(reading(**NODE))) == expected
 
 
+async def test_those_who_only_watch_or_check_a_gpu_do_not_hold_it(kubelet, finder):
+    for device in ("gpu-0", "gpu-1", "gpu-2"):
+        kubelet.claim("gpu-operator/nvidia-dcgm-exporter-dra-x2k4p", device)
+        kubelet.claim("tools/probe", device, name="probe-admin-gpus-q4jr6")
+    kubelet.claim("gpu-operator/nvidia-dra-validator-x2k4p", "gpu-0")
+    kubelet.give("gpu-operator/nvidia-device-plugin-validator-x2k4p", uuid(1))
+    kubelet.claim("ml/admin", "gpu-2", name="admin-gpu-q4jr6")
+    held = await finder(socket=kubelet.socket).with_holders(reading(3, minors=[0, 1, 2]))
+    assert names(held) == ["", "", "admin"]
+
+
+async def test_a_pod_whose_device_went_to_another_has_finished(kubelet, finder):
+    holders = finder(socket=kubelet.socket)
+    kubelet.give("ml/done", uuid(0), uuid(1))
+    assert names(await holders.with_holders(reading(2))) == ["done", "done"]
+    kubelet.give("ml/next", uuid(0))
+    assert names(await holders.with_holders(reading(2))) == ["next", ""]
+    kubelet.release("ml/next")
+    assert names(await holders.with_holders(reading(2))) == ["", ""]
+
+
 async def test_a_shared_gpu_lists_each_pod_once_and_network_cards_are_not_gpus(kubelet, finder):
     kubelet.give("ml/b", f"{uuid(0)}::0", f"{uuid(0)}::1", resource="nvidia.com/gpu.shared")
     kubelet.give("ml/a", f"{uuid(0)}::2", resource="nvidia.com/renamed")

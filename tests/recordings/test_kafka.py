@@ -100,6 +100,18 @@ def test_a_published_log_comes_back_as_the_same_findings(kafka, topic, tmp_path)
     assert (back["findings"], back["totals"]) == (direct["findings"], direct["totals"])
 
 
+def test_publishing_an_earlier_range_says_that_it_adds_nothing(kafka, topic, tmp_path):
+    def publish(first):
+        rows = "".join(f"{stamp(first + 10 * n)}, 0\n" for n in range(3))
+        path = write(tmp_path, "timestamp, utilization.gpu\n" + rows)
+        return replay(path, "--kafka", kafka.bootstrap)["notes"]
+
+    assert publish(3600) == publish(7200) == []
+    [note] = publish(0)
+    assert note.startswith("3 samples of 1 node will add no time or cost")
+    assert "default/recorded-host has samples up to 2026-03-14T10:00:20Z" in note
+
+
 def test_ticks_acknowledgements_and_sending_times_are_not_published_again(kafka, topic, tmp_path):
     old = sample(START_MS, [gpu(0.5)], sent_at_ms=START_MS)
     others = Tick(at_ms=START_MS), Acknowledgement(cluster="default", node="n1", at_ms=START_MS)

@@ -1,9 +1,13 @@
 import pytest
 
+from gpuwarden_agent.sources.base import SourceContext
 from gpuwarden_agent.sources.choose import try_sources
+from gpuwarden_agent.sources.exporter import ExporterSource
 from gpuwarden_agent.sources.settings import SourceSettings
+from gpuwarden_common.shell import LocalShell
 from tests.sources.waiting import failure
 from tests.support.processes import free_port
+from tests.support.replay import series
 
 
 def names(device):
@@ -19,6 +23,27 @@ async def test_a_new_pod_is_a_new_holder_of_the_same_device(gpus, source):
     for pod in ("first", "second"):
         gpus.set(0, pods=[f"team/{pod}"])
         assert [names(gpu) for gpu in (await source.read()).gpus] == [[pod], []]
+
+
+async def test_a_counted_xid_is_new_unless_the_first_page_had_it(gpus):
+    settings = SourceSettings(exporter_url=gpus.exporter.url)
+    source = ExporterSource(SourceContext(settings, 1, LocalShell()))
+
+    def page(*xids):
+        counts = (series("EXP_XID_ERRORS_TOTAL", 1, xid=xid).replace("_FI_", "_") for xid in xids)
+        return (series("DEV_GPU_UTIL", 90) + "".join(counts)).lower()
+
+    seen = []
+    for xids in ([48], [48, 79], [48, 79]):
+        gpus.exporter.page = page(*xids)
+        seen += [(gpu.old_xids, gpu.xids) for gpu in (await source.read()).gpus]
+    await source.close()
+    assert seen == [((48,), ()), ((), (79,)), ((), ())]
+
+
+async def test_a_page_of_several_hosts_is_refused(gpus, source):
+    gpus.exporter.page = "".join(series("DEV_GPU_UTIL", 0, Hostname=host) for host in "ab")
+    assert "such as 'a' and 'b'" in await failure(source, "the GPUs of 2 hosts")
 
 
 async def test_time_sliced_pods_share_one_device(gpus, source):

@@ -85,9 +85,9 @@ class PodResources:
     def give(self, pod: str, *device_ids: str, resource: str = "nvidia.com/gpu") -> None:
         self._add(pod, {"devices": [{"resource_name": resource, "device_ids": device_ids}]})
 
-    def claim(self, pod: str, device: str = "", driver: str = "gpu.nvidia.com", cdi="") -> None:
+    def claim(self, pod: str, device="", driver="gpu.nvidia.com", cdi="", name="c") -> None:
         claimed = {"driver_name": driver, "device_name": device, "cdi_devices": [{"name": cdi}]}
-        self._add(pod, {"dynamic_resources": [{"claim_name": "c", "claim_resources": [claimed]}]})
+        self._add(pod, {"dynamic_resources": [{"claim_name": name, "claim_resources": [claimed]}]})
 
     def release(self, pod: str) -> None:
         self._containers = {key: held for key, held in self._containers.items() if key != pod}

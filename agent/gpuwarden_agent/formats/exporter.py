@@ -1,22 +1,26 @@
 """dcgm-exporter's series, from its own page or from Prometheus, into samples."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Final, NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from gpuwarden_agent.formats.fields import BY_NAME, Dropped, Field, Readings, in_usual_units
+from gpuwarden_agent.formats.fields import Dropped, Field, Readings, in_usual_units
+from gpuwarden_agent.formats.metric_names import XID_COUNTS, field_named, is_dcgm
 from gpuwarden_agent.formats.samples import (
     DEVICE_KEYS,
-    bounded,
     gpu_sample,
     mig_sample,
     whole_number,
 )
+from gpuwarden_agent.formats.xid_counts import XidCounts
+from gpuwarden_common.duplicates import tell_apart
+from gpuwarden_common.kubernetes.pods import is_operator_pod
 from gpuwarden_common.limits import GPUS_PER_NODE_MAX, HOLDERS_PER_DEVICE_MAX
+from gpuwarden_common.text import bounded
 from gpuwarden_schemas import GpuSample, Holder
 
 UNUSED_BELOW_MIB: Final = 100
@@ -24,11 +28,18 @@ LOST: Final = "lost"
 """A key among merged readings that marks the GPU as lost."""
 
 _EXPORTER_NAME: Final = re.compile(r"dcgm[-_]?exporter|^nvidia-dcgm")
-_NODE_LABELS: Final = ("kubernetes_node", "node", "nodename", "node_name", "k8s_node_name")
+_NODE_LABELS: Final = ("kubernetes_node", "node", "nodename", "node_name", "k8s_node_name", "host")
+_SERIAL_LABELS: Final = ("DCGM_FI_DEV_SERIAL", "DCGM_FI_DEV_BOARD_SERIAL", "dcgm_fi_dev_serial")
+_CONTAINER_ID_OR_ADDRESS: Final = re.compile(r"[0-9a-f]{12}|\d+(\.\d+){3}|\[.*\]")
+_LOWERED_UUID: Final = re.compile(r"^gpu(?=-[0-9a-f]{8}-)")
+_XID_LABEL: Final = re.compile(r'(?:^|,)\s*xid="(\d+)"')
 
 
 class SeriesLabels(NamedTuple):
-    """What a series' labels say. `scraper` is the exporter's own pod, where Prometheus names it."""
+    """What a series' labels say. `scraper` is the exporter's own pod, where Prometheus names it.
+
+    With `node_may_change`, `node` is only the exporter's pod, container or address.
+    """
 
     node: str
     uuid: str
@@ -40,6 +51,13 @@ class SeriesLabels(NamedTuple):
     cluster: str = ""
     holder: Holder | None = None
     scraper: str = ""
+    node_may_change: bool = False
+    serial: str = ""
+    bus: str = ""
+
+    @property
+    def has_uuid(self) -> bool:
+        return self.uuid != f"gpu-{self.index}"
 
 
 class Point(NamedTuple):
@@ -52,11 +70,6 @@ class Point(NamedTuple):
     timestamp: float | None
 
 
-def field_named(name: str) -> Field | None:
-    """Return a metric's field. OpenMetrics adds `_total` to the names of counters."""
-    return BY_NAME.get(name) or BY_NAME.get(name.removesuffix("_total"))
-
-
 def identify(labels: Mapping[str, str | None]) -> SeriesLabels | None:
     """Return the device of a series, or None if it is not a GPU, such as an NVSwitch."""
     label = {name: bounded(value) for name, value in labels.items() if value}.get
@@ -65,27 +78,45 @@ def identify(labels: Mapping[str, str | None]) -> SeriesLabels | None:
     if not uuid:
         return None
     renamed = label("exported_pod") or label("pod_name")
+    node, node_may_change = _node(label)
     return SeriesLabels(
         cluster=label("cluster", "").replace("/", "-"),
-        node=_node(label),
-        uuid=uuid,
+        node=node,
+        node_may_change=node_may_change,
+        uuid=_LOWERED_UUID.sub("GPU", uuid),
         index=index,
         minor=whole_number(label("device", "").removeprefix("nvidia")),
-        model=label("modelName", ""),
-        instance=whole_number(label("GPU_I_ID", "")),
-        profile=label("GPU_I_PROFILE", ""),
+        model=label("modelName") or label("modelname", ""),
+        instance=whole_number(label("GPU_I_ID") or label("gpu_i_id", "")),
+        profile=label("GPU_I_PROFILE") or label("gpu_i_profile", ""),
+        serial=_first(label, _SERIAL_LABELS),
+        bus=label("pci_bus_id", ""),
         holder=_holder(label, renamed or _own_pod(label)),
         scraper=label("pod", "") if renamed and renamed != label("pod") else "",
     )
 
 
-def _node(label: Callable[[str, str], str]) -> str:
+def _first(label: Callable[[str, str], str], names: Iterable[str]) -> str:
+    return next((label(name, "") for name in names if label(name, "")), "")
+
+
+def _node(label: Callable[[str, str], str]) -> tuple[str, bool]:
+    """Return the node's name, and whether it may change when the exporter restarts."""
     hostname = label("Hostname", "") or label("hostname", "")
-    if hostname and not _EXPORTER_NAME.search(hostname):
-        return hostname
-    # Outside the host's network, an exporter that was not told its node gives its pod's name.
-    named = next((label(name, "") for name in _NODE_LABELS if label(name, "")), "")
-    return named or hostname or re.sub(r":\d+$", "", label("instance", ""))
+    # Outside the host's network, an exporter that was not told its node gives its own name.
+    is_own = bool(
+        _EXPORTER_NAME.search(hostname)
+        or _CONTAINER_ID_OR_ADDRESS.fullmatch(hostname)
+        or hostname in (label("pod", ""), label("kubernetes_pod_name", ""))
+    )
+    if hostname not in ("", "localhost") and not is_own:
+        return hostname, False
+    if named := _first(label, _NODE_LABELS):
+        return named, False
+    if hostname and is_own:
+        return hostname, True
+    target = re.sub(r":\d+$", "", label("instance", ""))
+    return target or hostname, _CONTAINER_ID_OR_ADDRESS.fullmatch(target) is not None
 
 
 def _own_pod(label: Callable[[str, str], str]) -> str:
@@ -99,9 +130,8 @@ def _own_pod(label: Callable[[str, str], str]) -> str:
 
 
 def _holder(label: Callable[[str, str], str], pod: str) -> Holder | None:
-    if pod and not _EXPORTER_NAME.search(pod):
-        names = ("exported_namespace", "pod_namespace", "namespace")
-        namespace = next((label(name, "") for name in names if label(name, "")), "")
+    if pod and not (_EXPORTER_NAME.search(pod) or is_operator_pod(pod)):
+        namespace = _first(label, ("exported_namespace", "pod_namespace", "namespace"))
         uid = label("exported_pod_uid", "") or label("pod_uid", "")
         return Holder(kind="pod", name=pod, namespace=namespace, uid=uid)
     job = label("hpc_job", "")
@@ -128,7 +158,7 @@ class LineParser:
 
     def parse(self, line: str) -> Point | None:
         """Return None for a line about no GPU, and raise ValueError for a broken one."""
-        if not line.startswith("DCGM_FI_"):
+        if not is_dcgm(line):
             return None
         name, brace, rest = line.partition("{")
         if not brace and " " in name.strip():
@@ -142,8 +172,12 @@ class LineParser:
         except ValueError:
             raise ValueError("its value is not a number") from None
         series = self._identify(labels)
+        if series is None:
+            return None
         name = name.rstrip()
-        return Point(name, series, field_named(name), value, timestamp) if series else None
+        if 'xid="' in labels and (xid := _XID_LABEL.search(labels)):
+            return Point(f"{name}={xid[1]}", series, field_named(name, xid[1]), value, timestamp)
+        return Point(name, series, field_named(name), value, timestamp)
 
 
 @dataclass(slots=True)
@@ -154,17 +188,18 @@ class _Device:
 
 
 class Scrape:
-    """One node's series at one moment."""
+    """One node's series at one moment. `nodes` has the names that they give it."""
 
     def __init__(self, dropped: Dropped) -> None:
         self._dropped = dropped
-        self._gpus: dict[str, dict[int | None, _Device]] = {}
+        self.nodes: set[str] = set()
+        self._gpus: dict[tuple[str, int | None], dict[int | None, _Device]] = {}
         self._scrapers: set[str] = set()
 
     def add(self, series: SeriesLabels, field: Field | None, value: float) -> None:
         """Take in one value as the exporter gave it."""
         if (device := self._device(series)) and field:
-            owner = device if field.key in DEVICE_KEYS else self._gpus[series.uuid][None]
+            owner = device if field.key in DEVICE_KEYS else self._gpus[self._key(series)][None]
             field.store(value, owner.readings, self._dropped)
 
     def merge(self, series: SeriesLabels, readings: Readings) -> None:
@@ -173,30 +208,39 @@ class Scrape:
         if device and series.instance is None and not device.readings:
             device.readings = readings
         elif device:
-            whole_gpu = self._gpus[series.uuid][None]
+            whole_gpu = self._gpus[self._key(series)][None]
             for key, value in readings.items():
                 kept = (device if key in DEVICE_KEYS else whole_gpu).readings
                 kept[key] = max(value, kept.get(key, value))
 
     def readings_of(self, series: SeriesLabels) -> Readings | None:
         """Return what a device has so far, or None if it has not appeared."""
-        device = self._gpus.get(series.uuid, {}).get(series.instance)
+        device = self._gpus.get(self._key(series), {}).get(series.instance)
         return device.readings if device else None
 
+    def _key(self, series: SeriesLabels) -> tuple[str, int | None]:
+        """Series with one UUID are one GPU, unless they give it different indexes."""
+        first = self._gpus.get((series.uuid, None))
+        same = first is None or first[None].series.index in (None, series.index)
+        return series.uuid, None if same else series.index
+
     def _device(self, series: SeriesLabels) -> _Device | None:
-        devices = self._gpus.get(series.uuid)
+        key = self._key(series)
+        devices = self._gpus.get(key)
+        if series.node and (devices is None or not series.node_may_change):
+            self.nodes.add(series.node)
         if devices is None:
             if len(self._gpus) == GPUS_PER_NODE_MAX:
                 self._dropped["gpus"] += 1
                 return None
-            devices = self._gpus[series.uuid] = {None: _Device(series)}
+            devices = self._gpus[key] = {None: _Device(series)}
         device = devices.get(series.instance)
         if device is None:
             device = devices[series.instance] = _Device(series)
         if holder := series.holder:
-            key = (holder.kind, holder.namespace, holder.name)
-            if holder.uid or key not in device.holders:
-                device.holders[key] = holder
+            name = (holder.kind, holder.namespace, holder.name)
+            if holder.uid or name not in device.holders:
+                device.holders[name] = holder
             if series.scraper:
                 self._scrapers.add(series.scraper)
         return device
@@ -209,14 +253,27 @@ class Scrape:
     @property
     def minors(self) -> dict[str, int]:
         """Each GPU's number in /dev/nvidiaN."""
-        minors = {uuid: gpu[None].series.minor for uuid, gpu in self._gpus.items()}
+        minors = {uuid: gpu[None].series.minor for (uuid, _), gpu in self._gpus.items()}
         return {uuid: minor for uuid, minor in minors.items() if minor is not None}
 
-    def gpus(self) -> list[GpuSample]:
+    @property
+    def buses(self) -> dict[str, str]:
+        """Each GPU's PCI address."""
+        listed = (gpu[None].series for gpu in self._gpus.values())
+        return {series.uuid: series.bus for series in listed if series.bus}
+
+    def gpus(self, xid_counts: XidCounts | None = None, at_ms: int = 0) -> list[GpuSample]:
         """Return the GPUs in order. The exporter may leave some out, so none can count as lost."""
         mapped = self.names_holders
-        gpus = [self._gpu(devices, mapped) for devices in self._gpus.values()]
-        return sorted(gpus, key=lambda gpu: (gpu.index is None, gpu.index, gpu.uuid))
+        pairs = [(self._gpu(each, mapped), each[None].readings) for each in self._gpus.values()]
+        pairs.sort(key=lambda pair: (pair[0].index is None, pair[0].index, pair[0].uuid))
+        gpus = [gpu for gpu, _ in pairs]
+        tell_apart(gpus)
+        if xid_counts:
+            for gpu, readings in pairs:
+                counts = {key: readings[key] for key in readings if key.startswith(XID_COUNTS)}
+                xid_counts.apply(gpu, counts, at_ms)
+        return gpus
 
     def _gpu(self, devices: dict[int | None, _Device], mapped: bool) -> GpuSample:
         whole_gpu = devices[None]
@@ -234,6 +291,7 @@ class Scrape:
             whole_gpu.readings,
             index=whole_gpu.series.index,
             model=whole_gpu.series.model,
+            serial=whole_gpu.series.serial,
             holders=None if instances else self._holders(whole_gpu, mapped),
             instances=instances,
             lost=LOST in whole_gpu.readings,

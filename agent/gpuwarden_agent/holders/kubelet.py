@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from gpuwarden_common.kubernetes.pods import is_admin_claim, is_operator_pod
 from gpuwarden_common.text import bounded
 from gpuwarden_schemas import Holder
 
@@ -89,14 +90,18 @@ def _open(socket: str) -> Any:
 
 
 def parse_grants(response: bytes) -> Iterator[Grant]:
-    """Read a ListPodResourcesResponse, or raise ValueError."""
+    """Read a ListPodResourcesResponse, or raise ValueError. Those who only watch get no grant."""
     for pod in _children(_fields(response), 1):
         holder = Holder(kind="pod", name=_text(pod, 1) or "?", namespace=_text(pod, 2))
+        if is_operator_pod(holder.name):
+            continue
         for container in _children(pod, 3):
             for given in _children(container, 2):
                 if (resource := _text(given, 1)).startswith("nvidia.com/"):
                     yield from (Grant(holder, resource, id.decode()) for id in given[2])
             for claim in _children(container, 5):
+                if is_admin_claim(_text(claim, 2)):
+                    continue
                 for claimed in _children(claim, 4):
                     yield from (Grant(holder, DRA_DRIVER, id) for id in _claimed_ids(claimed))
 

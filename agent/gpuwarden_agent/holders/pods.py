@@ -19,6 +19,9 @@ class PodHolders:
         self.problem_log = ProblemLog(log, over="The kubelet names the holders again")
         self.has_answered = False
         self._kubelet = Kubelet(socket)
+        self._listed_since: dict[Grant, int] = {}
+        self._finished: set[Grant] = set()
+        self._answers = 0
 
     async def claims(self, reading: NodeReading) -> Claims | None:
         """Return None if this is not a Kubernetes node."""
@@ -30,7 +33,7 @@ class PodHolders:
             self.problem_log.report(str(error))
             return unavailable(reading)
         self.has_answered = True
-        return self._place(grants, reading)
+        return self._place(self._without_finished(grants), reading)
 
     def close(self) -> None:
         self._kubelet.close()
@@ -43,6 +46,18 @@ class PodHolders:
         except OSError:
             return "KUBERNETES_SERVICE_HOST" in os.environ
         return True
+
+    def _without_finished(self, grants: list[Grant]) -> list[Grant]:
+        """A device plugin's id serves one pod at a time, so a pod that had it earlier has ended."""
+        self._answers += 1
+        since = {grant: self._listed_since.get(grant, self._answers) for grant in grants}
+        exclusive = sorted((g for g in grants if g.resource != DRA_DRIVER), key=since.__getitem__)
+        latest = {(grant.resource, grant.device_id): since[grant] for grant in exclusive}
+        self._finished &= since.keys()
+        self._finished.update(g for g in exclusive if since[g] < latest[g.resource, g.device_id])
+        self._listed_since = since
+        ended = {grant.holder for grant in self._finished}
+        return [grant for grant in grants if grant.holder not in ended]
 
     def _place(self, grants: list[Grant], reading: NodeReading) -> Claims:
         claims = Claims(alive={grant.holder for grant in grants})

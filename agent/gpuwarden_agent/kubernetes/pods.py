@@ -109,7 +109,9 @@ class PodReader:
 
     def _gpu_use(self, body: Json, controller_kind: str, old: GpuUse | None) -> GpuUse | None:
         requests = pods.gpu_requests(body)
-        if not (requests or pods.has_claims(body)):
+        if not (requests or pods.has_claims(body)) or pods.is_operator_pod(
+            body["metadata"]["name"]
+        ):
             return None
         metadata, spec = body["metadata"], body["spec"]
         if old and old.holder.uid != metadata["uid"]:

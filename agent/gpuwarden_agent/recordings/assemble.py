@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from gpuwarden_agent.formats.exporter import Scrape, SeriesLabels
 from gpuwarden_agent.formats.fields import Readings
+from gpuwarden_agent.formats.xid_counts import XidCounts
 from gpuwarden_agent.recordings.context import LOOP_ID, SPREAD_MS, UNNAMED_NODE, ReadContext, Row
 from gpuwarden_common.limits import GPUS_PER_NODE_MAX
 from gpuwarden_common.text import duration
@@ -20,6 +21,8 @@ EXPORTER: Final = "exporter"
 _STALL_MS: Final = 60_000
 """nvidia-smi may stall this long as a GPU fails. After a longer gap, it may be another loop."""
 _LABELS_MISSING_MS: Final = 120_000
+_SERIES_LATE_MS: Final = 30_000
+"""Metrics that were saved by separate queries start this far apart."""
 _GAPS_KEPT: Final = 16
 _LOOKAHEAD_SAMPLES: Final = 50_000
 _INTERVAL_MS_USUAL: Final = 10_000
@@ -44,6 +47,7 @@ class _NodeTiming:
     at_ms: int | None = None
     named_at_ms: int | None = None
     listed: list[GpuSample] = field(default_factory=list)
+    xid_counts: XidCounts = field(default_factory=lambda: XidCounts(_SERIES_LATE_MS))
     stretches: dict[str, float | None] = field(default_factory=dict)
 
 
@@ -64,7 +68,7 @@ def assemble(rows: Iterable[Row], source: str, context: ReadContext) -> Iterator
         if node.at_ms is not None:
             node.gaps_ms.append(round_.at_ms - node.at_ms)
         node.at_ms = round_.at_ms
-        gpus = round_.scrape.gpus()
+        gpus = round_.scrape.gpus(node.xid_counts if source == EXPORTER else None, round_.at_ms)
         interval_ms = min(_usual(node.gaps_ms), most_ms)
         lists_all = False
         if source != EXPORTER:
@@ -87,7 +91,8 @@ def assemble(rows: Iterable[Row], source: str, context: ReadContext) -> Iterator
 def _rounds(rows: Iterable[Row], by_metric: bool, context: ReadContext) -> Iterator[_PendingSample]:
     waiting: deque[_PendingSample] = deque()
     latest: dict[_NodeKey, _PendingSample] = {}
-    for at_ms, series, readings in rows:
+    for at_ms, labelled, readings in rows:
+        series = context.on_lasting_node(labelled)
         while waiting and at_ms - waiting[0].at_ms > SPREAD_MS:
             yield waiting.popleft()
         key = series.cluster, series.node
@@ -100,6 +105,8 @@ def _rounds(rows: Iterable[Row], by_metric: bool, context: ReadContext) -> Itera
         round_.last_ms = at_ms
         if not by_metric:
             round_.stretches[series.uuid] = readings.pop(LOOP_ID, None)
+        elif series.instance is None and not series.has_uuid:
+            context.note_clash(series, round_.scrape.readings_of(series) or {}, readings)
         round_.scrape.merge(series, readings)
     yield from waiting
 

@@ -1,12 +1,13 @@
 """What all readers share: the user's hints, and the record of what was skipped."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Final, NamedTuple
 
 from gpuwarden_agent.formats.exporter import SeriesLabels
 from gpuwarden_agent.formats.fields import Dropped, Readings
+from gpuwarden_common.text import counted
 from gpuwarden_schemas import Telemetry
 
 UNNAMED_NODE: Final = "recorded-host"
@@ -14,6 +15,7 @@ LOOP_ID: Final = "stretch"
 """A key among a row's readings. Rows with the same value come from one unbroken nvidia-smi loop."""
 SPREAD_MS: Final = 2000
 """A tool reads GPUs one after another, so the rows of one round may be this far apart."""
+_VARYING: Final = ("gpu_util_percent", "engine_ratio", "power_watts", "temperature_celsius")
 _LINES_KEPT: Final = 5
 _REASONS_KEPT: Final = 8
 
@@ -48,6 +50,8 @@ class ReadContext:
     skipped: dict[str, dict[str, Skips]] = field(default_factory=dict)
     dropped: Dropped = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
+    _first_names: dict[tuple[str, str], str] = field(default_factory=dict)
+    _renamed: dict[tuple[str, str], str] = field(default_factory=dict)
 
     def skip(self, source: str, line: int | None, reason: str) -> None:
         reasons = self.skipped.setdefault(source, {})
@@ -57,6 +61,37 @@ class ReadContext:
         skips.count += 1
         if line is not None and len(skips.lines) < _LINES_KEPT:
             skips.lines.append(line)
+
+    def on_lasting_node(self, series: SeriesLabels) -> SeriesLabels:
+        """Keep a GPU on its first node, where a restart of its exporter changes the node's name."""
+        if not (series.node_may_change and series.has_uuid):
+            return series
+        name, gpu = (series.cluster, series.node), (series.cluster, series.uuid)
+        node = self._first_names.setdefault(gpu, self._renamed.get(name, series.node))
+        if node == series.node:
+            return series
+        if name not in self._renamed:
+            self._renamed[name] = node
+            self.note(
+                "Nodes go by their exporter's name or address, which changed, so GPUs were "
+                "followed by UUID. Set NODE_NAME for dcgm-exporter to name the nodes."
+            )
+        return series._replace(node=node)
+
+    def note_unread(self, source: str, columns: Sequence[str]) -> None:
+        if columns:
+            names = ", ".join(name[:40] for name in columns[:20]) + ", ..." * (len(columns) > 20)
+            self.note(f"Did not read {counted(len(columns), 'column')} of {source}: {names}.")
+
+    def note_clash(self, series: SeriesLabels, earlier: Readings, readings: Readings) -> None:
+        """Say so if series that only an index identifies have two values at one moment."""
+        if not series.has_uuid and any(
+            key in earlier and key in readings and earlier[key] != readings[key] for key in _VARYING
+        ):
+            self.note(
+                "Series with no UUID give different values for one GPU at the same time, so "
+                "several GPUs may be counted as one. Keep the UUID and Hostname labels."
+            )
 
     def note(self, sentence: str) -> None:
         if sentence not in self.notes and len(self.notes) < 100:

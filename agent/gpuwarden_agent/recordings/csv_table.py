@@ -7,13 +7,16 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Final
 
-from gpuwarden_agent.formats.smi import COLUMNS, IDENTITY_COLUMNS, RowParser, column_name
+from gpuwarden_agent.formats.smi import RowParser
+from gpuwarden_agent.formats.smi_columns import COLUMNS, IDENTITY_COLUMNS, column_name
 from gpuwarden_common.errors import UserError
 
 _DELIMITERS: Final = ";\t|,"
 _TIME_COLUMNS: Final = ("timestamp", "time", "datetime", "date")
 _KNOWN: Final = frozenset((*COLUMNS, *IDENTITY_COLUMNS, *_TIME_COLUMNS))
-_READING_HINT: Final = re.compile(r"util|mem|temp|power|ecc|remap|clocks", re.IGNORECASE)
+_READING_HINT: Final = re.compile(
+    r"util|mem|temp|power|ecc|remap|clocks|pcie|recover|retired", re.IGNORECASE
+)
 _GROUPED: Final = re.compile(r"\d{1,3}([,.' \u2019\xa0\u202f])\d{3}(?:\1\d{3})*(?!\d)")
 
 
@@ -39,6 +42,12 @@ class CsvLayout:
         self.known = len(_KNOWN.intersection(self.names))
         self.time = next((self.names.index(n) for n in _TIME_COLUMNS if n in self.names), None)
         self.names_gpus = not {"uuid", "index", "pci.bus_id"}.isdisjoint(self.names)
+        used = {place for place, _ in self.parser.readings} | {self.time}
+        self.unread = [
+            heading.strip()
+            for place, (heading, name) in enumerate(zip(headings, self.names, strict=True))
+            if name and place not in used and name not in (*IDENTITY_COLUMNS, "hostname")
+        ]
 
     @classmethod
     def headed_by(cls, line: str) -> "CsvLayout | None":

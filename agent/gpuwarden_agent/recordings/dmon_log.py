@@ -22,6 +22,8 @@ def read_dmon(text: TextFile, buffer: SortBuffer, node: str) -> None:
         if (entity := dmon.row_entity(line)) is None:
             if (header := dmon.parse_header(line)) is not None:
                 columns = header
+                names = zip(line.split("Entity", 1)[1].split(), header, strict=True)
+                text.context.note_unread(text.name, [name for name, field in names if not field])
             elif columns and line and not dmon.is_units_line(line):
                 text.skip(number, "it is not a GPU's row")
             continue

@@ -8,6 +8,7 @@ from typing import Final
 
 from gpuwarden_agent.formats.exporter import LineParser, Point, SeriesLabels
 from gpuwarden_agent.formats.fields import Readings
+from gpuwarden_agent.formats.metric_names import is_dcgm
 from gpuwarden_agent.recordings.assemble import EXPORTER
 from gpuwarden_agent.recordings.sort_buffer import SortBuffer
 from gpuwarden_agent.recordings.spool import RowSpool, Spool
@@ -31,7 +32,7 @@ class _Pages:
 
     def take(self, point: Point, block: int) -> None:
         series = point.series
-        key = point.name, series.uuid, series.instance
+        key = point.name, series.uuid, series.index, series.instance
         earlier = self.seen.get(key)
         # Pods that share a GPU repeat its metric too, but within one block of lines.
         if earlier and (earlier[0] != block or series.holder in earlier[1]):
@@ -105,8 +106,9 @@ class ExporterText:
         interval_ms = text.context.interval_ms
         for number, line in lines:
             if not (point := self._parse(text, number, line)):
-                self._block += not line.startswith("DCGM_FI_")
+                self._block += not is_dcgm(line)
                 continue
+            point = point._replace(series=text.context.on_lasting_node(point.series))
             if (pages := self._pages.get(point.series.node)) is None:
                 pages = self._pages[point.series.node] = _Pages()
             pages.take(point, self._block)
@@ -142,6 +144,8 @@ def _gather(text: TextFile, points: Iterable[tuple[int, Point]], spool: RowSpool
     for at_ms, point in points:
         readings = rows.setdefault((at_ms, point.series), {})
         if point.field:
+            if point.field.key in readings:
+                text.context.note_clash(point.series, readings, {point.field.key: point.value})
             point.field.store(point.value, readings, text.context.dropped)
         if len(rows) >= _ROWS_GATHERED_MAX:
             _store(rows, spool)

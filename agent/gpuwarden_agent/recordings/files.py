@@ -19,7 +19,7 @@ from gpuwarden_common.text import bounded
 _SIGNS: Final = {
     "telemetry": r'"type\\?" ?: ?\\?"(sample|facts|outcome|ack|tick)\\?"',
     "prometheus": r'"resultType"\s*:|"metric"\s*:\s*\{|"errorType"\s*:',
-    "exporter": r"^[ \t]*(# (HELP|TYPE) \w|DCGM_FI_\w+ ?\{)",
+    "exporter": r"^[ \t]*(# (HELP|TYPE) \w|(DCGM|dcgm)_\w+ ?\{)",
     "dmon": r"^[ \t]*(#[ \t]*Entity\s|GPU(-I)?[ \t]+\d+[ \t]+(\d|N/A))",
 }
 _QUERY: Final = (

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from operator import itemgetter
 from typing import Final
 
-from gpuwarden_agent.formats.fields import BY_NAME
+from gpuwarden_agent.formats.metric_names import NAME_PATTERN
 from gpuwarden_agent.recordings.assemble import EXPORTER, assemble
 from gpuwarden_agent.recordings.context import Delivery, ReadContext, Row
 from gpuwarden_agent.recordings.prometheus_json import rows_of
@@ -25,8 +25,7 @@ from gpuwarden_common.retry import Backoff
 from gpuwarden_common.text import duration, rfc3339
 from gpuwarden_common.times import HOUR_MS, MINUTE_MS
 
-_NAMES: Final = "|".join(name.removeprefix("DCGM_FI_") for name in BY_NAME)
-_SELECTOR: Final = f'{{__name__=~"DCGM_FI_({_NAMES})(_total)?"}}'
+_SELECTOR: Final = f'{{__name__=~"{NAME_PATTERN}"}}'
 _POINTS_PER_PAGE: Final = 400_000
 _PAGE_MS_FIRST: Final = MINUTE_MS
 _PAGE_MS_MAX: Final = 2 * HOUR_MS

@@ -8,8 +8,9 @@ from typing import Any, Final
 
 import msgspec
 
-from gpuwarden_agent.formats.exporter import SeriesLabels, field_named, identify
+from gpuwarden_agent.formats.exporter import SeriesLabels, identify
 from gpuwarden_agent.formats.fields import Dropped, Field, Readings
+from gpuwarden_agent.formats.metric_names import field_named, is_dcgm
 from gpuwarden_agent.recordings.assemble import EXPORTER
 from gpuwarden_agent.recordings.context import Row
 from gpuwarden_agent.recordings.sort_buffer import SortBuffer
@@ -33,7 +34,8 @@ def rows_of(results: Iterable[ResultSeries], dropped: Dropped) -> Iterator[Row]:
         if points and (series := identify(result.metric)):
             times, values = zip(*points, strict=True)
             columns = tables[series, times]
-            if field := field_named(result.metric.get("__name__") or ""):
+            name, xid = (result.metric.get(label) or "" for label in ("__name__", "xid"))
+            if field := field_named(name, xid):
                 columns.append((field, list(map(float, values))))
     for (series, times), columns in tables.items():
         if not all(0 <= at < LATEST_MS / 1000 for at in times):
@@ -56,7 +58,7 @@ def read_responses(text: TextFile, buffer: SortBuffer) -> None:
             name = result.metric.get("__name__")
             if name is None:
                 raise ValueError("the series has no __name__ to say what it measures")
-            if not name.startswith("DCGM_FI_"):
+            if not is_dcgm(name):
                 continue
             if identify(result.metric) is None:
                 raise ValueError("the series has no UUID or gpu label")

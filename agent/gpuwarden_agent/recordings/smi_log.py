@@ -6,16 +6,18 @@ from itertools import chain, islice
 from typing import Final, NamedTuple
 
 from gpuwarden_agent.formats.exporter import LOST, SeriesLabels
-from gpuwarden_agent.formats.smi import SmiRow, is_missing
+from gpuwarden_agent.formats.smi import LOST_LINE, SmiRow, is_missing
 from gpuwarden_agent.recordings.context import LOOP_ID, SPREAD_MS
 from gpuwarden_agent.recordings.csv_order import Order, order_by_times
 from gpuwarden_agent.recordings.csv_table import CsvLayout
 from gpuwarden_agent.recordings.sort_buffer import SortBuffer
+from gpuwarden_agent.recordings.spool import RowSpool
 from gpuwarden_agent.recordings.text import TextFile
 from gpuwarden_agent.recordings.times import Rounds, is_day_first, parse_stamp
 from gpuwarden_common.text import bounded, counted
 
 _ROWS_STUDIED: Final = 1000
+_BUS_LENGTH: Final = len("0000:3b:00.0")
 _INTERVAL: Final = "--interval SECONDS, the time between two rows of one GPU"
 _ORDER: Final = "Add --gpus N, the number of GPUs in each round"
 
@@ -39,6 +41,7 @@ class SmiLog:
         self._node = node
         self._nodes = nodes
         self._uuids: dict[object, str] = {}
+        self._lost: set[tuple[str, int]] = set()
         self._lines = [line for line in text.head_lines()[:_ROWS_STUDIED] if line]
         self._table = self._first_table()
         self._day_first: bool | None = None
@@ -63,7 +66,7 @@ class SmiLog:
             if (series := self._series(row, entry.host)) is None:
                 self._text.skip(entry.line, "it does not say which GPU it is about")
                 continue
-            at_ms = entry.at_ms if self._dated else rounds.time_of(series[:2], entry.line)
+            at_ms = entry.at_ms if self._dated else rounds.time_of(series[:3], entry.line)
             if latest_ms.get(series) == at_ms:
                 self._text.skip(entry.line, "it repeats the time of the GPU's row before")
                 continue
@@ -73,9 +76,23 @@ class SmiLog:
             if self._dated and self._table.names_gpus:
                 row.readings[LOOP_ID] = loop_id
             spool.add_row(at_ms, series, row.readings)
+        self._mark_lost(list(latest_ms), spool)
+        self._context.note_unread(self._text.name, self._table.unread)
+        for heading, column in self._table.parser.guessed.items():
+            self._context.note(f"The column {heading} of {self._text.name} was read as {column}.")
         if not latest_ms:
             given = "--columns" if self._context.columns else "the header"
             raise self._text.nothing_read(f"Check that there are rows, and that {given} fits them")
+
+    def _mark_lost(self, listed: list[SeriesLabels], spool: RowSpool) -> None:
+        """nvidia-smi names a GPU that it has lost only by its PCI address, and gives no time."""
+        by_bus = {series.bus[-_BUS_LENGTH:].lower(): series for series in listed}
+        alone = listed[0] if len(listed) == 1 and not listed[0].bus else None
+        for bus, at_ms in sorted(self._lost):
+            if self._dated and (series := by_bus.get(bus[-_BUS_LENGTH:].lower(), alone)):
+                spool.add_row(at_ms, series, {LOST: 1})
+            else:
+                self._context.note(f"In {self._text.name}, nvidia-smi lost the GPU at {bus}.")
 
     def _first_table(self) -> CsvLayout:
         headed = next(filter(None, map(CsvLayout.headed_by, self._lines)), None)
@@ -120,9 +137,12 @@ class SmiLog:
 
     def _entries(self) -> Iterator[_LogRow]:
         last_cells: deque[str] = deque(maxlen=32)
-        block = 0
+        block = last_ms = 0
         for number, line in self._text.lines():
             if not line.strip(',;|" \t'):
+                continue
+            if lost := LOST_LINE.match(line):
+                self._lost.add((lost[1], last_ms))
                 continue
             cells = self._table.cells(line)
             try:
@@ -139,6 +159,7 @@ class SmiLog:
                     yield from [_LogRow(number, block)] * looks_like_row
                 continue
             last_cells.append(cells[-1])
+            last_ms = entry.at_ms
             yield entry
 
     def _entry(self, number: int, block: int, cells: list[str]) -> _LogRow:
@@ -197,12 +218,14 @@ class SmiLog:
         place = row.bus_id or ("" if row.index is None else str(row.index))
         if row.uuid:
             self._uuids[host, place] = row.uuid
-            return SeriesLabels(host or self._node_of(row.uuid), row.uuid, row.index, row.model)
-        if not place:
+            uuid, node = row.uuid, host or self._node_of(row.uuid)
+        elif place:
+            # A GPU that fell off the bus may no longer give its UUID.
+            uuid = self._uuids.get((host, place), f"gpu-{place}")
+            node = host or self._nodes.get(uuid, self._node)
+        else:
             return None
-        # A GPU that fell off the bus may no longer give its UUID.
-        uuid = self._uuids.get((host, place), f"gpu-{place}")
-        return SeriesLabels(host or self._nodes.get(uuid, self._node), uuid, row.index, row.model)
+        return SeriesLabels(node, uuid, row.index, row.model, serial=row.serial, bus=row.bus_id)
 
     def _node_of(self, uuid: str) -> str:
         return self._nodes.setdefault(uuid, self._node)

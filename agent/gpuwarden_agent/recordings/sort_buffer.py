@@ -9,7 +9,8 @@ from typing import Self
 from gpuwarden_agent.recordings.assemble import assemble
 from gpuwarden_agent.recordings.context import Delivery, ReadContext
 from gpuwarden_agent.recordings.spool import RowSpool, Spool
-from gpuwarden_schemas import TELEMETRY
+from gpuwarden_common.duplicates import tell_apart
+from gpuwarden_schemas import TELEMETRY, NodeSample
 
 
 class SortBuffer:
@@ -54,7 +55,10 @@ class SortBuffer:
 
     def _messages(self) -> Iterator[tuple[int, Delivery]]:
         for at_ms, (value, broker_ms) in self.messages:
-            yield at_ms, Delivery(TELEMETRY.decode(value), broker_ms)
+            message = TELEMETRY.decode(value)
+            if isinstance(message, NodeSample):
+                tell_apart(message.gpus)
+            yield at_ms, Delivery(message, broker_ms)
 
 
 def _span(spools: list[Spool]) -> tuple[int, int] | None:

@@ -1,5 +1,6 @@
 """The metrics page of the node's dcgm-exporter."""
 
+import time
 from typing import Final
 from urllib.parse import urlsplit
 
@@ -7,6 +8,7 @@ import aiohttp
 
 from gpuwarden_agent.formats.exporter import LineParser, read_page
 from gpuwarden_agent.formats.fields import Dropped
+from gpuwarden_agent.formats.xid_counts import XidCounts
 from gpuwarden_agent.sources.base import NodeReading, SourceContext
 from gpuwarden_common.errors import SourceUnavailable
 
@@ -26,16 +28,24 @@ class ExporterSource:
         self._parser = LineParser()
         self._session: aiohttp.ClientSession | None = None
         self._is_exporter = False
+        self._xid_counts = XidCounts()
 
     async def read(self) -> NodeReading:
         text = await self._fetch()
         dropped = Dropped()
         scrape = read_page(text, self._parser, dropped)
-        gpus = scrape.gpus()
+        if len(scrape.nodes) > 1:
+            first, second, *_ = sorted(scrape.nodes)
+            raise SourceUnavailable(
+                f"{self._safe_url} serves the GPUs of {len(scrape.nodes)} hosts, such as "
+                f"{first!r} and {second!r}, and an agent reads one. Set sources.exporter_url to "
+                "this node's own dcgm-exporter."
+            )
+        gpus = scrape.gpus(self._xid_counts, round(time.monotonic() * 1000))
         self._is_exporter |= bool(gpus)
         # One that lists only allocated GPUs lists none on a free node, which is not silent.
         if not gpus and (
-            dropped or (text.strip() and not self._is_exporter and "DCGM" not in text)
+            dropped or (text.strip() and not self._is_exporter and "DCGM" not in text.upper())
         ):
             raise SourceUnavailable(f"{self._safe_url} serves no readable DCGM metrics. {_REMEDY}")
         return NodeReading(

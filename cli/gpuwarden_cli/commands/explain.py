@@ -16,7 +16,7 @@ from gpuwarden_cli.output.terminal import print_json, print_table, say, say_more
 from gpuwarden_common.errors import UserError
 from gpuwarden_common.text import dollars, duration, percent, workload_label
 from gpuwarden_schemas import Workload
-from gpuwarden_sinks.api.evidence import began_ms
+from gpuwarden_sinks.api.evidence import began_ms, caveats_of
 from gpuwarden_sinks.api.models import Explanation, Findings, Selection, ServerState
 from gpuwarden_sinks.reclaim.models import ROUTE as RECLAIMS_ROUTE
 from gpuwarden_sinks.reclaim.models import Reclaimability
@@ -126,7 +126,8 @@ def _cases(devices: list[Explanation]) -> list[list[Explanation]]:
     for each in devices:
         if holdings := each.device.holdings:
             workloads = frozenset(holding.workload.key for holding in holdings)
-            cases.setdefault((each.cluster, workloads, each.device.reason), []).append(each)
+            alike = each.cluster, workloads, each.device.reason, *caveats_of(each.device)
+            cases.setdefault(alike, []).append(each)
     return sorted(cases.values(), key=lambda case: case[0].device.verdict == "busy")
 
 
@@ -191,6 +192,11 @@ def _print_devices(output: _ExplainOutput) -> None:
         if e.device.health != "OK"
     }.items():
         say(f"Health of {gpu}: {'; '.join(reasons)}.")
+    # A held device's caveats are part of its evidence.
+    free = [each for each in output.devices if not each.device.holdings]
+    for sentence in dict.fromkeys(s for each in free for s in caveats_of(each.device)):
+        first, *more = (_name(each) for each in free if sentence in caveats_of(each.device))
+        say(f"On {first}{f' and {len(more):,} more' if more else ''}: {sentence}")
 
 
 def _print_case(case: list[Explanation], now_ms: int) -> None:

@@ -7,8 +7,12 @@ from aiokafka.admin import AIOKafkaAdminClient
 
 from gpuwarden_agent.kafka.publisher import LosslessPublisher
 from gpuwarden_cli.config.settings import Settings
-from gpuwarden_common.kafka import KAFKA_ERRORS
+from gpuwarden_common.kafka import KAFKA_ERRORS, open_consumer, partitions_of, read_range
+from gpuwarden_schemas import STATE, TELEMETRY, KafkaSettings, NodeSample
 from gpuwarden_stream.worker.topics import create_topics
+
+_TAIL_RECORDS = 5000
+_READ_TIMEOUT_SECONDS = 10
 
 
 @asynccontextmanager
@@ -25,3 +29,38 @@ async def backfilling(settings: Settings) -> AsyncIterator[LosslessPublisher]:
             await admin.close()
     async with publisher:
         yield publisher
+
+
+async def latest_published(settings: KafkaSettings) -> dict[str, int]:
+    """Return the time of each node's latest sample, as far as this user may read the topics.
+
+    The state topic has what a worker has taken in, and the end of the telemetry what it has not.
+    """
+    latest_ms: dict[str, int] = {}
+    with suppress(*KAFKA_ERRORS):
+        async with open_consumer(settings, fetch_max_wait_ms=50) as consumer:
+            state, telemetry = STATE.name(settings.prefix), TELEMETRY.name(settings.prefix)
+            for partition in await partitions_of(consumer, state, telemetry):
+                consumer.assign([partition])
+                start = (await consumer.beginning_offsets([partition]))[partition]
+                end = (await consumer.end_offsets([partition]))[partition]
+                is_state = partition.topic == state
+                consumer.seek(partition, start if is_state else max(start, end - _TAIL_RECORDS))
+                async for batch in read_range(consumer, partition, end, _READ_TIMEOUT_SECONDS):
+                    for record in batch:
+                        key = (record.key or b"").decode(errors="replace")
+                        if is_state and record.value is None:
+                            latest_ms.pop(key, None)
+                        elif at_ms := _sampled_at_ms(record.value or b"", is_state):
+                            latest_ms[key] = max(at_ms, latest_ms.get(key, 0))
+    return latest_ms
+
+
+def _sampled_at_ms(value: bytes, is_state: bool) -> int | None:
+    try:
+        if is_state:
+            return STATE.decode(value).sampled_at_ms
+        message = TELEMETRY.decode(value)
+    except ValueError:
+        return None
+    return message.at_ms if isinstance(message, NodeSample) else None

@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -12,11 +13,12 @@ from gpuwarden_agent.recordings.context import Delivery, ReadContext
 from gpuwarden_cli.config.settings import Settings
 from gpuwarden_cli.output.report import input_notes
 from gpuwarden_cli.output.terminal import print_json, say
+from gpuwarden_cli.replay.caveats import CaveatNotes
 from gpuwarden_cli.replay.pipeline import Pipeline
 from gpuwarden_cli.replay.report import Report
 from gpuwarden_common.errors import UserError
 from gpuwarden_common.limits import REPLAY_SOURCE
-from gpuwarden_common.text import counted, printable
+from gpuwarden_common.text import counted, printable, rfc3339
 from gpuwarden_schemas import TELEMETRY, Acknowledgement, NodeSample, Tick
 from gpuwarden_sinks.backtest.backtest import Backtest
 from gpuwarden_sinks.backtest.report_models import SkippedRows
@@ -44,6 +46,8 @@ def analyze(deliveries: Iterable[Delivery], settings: Settings, context: ReadCon
     """Return the report of these messages, with the backtest of these settings."""
     pipeline = Pipeline(settings.rules)
     report = Report(pipeline, Backtest(pipeline.fleet, settings.alerts, settings.reclaim))
+    caveats = CaveatNotes()
+    pipeline.fleet.on_node.append(caveats.on_node)
     samples = 0
     with report.collecting(), _progress(context):
         for message, broker_ms in deliveries:
@@ -52,7 +56,7 @@ def analyze(deliveries: Iterable[Delivery], settings: Settings, context: ReadCon
         pipeline.finish()
     if not samples:
         raise UserError("The telemetry has no samples of GPUs. Try an earlier --since.")
-    report.notes += context.notes
+    report.notes += [*context.notes, *caveats.notes()]
     report.skipped, report.dropped_values = _skipped(context), dict(context.dropped)
     return report
 
@@ -61,7 +65,7 @@ def publish(
     deliveries: Iterable[Delivery], settings: Settings, context: ReadContext, as_json: bool
 ) -> None:
     with _progress(context):
-        sent = asyncio.run(_send(deliveries, settings))
+        sent = asyncio.run(_send(deliveries, settings, context))
     topic, skipped = TELEMETRY.name(settings.kafka.prefix), _skipped(context)
     if as_json:
         left_out = {"skipped": skipped, "dropped_values": context.dropped, "notes": context.notes}
@@ -72,17 +76,29 @@ def publish(
         say(note)
 
 
-async def _send(deliveries: Iterable[Delivery], settings: Settings) -> int:
-    from gpuwarden_cli.replay.backfill import backfilling
+async def _send(deliveries: Iterable[Delivery], settings: Settings, context: ReadContext) -> int:
+    from gpuwarden_cli.replay.backfill import backfilling, latest_published
 
+    too_old: Counter[str] = Counter()
     async with backfilling(settings) as publisher:
+        latest_ms = await latest_published(settings.kafka)
         for message, _ in deliveries:
             if isinstance(message, NodeSample):
+                if message.at_ms <= latest_ms.get(message.key, -1):
+                    too_old[message.key] += 1
                 # A past sending time would be taken for a wrong clock.
                 await publisher.publish(replace(message, sent_at_ms=None, source=REPLAY_SOURCE))
             elif not isinstance(message, Tick | Acknowledgement):
                 # Ticks are the worker's own, and an old acknowledgement must clear no new fault.
                 await publisher.publish(message)
+    if too_old:
+        key = next(iter(too_old))
+        context.note(
+            f"{counted(too_old.total(), 'sample')} of {counted(len(too_old), 'node')} will add no "
+            f"time or cost, because later ones were already published: {key} has samples up to "
+            f"{rfc3339(latest_ms[key])}. Publish the oldest range first, or use another "
+            "kafka.prefix."
+        )
     return publisher.sent
 
 

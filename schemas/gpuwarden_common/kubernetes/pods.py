@@ -20,6 +20,13 @@ NEEDS_NVLINK: Final = "gpuwarden.io/needs-nvlink"
 OPT_IN_KEYS: Final = ("gpuwarden.io/reapable", "gpu-cost.io/reapable")
 
 _CHAIN_LENGTH_MAX: Final = 16
+# The GPU Operator's names for its claims with `adminAccess`. The name of a claim that is made from
+# a template has the pod's name before this part.
+_ADMIN_CLAIM: Final = re.compile(r"(^|-)(admin-gpus|validation-gpu)(-[a-z0-9]{5})?$")
+_OPERATOR_POD: Final = re.compile(
+    r"nvidia-(dra|operator|cuda|device-plugin)-validator-|nvidia-dcgm-(exporter|dra)-"
+    r"|gpu-feature-discovery-"
+)
 _QUANTITY: Final = re.compile(r"\+?(\d+\.?\d*(?:[eE]\d{1,2})?)(m|k|Ki|M|Mi)?")
 _SUFFIXES: Final = {None: 1, "m": 1e-3, "k": 1e3, "Ki": 2**10, "M": 1e6, "Mi": 2**20}
 
@@ -53,7 +60,18 @@ def gpu_requests(pod: Json) -> dict[str, int]:
 
 def has_claims(pod: Json) -> bool:
     """Whether a pod asks for devices through DRA. Those may be GPUs."""
-    return bool((pod.get("spec") or {}).get("resourceClaims"))
+    claims = (pod.get("spec") or {}).get("resourceClaims") or ()
+    return not all(is_admin_claim(claim.get("name", "")) for claim in claims)
+
+
+def is_admin_claim(name: str) -> bool:
+    """Whether a DRA claim only watches its GPUs. Neither the kubelet nor a pod says but by name."""
+    return _ADMIN_CLAIM.search(name) is not None
+
+
+def is_operator_pod(name: str) -> bool:
+    """Whether a pod is one with which the GPU Operator checks or watches GPUs."""
+    return _OPERATOR_POD.match(name) is not None
 
 
 def has_ended(pod: Json) -> bool:

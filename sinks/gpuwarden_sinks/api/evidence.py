@@ -2,6 +2,8 @@
 
 from typing import Final, Literal, Protocol
 
+from gpuwarden_common.caveats import CAVEATS
+from gpuwarden_common.duplicates import SAME_UUID, was_told_apart
 from gpuwarden_common.text import duration, percent
 from gpuwarden_schemas import DeviceState, Means, NodeState, Reason
 from gpuwarden_sinks.api.models import Explanation, VerdictCheck
@@ -55,12 +57,19 @@ def explain(node: NodeState, device: DeviceState, rules: FixedThresholds) -> Exp
         why += " Activity is GPU util here, which cannot tell waiting from computing."
     if device.holders_stale:
         why += " Its holders cannot be read now, so the last known ones are shown."
+    why = " ".join([why, *caveats_of(device)])
     if node.silent:
         why = f"Its node is silent. When it last reported: {why}"
     checks = _checks(device, rules)
     return Explanation(
         node.cluster, node.node, node.source, node.sampled_at_ms, node.silent, device, why, checks
     )
+
+
+def caveats_of(device: DeviceState) -> list[str]:
+    """Return a sentence for each guess, and for each rule that lacks a metric."""
+    sentences = [CAVEATS[code] for code in device.caveats if code in CAVEATS]
+    return sentences + [SAME_UUID] * was_told_apart(device.uuid)
 
 
 def began_ms(device: DeviceState) -> int:

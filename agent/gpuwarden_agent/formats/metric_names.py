@@ -1,0 +1,59 @@
+"""The names that dcgm-exporter's metrics go by, in any version and in either case."""
+
+from functools import lru_cache
+from typing import Final
+
+from gpuwarden_agent.formats.fields import BY_NAME, COUNT, Field
+from gpuwarden_agent.formats.samples import whole_number
+
+XID_COUNTS: Final = ("DCGM_EXP_XID_ERRORS_COUNT", "DCGM_EXP_XID_ERRORS_TOTAL")
+"""These have a series for each XID. The first counts within a window, the second since a start."""
+
+_VERSION_1: Final = {
+    "GPU_UTILIZATION": "GPU_UTIL",
+    "ENC_UTILIZATION": "ENC_UTIL",
+    "DEC_UTILIZATION": "DEC_UTIL",
+    "ECC_SBE_VOLATILE_TOTAL": "ECC_SBE_VOL_TOTAL",
+    "ECC_DBE_VOLATILE_TOTAL": "ECC_DBE_VOL_TOTAL",
+    "ECC_SBE_AGGREGATE_TOTAL": "ECC_SBE_AGG_TOTAL",
+    "ECC_DBE_AGGREGATE_TOTAL": "ECC_DBE_AGG_TOTAL",
+    "RETIRED_PAGES_SBE": "RETIRED_SBE",
+    "RETIRED_PAGES_DBE": "RETIRED_DBE",
+    "RETIRED_PAGES_PENDING": "RETIRED_PENDING",
+    "GPU_TEMP": "GPU_TEMP",
+    "POWER_USAGE": "POWER_USAGE",
+    "TOTAL_ENERGY_CONSUMPTION": "TOTAL_ENERGY_CONSUMPTION",
+    "PCIE_REPLAY_COUNTER": "PCIE_REPLAY_COUNTER",
+    "XID_ERRORS": "XID_ERRORS",
+    "FB_FREE": "FB_FREE",
+    "FB_USED": "FB_USED",
+    "FB_TOTAL": "FB_TOTAL",
+    "SM_CLOCK": "SM_CLOCK",
+    "PCIE_TX_THROUGHPUT": "PCIE_TX_THROUGHPUT",
+    "PCIE_RX_THROUGHPUT": "PCIE_RX_THROUGHPUT",
+}
+_FIELDS: Final = BY_NAME | {
+    f"DCGM_{old}": BY_NAME[f"DCGM_FI_DEV_{new}"] for old, new in _VERSION_1.items()
+}
+_ENDINGS: Final = "|".join(name.removeprefix("DCGM_") for name in (*_FIELDS, *XID_COUNTS))
+NAME_PATTERN: Final = f"(?i)DCGM_({_ENDINGS})(_total)?"
+"""A regular expression for every name that is read."""
+
+
+def is_dcgm(name: str) -> bool:
+    """Tell whether a name, or a line of a page, is one of dcgm-exporter's."""
+    return name.startswith(("DCGM_", "dcgm_"))
+
+
+@lru_cache(1024)
+def field_named(name: str, xid: str = "") -> Field | None:
+    """Return a metric's field. `xid` is the series' label of that name."""
+    name = name.upper()
+    # OpenMetrics adds `_total` to the names of counters.
+    for each in (name, name.removesuffix("_TOTAL")):
+        if each in XID_COUNTS:
+            code = whole_number(xid)
+            return Field(0, f"{each}={code}", COUNT, "", ()) if code else None
+        if each in _FIELDS:
+            return _FIELDS[each]
+    return None
