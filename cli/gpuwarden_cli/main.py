@@ -14,7 +14,7 @@ from gpuwarden_common.text import printable
 PANELS = {
     "Try it": ("demo", "replay", "doctor"),
     "Ask": ("status", "explain", "cost", "insights", "diag", "fragmentation", "export"),
-    "Act": ("ack", "silence", "reclaim"),
+    "Act": ("ack", "silence", "quarantine", "reclaim"),
     "Run": ("run", "agent", "cluster-agent", "stream", "serve"),
 }
 

@@ -13,7 +13,8 @@ image:
 # in this namespace. The chart mounts it only in the pods that need it.
 #
 # The chart derives RBAC from these settings. The server gets permission to stop workloads only if
-# you set reclaim.mode: enforce. An example:
+# you set reclaim.mode: enforce, and to change nodes or evict from them only for the steps of
+# quarantine that you turn on. An example:
 #
 #   settings:
 #     cluster: prod-eu

@@ -66,7 +66,7 @@ def _account(kubernetes, component, settings):
     objects = render({"settings": json.loads(settings)}, release=release)
     account = pod_templates(objects)[component]["spec"]["serviceAccountName"]
     for (kind, name), body in objects.items():
-        if kind in _RIGHTS and name == f"{account}.default":
+        if kind in _RIGHTS and name.endswith(f"{account}.default"):
             answer = kubernetes.request("POST", _RIGHTS[kind].format(**body["metadata"]), body)
             assert answer.status == 201, answer.text
     for (kind, name), body in objects.items():

@@ -18,6 +18,10 @@ _CORDONING: Final = frozenset(
     | {"POWER", "POWER_DOWN", "POWERED_DOWN", "POWERING_DOWN", "POWER_UP", "POWERING_UP"}
     | set("~#!%$@^")
 )
+_BY_HAND: Final = ("DRAIN", "MAINT", "REBOOT", "$", "@", "^")
+_AUTOMATIC_REASON: Final = re.compile(
+    r"\[slurm@|^(Kill task failed|Prolog error|Epilog error|gres/|NHC|Low )"
+)
 _UNHEALTHY: Final = frozenset({"DOWN", "NOT_RESPONDING", "UNKNOWN", "*"})
 # A time limit ends most interactive sessions by design, so it is not held against their owners.
 _RESULTS: Final[dict[str, JobResult]] = {
@@ -69,6 +73,7 @@ def node_facts(
         at_ms=0,
         scheduler="slurm",
         cordoned=bool(node.states & _CORDONING),
+        cordoned_by=_cordoned_by(node),
         ready=not node.states & _UNHEALTHY,
         price_usd_per_hour=price,
         price_source="file" if price else "",
@@ -93,6 +98,14 @@ def outcomes(cluster: str, job: SlurmJob) -> Iterator[JobOutcome]:
                 result=result,
                 team=job.holder.namespace,
             )
+
+
+def _cordoned_by(node: SlurmNode) -> str:
+    if node.drained_by_gpuwarden:
+        return "gpuwarden"
+    by_hand = any(state.startswith(_BY_HAND) for state in node.states)
+    automatic = not by_hand or _AUTOMATIC_REASON.search(node.reason)
+    return "automation" if automatic and node.states & _CORDONING else ""
 
 
 def _resources(text: str) -> dict[str, int]:

@@ -1,6 +1,5 @@
 """`gpuwarden reclaim`: see what was reclaimed, and overrule it."""
 
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
@@ -44,9 +43,9 @@ def list_reclaims(
         terminal.print_json(reclaims)
         return
     _print_state(reclaims)
-    _print_timeline("To be stopped after", map(_warned, reclaims.announced))
-    _print_timeline("Reclaimed", map(_done, reclaims.done))
-    _print_timeline("Log", map(_logged, reclaims.log))
+    terminal.print_timeline("To be stopped after", map(_warned, reclaims.announced))
+    terminal.print_timeline("Reclaimed", map(_done, reclaims.done))
+    terminal.print_timeline("Log", map(_logged, reclaims.log))
 
 
 @app.command()
@@ -93,15 +92,6 @@ def _print_state(reclaims: Reclaims) -> None:
         terminal.say(f"The breaker tripped at {moment(breaker.tripped_at_ms)}. {remedy}", "yellow")
     if reclaims.paused:
         terminal.say(f"Paused. {reclaims.paused}", "yellow")
-
-
-def _print_timeline(title: str, entries: Iterable[tuple[int, str]]) -> None:
-    """Not a table: beside a workload's whole name, 80 columns have no room for one."""
-    for number, (at_ms, text) in enumerate(entries):
-        if number == 0:
-            terminal.say()
-            terminal.say(title, "bold")
-        terminal.print_hanging(terminal.styled(f"{moment(at_ms)}  ", "dim"), text)
 
 
 def _held(reclaim: Reclaim) -> str:

@@ -18,6 +18,7 @@ from gpuwarden_sinks.events.settings import EventSettings
 from gpuwarden_sinks.fragmentation.settings import FragmentationSettings
 from gpuwarden_sinks.history.settings import HistorySettings
 from gpuwarden_sinks.metrics.settings import MetricSettings
+from gpuwarden_sinks.quarantine.settings import QuarantineSettings
 from gpuwarden_sinks.reclaim.settings import ReclaimSettings
 from gpuwarden_stream.engine.settings import Rules
 from gpuwarden_stream.settings import StreamSettings
@@ -59,6 +60,7 @@ class Settings(Section, frozen=True):
     metrics: MetricSettings = MetricSettings()
     history: HistorySettings = HistorySettings()
     reclaim: ReclaimSettings = ReclaimSettings()
+    quarantine: QuarantineSettings = QuarantineSettings()
     fragmentation: FragmentationSettings = FragmentationSettings()
 
     def over_ssh(self, nodes: str | None, user: str | None) -> "Settings":

@@ -10,6 +10,7 @@ from gpuwarden_common.kubernetes.api import KubernetesApi, json_resource
 from gpuwarden_common.shell import LocalShell, ShellError
 from gpuwarden_common.slurm.client import Slurm
 from gpuwarden_common.text import counted
+from gpuwarden_sinks.quarantine import settings as quarantine
 from gpuwarden_sinks.reclaim.owners import OwnerKinds
 from gpuwarden_sinks.reclaim.settings import LEASE_NAME
 
@@ -20,6 +21,12 @@ _ACCESS_REVIEWS = json_resource(
     "selfsubjectaccessreviews",
     namespaced=False,
 )
+_LEASING = tuple(f"{verb} leases.coordination.k8s.io" for verb in ("get", "create", "update"))
+_QUARANTINE_RIGHTS = {
+    "condition": ("patch nodes/status",),
+    "cordon": ("patch nodes",),
+    "drain": ("get pods", "create pods/eviction"),
+}
 
 
 class _Use(NamedTuple):
@@ -59,6 +66,12 @@ def _uses(settings: Settings, owners: list[str]) -> Iterator[_Use]:
         yield _Use("events", (*rights, *annotating), "the server cannot write Events")
     if settings.reclaim.mode == "enforce":
         yield from _reclaiming(settings, owners)
+    if steps := settings.quarantine.steps:
+        needed = ("get nodes", *(right for step in steps for right in _QUARANTINE_RIGHTS[step]))
+        without = "the server cannot quarantine a node"
+        yield _Use("quarantine", needed, without)
+        namespace = settings.reclaim.lease_namespace
+        yield _Use("quarantine lease", _LEASING, without, namespace, quarantine.LEASE_NAME)
 
 
 def _reclaiming(settings: Settings, owners: list[str]) -> Iterator[_Use]:
@@ -71,8 +84,7 @@ def _reclaiming(settings: Settings, owners: list[str]) -> Iterator[_Use]:
     )
     without = "the server cannot reclaim"
     yield _Use("reclaiming", rights, without)
-    leasing = tuple(f"{verb} leases.coordination.k8s.io" for verb in ("get", "create", "update"))
-    yield _Use("lease", leasing, without, settings.reclaim.lease_namespace, LEASE_NAME)
+    yield _Use("lease", _LEASING, without, settings.reclaim.lease_namespace, LEASE_NAME)
 
 
 async def check_kubernetes(settings: Settings) -> list[Check]:
@@ -111,7 +123,17 @@ async def _may(api: KubernetesApi, right: str, use: _Use) -> bool:
     return bool(review["status"].get("allowed"))
 
 
-async def check_slurm(_: Settings) -> list[Check]:
+async def _may_drain(slurm: Slurm) -> Check:
+    if await slurm.is_administrator():
+        return Check("slurm", "quarantine", "ok", "This user may drain nodes.")
+    detail = (
+        "This user may not drain nodes, so the server cannot quarantine one if it runs as this "
+        "user. Run it as SlurmUser, or give its user AdminLevel=Admin with sacctmgr."
+    )
+    return Check("slurm", "quarantine", "warning", detail)
+
+
+async def check_slurm(settings: Settings) -> list[Check]:
     shell = LocalShell()
     slurm = Slurm(shell)
     checks = []
@@ -122,6 +144,8 @@ async def check_slurm(_: Settings) -> list[Check]:
         count = sum(bool(node.gpu_count) for node in await slurm.nodes())
         detail = f"It lists {counted(count, 'node')} with a GRES named gpu."
         checks.append(Check("slurm", "controller", "ok" if count else "warning", detail))
+        if settings.quarantine.cordon and not settings.kubernetes.configured:
+            checks.append(await _may_drain(slurm))
         await slurm.ended_jobs(within_seconds=60)
         checks.append(Check("slurm", "accounting", "ok", "sacct answers."))
     except ShellError as error:

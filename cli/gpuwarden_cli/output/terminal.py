@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from gpuwarden_common.text import percent, printable
+from gpuwarden_common.text import moment, percent, printable
 
 SEVERITY_STYLES = {"info": "dim", "notice": "cyan", "warning": "yellow", "critical": "bold red"}
 MISSING = "-"
@@ -72,6 +72,15 @@ def print_hanging(label: Text, text: str) -> None:
     grid = Table.grid(Column(width=label.cell_len), Column(overflow="fold"))
     grid.add_row(label, styled(text))
     console().print(grid)
+
+
+def print_timeline(title: str, entries: Iterable[tuple[int, str]]) -> None:
+    """Not a table: beside a workload's whole name, 80 columns have no room for one."""
+    for number, (at_ms, text) in enumerate(entries):
+        if number == 0:
+            say()
+            say(title, "bold")
+        print_hanging(styled(f"{moment(at_ms)}  ", "dim"), text)
 
 
 def print_json(value: object) -> None:

@@ -56,6 +56,12 @@ groups:
         annotations:
           summary: The server is behind on writing Kubernetes Events or pod annotations.
           description: The Kubernetes API is unreachable, or an RBAC permission is missing. The server's log says which.
+      - alert: GpuwardenQuarantineBreakerTripped
+        expr: gpuwarden_quarantine_breaker_tripped > 0
+        labels: {severity: warning}
+        annotations:
+          summary: So many nodes have failed that gpuwarden takes no more out of service.
+          description: Check `gpuwarden quarantine list`, then run `gpuwarden quarantine reset-breaker`.
       - alert: GpuwardenServerPartFailing
         expr: increase(gpuwarden_server_part_failures_total[15m]) > 2
         labels: {severity: warning}

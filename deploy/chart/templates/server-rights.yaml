@@ -2,6 +2,10 @@
 {{- $settings := .Values.settings }}
 {{- $informs := dig "events" "enabled" true $settings }}
 {{- $annotates := and $informs (dig "events" "annotate_pods" true $settings) }}
+{{- $marks := dig "quarantine" "condition" false $settings }}
+{{- $cordons := dig "quarantine" "cordon" false $settings }}
+{{- $drains := dig "quarantine" "drain" false $settings }}
+{{- $quarantines := or $marks $cordons }}
 {{- $reclaims := eq (dig "reclaim" "mode" "inform" $settings) "enforce" -}}
 {{ include "gpuwarden.account" $who }}
 ---
@@ -18,12 +22,24 @@ rules:
 {{- if or $annotates $reclaims }}
 {{- include "gpuwarden.rules" (list "pods" "patch") }}
 {{- end }}
+{{- if $quarantines }}
+{{- include "gpuwarden.rules" (list "nodes" (ternary "get, patch" "get" $cordons)) }}
+{{- end }}
+{{- if $marks }}
+{{- include "gpuwarden.rules" (list "nodes/status" "patch") }}
+{{- end }}
+{{- if $drains }}
+{{- include "gpuwarden.rules" (list "pods" "get") }}
+{{- include "gpuwarden.rules" (list "pods/eviction" "create") }}
+{{- end }}
 {{- if $reclaims }}
 {{- include "gpuwarden.rules" (list "pods" "get, list") }}
 {{- include "gpuwarden.rules" (list "pods/eviction" "create") }}
 {{- include "gpuwarden.rules" (list "poddisruptionbudgets.policy" "list") }}
 {{- include "gpuwarden.rules" (list (include "gpuwarden.stoppable" .) "get, patch") }}
 {{- include "gpuwarden.rules" (list (include "gpuwarden.readable" .) "get") }}
+{{- end }}
+{{- if or $reclaims $quarantines }}
 {{- $leaseNamespace := dig "reclaim" "lease_namespace" "kube-system" $settings | quote }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -33,7 +49,13 @@ metadata: {{- include "gpuwarden.globalMetadata" $who | nindent 2 }}
 rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
-    resourceNames: [gpuwarden-reclaim]
+    resourceNames:
+      {{- if $reclaims }}
+      - gpuwarden-reclaim
+      {{- end }}
+      {{- if $quarantines }}
+      - gpuwarden-quarantine
+      {{- end }}
     verbs: [get, create, update]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -12,7 +12,7 @@ from typing import Any, Final
 from lightkube import ApiError, AsyncClient
 from lightkube import generic_resource as generic
 from lightkube.core.generic_client import BasicRequest
-from lightkube.resources.core_v1 import Pod
+from lightkube.resources.core_v1 import Node, Pod
 from lightkube.types import PatchType
 
 from gpuwarden_common.kubernetes.errors import Conflict, KubernetesError, Unavailable
@@ -114,6 +114,17 @@ class KubernetesApi:
                 seen = now
         return await self.patch_exactly(kind, seen, change, dry_run=dry_run)
 
+    async def patch_condition(self, node: str, condition: Json) -> None:
+        """Write one condition of a node, and leave its others alone."""
+        with api_errors(f"change the conditions of Node {node}"):
+            await self._client.patch(
+                Node.Status,
+                node,
+                {"status": {"conditions": [condition]}},
+                patch_type=PatchType.STRATEGIC,
+                field_manager=FIELD_MANAGER,
+            )
+
     async def evict(self, pod: Json, *, dry_run: bool = False) -> None:
         """Evict a pod. Raise Conflict if it has changed since it was read."""
         namespace, name = _address(pod)
@@ -127,7 +138,7 @@ class KubernetesApi:
     async def read_owner(self, workload: Workload) -> Json | None:
         """Return an object of any kind, or None if it is gone, was recreated, or is forbidden."""
         # Anyone who can create a pod can write anything into an owner reference.
-        if not (_API_VERSION.fullmatch(workload.api_version) and _NAME.fullmatch(workload.name)):
+        if not (_API_VERSION.fullmatch(workload.api_version) and is_valid_name(workload.name)):
             return None
         try:
             kind = await self.discover(workload.api_version, workload.kind)
@@ -185,6 +196,11 @@ def api_errors(attempt: str) -> Iterator[None]:
         # An error about an invalid header quotes the header, including its token.
         cause = str(error).partition("Bearer")[0].strip(" .") or type(error).__name__
         raise Unavailable(f"Cannot {attempt}: Kubernetes does not answer ({cause}).") from None
+
+
+def is_valid_name(name: str) -> bool:
+    """Whether a name can be put in a request's path as it is."""
+    return bool(_NAME.fullmatch(name))
 
 
 def _address(body: Json) -> tuple[str, str]:

@@ -1,4 +1,4 @@
-"""Asks Slurm through its own commands, on this node or another."""
+"""Calls Slurm through its own commands, on this node or another."""
 
 import subprocess
 
@@ -20,6 +20,11 @@ for folder in /etc/slurm /etc/slurm-llnl /run/slurm/conf "${path%/*}/../etc"; do
 done
 exit 1
 """
+_IS_ADMINISTRATOR = """
+[ "$(id -u)" = 0 ] && exit 0
+scontrol show config | grep -q "^SlurmUser *= .*($(id -u))" && exit 0
+sacctmgr --noheader --parsable2 show user "$(id -un)" format=AdminLevel | grep -q Admin
+"""
 _LIST_CGROUPS = """
 cd /sys/fs/cgroup || exit 0
 printf '%s\\n' system.slice/*slurmstepd.scope/job_* freezer/slurm*/uid_*/job_*
@@ -38,6 +43,10 @@ class Slurm:
 
     async def is_configured(self) -> bool:
         return (await self._shell.run(["sh", "-c", _IS_CONFIGURED], _TIMEOUT_SECONDS)).status == 0
+
+    async def is_administrator(self) -> bool:
+        done = await self._shell.run(["sh", "-c", _IS_ADMINISTRATOR], _TIMEOUT_SECONDS)
+        return done.status == 0
 
     async def nodes(self, *name: str) -> list[SlurmNode]:
         return list(records.parse_nodes(await self._show("node", *name)))
@@ -66,6 +75,10 @@ class Slurm:
         )
         return list(records.parse_accounting(text))
 
+    async def update_node(self, name: str, *settings: str) -> None:
+        """Change a node. This needs Slurm's administrator rights."""
+        await self._run("scontrol", "update", f"NodeName={name}", *settings)
+
     async def _show(self, *what: str) -> str:
         return await self._run("scontrol", "--all", "--details", "show", *what)
 
@@ -77,6 +90,6 @@ class Slurm:
             return done.stdout
         if done.status == _NOT_FOUND:
             raise ShellError(f"{program} is not on PATH. Add the folder of Slurm's commands.")
-        if program == "scontrol" and done.error_text.removesuffix(" specified").endswith(_NO_SUCH):
+        if "show" in arguments and done.error_text.removesuffix(" specified").endswith(_NO_SUCH):
             return ""
         raise ShellError(f"{program} failed: {done.error_text}. Run it by hand as this user.")

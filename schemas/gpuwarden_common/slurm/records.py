@@ -15,7 +15,10 @@ from gpuwarden_common.text import bounded
 from gpuwarden_schemas import Holder, Workload
 
 SACCT_FIELDS = "JobIDRaw,JobID,State,End,User,Account,NodeList,AllocTRES,JobName"
+REASON_PREFIX = "gpuwarden: "
+"""It starts the Reason of a node that gpuwarden has drained."""
 
+_REASON = re.compile(r"^ +Reason=(.*)", re.MULTILINE)
 _FIELD = re.compile(r"(?<!\S)([A-Za-z_/:]+)=(\S*)")
 _JOB_START = re.compile(r"(?:\A|\n[ \t]*\n)(?=JobId=\d)")
 _NODE_START = re.compile(r"(?:\A|\n[ \t]*\n)(?=NodeName=\S)")
@@ -90,6 +93,12 @@ class SlurmNode:
     allocated: str
     partitions: tuple[str, ...]
     features: tuple[str, ...]
+    reason: str = ""
+
+    @property
+    def drained_by_gpuwarden(self) -> bool:
+        drained = any(state.startswith("DRAIN") for state in self.states)
+        return drained and self.reason.startswith(REASON_PREFIX)
 
     @property
     def gpu_count(self) -> int:
@@ -139,6 +148,7 @@ def parse_nodes(text: str) -> Iterator[SlurmNode]:
             allocated=fields.get("AllocTRES", ""),
             partitions=tuple(filter(None, fields.get("Partitions", "").split(","))),
             features=tuple(filter(None, fields.get("AvailableFeatures", "").split(","))),
+            reason=reason[1] if (reason := _REASON.search(record)) else "",
         )
 
 

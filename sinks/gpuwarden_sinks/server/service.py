@@ -3,14 +3,14 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry, Counter
 
 from gpuwarden_common.errors import UserError
-from gpuwarden_schemas import Acknowledgement
+from gpuwarden_schemas import Acknowledgement, NodeState
 from gpuwarden_sinks.fleet.view import Fleet
 from gpuwarden_sinks.server.store import Store
 
@@ -36,6 +36,8 @@ class ServerContext:
     public_url: str
     acknowledge: Callable[[Acknowledgement], Awaitable[None]]
     simulated: bool = False
+    on_acknowledged: list[Callable[[NodeState, str], Awaitable[None]]] = field(default_factory=list)
+    """Called with the node and the person after an `ack`, even one that had nothing to clear."""
 
 
 class Service:

@@ -1,7 +1,7 @@
 """What gpuwarden writes on an owner, and what it reads from one. No I/O."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from gpuwarden_common.errors import UserError
+from gpuwarden_common.kubernetes.managed_fields import Path, manager_entries, managers_of, value_at
 from gpuwarden_common.kubernetes.pods import Json
 from gpuwarden_common.kubernetes.settings import FIELD_MANAGER
 from gpuwarden_common.text import moment
@@ -25,7 +26,6 @@ REVERT_WITHIN_MS = 3_600_000
 _AUTOMATION = re.compile(r"argo|flux|keda|kueue|controller|operator|scaler", re.IGNORECASE)
 _NOW = "{now}"
 
-Path = tuple[str, ...]
 Scalar = bool | int | str | None
 
 
@@ -63,13 +63,6 @@ def is_stopped(kind: OwnerKind, body: Json) -> bool:
     return value is not None if kind.value == _NOW else bool(value == kind.value)
 
 
-def value_at(body: Json, path: Sequence[str]) -> Any:
-    value: Any = body
-    for key in path:
-        value = value.get(key) if isinstance(value, Mapping) else None
-    return value
-
-
 def change(values: Mapping[str, str | None], path: Path = (), value: Scalar = None) -> Json:
     """Return a merge patch of annotations and one field. None removes."""
     patch: dict[str, Any] = {"metadata": {"annotations": dict(values)}}
@@ -104,25 +97,6 @@ def snoozed_until(body: Json, now_ms: int) -> str | None:
     return None if until_ms is not None and until_ms <= now_ms else text
 
 
-def managers_of(body: Json, path: Path) -> list[Json]:
-    """Return the entries of managedFields that own a field."""
-    return [entry for entry in _entries(body) if _fields_below(entry, path) is not None]
-
-
-def we_manage(body: Json, path: Path) -> bool:
-    """Whether gpuwarden wrote a field last. A value changed and changed back is not its own."""
-    if not _entries(body):
-        return True
-    # A custom resource may be tracked only down to one of the field's parents.
-    owning = managers_of(body, path) or [
-        entry
-        for entry in _entries(body)
-        for depth in range(1, len(path))
-        if _fields_below(entry, path[:depth]) == {}
-    ]
-    return any(entry.get("manager") == FIELD_MANAGER for entry in owning)
-
-
 def was_undone(body: Json) -> bool:
     """Whether any gpuwarden server undid the stop, which leaves a snooze and no undo record."""
     snoozers = [entry.get("manager") for entry in managers_of(body, _annotation(SNOOZE))]
@@ -137,7 +111,7 @@ def restart_of(body: Json, path: Path, stopped_at_ms: int, now_ms: int | None = 
     owning = managers_of(body, path)
     writers = [
         entry
-        for entry in owning or _entries(body)
+        for entry in owning or manager_entries(body)
         if entry.get("manager") != FIELD_MANAGER and entry.get("subresource") != "status"
     ]
     latest = max(writers, key=lambda entry: entry.get("time") or "", default={})
@@ -148,14 +122,6 @@ def restart_of(body: Json, path: Path, stopped_at_ms: int, now_ms: int | None = 
     reverted = soon or bool(owning and _AUTOMATION.search(manager))
     named = manager if owning else f"probably {manager}"
     return Restart("reverted" if reverted else "resumed", named if manager else "someone")
-
-
-def _entries(body: Json) -> list[Json]:
-    return body["metadata"].get("managedFields") or []
-
-
-def _fields_below(entry: Json, path: Path) -> Any:
-    return value_at(entry, ["fieldsV1", *(f"f:{key}" for key in path)])
 
 
 def _annotation(key: str) -> Path:

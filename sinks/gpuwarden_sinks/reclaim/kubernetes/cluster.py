@@ -12,6 +12,7 @@ from gpuwarden_common.errors import UserError
 from gpuwarden_common.kubernetes.api import EVENTS, JOBS, PODS, KubernetesApi, json_resource
 from gpuwarden_common.kubernetes.errors import Conflict, KubernetesError
 from gpuwarden_common.kubernetes.events import event_body
+from gpuwarden_common.kubernetes.managed_fields import value_at, we_manage
 from gpuwarden_common.kubernetes.pods import Json, controller_of
 from gpuwarden_common.kubernetes.settings import FIELD_MANAGER
 from gpuwarden_common.text import counted, moment, workload_label
@@ -194,7 +195,7 @@ class KubernetesCluster:
     def _stopping(self, kind: OwnerKind, preflight: Preflight, reclaim_id: str) -> Json:
         """Return one patch with both the stop and its undo, so that neither exists alone."""
         path, now_ms = annotations.path_of(kind), self._now_ms()
-        before = annotations.value_at(preflight.owner, path)
+        before = value_at(preflight.owner, path)
         if not isinstance(before, annotations.Scalar):
             raise KubernetesError(
                 f"{kind.field} is not a single value. Correct reclaim.owners.", 422
@@ -232,7 +233,7 @@ class KubernetesCluster:
     async def _jobs_held(self, workload: Workload, undo: Undo) -> list[Json]:
         """Return the Jobs that a stop suspended, and that nobody has changed since."""
         jobs = await self._jobs(workload, undo)
-        return [j for j in jobs if j["spec"].get("suspend") and annotations.we_manage(j, _SUSPEND)]
+        return [j for j in jobs if j["spec"].get("suspend") and we_manage(j, _SUSPEND)]
 
     async def _jobs(self, workload: Workload, undo: Undo) -> list[Json]:
         """Return the recorded Jobs that still exist, and really are this owner's."""
@@ -276,9 +277,7 @@ class KubernetesCluster:
 
 
 def _is_still_ours(owner: Json, undo: Undo) -> bool:
-    return annotations.value_at(owner, undo.path) == undo.after and annotations.we_manage(
-        owner, undo.path
-    )
+    return value_at(owner, undo.path) == undo.after and we_manage(owner, undo.path)
 
 
 def _shown(value: annotations.Scalar) -> str:

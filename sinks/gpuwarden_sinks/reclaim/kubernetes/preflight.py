@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from gpuwarden_common.kubernetes import selectors
 from gpuwarden_common.kubernetes.api import BUDGETS, PODS, KubernetesApi
+from gpuwarden_common.kubernetes.managed_fields import value_at
 from gpuwarden_common.kubernetes.pods import (
     Json,
     Owner,
@@ -155,9 +156,9 @@ def _volume_vetoes(members: list[_Member]) -> Iterator[Veto]:
     for _, chain in members:
         for link in chain:
             spec = (link.body or {}).get("spec") or {}
-            policy = annotations.value_at(spec, ["persistentVolumeClaimRetentionPolicy"]) or {}
+            policy = value_at(spec, ["persistentVolumeClaimRetentionPolicy"]) or {}
             moments = ["whenScaled"] if link is chain[-1] else ["whenScaled", "whenDeleted"]
-            if any(annotations.value_at(policy, [moment]) == "Delete" for moment in moments):
+            if any(value_at(policy, [moment]) == "Delete" for moment in moments):
                 named = f"{link.workload.kind} {link.workload.name}"
                 yield Veto("deletes_volumes", f"Stopping {named} would delete its volumes.")
 
