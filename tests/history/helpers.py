@@ -12,8 +12,10 @@ from gpuwarden_schemas import (
     Finding,
     GpuUsage,
     HoldingUsage,
+    Incident,
     JobOutcome,
     NodeUsage,
+    Victim,
     Workload,
 )
 from gpuwarden_sinks.fleet.view import Fleet
@@ -139,3 +141,29 @@ def finding(id_="idle-1", offset=10, **fields):
         "updated_at_ms": START_MS,
     }
     return Finding(id=id_, offset=offset, **defaults | fields)
+
+
+def victim(from_minute, to_minute=None, name="train", devices=("GPU-0",), node="n1"):
+    return Victim(
+        node=node,
+        devices=devices,
+        holder=pod(f"{name}-0"),
+        workload=Workload(kind="Job", name=name, namespace="ml"),
+        gpu_share=len(devices),
+        from_ms=START_MS + from_minute * 60_000,
+        to_ms=None if to_minute is None else START_MS + to_minute * 60_000,
+    )
+
+
+def incident(*victims, id_="incident-1", minute=60, **fields):
+    """An incident on n1, as it was that many minutes after START_MS."""
+    defaults = {"cluster": "default", "node": "n1", "cause": "xid_79", "severity": "critical"}
+    return Incident(
+        id=id_,
+        summary="GPU 0 fell off the bus.",
+        since_ms=START_MS,
+        opened_at_ms=START_MS,
+        updated_at_ms=START_MS + minute * 60_000,
+        victims=victims,
+        **defaults | fields,
+    )

@@ -3,9 +3,9 @@
 import pytest
 from msgspec.structs import replace
 
-from gpuwarden_schemas import Counters, GpuUsage, Holder
+from gpuwarden_schemas import AffectedWorkload, Counters, GpuUsage, Holder
 from gpuwarden_sinks.history.insights.fractions import GpuFraction, smallest_fraction
-from tests.history.helpers import SPAN_MS, holding, outcome, span
+from tests.history.helpers import SPAN_MS, holding, incident, outcome, span, victim
 from tests.support.messages import Timeline, facts, gpu, owned, pod
 
 H100 = "NVIDIA H100 80GB HBM3"
@@ -254,3 +254,44 @@ async def test_gpus_that_never_worked_are_advised_away_but_a_late_starter_is_not
 )
 def test_the_smallest_fraction_fits_peak_memory_and_activity(device, peak_mib, activity, shape):
     assert smallest_fraction(*device, peak_mib, activity) == shape
+
+
+def ranks(step, work, verdict="busy", health="OK"):
+    """Job `train` on two nodes. Only the first has the verdict and the health."""
+    readings = {"class_ms": {work: SPAN_MS}, "gpu_util_percent": 100, "real_util_percent": 20}
+    return (
+        span(step, holding("train", verdict, **readings), health=health),
+        span(step, holding("train", **readings), holding("fine", index=1, **readings), node="n2"),
+    )
+
+
+@pytest.mark.parametrize("work", ["tensor_heavy", "busy_low_sm", "memory_bound"])
+@pytest.mark.parametrize("trouble", ["stalled", "victim", "throttled", "straggler"])
+async def test_a_hung_or_throttled_job_is_not_productive_nor_told_to_tune(server, work, trouble):
+    job = AffectedWorkload(workload=victim(0).workload, gpus=2)
+    last = {
+        "stalled": ranks(9, work, verdict="stalled"),
+        "victim": (*ranks(9, work, verdict="stalled"), incident(victim(45))),
+        "throttled": ranks(9, work, health="WARN"),
+        "straggler": (incident(cause="straggler", workloads=(job,)),),
+    }
+    await server.add(*(each for step in range(9) for each in ranks(step, work)), *last[trouble])
+    found = (await server.get("insights", hours=24))["insights"]
+    assert "utilization_gap" in {i["signal"] for i in found if i["workload"]["name"] == "fine"}
+    said = {
+        "stalled": "was stalled 10% of the time, which wasted $0.10.",
+        "victim": "was stopped by a hardware fault 10% of the time, which wasted $0.10.",
+    }
+    assert [i["summary"] for i in found if i["workload"]["name"] == "train"] == [
+        f"Job ml/train (1 of 2 GPUs, on n1) {text}" for key, text in said.items() if key == trouble
+    ]
+
+
+@pytest.mark.parametrize(
+    ("profile", "peak", "offered"), [("4g.40gb", 0.25, []), ("4g.40gb", 0.07, ["2g.20gb"])]
+)
+async def test_a_saturated_mig_instance_may_read_a_quarter(server, profile, peak, offered):
+    mig = {"instance": 1, "profile": profile, "gpu_share": 4 / 7, "memory_total_mib": 40_000}
+    row = holding(activity_peak_ratio=peak, memory_peak_mib=4000, **mig)
+    await server.add(*(span(step, row, model=H100) for step in range(80)))
+    assert [i["advice"].split()[2] for i in await server.insights("right_sizing")] == offered

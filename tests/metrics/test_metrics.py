@@ -5,9 +5,12 @@ from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from gpuwarden_schemas import DeviceState, Holder, Holding, NodeFacts, NodeState, Workload
+from gpuwarden_sinks.api.models import ServerState
+from gpuwarden_sinks.api.summary import Summarizer
 from gpuwarden_sinks.fleet.totals import totals
 from gpuwarden_sinks.metrics.service import FleetMetrics
 from gpuwarden_sinks.metrics.settings import MetricSettings
+from tests.history.helpers import incident, victim
 from tests.support.prometheus import check_metrics
 from tests.support.sinks import T0, Server, finding
 
@@ -168,3 +171,37 @@ def test_hostile_names_stay_text_and_promtool_is_content(serve):
     check_metrics(generate_latest(server.registry).decode())
     assert by(server, "gpuwarden_workload_cost_usd_per_hour", "workload") == {name: 1}
     assert not series(server, "gpuwarden_forged")
+
+
+async def test_status_and_the_gauges_give_each_wasted_device_one_cause(serve):
+    hung = [device(verdict, "train", price=3.0, uuid=verdict) for verdict in ("busy", "idle")]
+    others = device("stalled", "spin", price=2.0), device("idle", "lazy", price=1.0)
+    server = serve(node("n1", *hung, *others))
+
+    async def status():
+        """Return the status, after checking that the gauges say the same."""
+        now = (await Summarizer(server.fleet).latest()).status(ServerState(T0, True, False), 10)
+        causes = now.totals.waste_by_cause.items()
+        for name in ("waste", "team_waste", "workload_waste"):
+            found = series(server, f"gpuwarden_{name}_cost_usd_per_hour")
+            for cause, rate in causes:
+                costs = [each.value for each in found if each.labels["cause"] == cause]
+                assert sum(costs) == rate.cost_usd_per_hour
+        assert by(server, "gpuwarden_wasted_devices", "cause") == {c: r.devices for c, r in causes}
+        return now
+
+    before = await status()
+    assert before.totals.waste_cost_usd_per_hour == 6
+    assert [each.workload.name for each in before.offenders] == ["train", "spin", "lazy"]
+
+    for id_ in ("first", "overlapping"):
+        server.fleet.put_incident(incident(victim(0, devices=("busy", "idle")), id_=id_))
+    during = await status()
+    assert (during.totals.waste_cost_usd_per_hour, during.totals.idle_cost_usd_per_hour) == (9, 4)
+    worst = during.offenders[0]
+    assert (list(worst.waste_by_cause), worst.wasted, worst.idle) == (["hardware"], 2, 1)
+    assert server.metric("gpuwarden_incidents", severity="critical") == 2
+
+    for id_ in ("first", "overlapping"):
+        server.fleet.put_incident(incident(victim(0, 5, devices=("busy", "idle")), id_=id_))
+    assert (await status()).totals == before.totals

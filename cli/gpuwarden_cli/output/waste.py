@@ -14,7 +14,7 @@ def cause_name(cause: str) -> str:
 def by_cause(amounts: Mapping[str, str]) -> str:
     """Return `$3.00 idle, $1.00 stalled, and $9.00 lost to hardware faults`."""
     own = ", ".join(f"{text} {cause_name(c)}" for c, text in amounts.items() if c != HARDWARE)
-    lost = HARDWARE in amounts and f"{amounts[HARDWARE]} lost to hardware faults"
+    lost = f"{amounts[HARDWARE]} lost to hardware faults" if HARDWARE in amounts else ""
     return ", and ".join(filter(None, (own, lost)))
 
 

@@ -62,9 +62,9 @@ def stops_of(incident: Incident) -> Iterator[Stop]:
 
 def booked_in(usage: HoldingUsage) -> dict[str, Amount]:
     """Return what the engine booked, by verdict and by the causes that it knew only afterwards."""
-    times = {**usage.verdict_ms, **usage.reclassified_ms}
-    costs = {**usage.cost_nano_usd, **usage.reclassified_nano_usd}
-    return {name: Amount(ms, costs.get(name, 0)) for name, ms in times.items()}
+    times = [*usage.verdict_ms.items(), *usage.reclassified_ms.items()]
+    costs = dict([*usage.cost_nano_usd.items(), *usage.reclassified_nano_usd.items()])
+    return {name: Amount(ms, costs.get(name, 0)) for name, ms in times}
 
 
 def taken_by_hardware(

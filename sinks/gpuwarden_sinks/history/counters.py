@@ -112,7 +112,9 @@ class UsageCounters(Struct, frozen=True):
                     _values(workloads, labels).add(holding, span.to_ms)
         for (cluster, namespace, team, model, kind, name), at_ms, share, amounts in changes:
             _values(groups, (cluster, namespace, team, model)).add_waste(amounts, share, at_ms)
-            _values(workloads, (cluster, namespace, kind, name)).add_waste(amounts, share, at_ms)
+            if kind:
+                labels = (cluster, namespace, kind, name)
+                _values(workloads, labels).add_waste(amounts, share, at_ms)
         now_ms = max((span.to_ms for span in spans), default=0)
         return UsageCounters(
             _merged(self.groups, groups.values(), GROUPS_MAX, now_ms - GROUP_KEPT_MS),

@@ -10,6 +10,7 @@ from typing import Final
 import msgspec
 from msgspec.structs import replace
 
+from gpuwarden_common.times import DAY_MS
 from gpuwarden_common.waste import HARDWARE, NEVER_USED, WASTE_CAUSES
 from gpuwarden_schemas import Incident, NodeUsage
 from gpuwarden_sinks.fleet.waste import (
@@ -55,7 +56,7 @@ _STOPPED_ROWS: Final = f"""
         sharers, u.from_ms, u.to_ms, {_amounts(_BOOKED)}, {_amounts(list(_TAKEN.values()))}, s.times
     FROM usage u JOIN (
         SELECT cluster, node, device, namespace, holder_name, list([from_ms, to_ms]) AS times
-        FROM stops GROUP BY ALL
+        FROM stops WHERE to_ms IS NULL OR to_ms >= $from_ms - {DAY_MS} GROUP BY ALL
     ) s ON (u.cluster, u.node, u.namespace, u.holder_name)
         = (s.cluster, s.node, s.namespace, s.holder_name)
         AND concat_ws('/', uuid, instance) = device
