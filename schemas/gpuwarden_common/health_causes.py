@@ -111,6 +111,9 @@ RECOVERY = {
     "drain_p2p": _add("recovery_drain_p2p", "WARN", Clears.QUIET, "restart_job",
         "the driver asks for its peer-to-peer traffic to stop",
         "The driver's recovery action is Drain P2P."),
+    "recover_imex_domain": _add("recovery_imex_domain", "WARN", Clears.QUIET, "restart_job",
+        "the driver asks for its IMEX domain to be recovered",
+        "The driver's recovery action is Recover IMEX Domain.", "Check the IMEX service."),
 }
 """The code of each recovery action."""
 LINK_FATAL = _add("link_error_fatal", "CRIT", _LATCHED, "reset_gpu",

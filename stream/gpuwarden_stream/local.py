@@ -9,6 +9,7 @@ from pathlib import Path
 from gpuwarden_common.errors import UserError
 from gpuwarden_schemas import NodeSample, Telemetry, Tick
 from gpuwarden_stream import snapshots
+from gpuwarden_stream.engine.agent_tracker import SET_BACK_FROM_MS
 from gpuwarden_stream.engine.engine import Engine, Memory, Outputs
 from gpuwarden_stream.engine.settings import Rules
 
@@ -35,7 +36,9 @@ class LocalDriver:
         """Take in one message as it is, with no tick added or dropped."""
         self.engine.feed(message, self.engine.memory.next_offset, broker_ms)
         if isinstance(message, NodeSample | Tick):
-            self.now_ms = max(self.now_ms, broker_ms or message.at_ms)
+            at_ms = broker_ms or _time_of(message)
+            set_back = isinstance(message, Tick) and at_ms < self.now_ms - SET_BACK_FROM_MS
+            self.now_ms = at_ms if set_back else max(self.now_ms, at_ms)
 
     def play(self, message: Telemetry, broker_ms: int | None = None) -> Iterator[Outputs]:
         """Take in the next message of an input that is in order of time.
@@ -45,14 +48,14 @@ class LocalDriver:
         if isinstance(message, Tick):
             # Every Kafka partition has its own ticks, and one engine needs them only once.
             at_ms, last_ms = broker_ms or message.at_ms, self._recorded_tick_ms
-            if last_ms is None or at_ms - last_ms >= message.interval_ms / 2:
+            if last_ms is None or not -SET_BACK_FROM_MS < at_ms - last_ms < message.interval_ms / 2:
                 self._recorded_tick_ms = at_ms
                 self.feed(message, broker_ms)
                 yield self.drain()
             return
         if isinstance(message, NodeSample) and self._recorded_tick_ms is None:
             # A tick comes after the samples of the same moment, so that it sees them.
-            yield from self.advance((broker_ms or message.at_ms) - 1)
+            yield from self.advance((broker_ms or _time_of(message)) - 1)
         self.feed(message, broker_ms)
 
     def advance(self, to_ms: int) -> Iterator[Outputs]:
@@ -79,6 +82,12 @@ class LocalDriver:
         """Close the usage spans, and return every node's state as of its last sample."""
         self.engine.finish()
         return self.drain()
+
+
+def _time_of(message: NodeSample | Tick) -> int:
+    """A sample cannot be from later than it was sent, whatever its clock said."""
+    sent_at_ms = message.sent_at_ms if isinstance(message, NodeSample) else None
+    return min(message.at_ms, sent_at_ms or message.at_ms)
 
 
 class CheckpointFile:

@@ -1,6 +1,7 @@
 """Clears latched faults, and says which ones cannot be cleared."""
 
 from gpuwarden_common.errors import UserError
+from gpuwarden_common.health_causes import NVLINK_DOWN, PCIE_NARROW
 from gpuwarden_common.limits import NAME_LENGTH_MAX
 from gpuwarden_schemas import Acknowledgement, NodeState
 from gpuwarden_sinks.api.models import AckRequest, AckResult
@@ -15,8 +16,11 @@ async def acknowledge(context: ServerContext, request: AckRequest) -> AckResult:
     result = AckResult([], [])
     node, uuids = await _named_gpus(context, request.subject)
     beyond_repair = {device.uuid for device in node.devices if device.row_remap_failed}
+    with_link_fault = {
+        d.uuid for d in node.devices if {PCIE_NARROW, NVLINK_DOWN} & {*d.health_codes}
+    }
     for gpu in unhealthy_gpus(node):
-        if gpu.uuid not in uuids or gpu.health != "CRIT":
+        if gpu.uuid not in uuids or (gpu.health != "CRIT" and gpu.uuid not in with_link_fault):
             continue
         if gpu.uuid in beyond_repair:
             result.refused.append(gpu)

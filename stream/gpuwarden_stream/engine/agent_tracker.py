@@ -1,4 +1,4 @@
-"""Which agent's samples count for a node, and the skew of its clock."""
+"""Which agent's samples count for a node, the skew of its clock, and its dropped samples."""
 
 from gpuwarden_schemas import NodeSample
 from gpuwarden_stream.engine.stored import Stored
@@ -6,7 +6,10 @@ from gpuwarden_stream.engine.stored import Stored
 SKEW_TOLERATED_MS = 60_000
 BEHIND_CONFIRMED_AFTER_MS = 30_000
 GAP_INTERVALS = 3
+TROUBLE_SHOWN_MS = 900_000
+SET_BACK_FROM_MS = 2 * SKEW_TOLERATED_MS
 _AGENTS_REMEMBERED = 4
+_FAULT_SAMPLES_REMEMBERED = 32
 
 
 class AgentTracker(Stored):
@@ -16,17 +19,39 @@ class AgentTracker(Stored):
     former_agents: tuple[str, ...] = ()
     second_agent_since_ms: int | None = None
     second_agent_heard_ms: int | None = None
+    is_live: bool = False
+    """Whether the latest sample that counted had a sending time, which recordings lack."""
+    fault_samples: tuple[int, ...] = ()
+    """The own times of the latest samples that showed a new fault, which tell their repeats."""
+    trouble_at_ms: int | None = None
+    """When samples were last dropped that were surely no repeats, or the timeline restarted."""
+    dropped: int = 0
+    set_back_ms: int = 0
 
     def corrected_time(
         self, sample: NodeSample, broker_ms: int | None, last_ms: int | None
     ) -> int | None:
-        """Return the sample's true time, or None if it is a repeat or a second agent's."""
+        """Return the sample's true time, or None if it is a second agent's."""
         if sample.agent_id != self.agent_id and not self._accept_agent(sample, last_ms or 0):
             return None
         if broker_ms is not None:
             self._measure_skew(sample, broker_ms, first=last_ms is None)
-        at_ms = sample.at_ms - self.skew_ms
-        return at_ms if last_ms is None or at_ms > last_ms else None
+        return sample.at_ms - self.skew_ms
+
+    def remember_fault(self, sample: NodeSample) -> None:
+        self.fault_samples = (*self.fault_samples, sample.at_ms)[-_FAULT_SAMPLES_REMEMBERED:]
+
+    def in_trouble(self, now_ms: int) -> bool:
+        return self.trouble_at_ms is not None and now_ms - self.trouble_at_ms < TROUBLE_SHOWN_MS
+
+    def note_trouble(self, now_ms: int, *, dropped: int = 0, set_back_ms: int = 0) -> None:
+        if not self.in_trouble(now_ms):
+            self.dropped = self.set_back_ms = 0
+        self.trouble_at_ms = now_ms
+        self.dropped += dropped
+        if set_back_ms:
+            self.set_back_ms = set_back_ms
+            self.second_agent_since_ms = self.second_agent_heard_ms = None
 
     def has_second_agent(self, now_ms: int, interval_ms: int) -> bool:
         """Whether two agents have both been sending, for longer than a restart overlaps."""
@@ -65,7 +90,7 @@ class AgentTracker(Stored):
             self.skew_ms = skew_ms
         elif self.skew_ms - skew_ms > SKEW_TOLERATED_MS and sample.sent_at_ms is not None:
             # One delayed message looks like a slow clock too, so wait for later ones to agree.
-            self.behind_since_ms = self.behind_since_ms or broker_ms
+            self.behind_since_ms = min(self.behind_since_ms or broker_ms, broker_ms)
             if not first and broker_ms - self.behind_since_ms < BEHIND_CONFIRMED_AFTER_MS:
                 return
             self.skew_ms = skew_ms

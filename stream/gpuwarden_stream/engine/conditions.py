@@ -37,11 +37,16 @@ def conditions(node: Node, now_ms: int, clock_ms: int, config: EngineConfig) -> 
             yield _telemetry_fault(f"frozen {gpu.uuid}", gpu.energy_moved_ms, describe, config)
         if device.assessment.reason != "active" and device.holdings:
             yield from _of_device(gpu, device, now_ms, describer, config)
+    since_ms = node.unanswered_since_ms
+    if since_ms is not None and now_ms - since_ms >= ms(config.rules.health.gone_seconds):
+        yield _telemetry_fault("unanswered", since_ms, describer.unanswered, config)
     if node.agent is not None:
         if node.agent.skew_ms:
             yield _telemetry_fault(
                 "clock", now_ms, partial(describer.skew, node.agent.skew_ms), config
             )
+        if node.agent.in_trouble(now_ms):
+            yield _telemetry_fault("times", now_ms, partial(describer.times, node.agent), config)
         if node.agent.has_second_agent(now_ms, node.interval_ms):
             yield _telemetry_fault("agents", now_ms, describer.two_agents, config)
     yield from _unclaimed(node, now_ms, describer, config)

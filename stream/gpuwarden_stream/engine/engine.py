@@ -15,7 +15,12 @@ from gpuwarden_schemas import (
     Tick,
     Usage,
 )
-from gpuwarden_stream.engine.agent_tracker import GAP_INTERVALS, AgentTracker
+from gpuwarden_stream.engine.agent_tracker import (
+    GAP_INTERVALS,
+    SET_BACK_FROM_MS,
+    SKEW_TOLERATED_MS,
+    AgentTracker,
+)
 from gpuwarden_stream.engine.conditions import conditions
 from gpuwarden_stream.engine.config import SLICE_MS_MAX, EngineConfig, ms
 from gpuwarden_stream.engine.node import Node
@@ -54,6 +59,8 @@ class Outputs:
 class Engine:
     def __init__(self, rules: Rules, memory: Memory | None = None) -> None:
         self.memory = memory or Memory()
+        self.dropped_samples = 0
+        """How many samples this process has left out because of their time."""
         self._config = EngineConfig(rules)
         self._changed: dict[str, Node] = {}
         self._findings: dict[str, Finding] = {}
@@ -128,17 +135,60 @@ class Engine:
 
     def _observe(self, sample: NodeSample, broker_ms: int | None) -> None:
         key = sample.key
-        node = self._node(sample, key, sample.at_ms)
-        if node.agent is None:
-            node.agent = AgentTracker(sample.agent_id)
-        skew_ms = node.agent.skew_ms
-        if (at_ms := node.agent.corrected_time(sample, broker_ms, node.at_ms)) is None:
+        sent_at_ms = sample.sent_at_ms or sample.at_ms
+        node = self._node(sample, key, min(sample.at_ms, broker_ms or sent_at_ms))
+        if (agent := node.agent) is None:
+            agent = node.agent = AgentTracker(sample.agent_id)
+        skew_ms = agent.skew_ms
+        if (at_ms := agent.corrected_time(sample, broker_ms, node.at_ms)) is None:
             return
+        if sample.at_ms > sent_at_ms + SKEW_TOLERATED_MS:
+            # It waited in the agent's buffer while a fast clock was corrected.
+            self._drop(key, node, agent, sample, at_ms)
+            return
+        if node.at_ms is not None and at_ms <= node.at_ms:
+            if not self._lies_in_future(node.at_ms, at_ms, broker_ms):
+                self._drop(key, node, agent, sample, at_ms)
+                return
+            agent.note_trouble(at_ms, set_back_ms=node.at_ms - at_ms)
+            self._usage += node.restart_timeline(at_ms, self._offset, self._config)
+        agent.is_live = sample.sent_at_ms is not None
         due = node.observe(sample, at_ms, self._offset, self._config, self._usage)
         was_silent, node.silent, node.heard_ms = node.silent, False, self.memory.clock_ms
         grace_over = node.findings.due_ms is not None and at_ms >= node.findings.due_ms
-        if due or was_silent or grace_over or skew_ms != node.agent.skew_ms:
+        if due or was_silent or grace_over or skew_ms != agent.skew_ms:
             self._update_findings(key, node)
+
+    def _lies_in_future(self, timeline_ms: int, at_ms: int, broker_ms: int | None) -> bool:
+        """Whether a node's latest time is well ahead of the broker's clock, or else the ticks'."""
+        if broker_ms is not None:
+            return timeline_ms > broker_ms + SET_BACK_FROM_MS
+        # Ticks may have been missing for a while, so the sample must agree with them.
+        tick_ms = self.memory.last_tick_at_ms
+        if tick_ms is None or abs(at_ms - tick_ms) > SKEW_TOLERATED_MS:
+            return False
+        return timeline_ms > tick_ms + SET_BACK_FROM_MS
+
+    def _drop(
+        self, key: str, node: Node, agent: AgentTracker, sample: NodeSample, at_ms: int
+    ) -> None:
+        """Leave a sample out of windows and costs. It may still show a fault."""
+        if sample.at_ms in agent.fault_samples:
+            return
+        now_ms = self._now(node)
+        # A backfill beside a live agent is about the past, and must not page anybody now.
+        is_backfill = agent.is_live and sample.sent_at_ms is None
+        if worsened := not is_backfill and node.worsen(sample, at_ms, now_ms, self._config):
+            agent.remember_fault(sample)
+        elif at_ms == node.at_ms:
+            return
+        self.dropped_samples += 1
+        # A sample from within the observed time may be a repeat, which must change nothing. And a
+        # slow clock gets a finding of its own once it is confirmed.
+        is_no_repeat = not node.first_heard_at_ms <= at_ms <= (node.at_ms or 0)
+        if worsened or (is_no_repeat and agent.behind_since_ms is None):
+            agent.note_trouble(now_ms, dropped=1)
+            self._update_findings(key, node, changed=worsened)
 
     def _update_facts(self, facts: NodeFacts, at_ms: int) -> None:
         key = facts.key

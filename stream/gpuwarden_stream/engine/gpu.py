@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from gpuwarden_common import xids
 from gpuwarden_common.findings import HEALTH_RANK
+from gpuwarden_common.health_causes import XID
 from gpuwarden_schemas import GpuSample, GpuUsage, Health, HoldingUsage, Load, MigSample
 from gpuwarden_stream.engine.config import EngineConfig
 from gpuwarden_stream.engine.device import Device
@@ -72,7 +73,9 @@ class Gpu(Stored):
     @classmethod
     def new(cls, sample: GpuSample, at_ms: int, config: EngineConfig) -> "Gpu":
         health = GpuHealth(hot_celsius(sample.model, None, config.rules.health))
-        return cls(sample.uuid, at_ms, health, GpuAccount(), energy_moved_ms=at_ms)
+        gpu = cls(sample.uuid, at_ms, health, GpuAccount(), energy_moved_ms=at_ms)
+        gpu.index, gpu.model = sample.index, shared(sample.model)
+        return gpu
 
     def frozen(self, config: EngineConfig) -> bool:
         return self.energy is not None and self.at_ms - self.energy_moved_ms >= config.frozen_ms
@@ -221,7 +224,7 @@ class Gpu(Stored):
             context.config,
         )
         context.link_widened |= health.link_width_expected > width
-        context.has_xids |= bool(new_xids)
+        context.has_xids |= any(xid in XID for xid in (*new_xids, *sample.old_xids))
         account.pcie_replays += replays
         account.xids = (*account.xids, *new_xids)[-XIDS_KEPT:]
         account.worst = max(account.worst, health.state, key=HEALTH_RANK.__getitem__)

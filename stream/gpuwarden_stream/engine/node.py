@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from gpuwarden_common.health_causes import GONE, LOST, UNRESPONSIVE, worst_remedy
+from gpuwarden_common.health_causes import GONE, worst_remedy
 from gpuwarden_common.limits import GPUS_PER_NODE_MAX, USAGE_SPAN_MS
 from gpuwarden_schemas import (
     GpuSample,
@@ -16,6 +16,7 @@ from gpuwarden_schemas import (
     NodeSample,
     NodeUsage,
 )
+from gpuwarden_stream.engine import siblings
 from gpuwarden_stream.engine.agent_tracker import AgentTracker
 from gpuwarden_stream.engine.config import EngineConfig, ms
 from gpuwarden_stream.engine.device import Device
@@ -58,6 +59,13 @@ class Node(Stored):
     closed_gpus: tuple[GpuUsage, ...] = ()
     phase_ms: int = 0
     """How long after the clock's minute its slices and usage spans end."""
+    booked_from_ms: int = 0
+    booked_before_ms: int = 0
+    """Usage has been booked up to this time, and again from `booked_from_ms` on."""
+    booked_ahead: tuple[int, int] | None = None
+    """A period that was booked before the clock was set back, and must not be booked again."""
+    unanswered_since_ms: int | None = None
+    """Since when none of its GPUs has answered."""
 
     def facts(self) -> NodeFacts | None:
         return _FACTS.decode(zlib.decompress(self.packed_facts)) if self.packed_facts else None
@@ -81,6 +89,8 @@ class Node(Stored):
         context = SampleContext(
             sample, at_ms, self.phase_ms, config, self._holder_lookup, self._add_rows
         )
+        if self.booked_ahead and (self.at_ms or 0) <= self.booked_ahead[0] < at_ms:
+            usage += self.close_usage(offset)
         if sample.source != self.source:
             self.source, self.steady_since_ms, context.changed = shared(sample.source), at_ms, True
         span_ms = at_ms - (self.at_ms or 0)
@@ -88,7 +98,11 @@ class Node(Stored):
             span_ms, self.steady_since_ms = 0, at_ms
             if self.at_ms in (None, self.usage_from_ms) or self._span_is_over(at_ms):
                 usage += self.close_usage(offset)
-                self.usage_from_ms = at_ms
+                if self.at_ms is None:
+                    self.first_heard_at_ms = min(self.first_heard_at_ms, at_ms)
+                elif self.at_ms > self.booked_from_ms:
+                    self.booked_before_ms = self.at_ms
+                self.usage_from_ms = self.booked_from_ms = at_ms
         context.steady_ms = at_ms - self.steady_since_ms
         gpus = self.gpus
         listed = 0
@@ -105,8 +119,12 @@ class Node(Stored):
             self._drop_former_gpus(sample.lists_all_gpus, context)
         if context.unanswered:
             self._handle_unanswered(sample, span_ms, context)
+        elif self.unanswered_since_ms is not None:
+            self.unanswered_since_ms = None
+        if context.has_xids and self.agent is not None:
+            self.agent.remember_fault(sample)
         if context.link_widened:
-            self._compare_links(sample)
+            siblings.compare_links(self.gpus, sample)
         if listed > self.most_gpus:
             self.most_gpus, context.reprice = listed, True
         if listed < len(gpus):
@@ -118,12 +136,46 @@ class Node(Stored):
             self._settle_unused(at_ms, config)
             usage += self.close_usage(offset)
             context.changed = True
+        if self.booked_ahead and at_ms >= self.booked_ahead[1]:
+            usage += self.close_usage(offset)
+            self.booked_ahead = None
         return context.changed or context.reprice
 
     def _settle_unused(self, now_ms: int | None, config: EngineConfig) -> None:
         """Book `never_used` for holders that will not return. With no `now_ms`, none will."""
         for gpu in self.gpus.values():
             self._add_rows(gpu.settle_unused(now_ms, config))
+
+    def worsen(self, sample: NodeSample, at_ms: int, now_ms: int, config: EngineConfig) -> bool:
+        """Take the faults from a sample that was dropped for its time. Return if any was new."""
+        worsened = False
+        for reading in sample.gpus:
+            gpu = self.gpus.get(reading.uuid)
+            if gpu is None and self.at_ms is not None and at_ms <= self.at_ms:
+                continue  # It has been replaced since.
+            gpu = gpu or Gpu.new(reading, now_ms - 1, config)
+            if at_ms <= gpu.health.recovered_ms:
+                # Its readings may show what has been mended since, but an event is still news.
+                reading = GpuSample(uuid=reading.uuid, xids=reading.xids)
+            if gpu.health.worsen(reading, gpu.model, now_ms, config):
+                self.gpus[gpu.uuid], worsened = gpu, True
+        return worsened
+
+    def restart_timeline(self, at_ms: int, offset: int, config: EngineConfig) -> list[NodeUsage]:
+        """Go back to an earlier time, with the GPUs' health and the open findings."""
+        usage = self.close_last_usage(offset, config)
+        from_ms, to_ms = at_ms, self.at_ms or 0
+        if self.booked_before_ms <= at_ms:
+            from_ms = max(at_ms, self.booked_from_ms or self.steady_since_ms)
+        if self.booked_ahead:
+            from_ms, to_ms = min(from_ms, self.booked_ahead[0]), max(to_ms, self.booked_ahead[1])
+        self.booked_ahead = (from_ms, to_ms) if from_ms < to_ms else None
+        self.booked_before_ms = at_ms
+        self.at_ms = self.unclaimed_since_ms = self.unanswered_since_ms = None
+        for gpu in self.gpus.values():
+            gpu.restart_timeline(at_ms)
+        self.findings.restart_timeline(at_ms)
+        return usage
 
     def _holder_lookup(self) -> HolderLookup:
         facts = self.facts()
@@ -146,29 +198,13 @@ class Node(Stored):
             self.most_gpus, context.changed = 0, True
 
     def _handle_unanswered(self, sample: NodeSample, span_ms: int, context: SampleContext) -> None:
+        any_answers = any(map(answers, sample.gpus))
+        if any_answers or not any(reading.unresponsive for reading in sample.gpus):
+            self.unanswered_since_ms = None
+        elif self.unanswered_since_ms is None or not span_ms:
+            self.unanswered_since_ms = context.at_ms
         # If none answers, it is the driver or the source that is down.
-        counted_ms = span_ms if any(map(answers, sample.gpus)) else 0
-        for reading in {each.uuid: each for each in sample.gpus if not each.lost}.values():
-            gpu = self.gpus[reading.uuid]
-            if gpu.unanswered_ms is not None:
-                gpu.unanswered_ms = gpu.unanswered_ms + counted_ms if counted_ms else 0
-                overdue = gpu.unanswered_ms >= max(ms(context.config.rules.health.gone_seconds), 1)
-                if overdue and not {LOST, GONE, UNRESPONSIVE}.intersection(gpu.health.codes):
-                    gpu.health.add(UNRESPONSIVE, context.at_ms)
-                    context.changed = True
-
-    def _compare_links(self, sample: NodeSample) -> None:
-        """Expect of each PCIe link the width that most others of the same model have."""
-        listed = [(self.gpus[each.uuid], each.pcie_link_width_max) for each in sample.gpus]
-        widths = [(gpu.model, gpu.health.link_width_expected) for gpu, _ in listed]
-        for gpu, slot_width in listed:
-            own = gpu.health.link_width_expected
-            siblings = [width for model, width in widths if model == gpu.model and width]
-            wider = [width for width in siblings if width > own]
-            # Desktop boards mix slots of different widths, and some servers have two kinds.
-            as_narrow = len(siblings) - len(wider) - 1
-            if own and len(wider) > 2 * as_narrow and "geforce" not in gpu.model.lower():
-                gpu.health.link_width_expected = max(own, min(*wider, slot_width or wider[0]))
+        siblings.count_unanswered(self.gpus, sample, span_ms if any_answers else 0, context)
 
     def _resized_to(self, listed: int) -> bool:
         """Whether the node is meant to have only so many GPUs.
@@ -290,6 +326,8 @@ class Node(Stored):
                 gpu_usages[gpu.uuid] = gpu_usage
         from_ms, self.usage_from_ms = self.usage_from_ms, to_ms
         self.closed_rows = self.closed_gpus = ()
+        if self.booked_ahead and from_ms < self.booked_ahead[1] and to_ms > self.booked_ahead[0]:
+            return []
         record = NodeUsage(
             cluster=self.cluster,
             node=self.name,

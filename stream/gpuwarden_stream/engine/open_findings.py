@@ -77,6 +77,14 @@ class OpenFindings(Stored):
         for entry in self.entries.values():
             entry.fingerprint = "out of date"
 
+    def restart_timeline(self, at_ms: int) -> None:
+        """Bring times that now lie in the future back to `at_ms`. The findings keep their ids."""
+        self.mark_outdated()
+        for entry in self.entries.values():
+            times = ("since_ms", "opened_at_ms", "updated_at_ms")
+            changes = {name: min(getattr(entry.finding, name), at_ms) for name in times}
+            entry.finding, entry.ends_ms = replace(entry.finding, **changes), None
+
     def _open_or_update(
         self, key: str, entry: OpenFinding | None, condition: Condition, now_ms: int, offset: int
     ) -> Finding | None:

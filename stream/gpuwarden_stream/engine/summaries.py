@@ -7,6 +7,7 @@ from gpuwarden_common.health_causes import advice
 from gpuwarden_common.text import counted, dollars, duration, workload_label
 from gpuwarden_schemas import Finding, FindingKind, NodeFacts
 from gpuwarden_stream.engine import window
+from gpuwarden_stream.engine.agent_tracker import AgentTracker
 from gpuwarden_stream.engine.device import Device
 from gpuwarden_stream.engine.gpu import Gpu
 from gpuwarden_stream.engine.holdings import TrackedHolding
@@ -85,6 +86,26 @@ class Describer:
             f"The clock of {self._node.name} is {duration(abs(skew_ms))} "
             f"{'ahead of' if skew_ms > 0 else 'behind'} Kafka's. Its timestamps are corrected. "
             "Check NTP on the node.",
+        )
+
+    def times(self, agent: AgentTracker, _since_ms: int) -> Finding:
+        if agent.set_back_ms:
+            text = (
+                f"The time of {self._node.name} was set back by {duration(agent.set_back_ms)}. Its "
+                "windows start again, and time that was already booked is not booked twice."
+            )
+        else:
+            text = (
+                f"gpuwarden left {counted(agent.dropped, 'sample')} of {self._node.name} out of "
+                "windows and costs, for being dated in the future or before the latest one."
+            )
+        return self._finding("telemetry_fault", f"{text} Check NTP on the node and the brokers.")
+
+    def unanswered(self, since_ms: int) -> Finding:
+        return self._finding(
+            "telemetry_fault",
+            f"No GPU on {self._node.name} has answered for {self._since(since_ms)}. "
+            "Run `gpuwarden doctor` there, and check the driver and the kernel log.",
         )
 
     def two_agents(self, _since_ms: int) -> Finding:

@@ -14,6 +14,9 @@ class WorkerMetrics:
         self.messages = counter("messages", "Telemetry messages read, including repeats.")
         self.gpu_samples = counter("gpu_samples", "GPU readings in the messages read.")
         self.rejected = counter("rejected_messages", "Messages sent to the rejected topic.")
+        self.dropped = counter(
+            "dropped_samples", "Samples left out of windows and costs because of their time."
+        )
         self.expired = counter("expired_messages", "Messages deleted by retention while unread.")
         self.checkpoints = counter("checkpoints", "Checkpoints stored.")
         self.partitions = gauge("partitions", "Partitions that this worker owns.")

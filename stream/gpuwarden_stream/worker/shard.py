@@ -137,6 +137,7 @@ class Shard:
 
     async def _feed(self, records: Sequence[ConsumerRecord]) -> None:
         engine, gpu_samples = self._engine, 0
+        dropped = engine.dropped_samples
         for record in records:
             if record.offset < engine.memory.next_offset:
                 continue
@@ -151,6 +152,7 @@ class Shard:
                 gpu_samples += len(message.gpus)
         self._metrics.messages.inc(len(records))
         self._metrics.gpu_samples.inc(gpu_samples)
+        self._metrics.dropped.inc(engine.dropped_samples - dropped)
         for usage in engine.drain_usage():
             await self._send(USAGE, usage.key.encode(), encode(usage))
 
