@@ -5,11 +5,16 @@ from itertools import pairwise
 import psutil
 import pytest
 
+from gpuwarden_agent.node.sampler import Sampler
+from gpuwarden_agent.prices.file import PriceFile
+from gpuwarden_agent.prices.settings import PriceSettings
+from gpuwarden_agent.settings import AgentSettings
 from gpuwarden_agent.sources.base import NodeReading
 from gpuwarden_agent.sources.choose import try_sources
 from gpuwarden_agent.sources.continuity import Continuity
 from gpuwarden_agent.sources.merge import has_readings
 from gpuwarden_agent.sources.settings import SOURCE_NAMES
+from gpuwarden_common.shell import LocalShell
 from gpuwarden_schemas import GpuSample
 from tests.sources.waiting import failure, until
 from tests.support.processes import eventually_async
@@ -321,3 +326,25 @@ async def test_each_source_can_be_tried_alone(gpus):
     ]
     assert (failing.reading, "couldn't communicate" in failing.reason) == (None, True)
     await eventually_async(lambda: not any(map(psutil.pid_exists, gpus.runs())))
+
+
+async def test_pcie_traffic_comes_from_profiling_or_else_from_nvml(a100s, pair):
+    a100s.set(0, pcie_rx_bytes_per_second=2**30)
+    a100s.exporter.overrides = {"pcie_rx_bytes_per_second": 5}
+    assert (await pair.read()).gpus[0].pcie_rx_bytes_per_second == 5
+
+    a100s.switch(EXPORTER, works=False)
+    assert (await pair.read()).gpus[0].pcie_rx_bytes_per_second == 2**30
+
+
+async def test_a_slow_exporter_sets_the_pace_and_the_log_says_so(gpus, caplog, tmp_path):
+    settings = AgentSettings(interval_seconds=0.1, kubelet_socket=str(tmp_path / "absent"))
+    prices = PriceFile(PriceSettings())
+    sampler = Sampler("c", LocalShell(), settings, gpus.settings(EXPORTER), prices)
+    gpus.exporter.delay_seconds = 0.4
+
+    samples = [await sampler.sample() for _ in range(3)]
+    await sampler.close()
+
+    assert all(sample.interval_ms >= 400 and sample.gpus[0].power_watts for sample in samples[1:])
+    assert sum("samples come less often" in line for line in caplog.messages) == 1

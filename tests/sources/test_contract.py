@@ -17,6 +17,11 @@ BUSY = {
     "power_limit_watts": 650,
     "temperature_celsius": 71,
     "throttle_reasons": 0x44,
+    "memory_reserved_mib": 479,
+    "sm_clock_mhz": 1410,
+    "sm_clock_max_mhz": 1755,
+    "pcie_link_width": 4,
+    "pcie_link_width_max": 8,
 }
 COUNTERS = {
     "ecc_corrected_volatile": 1,
@@ -27,6 +32,9 @@ COUNTERS = {
     "rows_remapped_uncorrected": 6,
     "row_remap_pending": 1,
     "row_remap_failed": 0,
+    "pages_retired_corrected": 8,
+    "pages_retired_uncorrected": 9,
+    "page_retirement_pending": 1,
 }
 PROFILE = {
     "engine_ratio": 0.875,
@@ -34,6 +42,9 @@ PROFILE = {
     "tensor_ratio": 0.5,
     "dram_ratio": 0.25,
     "fp64_ratio": 0.125,
+    "fp32_ratio": 0.375,
+    "fp16_ratio": 0.625,
+    "integer_ratio": 0.04,
     "pcie_tx_bytes_per_second": 3 * 2**30,
     "pcie_rx_bytes_per_second": 2**20,
 }
@@ -65,7 +76,7 @@ def values(record, keys):
 
 
 async def test_each_gpu_comes_with_its_own_readings_in_our_units(gpus, source, names):
-    gpus.set(1, **BUSY, **COUNTERS, **PROFILE, pcie_replays=7)
+    gpus.set(1, **BUSY, **COUNTERS, **PROFILE, pcie_replays=7, recovery_action=4, nvlinks_up=17)
     profiles = names[0] != "nvidia-smi"
 
     reading = await until(
@@ -78,6 +89,12 @@ async def test_each_gpu_comes_with_its_own_readings_in_our_units(gpus, source, n
     assert values(busy, BUSY) == BUSY
     assert values(busy.counters, COUNTERS) == COUNTERS
     assert (free.gpu_util_percent, free.memory_used_mib, free.lost) == (0, 0, False)
+    assert (free.recovery_action, busy.recovery_action) == ("none", "drain_and_reset")
+    assert not free.unresponsive
+    if names[0] != "dcgm-exporter":
+        assert (free.nvlinks_up, busy.nvlinks_up) == (18, 17)
+    if names[0] in ("nvml", "nvidia-smi"):
+        assert busy.serial == "0165242300001"
     if profiles:
         assert values(busy, PROFILE) == pytest.approx(PROFILE)
         assert (busy.counters.pcie_replays, busy.slowdown_celsius) == (7, 95)
@@ -86,6 +103,20 @@ async def test_each_gpu_comes_with_its_own_readings_in_our_units(gpus, source, n
         assert set(values(busy, PROFILE).values()) == {None}
     gpus.set(1, gpu_util_percent=5)
     await until(source, lambda reading: reading.gpus[1].gpu_util_percent == 5)
+
+
+# The exporter leaves errors out, as it does unsupported readings.
+@pytest.mark.parametrize("way", ["nvml", "dcgmi", "nvidia-smi", "all"])
+async def test_a_gpu_that_answers_only_errors_is_unresponsive_until_it_answers(gpus, source):
+    await until(source)
+
+    gpus.set(1, error=999)
+    reading = await until(source, lambda reading: reading.gpus[1].unresponsive)
+
+    assert [(gpu.unresponsive, gpu.lost) for gpu in reading.gpus] == [(False, False), (True, False)]
+    assert reading.gpus[1].power_watts is None
+    gpus.heal(1)
+    await until(source, lambda r: r.gpus[1].power_watts and not r.gpus[1].unresponsive)
 
 
 async def test_missing_and_impossible_values_are_unknown_and_the_rest_stay(gpus, source):

@@ -114,3 +114,19 @@ async def test_a_burst_between_two_samples_shows_in_the_mean(gpus):
     rows = await monitor.take(period_seconds=60)
 
     assert rows == {("GPU", 0): {"engine_ratio": 0.4, "power_watts": 70, "gpu_util_percent": 50}}
+
+
+@pytest.mark.parametrize(
+    ("refused", "kept"),
+    [
+        ({1523: -1}, ("integer_ratio", "pcie_link_width")),
+        ({1016: -6}, ("fp32_ratio", "recovery_action")),
+        ({1007: -36, 238: -1}, ("fp64_ratio", "throttle_reasons")),
+    ],
+)
+async def test_a_refused_new_field_costs_no_older_one(gpus, source, refused, kept):
+    gpus.configure(dcgm_refuses=refused)
+
+    gpu = (await until(source, profiled)).gpus[0]
+
+    assert not {None, ""} & {getattr(gpu, key) for key in (*kept, "slowdown_celsius")}

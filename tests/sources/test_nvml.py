@@ -78,6 +78,7 @@ async def test_a_hung_gpu_is_listed_without_readings_and_threads_do_not_pile_up(
         reading = await until(source, lambda r, watts=watts: r.gpus[1].power_watts == watts)
         hung = reading.gpus[0]
         assert (hung.uuid, hung.lost, has_readings(hung)) == (gpus.uuids[0], False, False)
+        assert [gpu.unresponsive for gpu in reading.gpus] == [True, False]
         assert [(each.id, each.profile) for each in hung.instances] == [(1, "3g.40gb")]
 
     assert set(threading.enumerate()) <= threads
@@ -147,7 +148,7 @@ async def test_a_usual_read_asks_for_nothing_static_or_slow(gpus, watch):
 
     assert (await source.read()).gpus[0].power_limit_watts == 700
 
-    assert gpus.nvml.calls - calls == 2 * 13
+    assert gpus.nvml.calls - calls == 2 * 19
     await until(source, lambda reading: reading.gpus[0].power_limit_watts == 300)
 
 

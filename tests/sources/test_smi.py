@@ -113,6 +113,7 @@ async def test_a_hung_gpu_is_set_aside_so_that_the_others_report(gpus, source):
         (False, False),
         (False, True),
     ]
+    assert [gpu.unresponsive for gpu in reading.gpus] == [True, False]
     queries_of_all = set(gpus.runs("--query-gpu")) - set(gpus.runs("--query-gpu", " -i "))
     assert has_readings((await source.read()).gpus[1])
     assert set(gpus.runs("--query-gpu")) - set(gpus.runs("--query-gpu", " -i ")) == queries_of_all

@@ -249,7 +249,9 @@ def is_unresponsive(failed_keys: Collection[str], readings: Readings) -> bool:
 
 
 BY_ID: Final = {field.id: field for field in FIELDS}
-BY_KEY: Final = {field.key: field for field in FIELDS}
+# DCGM has no one field for this.
+_NVLINKS_UP: Final = _field(0, "nvlinks_up", COUNT, "", "")
+BY_KEY: Final = {field.key: field for field in (*FIELDS, _NVLINKS_UP)}
 BY_NAME: Final = {name: field for field in (*FIELDS, *RESCALED_FIELDS) for name in field.names}
 BY_SHORT_NAME: Final = {field.short_name: field for field in BY_NAME.values() if field.short_name}
 PROFILING_IDS: Final = frozenset(field.id for field in FIELDS if 1000 < field.id < 1100)

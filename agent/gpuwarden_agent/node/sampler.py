@@ -1,6 +1,7 @@
 """Samples one node, here or over SSH."""
 
 import logging
+import time
 import uuid
 
 from gpuwarden_agent.holders.finder import HolderFinder
@@ -40,15 +41,17 @@ class Sampler:
         self._source = open_source(sources, settings.interval_seconds, shell)
         self._prices = prices
         self._described: set[str] = set()
+        self._slow_log = ProblemLog(log)
 
     async def sample(self) -> NodeSample:
         """Return the node's GPUs with their holders and prices, or raise SourceUnavailable."""
+        started = time.monotonic()
         reading = await self._source.read()
         sample = NodeSample(
             cluster=self._cluster,
             node=self.node,
             at_ms=clock.now_ms(),
-            interval_ms=self._interval_ms,
+            interval_ms=self._real_interval_ms(reading.source, time.monotonic() - started),
             source=reading.source,
             gpus=await self.holders.with_holders(reading),
             agent_id=_AGENT_ID,
@@ -62,6 +65,17 @@ class Sampler:
         await self.holders.close()
         await self._source.close()
         await self._shell.close()
+
+    def _real_interval_ms(self, source: str, read_seconds: float) -> int:
+        """A slow source sets the pace. At the set interval, each sample would follow a gap."""
+        if self.last is None or read_seconds * 1000 <= self._interval_ms:
+            return self._interval_ms
+        self._slow_log.report(
+            f"{self.node}: {source} took {read_seconds:.1f} s to answer, so samples come less "
+            "often than agent.interval_seconds asks.",
+            key="slow",
+        )
+        return round(read_seconds * 1000)
 
     def _describe(self, sample: NodeSample) -> None:
         methods = ", ".join(self.holders.methods) or "nothing; `gpuwarden doctor` says why"

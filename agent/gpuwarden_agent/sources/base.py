@@ -24,9 +24,11 @@ class NodeReading:
     """One reading of a node's GPUs, with the clues that holder sources need.
 
     `processes` is None where the source cannot list them. `minors` gives each UUID's number in
-    /dev/nvidiaN. A GPU's `holders` is None unless the source itself names them. Where a GPU's
-    `process_count` is None, `processes` says nothing about it. `xids_watched` are the GPUs whose
-    `xids` are complete, and `dropped` counts impossible values and broken lines by kind.
+    /dev/nvidiaN, and `buses` its PCI address.
+
+    A GPU's `holders` is None unless the source itself names them. Where a GPU's `process_count` is
+    None, `processes` says nothing about it. `xids_watched` are the GPUs whose `xids` are complete,
+    and `dropped` counts impossible values and broken lines by kind.
     """
 
     source: str
@@ -37,6 +39,7 @@ class NodeReading:
     lists_all_instances: bool = False
     xids_watched: frozenset[str] = frozenset()
     dropped: Counter[str] = field(default_factory=Counter)
+    buses: dict[str, str] = field(default_factory=dict)
 
     @property
     def traits(self) -> SourceType:
@@ -61,7 +64,7 @@ class Source(Protocol):
         """Return a new reading, or raise SourceUnavailable.
 
         Every source has a time limit. After its first read, the one from `open_source` keeps
-        within the sampling interval.
+        within the sampling interval, unless its only working source is slower.
         """
 
     async def close(self) -> None:

@@ -10,6 +10,7 @@ from typing import Final
 from gpuwarden_agent.sources.base import NodeReading, Source, SourceContext
 from gpuwarden_agent.sources.candidate import Candidate
 from gpuwarden_agent.sources.continuity import Continuity
+from gpuwarden_agent.sources.kernel_log import KernelLog
 from gpuwarden_agent.sources.merge import devices, has_readings
 from gpuwarden_agent.sources.settings import SourceSettings
 from gpuwarden_agent.sources.table import SOURCES
@@ -84,7 +85,8 @@ class _Chooser:
         self._on_host = f" on {self._shell.host}" if self._shell.host else ""
         sources = _allowed_sources(SourceContext(settings, interval, self._shell))
         self._candidates = [Candidate(source, interval) for source in sources]
-        self._continuity = Continuity()
+        self._kernel_log = KernelLog("" if self._shell.host else settings.kernel_log)
+        self._continuity = Continuity(self._kernel_log)
         self._working: set[str] = set()
         self._first = True
         self._dropped: Counter[str] = Counter()
@@ -92,14 +94,15 @@ class _Chooser:
     async def read(self) -> NodeReading:
         candidates = self._candidates
         await self._read_round(candidates)
-        # A slow start or login must not look like a node without GPUs.
-        while self._first and _undecided(candidates):
+        # A slow start, login or source must not look like a node without GPUs.
+        while _undecided(candidates, self._first):
             await self._read_round(candidates)
         self._first = False
         return self._join(candidates)
 
     async def close(self) -> None:
         await asyncio.gather(*(candidate.close() for candidate in self._candidates))
+        self._kernel_log.close()
         if self._owns_shell:
             await self._shell.close()
 
@@ -189,9 +192,10 @@ def _count_useless_round(candidate: Candidate, readings: list[NodeReading]) -> N
         candidate.useless_rounds += 1
 
 
-def _undecided(candidates: list[Candidate]) -> bool:
-    untried = any(each.works is None for each in candidates)
-    return untried and not any(each.reading for each in candidates)
+def _undecided(candidates: list[Candidate], is_first: bool) -> bool:
+    untried = is_first and any(each.works is None for each in candidates)
+    slow = any(each.works and each.reading_now for each in candidates)
+    return (untried or slow) and not any(each.reading for each in candidates)
 
 
 def _expected(candidates: list[Candidate]) -> list[Candidate]:

@@ -6,14 +6,22 @@ from typing import Any, Final
 
 from gpuwarden_agent.sources import merge
 from gpuwarden_agent.sources.base import NodeReading
+from gpuwarden_agent.sources.kernel_log import KernelLog
+from gpuwarden_agent.sources.xids import Xids
 from gpuwarden_common.limits import GPUS_PER_NODE_MAX, INSTANCES_PER_GPU_MAX
 from gpuwarden_schemas import Counters, GpuSample, MigSample
 
 # Longer than the exporter's 30 s lag at any usual interval.
 _CATCH_UP_READS: Final = 12
-_XIDS_MAX: Final = 256
 # For these the value itself is the fault, so it is never offset.
-_LEVELS: Final = ("ecc_uncorrected_volatile", "row_remap_pending", "row_remap_failed")
+_LEVELS: Final = (
+    "ecc_uncorrected_volatile",
+    "row_remap_pending",
+    "row_remap_failed",
+    "pages_retired_corrected",
+    "pages_retired_uncorrected",
+    "page_retirement_pending",
+)
 _FIXED: Final = ("index", "slowdown_celsius", "nvlink_island")
 
 
@@ -42,56 +50,15 @@ class _Counter:
 
 
 @dataclass
-class _Xids:
-    """One GPU's XIDs. NVML gives events, and each DCGM a sticky gauge of the latest code.
-
-    If only one gauge was ever seen, it passes through. Otherwise the engine could not tell
-    its code from one that it has had already, so only its changes pass, as events.
-    """
-
-    pending: list[int] = field(default_factory=list)
-    gauges: dict[str, int] = field(default_factory=dict)
-    providers: set[str] = field(default_factory=set)
-    recent: list[int] = field(default_factory=list)
-    from_gauge: int | None = None
-
-    def apply(self, gpu: GpuSample, views: merge.Views) -> None:
-        watchers = {reading.source for reading, _ in views if gpu.uuid in reading.xids_watched}
-        gauges = {r.source: view.xid_gauge for r, view in views if view.xid_gauge is not None}
-        self.pending += (code for _, view in views for code in view.xids)
-        if watchers:
-            self.providers |= watchers
-            if self.from_gauge and self.from_gauge in self.pending:  # NVML was only late.
-                self.pending.remove(self.from_gauge)
-            self.from_gauge = None
-        elif gauges:
-            self._follow_gauge(gpu, *next(iter(gauges.items())))
-        # Before any XID, the exporter may have no series at all.
-        absent = {r.source: 0 for r, view in views if merge.has_readings(view)}
-        self.gauges = absent | self.gauges | gauges
-        gpu.xids, self.pending = tuple(self.pending[-_XIDS_MAX:]), []
-        self.recent = [*self.recent, *gpu.xids][-_XIDS_MAX:]
-        if self.recent and set(gauges.values()) == {self.recent[-1]}:
-            del self.recent[:-1]  # The gauges have caught up, so an earlier code would be new.
-
-    def _follow_gauge(self, gpu: GpuSample, source: str, code: int) -> None:
-        self.providers.add(source)
-        if len(self.providers) == 1:
-            gpu.xid_gauge, self.recent = code, [code]
-        elif code not in (0, self.gauges.get(source, code), *self.recent, *self.pending):
-            self.pending.append(code)
-            self.from_gauge = code
-
-
-@dataclass
 class _RememberedGpu:
     """What is remembered of one GPU."""
 
     seen_by: set[str] = field(default_factory=set)
     counters: dict[str, _Counter] = field(default_factory=dict)
-    xids: _Xids = field(default_factory=_Xids)
+    xids: Xids = field(default_factory=Xids)
     fixed: dict[str, Any] = field(default_factory=dict)
     model: str = ""
+    serial: str = ""
     minor: int | None = None
     layout: dict[int, tuple[str, str]] = field(default_factory=dict)
     layout_is_whole: bool = False
@@ -103,10 +70,10 @@ class _RememberedGpu:
         self._keep_identity(gpu, views)
         self._keep_layout(gpu, views)
         self._keep_counters(gpu, views, used)
-        self.xids.apply(gpu, views)
 
     def _keep_identity(self, gpu: GpuSample, views: merge.Views) -> None:
         gpu.model = self.model = gpu.model or self.model
+        gpu.serial = self.serial = gpu.serial or self.serial
         answered = merge.has_readings(gpu)
         gpu.lost = self.lost = gpu.lost or (self.lost and not answered)
         for key in _FIXED:
@@ -157,23 +124,30 @@ class _RememberedGpu:
 class Continuity:
     """Turns each round's readings of one node into one reading."""
 
-    def __init__(self) -> None:
+    def __init__(self, kernel_log: KernelLog | None = None) -> None:
+        self._kernel_log = kernel_log
+        self._buses: dict[str, str] = {}
         self._gpus: dict[str, _RememberedGpu] = {}
 
     def keep_xids(self, unused: NodeReading) -> None:
         """Carry the events of a reading that a newer one has replaced into the next sample."""
         for gpu in unused.gpus:
-            if gpu.xids:
-                pending = self._remembered(gpu.uuid).xids.pending
-                pending[:] = [*pending, *gpu.xids][-_XIDS_MAX:]
+            if gpu.xids or gpu.old_xids:
+                self._remembered(gpu.uuid).xids.add(unused.source, gpu.xids, gpu.old_xids)
 
     def join(self, readings: list[NodeReading], frozen: Collection[tuple[str, str]]) -> NodeReading:
         """`readings` are best first. `frozen` has the source and UUID of stale values."""
         joined = NodeReading("", [], lists_all_gpus=False)
         used: set[str] = set()
-        for uuid, views in merge.gather(readings, frozen).items():
+        gathered = merge.gather(readings, frozen)
+        for reading in readings:
+            self._buses |= reading.buses
+        self._buses = {uuid: bus for uuid, bus in self._buses.items() if uuid in gathered}
+        logged = self._kernel_log.read(self._buses) if self._kernel_log else {}
+        for uuid, views in gathered.items():
             gpu, memory = merge.combine(views, used), self._remembered(uuid)
             memory.apply(gpu, views, used)
+            memory.xids.apply(gpu, views, logged.get(uuid, ()))
             joined.gpus.append(gpu)
             if memory.minor is not None:
                 joined.minors[uuid] = memory.minor

@@ -57,6 +57,8 @@ _AVERAGED: Final = frozenset(BY_ID[id].key for id in (*PROFILING_IDS, 203, 206, 
 _GPU: Final = re.compile(
     r"^\| *(\d+) *\| *Name: *(.*?) *\|\n(?:\| +\|.*\n)*?\| +\| *Device UUID: *(GPU-[\w-]+)", re.M
 )
+_BUS: Final = re.compile(r"PCI Bus ID: *([\w:.]+).*\n.*Device UUID: *(GPU-[\w-]+)")
+_NVLINKS: Final = re.compile(r"gpuId (\d+):\s+([UDX_ ]+)")
 _PARENT: Final = re.compile(r"\| *GPU \d+ *\|.*\(EntityID: (\d+)\)")
 _INSTANCE: Final = re.compile(r"\| *-> I \d+/(\d+) *\|.*\(EntityID: (\d+)\)")
 
@@ -163,6 +165,8 @@ class DcgmiSource:
         self._period_seconds = max(context.interval_seconds / 2, 0.1)
         self._gpus: list[_DcgmGpu] = []
         self._knows_instances = False
+        self._buses: dict[str, str] = {}
+        self._nvlinks: dict[int, int] = {}
         self._reads_until_discovery = 0
         self._profiling_plan = 0
         self._plain_plan = 0
@@ -184,10 +188,11 @@ class DcgmiSource:
             raise SourceUnavailable(f"dcgmi dmon prints no readable value. {_REMEDY}")
         return NodeReading(
             self.name,
-            [_sample(gpu, rows) for gpu in self._gpus],
+            [_sample(gpu, rows, self._nvlinks.get(gpu.id)) for gpu in self._gpus],
             lists_all_gpus=True,
             lists_all_instances=self._knows_instances,
             dropped=dropped,
+            buses=self._buses,
         )
 
     async def close(self) -> None:
@@ -205,6 +210,11 @@ class DcgmiSource:
         gpus = [_DcgmGpu(int(id), model, uuid) for id, model, uuid in found]
         if not gpus:
             raise SourceUnavailable("dcgmi finds no GPU. Check `dcgmi discovery -l` on the node.")
+        self._buses = {uuid: bus for bus, uuid in _BUS.findall(done.stdout)}
+        self._nvlinks = {}
+        with suppress(ShellError):
+            done = await self._shell.run(["dcgmi", "nvlink", "-s"], _TIMEOUT_SECONDS)
+            self._nvlinks = {int(id): row.count("U") for id, row in _NVLINKS.findall(done.stdout)}
         done = await self._shell.run(["dcgmi", "discovery", "-c"], _TIMEOUT_SECONDS)
         self._knows_instances = done.status == 0
         _add_instances(gpus, done.stdout)
@@ -284,8 +294,9 @@ def _combine(rows: list[Readings]) -> Readings:
     return latest
 
 
-def _sample(gpu: _DcgmGpu, rows: dict[Entity, Readings]) -> GpuSample:
+def _sample(gpu: _DcgmGpu, rows: dict[Entity, Readings], nvlinks_up: int | None) -> GpuSample:
     instances = [mig_sample(id, rows["GPU-I", gpu.instances[id]]) for id in sorted(gpu.instances)]
-    return gpu_sample(
-        gpu.uuid, rows["GPU", gpu.id], index=gpu.id, model=gpu.model, instances=instances
-    )
+    readings = rows["GPU", gpu.id]
+    sample = gpu_sample(gpu.uuid, readings, index=gpu.id, model=gpu.model, instances=instances)
+    sample.nvlinks_up = nvlinks_up
+    return sample

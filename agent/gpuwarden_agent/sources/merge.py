@@ -17,6 +17,15 @@ _WHOLE_GPU: Final = (
     "slowdown_celsius",
     "throttle_reasons",
 )
+# The driver may give these from its own memory, so they do not show that a GPU answers.
+_DETAILS: Final = (
+    "pcie_link_width",
+    "pcie_link_width_max",
+    "nvlinks_up",
+    "sm_clock_mhz",
+    "sm_clock_max_mhz",
+    "memory_reserved_mib",
+)
 
 Views = list[tuple[NodeReading, GpuSample]]
 """One GPU as each source gave it, best first."""
@@ -33,13 +42,19 @@ def has_readings(gpu: GpuSample) -> bool:
 
 
 def without_readings(gpu: GpuSample) -> GpuSample:
-    """Keep the GPU's identity, MIG layout and holders."""
+    """Keep the GPU's identity, MIG layout, holders and events."""
     instances = tuple(
         MigSample(id=each.id, profile=each.profile, uuid=each.uuid, holders=each.holders)
         for each in gpu.instances
     )
     return GpuSample(
-        uuid=gpu.uuid, index=gpu.index, model=gpu.model, holders=gpu.holders, instances=instances
+        uuid=gpu.uuid,
+        index=gpu.index,
+        model=gpu.model,
+        holders=gpu.holders,
+        instances=instances,
+        xids=gpu.xids,
+        old_xids=gpu.old_xids,
     )
 
 
@@ -66,9 +81,11 @@ def _without_stale_readings(views: Views, frozen: Collection[tuple[str, str]]) -
         return views
     best, gpu = views[0]
     # Where the driver does not answer us, it does not answer DCGM either.
-    if any(view.lost for _, view in views) or (best.traits.calls_driver and not has_readings(gpu)):
+    failing = [view.lost or (view.unresponsive and not r.traits.caches) for r, view in views]
+    if any(failing) or (best.traits.calls_driver and not has_readings(gpu)):
         return [
-            (r, view if view.lost or view.xids else without_readings(view)) for r, view in views
+            (reading, view if fails else without_readings(view))
+            for fails, (reading, view) in zip(failing, views, strict=True)
         ]
     live = [(reading.source, view.uuid) not in frozen for reading, view in views]
     if not any(alive and has_readings(view) for alive, (_, view) in zip(live, views, strict=True)):
@@ -86,13 +103,21 @@ def combine(views: Views, used: set[str]) -> GpuSample:
     """
     best = views[0][1]
     gpu = GpuSample(uuid=best.uuid, lost=any(view.lost for _, view in views))
+    gpu.unresponsive = any(view.unresponsive for _, view in views) and not any(
+        has_readings(view) and not view.unresponsive for _, view in views
+    )
     gpu.nvlink_island = best.nvlink_island
     gpu.instances = tuple(MigSample(id=each.id, profile=each.profile) for each in _layout(views))
     for reading, view in views:
         gpu.index = view.index if gpu.index is None else gpu.index
         gpu.model = gpu.model or view.model
+        gpu.serial = gpu.serial or view.serial
+        gpu.recovery_action = gpu.recovery_action or view.recovery_action
+        _fill(gpu, view, _DETAILS)
         gave = _fill(gpu, view, _WHOLE_GPU) | view.lost
         for device, theirs in _same_devices(gpu, view):
+            if device.engine_ratio is None and theirs.engine_ratio is not None:
+                _prefer_profiled_traffic(device, theirs)
             gave |= _fill(device, theirs, _LOAD) | _fill_holders(device, theirs, reading)
         if gave:
             used.add(reading.source)
@@ -141,6 +166,12 @@ def _fill(into: Load, other: Load, keys: Sequence[str]) -> bool:
             setattr(into, key, value)
             filled = True
     return filled
+
+
+def _prefer_profiled_traffic(into: Load, other: Load) -> None:
+    """Profiling gives a mean over the interval, and NVML without it only a glimpse of 20 ms."""
+    if other.pcie_tx_bytes_per_second is not None and other.pcie_rx_bytes_per_second is not None:
+        into.pcie_tx_bytes_per_second = into.pcie_rx_bytes_per_second = None
 
 
 def _fill_holders(into: Load, other: Load, reading: NodeReading) -> bool:

@@ -79,6 +79,7 @@ class NvmlSource:
             samples,
             lists_all_gpus=len(samples) == len(polls),
             minors={gpu.uuid: gpu.minor for gpu in self._gpus if gpu.minor is not None},
+            buses={gpu.uuid: gpu.bus for gpu in self._gpus if gpu.bus},
             lists_all_instances=True,
             xids_watched=frozenset(gpu.uuid for gpu in self._gpus if gpu.xids_watched),
         )

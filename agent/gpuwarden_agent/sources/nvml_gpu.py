@@ -8,7 +8,7 @@ from typing import Any, Final, TypeVar
 
 import pynvml
 
-from gpuwarden_agent.formats.fields import BY_KEY, Dropped, Readings
+from gpuwarden_agent.formats.fields import BY_KEY, UNRESPONSIVE, Dropped, Readings, is_unresponsive
 from gpuwarden_agent.formats.samples import gpu_sample, mig_sample
 from gpuwarden_agent.sources.base import GpuProcess
 from gpuwarden_agent.sources.nvml_profiler import Profiler
@@ -16,6 +16,7 @@ from gpuwarden_agent.sources.nvml_queries import (
     LOAD,
     MEMORY,
     SLOW,
+    TRAFFIC,
     WHOLE_GPU,
     Query,
     compute_processes,
@@ -28,11 +29,15 @@ T = TypeVar("T")
 _SLOW_EVERY_READS: Final = 6
 _LOST: Final = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
 _ABSENT: Final = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+_REFUSED: Final = (*_ABSENT, pynvml.NVML_ERROR_NO_PERMISSION, pynvml.NVML_ERROR_INVALID_ARGUMENT)
 _PROFILE: Final = re.compile(r"MIG (?:\d+c\.)?(\S+)$")
 
 
 class _Lost(Exception):
-    """The driver has lost the GPU."""
+    """The driver has lost the GPU. `value` is NVML's error."""
+
+    def __init__(self, value: int) -> None:
+        self.value = value
 
 
 @dataclass(frozen=True)
@@ -62,8 +67,11 @@ class NvmlGpu:
         self.minor: int | None = None
         self.handle: Any = None
         self.xids_watched = False
+        self.bus = ""
         self._model = ""
+        self._serial = ""
         self._lost = False
+        self._failed: set[str] = set()
         self._identified = False
         self._instances: dict[str, _Instance] = {}
         self._profiler = Profiler(span_seconds_max=max(3 * interval_seconds, 3))
@@ -76,29 +84,37 @@ class NvmlGpu:
 
     def read(self, events: Any, had_xid: bool) -> GpuReading:
         """Read the GPU, and register it with the event set `events` if it is not yet."""
-        self._dropped = Dropped()
+        self._dropped, self._failed = Dropped(), set()
+        code = None
         try:
             if not self._identified:
                 self._identify()
             polled = self._poll(events, had_xid)
         except (_Lost, pynvml.NVMLError) as error:
-            self._lost |= isinstance(error, _Lost) or error.value in _LOST
+            code = error.value
+            self._lost |= code in _LOST
             polled = GpuReading(None, error="the driver has lost it" if self._lost else str(error))
         if polled.answered:
             self._lost = False
             return polled
         # A reset or a replacement may give the index a new handle, or another GPU.
         self._identified = False
-        return self.unanswered(polled.error)
+        fails = bool(self._failed) or code not in (None, *_REFUSED)
+        polled = self.unanswered(polled.error, unresponsive=fails)
+        if polled.sample and code == pynvml.NVML_ERROR_RESET_REQUIRED:
+            polled.sample.recovery_action = "reset"
+        return polled
 
-    def unanswered(self, error: str) -> GpuReading:
+    def unanswered(self, error: str, unresponsive: bool = True) -> GpuReading:
         """List the GPU and its instances without readings. This makes no library call."""
         if not self.uuid:
             return GpuReading(None, error=error)
         instances = [
             MigSample(id=each.id, profile=each.profile, uuid=each.uuid) for each in self._layout()
         ]
-        return GpuReading(self._sample({}, instances, self._lost), error=error)
+        return GpuReading(
+            self._sample({UNRESPONSIVE: unresponsive}, instances, self._lost), error=error
+        )
 
     def release(self) -> None:
         """Release every handle of the library, which is about to shut down."""
@@ -112,6 +128,9 @@ class NvmlGpu:
             self.release()
             self._instances, self._lost = {}, False
         self._model = _try_call(pynvml.nvmlDeviceGetName, handle) or ""
+        self._serial = _try_call(pynvml.nvmlDeviceGetSerial, handle) or ""
+        if pci := _try_call(pynvml.nvmlDeviceGetPciInfo, handle):
+            self.bus = f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"
         self.minor = _try_call(pynvml.nvmlDeviceGetMinorNumber, handle)
         self.uuid, self.handle, self._identified, self._reads_until_slow = uuid, handle, True, 0
 
@@ -129,11 +148,14 @@ class NvmlGpu:
             polled.sample = self._sample(readings | self._slow, instances)
         else:
             readings |= self._query(self.handle, LOAD) | self._profile([None]).get(None, {})
+            if "pcie_tx_bytes_per_second" not in readings:
+                readings |= self._query(self.handle, TRAFFIC)
             polled.answered = bool(readings)
             polled.sample = self._sample(readings | self._slow, [])
             polled.sample.process_count = self._list_processes(
                 [self.handle], None, polled.processes
             )
+        polled.sample.unresponsive = is_unresponsive(self._failed, readings)
         if not polled.answered:
             polled.error = "every call fails"
         return polled
@@ -228,9 +250,11 @@ class NvmlGpu:
                 values.update(zip(query.keys.split(), query.call(handle), strict=True))
             except pynvml.NVMLError as error:
                 if error.value in _LOST:
-                    raise _Lost from None
+                    raise _Lost(error.value) from None
                 if error.value in _ABSENT:
                     self._unsupported.add(query)
+                elif error.value not in _REFUSED:
+                    self._failed.update(query.keys.split())
         return self._believe(values)
 
     def _believe(self, values: dict[str, float]) -> Readings:
@@ -243,7 +267,13 @@ class NvmlGpu:
         self, readings: Readings, instances: list[MigSample], lost: bool = False
     ) -> GpuSample:
         return gpu_sample(
-            self.uuid, readings, index=self.index, model=self._model, instances=instances, lost=lost
+            self.uuid,
+            readings,
+            index=self.index,
+            model=self._model,
+            serial=self._serial,
+            instances=instances,
+            lost=lost,
         )
 
 
@@ -252,7 +282,7 @@ def _try_call(function: Callable[..., T], *arguments: Any) -> T | None:
         return function(*arguments)
     except pynvml.NVMLError as error:
         if error.value in _LOST:
-            raise _Lost from None
+            raise _Lost(error.value) from None
         return None
 
 

@@ -14,6 +14,9 @@ _METRICS: Final = (
     (5, "tensor_ratio", 0.01),
     (10, "dram_ratio", 0.01),
     (11, "fp64_ratio", 0.01),
+    (12, "fp32_ratio", 0.01),
+    (13, "fp16_ratio", 0.01),
+    (4, "integer_ratio", 0.01),
     (20, "pcie_tx_bytes_per_second", 2**20),
     (21, "pcie_rx_bytes_per_second", 2**20),
 )

@@ -27,6 +27,9 @@ class SourceSettings(Section, frozen=True):
     exporter_url: Annotated[
         str, about("The metrics endpoint of this node's own dcgm-exporter.")
     ] = "http://127.0.0.1:9400/metrics"
+    kernel_log: Annotated[
+        str, about("The kernel's log device, which is read for XID errors. Empty: do not read it.")
+    ] = "/dev/kmsg"
 
     def __post_init__(self) -> None:
         try:

@@ -8,12 +8,18 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Final
 
-from gpuwarden_agent.formats.fields import Dropped, Readings
+from gpuwarden_agent.formats.fields import UNRESPONSIVE, Dropped, Readings
 from gpuwarden_agent.formats.samples import gpu_sample, whole_number
 from gpuwarden_agent.formats.smi import LOST_LINE, RowParser, SmiRow
 from gpuwarden_agent.formats.smi_columns import COLUMNS, IDENTITY_COLUMNS
 from gpuwarden_agent.sources.base import GpuProcess, NodeReading, SourceContext
-from gpuwarden_agent.sources.smi_details import Details, MigNames, parse_listing, parse_report
+from gpuwarden_agent.sources.smi_details import (
+    Details,
+    MigNames,
+    parse_listing,
+    parse_nvlinks,
+    parse_report,
+)
 from gpuwarden_common.errors import SourceUnavailable
 from gpuwarden_common.limits import GPUS_PER_NODE_MAX
 from gpuwarden_common.shell import CommandTimedOut, Completed, ShellError
@@ -56,6 +62,7 @@ class SmiSource:
         self._tried: set[str] = set()
         self._mig_names: MigNames = {}
         self._remapped: dict[str, Readings] = {}
+        self._nvlinks: dict[str, int] = {}
         self._reads = 0
         self._dropped = Dropped()
 
@@ -71,7 +78,7 @@ class SmiSource:
         described: dict[str, Details] = {}
         if rows:
             processes, described, _ = await asyncio.gather(
-                self._list_processes(only), self._describe(rows, only), self._read_remapped(only)
+                self._list_processes(only), self._describe(rows, only), self._read_slow(only)
             )
         self._reads += 1
         reading = NodeReading(
@@ -81,6 +88,7 @@ class SmiSource:
             lists_all_gpus=result.complete and self._shell.host is None,
             lists_all_instances=all(uuid in described for uuid in rows if rows[uuid].mig_enabled),
             dropped=self._dropped,
+            buses={uuid: row.bus_id for uuid, row in self._known.items() if row.bus_id},
         )
         for uuid in sorted(self._known, key=lambda uuid: self._known[uuid].index or 0):
             self._add_gpu(reading, uuid, rows.get(uuid), described.get(uuid), processes)
@@ -101,9 +109,16 @@ class SmiSource:
         apps: list[GpuProcess] | None,
     ) -> None:
         known = self._known[uuid]
-        readings = self._remapped.get(uuid, {}) | row.readings if row else {}
         lost = row is None and (known.lost or uuid in self._lost)
-        gpu = gpu_sample(uuid, readings, index=known.index, model=known.model, lost=lost)
+        readings: Readings = {UNRESPONSIVE: lost or uuid in self._suspects}
+        if row:
+            readings = self._remapped.get(uuid, {}) | row.readings
+        elif known.lost and "recovery_action" in known.readings:
+            readings["recovery_action"] = known.readings["recovery_action"]
+        gpu = gpu_sample(
+            uuid, readings, index=known.index, model=known.model, serial=known.serial, lost=lost
+        )
+        gpu.nvlinks_up = self._nvlinks.get(uuid) if row else None
         reading.gpus.append(gpu)
         if uuid in self._details and (minor := self._details[uuid].minor) is not None:
             reading.minors[uuid] = minor
@@ -185,7 +200,7 @@ class SmiSource:
             if not uuid:
                 result.complete = False
             elif row.lost and uuid in self._known:
-                result.rows[uuid] = self._known[uuid]._replace(lost=True)
+                result.rows[uuid] = self._known[uuid]._replace(lost=True, readings=row.readings)
             else:
                 result.rows[uuid] = row
         if result.complete and not only:
@@ -233,9 +248,13 @@ class SmiSource:
         self._details = kept | described
         return described
 
-    async def _read_remapped(self, only: Sequence[str]) -> None:
-        """Older drivers give remapped rows only through a query of their own."""
-        if _REMAPPED_ROWS[1] not in self._columns and self._reads % _SLOW_EVERY_READS == 0:
+    async def _read_slow(self, only: Sequence[str]) -> None:
+        """NVLinks need a run of their own, and on older drivers so do remapped rows."""
+        if self._reads % _SLOW_EVERY_READS:
+            return
+        # This command takes no list of GPUs, and a faulty one would stall it.
+        self._nvlinks = {} if only else parse_nvlinks(await self._try(["nvlink", "-s"], []) or "")
+        if _REMAPPED_ROWS[1] not in self._columns:
             query = f"--query-remapped-rows={','.join(_REMAPPED_ROWS)}"
             text = await self._try([query, _CSV], only) or ""
             rows = self._parse(text, RowParser(_REMAPPED_ROWS), _QueryResult())

@@ -1,4 +1,4 @@
-"""What nvidia-smi's CSV does not tell: device minors, and MIG instances with their processes."""
+"""What nvidia-smi's CSV does not tell: device minors, NVLinks, and MIG instances."""
 
 import re
 from dataclasses import dataclass, field
@@ -15,6 +15,7 @@ MigNames = dict[tuple[str, int], tuple[str, str]]
 """The profile and UUID of each MIG device, by its GPU's UUID and its own index."""
 
 _GPU_LINE = re.compile(r"GPU \d+: .*\(UUID: (\S+)\)")
+_LINK_UP = re.compile(r"Link \d+: *(?:[1-9]|\W?sleep)", re.IGNORECASE)
 _MIG_LINE = re.compile(r"\s+MIG (?:\d+c\.)?(\S+)\s+Device\s+(\d{1,9}): \(UUID: (\S+)\)")
 
 
@@ -35,6 +36,15 @@ def parse_listing(text: str) -> MigNames:
         elif match := _MIG_LINE.match(line):
             names[parent, int(match[2])] = (bounded(match[1]), bounded(match[3]))
     return names
+
+
+def parse_nvlinks(text: str) -> dict[str, int]:
+    """Return how many links each UUID has up, from the output of `nvidia-smi nvlink -s`."""
+    _, *parts = _GPU_LINE.split(text)
+    return {
+        uuid: len(_LINK_UP.findall(links))
+        for uuid, links in zip(parts[::2], parts[1::2], strict=True)
+    }
 
 
 def parse_report(text: str, names: MigNames, dropped: Dropped) -> dict[str, Details]:

@@ -23,6 +23,7 @@ class Exporter:
         self.overrides: dict[str, float | None] = {}
         self.page: str | None = None
         self.status = 200
+        self.delay_seconds = 0.0
         self.answering = threading.Event()
         self.answering.set()
         self._state = state
@@ -31,6 +32,7 @@ class Exporter:
         class Handler(BaseHTTPRequestHandler):
             def do_GET(self) -> None:
                 exporter.answering.wait()
+                time.sleep(exporter.delay_seconds)
                 body = (exporter.render() if exporter.page is None else exporter.page).encode()
                 self.send_response(exporter.status)
                 self.send_header("Content-Length", str(len(body)))

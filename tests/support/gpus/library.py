@@ -9,12 +9,22 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from tests.support.gpus.readings import MILLIWATTS, READINGS
+from tests.support.gpus.readings import MILLIWATTS, NVLINKS, READINGS
 from tests.support.programs import CACHE, program
 
 GPUS, SLOTS, LIST = 16, 8, 64
 _SOURCE = Path(__file__).with_name("nvml.c")
-_DEVICE_INTS = ("slot", "minor", "instance", "mig", "island", "error", "hangs")
+_DEVICE_INTS = (
+    "slot",
+    "minor",
+    "instance",
+    "mig",
+    "island",
+    "error",
+    "hangs",
+    "nvlinks_up",
+    "sensors_fail",
+)
 _NODE_INTS = ("count", "error", "gpm", "calls", "clients", "buffers")
 
 
@@ -23,7 +33,7 @@ class Device(ctypes.Structure):
         *((name, ctypes.c_double) for name in READINGS),
         *((name, ctypes.c_int) for name in (*_DEVICE_INTS, "pid_count", "xid_count")),
         *((name, ctypes.c_int * LIST) for name in ("pids", "xids")),
-        *((name, ctypes.c_char * 96) for name in ("uuid", "name")),
+        *((name, ctypes.c_char * 96) for name in ("uuid", "name", "serial")),
     ]
 
 
@@ -41,7 +51,7 @@ class Node(ctypes.Structure):
 def build() -> Path:
     """Return the path of libnvidia-ml.so.1, compiled once for each version of its source."""
     limits = f"enum {{ GPUS = {GPUS}, SLOTS = {SLOTS}, LIST = {LIST}, MILLIWATTS = {MILLIWATTS} }};"
-    header = "\n".join([limits, _declare(Device), _declare(Node)])
+    header = "\n".join([limits, f"#define NVLINKS {NVLINKS}", _declare(Device), _declare(Node)])
     digest = hashlib.sha256(header.encode() + _SOURCE.read_bytes()).hexdigest()[:8]
     library = CACHE / f"nvml-{digest}" / "libnvidia-ml.so.1"
     if not library.exists():
@@ -85,6 +95,7 @@ def _write_device(device: Device, values: dict) -> None:
         for place, number in enumerate(values.get(key, ())):
             getattr(device, key)[place % LIST] = number
     device.pid_count, device.xid_count = len(values["pids"]), len(values.get("xids", ()))
+    device.serial = values.get("serial", "").encode()
     device.name, device.uuid = values["name"].encode(), values["uuid"].encode()
 
 

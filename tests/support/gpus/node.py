@@ -17,7 +17,7 @@ from typing import Self
 from gpuwarden_agent.sources.settings import SOURCE_NAMES, SourceSettings
 from tests.support.gpus import library
 from tests.support.gpus.exporter import Exporter
-from tests.support.gpus.readings import MILLIWATTS, NOT_UNDER_MIG, PER_INSTANCE, READINGS
+from tests.support.gpus.readings import MILLIWATTS, NOT_UNDER_MIG, NVLINKS, PER_INSTANCE, READINGS
 
 _FREE = {key: value for key, (value, _, _) in READINGS.items()}
 _LOST = 15
@@ -32,6 +32,7 @@ class Gpus:
         self._state = {
             "gpus": [],
             "started": time.time(),
+            "nvlinks": NVLINKS,
             "milliwatts": MILLIWATTS,
             "dcgm_keys": {id: key for key, (_, id, _) in READINGS.items()},
             "gpm": gpm,
@@ -49,6 +50,8 @@ class Gpus:
         self.bin = self._folder / "bin"
         self.bin.mkdir()
         (self._folder / "runs").touch()
+        self.kernel_log = self._folder / "kmsg"
+        self.kernel_log.touch()
         tools = Path(__file__).with_name("tools.py")
         for name in ("dcgmi", "nvidia-smi"):
             words = shlex.join([sys.executable, "-IS", str(tools), str(self._folder), name])
@@ -71,10 +74,15 @@ class Gpus:
             "PATH": f"{self.bin}{os.pathsep}{os.environ['PATH']}",
             "GPUWARDEN_SOURCES__USE": json.dumps(sources or SOURCE_NAMES),
             "GPUWARDEN_SOURCES__EXPORTER_URL": self.exporter.url,
+            "GPUWARDEN_SOURCES__KERNEL_LOG": str(self.kernel_log),
         }
 
     def settings(self, *sources: str) -> SourceSettings:
-        return SourceSettings(use=sources or SOURCE_NAMES, exporter_url=self.exporter.url)
+        return SourceSettings(
+            use=sources or SOURCE_NAMES,
+            exporter_url=self.exporter.url,
+            kernel_log=str(self.kernel_log),
+        )
 
     def install(self, monkeypatch) -> Self:
         """Show these GPUs to this process. The loader finds a loaded library by its soname."""
@@ -84,7 +92,8 @@ class Gpus:
         return self
 
     def set(self, index: int, instance: int | None = None, **values) -> None:
-        """Change readings, or `pids`, `pods` ("namespace/name"), `minor` or the NVLink `island`."""
+        """Change readings, or `pids`, `pods` ("namespace/name"), `minor`, the NVLink `island`,
+        `nvlinks_up`, NVML's `error`, or `sensors_fail` (util, power and heat give errors)."""
         device = self._device(index, instance)
         for key, value in values.items():
             assert key in READINGS or key in device, f"No such reading: {key}"
@@ -101,6 +110,12 @@ class Gpus:
 
     def xid(self, index: int, code: int) -> None:
         self.set(index, xids=[*self._device(index)["xids"], code], xid_gauge=code)
+
+    def log_xid(self, index: int, code: int, text: str = "pid=1, name=python") -> None:
+        """Write a record to the stand-in for /dev/kmsg. `xid` tells the other sources."""
+        slot = self._device(index)["bus"][4:-2].lower()
+        with self.kernel_log.open("a") as file:
+            file.write(f"4,1,5000000,-;NVRM: Xid (PCI:{slot}): {code}, {text}\n")
 
     def lose(self, index: int) -> None:
         self.set(index, error=_LOST)
@@ -161,9 +176,11 @@ class Gpus:
             "name": self._model,
             "bus": f"00000000:{0x1A + index:02X}:00.0",
             "minor": index,
+            "serial": f"0165242300{index:03}",
+            "nvlinks_up": NVLINKS,
             "readings": dict(_FREE),
             **{key: [] for key in ("pids", "pods", "xids", "instances")},
-            **dict.fromkeys(("mig", "island", "error", "hangs"), 0),
+            **dict.fromkeys(("mig", "island", "error", "hangs", "sensors_fail"), 0),
         }
 
     def _instance(self, id: int, profile: str) -> dict:

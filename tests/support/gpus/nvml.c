@@ -12,6 +12,7 @@
 #include "state.h"
 
 enum { OK, UNINITIALIZED, INVALID, UNSUPPORTED, NOT_FOUND = 6, TOO_SMALL, NO_DRIVER = 9, TIMEOUT };
+enum { UNKNOWN = 999 };
 
 typedef unsigned int uint;
 typedef unsigned long long u64;
@@ -84,13 +85,78 @@ TEXT(UUID, uuid)
 TEXT(Name, name)
 GETTER(MinorNumber, uint, minor, 1)
 GETTER(GpuInstanceId, uint, instance, 1)
-GETTER(PowerUsage, uint, power_watts, 1000)
+TEXT(Serial, serial)
+GETTER(CurrPcieLinkWidth, uint, pcie_link_width, 1)
+GETTER(MaxPcieLinkWidth, uint, pcie_link_width_max, 1)
 GETTER(EnforcedPowerLimit, uint, power_limit_watts, 1000)
 GETTER(CurrentClocksEventReasons, u64, throttle_reasons, 1)
 GETTER(PcieReplayCounter, uint, pcie_replays, 1)
-GETTER(UtilizationRates, uint, gpu_util_percent, 1)
 GETTER(EncoderUtilization, uint, encoder_percent, 1)
 GETTER(DecoderUtilization, uint, decoder_percent, 1)
+
+int nvmlDeviceGetPowerUsage(Handle d, uint *out) {
+    NEED(d, power_watts);
+    *out = d->power_watts * 1000;
+    return d->sensors_fail ? UNKNOWN : OK;
+}
+
+int nvmlDeviceGetUtilizationRates(Handle d, uint *out) {
+    NEED(d, gpu_util_percent);
+    *out = d->gpu_util_percent;
+    return d->sensors_fail ? UNKNOWN : OK;
+}
+
+int nvmlDeviceGetClockInfo(Handle d, uint clock, uint *out) {
+    NEED(d, sm_clock_mhz);
+    *out = d->sm_clock_mhz;
+    return clock == 1 ? OK : UNSUPPORTED;
+}
+
+int nvmlDeviceGetMaxClockInfo(Handle d, uint clock, uint *out) {
+    NEED(d, sm_clock_max_mhz);
+    *out = d->sm_clock_max_mhz;
+    return clock == 1 ? OK : UNSUPPORTED;
+}
+
+int nvmlDeviceGetMarginTemperature(Handle d, int *out) {
+    NEED(d, margin_celsius);
+    out[1] = d->margin_celsius;
+    return OK;
+}
+
+int nvmlDeviceGetPcieThroughput(Handle d, uint receiving, uint *out) {
+    NEED(d, pcie_tx_bytes_per_second);
+    *out = (receiving ? d->pcie_rx_bytes_per_second : d->pcie_tx_bytes_per_second) / 1024;
+    return OK;
+}
+
+struct Pci { char legacy[16]; uint domain, bus, device; };
+
+int nvmlDeviceGetPciInfo_v3(Handle d, struct Pci *out) {
+    ENTER(d);
+    *out = (struct Pci){"", 0, 0x1A + (d - node->devices) / SLOTS, 0};
+    return OK;
+}
+
+struct Field { uint id, scope; u64 at, latency; uint type, status, value, padding; };
+
+int nvmlDeviceGetFieldValues(Handle d, int count, struct Field *fields) {
+    ENTER(d);
+    for (struct Field *f = fields; f < fields + count; f++) {
+        double value = NAN;
+        switch (f->id) {
+        case 29: value = d->pages_retired_corrected; break;
+        case 30: value = d->pages_retired_uncorrected; break;
+        case 31: value = d->page_retirement_pending; break;
+        case 230: value = d->recovery_action; break;
+        /* Of the links that are up, every second one sleeps. */
+        case 165: if (f->scope < NVLINKS) value = f->scope < d->nvlinks_up ? 1 + f->scope % 2 : 0;
+        }
+        f->status = isnan(value) ? UNSUPPORTED : OK;
+        if (!f->status) f->value = value;
+    }
+    return OK;
+}
 
 int nvmlDeviceGetTotalEnergyConsumption(Handle d, u64 *out) {
     NEED(d, energy_millijoules);
@@ -102,7 +168,7 @@ int nvmlDeviceGetTotalEnergyConsumption(Handle d, u64 *out) {
 int nvmlDeviceGetTemperature(Handle d, uint sensor, uint *out) {
     NEED(d, temperature_celsius);
     *out = d->temperature_celsius;
-    return sensor ? INVALID : OK;
+    return sensor ? INVALID : d->sensors_fail ? UNKNOWN : OK;
 }
 
 int nvmlDeviceGetTemperatureThreshold(Handle d, uint threshold, uint *out) {
@@ -114,7 +180,7 @@ int nvmlDeviceGetTemperatureThreshold(Handle d, uint threshold, uint *out) {
 int nvmlDeviceGetMemoryInfo_v2(Handle d, u64 *out) {
     NEED(d, memory_used_mib);
     out[1] = d->memory_total_mib * 1048576;
-    out[2] = 0;
+    out[2] = d->slot ? 0 : d->memory_reserved_mib * 1048576;
     out[4] = d->memory_used_mib * 1048576;
     out[3] = out[1] - out[4];
     return OK;
@@ -252,6 +318,9 @@ int nvmlGpmMetricsGet(struct Request *request) {
         case 5: m->value = d->tensor_ratio * 100; break;
         case 10: m->value = d->dram_ratio * 100; break;
         case 11: m->value = d->fp64_ratio * 100; break;
+        case 12: m->value = d->fp32_ratio * 100; break;
+        case 13: m->value = d->fp16_ratio * 100; break;
+        case 4: m->value = d->integer_ratio * 100; break;
         case 20: m->value = d->pcie_tx_bytes_per_second / 1048576; break;
         case 21: m->value = d->pcie_rx_bytes_per_second / 1048576; break;
         default: m->status = UNSUPPORTED;

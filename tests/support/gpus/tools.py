@@ -24,14 +24,26 @@ SMI_FIELDS = {
     "remapped_rows.failure": "row_remap_failed",
     "clocks_event_reasons.active": "throttle_reasons",
     "clocks_throttle_reasons.active": "throttle_reasons",
+    "memory.reserved": "memory_reserved_mib",
+    "temperature.gpu.tlimit": "margin_celsius",
+    "clocks.current.sm": "sm_clock_mhz",
+    "clocks.max.sm": "sm_clock_max_mhz",
+    "pcie.link.width.current": "pcie_link_width",
+    "pcie.link.width.max": "pcie_link_width_max",
+    "retired_pages.single_bit_ecc.count": "pages_retired_corrected",
+    "retired_pages.double_bit.count": "pages_retired_uncorrected",
+    "retired_pages.pending": "page_retirement_pending",
+    "gpu_recovery_action": "recovery_action",
 }
+SENSORS = ("gpu_util_percent", "power_watts", "temperature_celsius")
 SMI_NEWER = (
+    "gpu_recovery_action",
     "remapped_rows.",
     "clocks_event_reasons.",
     "utilization.encoder",
     "utilization.decoder",
 )
-LOST = 15
+LOST, NEEDS_RESET = 15, 16
 
 
 def load():
@@ -50,7 +62,7 @@ def fail(status, text, stream=sys.stdout):
 
 def smi(arguments):
     state = load()
-    identity = ["index", "uuid", "name", "pci.bus_id", "mig.mode.current"]
+    identity = ["index", "uuid", "name", "pci.bus_id", "mig.mode.current", "serial"]
     fields = [f for f in (*identity, *SMI_FIELDS) if not (state["old"] and f.startswith(SMI_NEWER))]
     if state["smi_fails"] or state["smi_refuses"] in arguments:
         fail(9, "NVIDIA-SMI has failed because it couldn't communicate with the NVIDIA driver.")
@@ -86,6 +98,10 @@ def smi_rows(query, names, index, gpu):
         print(f"GPU {index}: {gpu['name']} (UUID: {gpu['uuid']})")
         for slot, one in enumerate(gpu["instances"]):
             print(f"  MIG {one['profile']:<11} Device {slot:>2}: (UUID: {one['uuid']})")
+    elif query == "nvlink":
+        print(f"GPU {index}: {gpu['name']} (UUID: {gpu['uuid']})")
+        for link in range(load()["nvlinks"]):
+            print(f"\t Link {link}: {'26.562 GB/s' if link < gpu['nvlinks_up'] else '<inactive>'}")
     elif query == "--query-compute-apps":
         for device in (gpu, *gpu["instances"]):
             print("".join(f"{gpu['uuid']}, {pid}\n" for pid in device["pids"]), end="")
@@ -100,15 +116,20 @@ def smi_cell(name, index, gpu):
         "gpu_uuid": gpu["uuid"],
         "name": gpu["name"],
         "pci.bus_id": gpu["bus"],
+        "serial": gpu["serial"],
         "mig.mode.current": "Enabled" if gpu["mig"] else "Disabled",
     }
     if name in identity:
         return str(identity[name])
     key = SMI_FIELDS[name]
     value = gpu["readings"][key]
+    if gpu["error"] or (gpu["sensors_fail"] and key in SENSORS):
+        return "[GPU requires reset]" if gpu["error"] == NEEDS_RESET else "[Unknown Error]"
     if value is None:
         return "[N/A]"
-    if key.startswith("row_remap_"):
+    if key == "recovery_action":
+        return ("None", "Reset", "Reboot", "Drain P2P", "Drain and Reset")[value]
+    if key.endswith(("_pending", "_failed")):
         return "Yes" if value else "No"
     return f"0x{value:016X}" if key == "throttle_reasons" else str(value)
 
@@ -148,6 +169,12 @@ def dcgmi(arguments):
         fail(235, "Error: unable to establish a connection to the specified host: localhost")
     if arguments[0] == "dmon":
         return dmon(arguments, state)
+    if arguments[0] == "nvlink":
+        print("GPUs:")
+        for index, gpu in enumerate(state["gpus"]):
+            links = ("U" * gpu["nvlinks_up"]).ljust(state["nvlinks"], "D")
+            print(f"    gpuId {index}:\n        {' '.join(links)} _ _")
+        return print("NvSwitches:\n    physicalId 8:\n        U U\n\nKey: Up=U, Down=D")
     rule = f"+{'-' * 8}+{'-' * 70}+"
     if "-l" in arguments:
         print(f"{len(state['gpus'])} GPUs found.\n{rule}\n| GPU ID | {'Device Information':<69}|")
@@ -190,7 +217,7 @@ def dmon(arguments, state):
 
 def dmon_cell(state, device, id, tick):
     value = device["readings"].get(state["dcgm_keys"].get(id))
-    if value is None or (id > 1000 and tick == 0):
+    if value is None or device.get("error") or (1000 < id < 1100 and tick == 0):
         return "N/A"
     if id == 156:
         value += int((time.time() - state["started"]) * state["milliwatts"])
