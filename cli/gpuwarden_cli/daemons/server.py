@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 
 from gpuwarden_cli.config.settings import Settings
+from gpuwarden_cli.daemons.quarantine import scheduler_nodes
 from gpuwarden_cli.daemons.runtime import new_registry, serving
 from gpuwarden_cli.daemons.tokens import server_token
 from gpuwarden_common.errors import UserError
@@ -19,6 +20,8 @@ from gpuwarden_sinks.fleet.view import Fleet
 from gpuwarden_sinks.fragmentation.service import FragmentationService
 from gpuwarden_sinks.history.service import HistoryService
 from gpuwarden_sinks.metrics.service import FleetMetrics
+from gpuwarden_sinks.quarantine import settings as quarantine_settings
+from gpuwarden_sinks.quarantine.service import Quarantine
 from gpuwarden_sinks.reclaim.cluster import Cluster
 from gpuwarden_sinks.reclaim.reclaimer import Reclaimer
 from gpuwarden_sinks.reclaim.settings import LEASE_NAME
@@ -67,12 +70,22 @@ class Server:
             SoleServer() if simulated else _election(settings, fleet, LEASE_NAME),
             self.fragmentation.unblocking_workloads,
         )
+        # A simulated server has the routes, but no step is turned on.
+        acting = Settings() if simulated else settings
+        quarantine = Quarantine(
+            context,
+            acting.quarantine,
+            scheduler_nodes(acting),
+            _election(acting, fleet, quarantine_settings.LEASE_NAME),
+            lambda *_: None,
+        )
         silences = Silences(context)
         self.services: list[Service] = [
             silences,
             self.history,
             FleetMetrics(context, settings.metrics),
             self.reclaimer,
+            quarantine,
             self.fragmentation,
             ApiRoutes(context, settings.rules),
             DashboardRoutes(),
