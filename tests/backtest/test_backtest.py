@@ -107,3 +107,18 @@ def test_pages_follow_each_receivers_route_and_no_secret_is_read():
         (("idle",), "notice", ["webhook.chat"]),
         (("idle",), "warning", ["webhook.chat"]),
     ]
+
+
+@pytest.mark.parametrize(
+    ("readings", "reclaims"),
+    [
+        ({"pcie_rx_bytes_per_second": 1e9}, 0),
+        ({"pcie_tx_bytes_per_second": 60e6}, 0),
+        ({"pcie_tx_bytes_per_second": 2e6, "pcie_rx_bytes_per_second": 15e6}, 1),
+        ({"power_watts": 333.0, "power_limit_watts": 350.0}, 0),
+        ({"power_watts": 590.0, "power_limit_watts": 160.0}, 1),
+        ({"holders": (), "memory_used_mib": 9000.0}, 0),
+    ],
+)
+def test_transfers_working_power_and_a_guessed_holder_prevent_a_reclaim(readings, reclaims):
+    assert backtest(50, [gpu(0.0, HOG, **readings)]).totals.reclaims == reclaims

@@ -45,6 +45,8 @@ def test_it_takes_a_window_and_then_a_warning():
             gpu(0.0, B, index=1, gpu_util_percent=90, power_watts=9, power_limit_watts=70),
             "spinning",
         ),
+        (gpu(0.0, B, index=1, pcie_tx_bytes_per_second=1e9), "active"),
+        (gpu(0.0, B, index=1, power_watts=68, power_limit_watts=70), "not_idle"),
         (gpu(0.0, B, OTHER, index=1), "shared"),
         (gpu(0.0, B, index=1, counters=Counters(row_remap_failed=True)), "faulty"),
         (gpu(0.0, index=1), "no_sample"),

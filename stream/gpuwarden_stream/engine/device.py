@@ -3,9 +3,7 @@
 from gpuwarden_schemas import (
     Holder,
     HoldingUsage,
-    JobOutcome,
     Load,
-    NodeFacts,
     Reason,
     Verdict,
     WorkloadClass,
@@ -13,8 +11,8 @@ from gpuwarden_schemas import (
 from gpuwarden_stream.engine import window
 from gpuwarden_stream.engine.classes import classify
 from gpuwarden_stream.engine.config import EngineConfig, Thresholds
-from gpuwarden_stream.engine.holder_names import Finished, Turns, holds_memory, is_replacement
-from gpuwarden_stream.engine.holdings import UNKNOWN, HolderLookup, TrackedHolding, same_holder
+from gpuwarden_stream.engine.holder_names import Finished, Turns
+from gpuwarden_stream.engine.holdings import HolderLookup, TrackedHolding, same_holder
 from gpuwarden_stream.engine.ledger import DeviceAccount
 from gpuwarden_stream.engine.never_used import UnusedTime, after_arrival
 from gpuwarden_stream.engine.sample_context import SampleContext
@@ -26,7 +24,6 @@ from gpuwarden_stream.engine.work import (
     WORK_FROM_RATIO,
     Progress,
     only_spins,
-    shows_a_holder,
     shows_work,
 )
 
@@ -107,73 +104,7 @@ class Device(Stored):
         at_ms = self.engine_at_ms
         return at_ms is not None and self.at_ms - at_ms < self.thresholds.window_ms
 
-    def holders_in(self, load: Load, powered: bool, context: SampleContext) -> tuple[Holder, ...]:
-        """Return who holds the device, by this sample and the ones before it."""
-        named = load.holders
-        if named and named == self.reported and self.turns is None and not self.finished:
-            return self.reported
-        last = () if self.reported == UNKNOWN else self.reported
-        if named and self.turns is None and is_replacement(last, named):
-            self.turns = Turns.after(last, self.at_ms)
-        if self.turns is not None and named is not None:
-            named = self.turns.holders(named, context.at_ms, context.interval_ms)
-            if self.turns.over:
-                self.turns = None
-        if named is None:
-            named = last
-        if self.finished:
-            named = self._without_finished(named, load, context)
-        return named or (UNKNOWN if self._seems_held(load, powered, context) else ())
-
-    def _without_finished(
-        self, named: tuple[Holder, ...], load: Load, context: SampleContext
-    ) -> tuple[Holder, ...]:
-        at_ms, grace_ms = context.at_ms, context.config.grace_ms
-        running = tuple(h for h in named if not any(f.matches(h) for f in self.finished))
-        # Work that nobody else accounts for comes from a new holder with the same name.
-        reused = not running and shows_a_holder(load, self._gpu_util(load))
-        for each in self.finished:
-            if load.holders is None or any(map(each.matches, named)):
-                each.listed_at_ms = at_ms
-        self.finished = tuple(
-            each
-            for each in self.finished
-            if at_ms - each.listed_at_ms <= grace_ms
-            and not (reused and at_ms > each.ended_at_ms + grace_ms)
-        )
-        return running if self.finished else named
-
-    def _seems_held(self, load: Load, powered: bool, context: SampleContext) -> bool:
-        """Whether the readings suggest a holder, though nothing names one."""
-        config, guessed = context.config, self.reported == UNKNOWN
-        if holds_memory(load, config.rules.held_from_mib):
-            return True
-        memory_unknown = load.memory_used_mib is None
-        if (powered and self.instance is None) or shows_a_holder(load, self._gpu_util(load)):
-            # Counters lag, so the work on an emptied device is that of the holder that just left.
-            just_left = self.holdings or self.former_holders
-            return memory_unknown or guessed or load.services_only or not just_left
-        if memory_unknown and load.holders is None:
-            return guessed or not (self.earlier_samples or self.account.samples)
-        active_ms = self.assessment.last_active_ms
-        pausing = active_ms is not None and context.at_ms - active_ms <= config.grace_ms
-        return guessed and pausing and (memory_unknown or load.services_only)
-
-    def note_outcome(self, outcome: JobOutcome, facts: NodeFacts | None, grace_ms: int) -> None:
-        """Stop counting a holder that has ended, from the next sample on."""
-        ended = Finished(outcome.holder, outcome.ended_at_ms, self.at_ms)
-        if facts is not None and ended.runs_again(facts, grace_ms):
-            return
-        for holding in self.holdings:
-            # An outcome may be repeated after another holder has taken the name.
-            is_later = holding.since_ms > outcome.ended_at_ms and bool(self.memory_used_mib)
-            if ended.matches(holding.holder) and not is_later:
-                self.finished = (*(f for f in self.finished if f.holder != ended.holder), ended)
-
-    def note_facts(self, facts: NodeFacts, grace_ms: int) -> None:
-        self.finished = tuple(f for f in self.finished if not f.runs_again(facts, grace_ms))
-
-    def _gpu_util(self, load: Load) -> float | None:
+    def gpu_util_in(self, load: Load) -> float | None:
         """A MIG instance has no GPU util, though some sources give 0 for it."""
         return load.gpu_util_percent if self.instance is None else None
 
@@ -186,7 +117,7 @@ class Device(Stored):
         account = self.account
         account.samples += 1
         self.holders_stale = load.holders is None
-        self.gpu_util_percent = util = self._gpu_util(load)
+        self.gpu_util_percent = util = self.gpu_util_in(load)
         self.process_count = load.process_count
 
         activity = load.engine_ratio

@@ -10,6 +10,7 @@ from gpuwarden_common.health_causes import XID
 from gpuwarden_schemas import GpuSample, GpuUsage, Health, HoldingUsage, Load, MigSample
 from gpuwarden_stream.engine.config import EngineConfig
 from gpuwarden_stream.engine.device import Device
+from gpuwarden_stream.engine.device_holders import holders_in
 from gpuwarden_stream.engine.gpu_models import gpu_model, hot_celsius
 from gpuwarden_stream.engine.health import GpuHealth, has_readings, is_loaded
 from gpuwarden_stream.engine.holdings import XIDS_KEPT
@@ -179,7 +180,7 @@ class Gpu(Stored):
         at_ms, config = context.at_ms, context.config
         if at_ms - device.at_ms > context.gap_ms:
             device.skip_to(at_ms, observed=False)
-        if (reported := device.holders_in(load, powered, context)) != device.reported:
+        if (reported := holders_in(device, load, powered, context)) != device.reported:
             device.skip_to(at_ms, observed=True)
             context.add_rows(device.set_holders(self.uuid, reported, context.lookup(), config))
             context.changed = True

@@ -5,7 +5,7 @@ from typing import Final
 from msgspec.structs import replace
 
 from gpuwarden_common.limits import HOLDERS_PER_DEVICE_MAX
-from gpuwarden_schemas import GpuSample, Holder, Load, NodeFacts
+from gpuwarden_schemas import Holder, NodeFacts
 from gpuwarden_stream.engine.holdings import same_holder
 from gpuwarden_stream.engine.stored import Stored
 
@@ -90,12 +90,3 @@ class Finished(Stored):
             and (not self.matches(each.holder) or facts.at_ms > self.ended_at_ms + grace_ms)
             for each in facts.holders
         )
-
-
-def holds_memory(load: Load, held_from_mib: float) -> bool:
-    """Whether memory is in use, beyond what the driver reserves and older sources count as used."""
-    used = load.memory_used_mib
-    if used is None or used < held_from_mib or load.services_only:
-        return False
-    reserved = load.memory_reserved_mib if isinstance(load, GpuSample) else None
-    return reserved is None or abs(used - reserved) >= held_from_mib

@@ -16,7 +16,7 @@ from gpuwarden_schemas import (
     NodeSample,
     NodeUsage,
 )
-from gpuwarden_stream.engine import siblings
+from gpuwarden_stream.engine import device_holders, siblings
 from gpuwarden_stream.engine.agent_tracker import AgentTracker
 from gpuwarden_stream.engine.config import EngineConfig, ms
 from gpuwarden_stream.engine.device import Device
@@ -264,7 +264,7 @@ class Node(Stored):
             self._reprice(facts)
             lookup = HolderLookup(self.name, facts.holders)
             for gpu, device in self.devices():
-                device.note_facts(facts, config.grace_ms)
+                device_holders.note_facts(device, facts, config.grace_ms)
                 if reported := device.reported:
                     # A missing GPU has no samples, so only facts can show that its holder ended.
                     reported = tuple(filter(lookup.knows, reported)) if gpu.absent_ms else reported
@@ -274,7 +274,7 @@ class Node(Stored):
     def note_outcome(self, outcome: JobOutcome, config: EngineConfig) -> None:
         facts = self.facts()
         for _, device in self.devices():
-            device.note_outcome(outcome, facts, config.grace_ms)
+            device_holders.note_outcome(device, outcome, facts, config.grace_ms)
 
     def _reprice(self, facts: NodeFacts | None) -> None:
         usd = None

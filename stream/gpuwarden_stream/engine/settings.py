@@ -32,19 +32,26 @@ class Policy(Section, frozen=True):
 class HealthRules(Section, frozen=True):
     """When a GPU is WARN or HOT, and when it is OK again."""
 
-    hot_celsius: Annotated[Degrees, about("Temperature limit for all other models.")] = 93
+    hot_celsius: Annotated[
+        Degrees,
+        about(
+            "Temperature limit for models with no figure of their own. Any other value applies to "
+            "all models but the H100, H200 and RTX 6000 Ada."
+        ),
+    ] = 93
     hot_celsius_by_model: Annotated[
         dict[str, Degrees],
-        about(
-            "Temperature limits by part of the model's name. They override the built-in ones: "
-            "95 for the H100 and H200, and 92 for the RTX 6000 Ada."
-        ),
+        about("Temperature limits by part of the model's name. They override the built-in ones."),
     ] = {}
     cool_by_celsius: Annotated[Degrees, about("HOT ends this far below the limit.")] = 5
     cool_seconds: Annotated[Wait, about("How long a GPU must stay cool to end HOT.")] = 300
-    throttled_seconds: Annotated[Wait, about("Thermal throttling for this long is HOT.")] = 300
+    throttled_seconds: Annotated[
+        Wait, about("How long thermal throttling or a hardware slowdown must last.")
+    ] = 300
     quiet_seconds: Annotated[Wait, about("WARN ends after this long with no new error.")] = 900
-    gone_seconds: Annotated[Wait, about("A GPU that is missing for this long is CRIT.")] = 180
+    gone_seconds: Annotated[
+        Wait, about("How long a GPU may be missing or not answer, or a link be narrow or down.")
+    ] = 180
 
 
 class Rules(Section, frozen=True):

@@ -124,13 +124,15 @@ class SliceSums(Stored):
             self.memory_missing_ms += span_ms
         elif value:
             self.memory += value * weight
-        if (value := _higher(load.fp32_ratio, load.fp16_ratio)) is not None:
+        if load.fp32_ratio is not None or load.fp16_ratio is not None:
             self.floats_known_ms += span_ms
-            self.floats += value * weight
+            self.floats += max(load.fp32_ratio or 0.0, load.fp16_ratio or 0.0) * weight
         if (value := load.integer_ratio) is not None:
             self.integer_known_ms += span_ms
             self.integer += value * weight
-        value = _higher(load.pcie_tx_bytes_per_second, load.pcie_rx_bytes_per_second)
+        value, received = load.pcie_tx_bytes_per_second, load.pcie_rx_bytes_per_second
+        if value is None or (received is not None and received > value):
+            value = received
         if value is not None:
             self.transfer_known_ms += span_ms
             self.transfer += value * weight
@@ -166,10 +168,6 @@ class SliceSums(Stored):
             ),
             _fixed(self.uncounted_ms, span),
         )
-
-
-def _higher(a: float | None, b: float | None) -> float | None:
-    return a if b is None or (a is not None and a > b) else b
 
 
 def _fixed(total: float, known_ms: int) -> int:

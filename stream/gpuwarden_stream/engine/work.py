@@ -83,11 +83,11 @@ def only_spins(load: Load, power_ratio: float | None, was_powered: bool, rules: 
     Without profiling counters, the only sign is power that has fallen from a working level.
     """
     bound = rules.stalled_pipes_below_ratio
-    if power_ratio is not None and power_ratio >= rules.stalled_power_below_ratio:
+    if (load.dram_ratio or 0.0) >= bound or (power_ratio or 0.0) >= rules.stalled_power_below_ratio:
         return False
     if (load.tensor_ratio is None or load.dram_ratio is None) and not (was_powered and power_ratio):
         return False
-    pipes = load.tensor_ratio, load.dram_ratio, load.fp64_ratio, load.fp32_ratio, load.fp16_ratio
+    pipes = load.tensor_ratio, load.fp64_ratio, load.fp32_ratio, load.fp16_ratio
     return not (
         any(ratio is not None and ratio >= bound for ratio in pipes)
         or (load.integer_ratio or 0.0) >= rules.stalled_integer_below_ratio
