@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from tools.docs import commands, metrics, settings, topics, values_schema
+from tools.docs import commands, health, metrics, settings, topics, values_schema
 
 ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs"
@@ -13,6 +13,7 @@ _END = "<!-- to here -->\n"
 _TABLES = {
     "commands.md": commands.reference,
     "metrics.md": metrics.reference,
+    "operations.md": health.runbook,
     "settings.md": settings.reference,
     "topics.md": topics.reference,
 }

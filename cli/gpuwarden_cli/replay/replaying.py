@@ -57,6 +57,11 @@ def analyze(deliveries: Iterable[Delivery], settings: Settings, context: ReadCon
     if not samples:
         raise UserError("The telemetry has no samples of GPUs. Try an earlier --since.")
     report.notes += [*context.notes, *caveats.notes()]
+    if dropped := pipeline.driver.engine.dropped_samples:
+        report.notes.append(
+            f"Left {counted(dropped, 'sample')} out of windows and costs, for being dated in the "
+            "future or before the node's latest one. Faults in them still count."
+        )
     report.skipped, report.dropped_values = _skipped(context), dict(context.dropped)
     return report
 
