@@ -189,7 +189,7 @@ def test_a_column_is_read_or_a_note_names_it(tmp_path):
     rows = "".join(f"{stamp(60 * m)}, 0, 900, 7, P0\n" for m in range(20))
     text = "timestamp, gpu_utilization, memory_used, sm busy, pstate\n" + rows
     report = replay(write(tmp_path, text))
-    assert column(report, "verdict") == ["idle"]
+    assert (column(report, "verdict"), report["dropped_values"]) == (["idle"], {})
     assert noted(report, "gpu_utilization")[0].endswith("was read as utilization.gpu.")
     assert noted(report, "Did not read 2 columns")[0].endswith(": sm busy, pstate.")
     dmon = write(tmp_path, "#Entity GPUTL SMOCC\nID\nGPU 0 5 0.2\n")
@@ -204,3 +204,19 @@ def test_the_line_that_stands_for_a_lost_gpu_makes_it_critical(tmp_path, gpus, h
         lines += [f"{stamp(60 * minute)}, 00000000:0B:0{gpu}.0, 90" for gpu in range(gpus)]
         lines[-1] = lost if minute >= 4 else lines[-1]
     assert column(replay(write(tmp_path, "\n".join(lines) + "\n")), "health") == health
+
+
+@pytest.mark.parametrize(
+    ("pods", "health"),
+    [
+        ([None, None], ["OK", "CRIT"]),
+        ([None, "train"], ["OK", "CRIT"]),
+        (["serve", "train"], ["OK"]),
+    ],
+)
+def test_a_gpu_that_vanishes_is_lost_only_if_free_gpus_are_listed(replay_scene, pods, health):
+    def scene(minute):
+        for gpu, pod in enumerate(pods[: 2 if minute < 20 else 1]):
+            yield "DEV_GPU_TEMP", 50, {"gpu": gpu, "pod": pod}
+
+    assert column(replay_scene(scene), "health") == health

@@ -23,6 +23,7 @@ _STALL_MS: Final = 60_000
 _LABELS_MISSING_MS: Final = 120_000
 _SERIES_LATE_MS: Final = 30_000
 """Metrics that were saved by separate queries start this far apart."""
+_ROUNDS_WITH_FREE_MIN: Final = 10
 _GAPS_KEPT: Final = 16
 _LOOKAHEAD_SAMPLES: Final = 50_000
 _INTERVAL_MS_USUAL: Final = 10_000
@@ -46,6 +47,7 @@ class _NodeTiming:
     gaps_ms: deque[int]
     at_ms: int | None = None
     named_at_ms: int | None = None
+    rounds_with_free: int = 0
     listed: list[GpuSample] = field(default_factory=list)
     xid_counts: XidCounts = field(default_factory=lambda: XidCounts(_SERIES_LATE_MS))
     stretches: dict[str, float | None] = field(default_factory=dict)
@@ -70,13 +72,18 @@ def assemble(rows: Iterable[Row], source: str, context: ReadContext) -> Iterator
         node.at_ms = round_.at_ms
         gpus = round_.scrape.gpus(node.xid_counts if source == EXPORTER else None, round_.at_ms)
         interval_ms = min(_usual(node.gaps_ms), most_ms)
-        lists_all = False
+        lists_all = _lists_all(round_, node, interval_ms)
         if source != EXPORTER:
-            gpus, lists_all = _with_absent(gpus, node), _lists_all(round_, node, interval_ms)
+            gpus = _with_absent(gpus, node)
         elif round_.scrape.names_holders:
             names_holders, node.named_at_ms = True, round_.at_ms
         elif names_holders and not _lately_named(node, round_.at_ms):
             gpus = [_with_no_holder(gpu) for gpu in gpus]
+        if source == EXPORTER and names_holders:
+            # One that maps pods may list only their GPUs, unless it keeps listing free ones too.
+            if round_.scrape.names_holders and any(gpu.holders == () for gpu in gpus):
+                node.rounds_with_free += 1
+            lists_all &= node.rounds_with_free >= _ROUNDS_WITH_FREE_MIN
         yield NodeSample(
             cluster=round_.node[0] or context.cluster,
             node=round_.node[1] or UNNAMED_NODE,
@@ -103,9 +110,8 @@ def _rounds(rows: Iterable[Row], by_metric: bool, context: ReadContext) -> Itera
             round_ = latest[key] = _PendingSample(key, at_ms, at_ms, Scrape(context.dropped))
             waiting.append(round_)
         round_.last_ms = at_ms
-        if not by_metric:
-            round_.stretches[series.uuid] = readings.pop(LOOP_ID, None)
-        elif series.instance is None and not series.has_uuid:
+        round_.stretches[series.uuid] = 0 if by_metric else readings.pop(LOOP_ID, None)
+        if by_metric and series.instance is None and not series.has_uuid:
             context.note_clash(series, round_.scrape.readings_of(series) or {}, readings)
         round_.scrape.merge(series, readings)
     yield from waiting
@@ -153,7 +159,7 @@ def _with_no_holder(gpu: GpuSample) -> GpuSample:
 
 
 def _lists_all(round_: _PendingSample, node: _NodeTiming, interval_ms: int) -> bool:
-    """Tell whether every absent GPU dropped out of a loop that still writes.
+    """Tell whether every absent GPU dropped out of a loop, or an exporter, that still writes.
 
     A log may be of any choice of GPUs, so absence from another loop means nothing.
     """

@@ -148,6 +148,8 @@ class SmiLog:
             try:
                 if number == self._text.unterminated_line and _is_cut(cells[-1], last_cells):
                     raise ValueError("it is cut off")
+                if self._table.parser.guessed and CsvLayout.headed_by(line):
+                    raise ValueError("it is a header")  # Words in a guessed column raise nothing.
                 entry = self._entry(number, block, cells)
             except ValueError as error:
                 looks_like_row = line.lstrip('"')[:1].isdigit() or line.startswith("GPU-")

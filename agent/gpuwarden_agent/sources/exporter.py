@@ -49,7 +49,12 @@ class ExporterSource:
         ):
             raise SourceUnavailable(f"{self._safe_url} serves no readable DCGM metrics. {_REMEDY}")
         return NodeReading(
-            self.name, gpus, lists_all_gpus=False, minors=scrape.minors, dropped=dropped
+            self.name,
+            gpus,
+            lists_all_gpus=False,
+            minors=scrape.minors,
+            buses=scrape.buses,
+            dropped=dropped,
         )
 
     async def close(self) -> None:

@@ -24,7 +24,8 @@ class CaveatNotes:
             return
         for device in node.devices:
             key = node.key, device.uuid, device.instance
-            if device.holdings or key not in self._devices:
+            # A failed GPU's lack of readings is its fault, and says nothing about the source.
+            if key not in self._devices or (device.holdings and device.health != "CRIT"):
                 guessed = key in self._devices and _GUESSED in self._devices[key][1]
                 name = f"{node.node}:{device.uuid if device.index is None else device.index}"
                 sentences = dict.fromkeys([_GUESSED] * guessed + caveats_of(device))

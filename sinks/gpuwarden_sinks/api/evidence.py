@@ -19,6 +19,8 @@ class FixedThresholds(Protocol):
     @property
     def stalled_pipes_below_ratio(self) -> float: ...
     @property
+    def stalled_integer_below_ratio(self) -> float: ...
+    @property
     def stalled_power_below_ratio(self) -> float: ...
     @property
     def spinning_from_percent(self) -> float: ...
@@ -35,7 +37,7 @@ _SENTENCES: Final[dict[Reason, str]] = {
     "threshold, and no other counter shows work.",
     "spinning": "GPU util is high, but mean activity was {activity} over the last {window}: "
     "it polls without computing. It is reported, and never reclaimed.",
-    "stuck_counter": "Engine activity reads {activity}, but other readings show work, "
+    "stuck_counter": "Activity reads {activity}, but power or other readings show work, "
     "so that counter may be stuck.",
     "other_work": "Mean activity was only {activity}, but another counter shows work.",
     "no_arithmetic": "It was {activity} active over the last {window} with almost no arithmetic, "
@@ -116,11 +118,15 @@ def _idle_checks(means: Means, below: float) -> list[VerdictCheck]:
 
 def _stall_checks(means: Means, rules: FixedThresholds) -> list[VerdictCheck]:
     pipes = {"Tensor": means.tensor_ratio, "DRAM": means.dram_ratio}
-    if means.fp64_ratio is not None:
-        pipes["FP64"] = means.fp64_ratio
+    optional = [
+        ("FP64", means.fp64_ratio, rules.stalled_pipes_below_ratio),
+        ("FP32 or FP16", means.float_ratio, rules.stalled_pipes_below_ratio),
+        ("Integer", means.integer_ratio, rules.stalled_integer_below_ratio),
+    ]
     return [
         _check("stalled", "Activity", means.activity_ratio, ">=", rules.stalled_from_ratio),
         *(_check("stalled", n, v, "<", rules.stalled_pipes_below_ratio) for n, v in pipes.items()),
+        *(_check("stalled", n, v, "<", bound) for n, v, bound in optional if v is not None),
         _check("stalled", "Power / limit", means.power_ratio, "<", rules.stalled_power_below_ratio),
     ]
 
