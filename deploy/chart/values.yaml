@@ -75,6 +75,9 @@ agent:
   #   - for profiling by a DCGM that you run inside the agent's container.
   # If the node runs dcgm-exporter, you get MIG instances and DCGM's profiling without SYS_ADMIN.
   sysAdmin: false
+  # Lets the agent read XID errors from the node's kernel log. This makes its container privileged,
+  # because the runtime opens /dev/kmsg to no other. Without it, XIDs still come from NVML and DCGM.
+  kernelLog: false
   tolerations:
     - operator: Exists
   resources:

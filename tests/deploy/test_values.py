@@ -104,6 +104,16 @@ def test_sys_admin_comes_only_with_its_value(objects):
     assert capabilities(render({"agent": {"sysAdmin": True}}))["add"] == ["SYS_ADMIN"]
 
 
+def test_the_kernel_log_comes_with_the_privilege_that_opens_it():
+    [container] = pod_templates(render({"agent": {"kernelLog": True}}))["agent"]["spec"][
+        "containers"
+    ]
+
+    security = container["securityContext"]
+    assert (security["privileged"], security["allowPrivilegeEscalation"]) == (True, True)
+    assert "/dev/kmsg" in [mount["mountPath"] for mount in container["volumeMounts"]]
+
+
 @pytest.mark.parametrize(
     ("ipv6", "address", "url"),
     [

@@ -119,6 +119,15 @@ async def test_a_gpu_that_answers_only_errors_is_unresponsive_until_it_answers(g
     await until(source, lambda r: r.gpus[1].power_watts and not r.gpus[1].unresponsive)
 
 
+async def test_two_gpus_with_one_uuid_stay_two(gpus, source):
+    uuid = gpus.uuids[0]
+    gpus.set(1, uuid=uuid, power_watts=300)
+
+    reading = await until(source)
+
+    assert [(gpu.uuid, gpu.power_watts) for gpu in reading.gpus] == [(uuid, 70), (f"{uuid}#1", 300)]
+
+
 async def test_missing_and_impossible_values_are_unknown_and_the_rest_stay(gpus, source):
     gpus.set(0, memory_used_mib=None, memory_total_mib=None, gpu_util_percent=4294967295)
     gpus.set(1, gpu_util_percent=200_000, temperature_celsius=2147483634, engine_ratio=None)

@@ -8,6 +8,7 @@ from gpuwarden_agent.sources import xids
 from gpuwarden_agent.sources.base import NodeReading
 from gpuwarden_agent.sources.continuity import Continuity
 from gpuwarden_agent.sources.kernel_log import KernelLog
+from gpuwarden_agent.sources.settings import SOURCE_NAMES
 from gpuwarden_schemas import GpuSample
 from tests.sources.waiting import until
 
@@ -43,7 +44,7 @@ def join(tmp_path):
     os.close(pipe)
 
 
-@pytest.mark.parametrize("name", ["nvml", "dcgmi", "nvidia-smi"])
+@pytest.mark.parametrize("name", SOURCE_NAMES)
 async def test_the_log_is_mapped_by_pci_address_and_its_past_is_old(gpus, watch, name):
     gpus.log_xid(0, 48)
     source = watch(name)

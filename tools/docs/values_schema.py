@@ -63,6 +63,7 @@ class Pod(Table, kw_only=True):
 class Agent(Pod):
     runtime_class_name: str
     sys_admin: bool
+    kernel_log: bool
 
 
 class Worker(Pod):

@@ -13,6 +13,7 @@ from gpuwarden_agent.formats.dmon import parse_row, row_entity
 from gpuwarden_agent.formats.fields import BY_ID, PROFILING_IDS, UNRESPONSIVE, Dropped, Readings
 from gpuwarden_agent.formats.samples import gpu_sample, mig_sample
 from gpuwarden_agent.sources.base import NodeReading, SourceContext
+from gpuwarden_common.duplicates import tell_apart
 from gpuwarden_common.errors import SourceUnavailable
 from gpuwarden_common.limits import GPUS_PER_NODE_MAX
 from gpuwarden_common.shell import Child, ShellError
@@ -186,9 +187,11 @@ class DcgmiSource:
             raise
         if not any(row.keys() - {UNRESPONSIVE} for row in rows.values()):
             raise SourceUnavailable(f"dcgmi dmon prints no readable value. {_REMEDY}")
+        samples = [_sample(gpu, rows, self._nvlinks.get(gpu.id)) for gpu in self._gpus]
+        tell_apart(samples)
         return NodeReading(
             self.name,
-            [_sample(gpu, rows, self._nvlinks.get(gpu.id)) for gpu in self._gpus],
+            samples,
             lists_all_gpus=True,
             lists_all_instances=self._knows_instances,
             dropped=dropped,

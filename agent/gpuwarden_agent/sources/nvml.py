@@ -14,6 +14,7 @@ import pynvml
 from gpuwarden_agent.sources.base import NodeReading, SourceContext
 from gpuwarden_agent.sources.call_thread import CallThread
 from gpuwarden_agent.sources.nvml_gpu import GpuReading, NvmlGpu
+from gpuwarden_common.duplicates import tell_apart
 from gpuwarden_common.errors import SourceUnavailable
 from gpuwarden_common.limits import GPUS_PER_NODE_MAX
 
@@ -74,6 +75,7 @@ class NvmlSource:
         for sample in samples:
             sample.xids = tuple(self._xids.pop(sample.uuid, ()))
             sample.nvlink_island = self._islands.get(sample.uuid)
+        tell_apart(samples)
         reading = NodeReading(
             self.name,
             samples,

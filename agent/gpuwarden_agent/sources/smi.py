@@ -20,9 +20,11 @@ from gpuwarden_agent.sources.smi_details import (
     parse_nvlinks,
     parse_report,
 )
+from gpuwarden_common.duplicates import tell_apart
 from gpuwarden_common.errors import SourceUnavailable
 from gpuwarden_common.limits import GPUS_PER_NODE_MAX
 from gpuwarden_common.shell import CommandTimedOut, Completed, ShellError
+from gpuwarden_schemas import GpuSample
 
 _CSV: Final = "--format=csv,noheader,nounits"
 _TIMEOUT_SECONDS_MIN: Final = 4
@@ -195,8 +197,11 @@ class SmiSource:
         for bus in LOST_LINE.findall(done.stdout + done.stderr):
             result.complete = False
             result.lost.update([by_bus[_bus(bus)]] if _bus(bus) in by_bus else [])
-        for row in self._parse(done.stdout, parser, result)[:GPUS_PER_NODE_MAX]:
-            uuid = row.uuid or by_bus.get(_bus(row.bus_id))
+        rows = self._parse(done.stdout, parser, result)[:GPUS_PER_NODE_MAX]
+        samples = [GpuSample(uuid=row.uuid, index=row.index) for row in rows]
+        tell_apart(samples)
+        for row, sample in zip(rows, samples, strict=True):
+            uuid = sample.uuid if row.uuid else by_bus.get(_bus(row.bus_id))
             if not uuid:
                 result.complete = False
             elif row.lost and uuid in self._known:

@@ -24,8 +24,13 @@ security:
   # Only root may open the kubelet's socket.
   runAsNonRoot: false
   runAsUser: 0
+  {{- if or $values.sysAdmin $values.kernelLog }}
+  allowPrivilegeEscalation: true  # Kubernetes allows it anyway with either of these.
+  {{- end }}
+  {{- if $values.kernelLog }}
+  privileged: true
+  {{- end }}
   {{- if $values.sysAdmin }}
-  allowPrivilegeEscalation: true  # Kubernetes allows it anyway with this capability.
   capabilities: {drop: [ALL], add: [SYS_ADMIN]}
   {{- end }}
 env:
@@ -44,8 +49,14 @@ env:
 # Mount the folder and not the socket, because the kubelet makes a new socket when it restarts.
 mounts:
   - {name: pod-resources, mountPath: {{ dir $socket | toJson }}, readOnly: true}
+  {{- if $values.kernelLog }}
+  - {name: kernel-log, mountPath: /dev/kmsg, readOnly: true}
+  {{- end }}
 volumes:
   - {name: pod-resources, hostPath: {path: {{ dir $socket | toJson }}, type: Directory}}
+  {{- if $values.kernelLog }}
+  - {name: kernel-log, hostPath: {path: /dev/kmsg, type: CharDevice}}
+  {{- end }}
 {{- end -}}
 
 apiVersion: apps/v1

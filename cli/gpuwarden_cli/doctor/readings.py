@@ -1,0 +1,139 @@
+"""Which rules cannot be judged on a node, for lack of which reading."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from gpuwarden_agent.sources.base import NodeReading
+from gpuwarden_cli.doctor.check import Check, Status
+from gpuwarden_common import caveats
+from gpuwarden_common.caveats import CAVEATS
+from gpuwarden_schemas import GpuSample
+
+_Given = Callable[[GpuSample, NodeReading], bool]
+
+
+class _Need(NamedTuple):
+    reading: str
+    given: _Given
+    without: str
+    remedy: str
+
+
+def _load(*fields: str) -> _Given:
+    """Any of the fields will do, here and below."""
+    return lambda gpu, _: all(
+        any(getattr(load, field) is not None for field in fields)
+        for load in gpu.instances or (gpu,)
+    )
+
+
+def _whole_gpu(field: str) -> _Given:
+    return lambda gpu, _: getattr(gpu, field) not in (None, "")
+
+
+def _counter(*fields: str) -> _Given:
+    return lambda gpu, _: any(getattr(gpu.counters, field, None) is not None for field in fields)
+
+
+def _xids(gpu: GpuSample, reading: NodeReading) -> bool:
+    return gpu.xid_gauge is not None or bool(gpu.old_xids) or gpu.uuid in reading.xids_watched
+
+
+def _so(consequence: str) -> str:
+    return f"Missing, so {consequence}."
+
+
+def _field(number: int) -> str:
+    return f"Let the agent use NVML, or add field {number} to dcgm-exporter's list."
+
+
+_PROFILING = "It needs DCGM on a data-centre GPU, or NVML on Hopper or later."
+_NEEDS = (
+    _Need(
+        "activity", _load("engine_ratio", "gpu_util_percent"), CAVEATS[caveats.NO_ACTIVITY],
+        _PROFILING,
+    ),
+    _Need("engine activity", _load("engine_ratio"), _so("GPU util stands in for it"), _PROFILING),
+    _Need(
+        "SM activity", _load("sm_ratio"), _so("Real Util is estimated or absent"),
+        f"{_PROFILING} dcgm-exporter needs field 1002 in its list.",
+    ),
+    _Need("tensor activity", _load("tensor_ratio"), CAVEATS[caveats.NO_PROFILING], _PROFILING),
+    _Need("DRAM activity", _load("dram_ratio"), CAVEATS[caveats.NO_PROFILING], _PROFILING),
+    _Need(
+        "arithmetic pipes", _load("fp32_ratio"), CAVEATS[caveats.NO_PIPES],
+        f"{_PROFILING} dcgm-exporter needs fields 1007, 1008 and 1016 in its list.",
+    ),
+    _Need(
+        "PCIe traffic", _load("pcie_rx_bytes_per_second"), CAVEATS[caveats.NO_TRANSFERS],
+        "Let the agent use NVML, or add fields 1009 and 1010 to dcgm-exporter's list.",
+    ),
+    _Need("memory", _load("memory_used_mib"), _so("there is no `memory_held`"), _field(252)),
+    _Need("processes", _load("process_count"), _so("only schedulers name holders"), "Allow NVML."),
+    _Need("power", _whole_gpu("power_watts"), CAVEATS[caveats.NO_POWER], _field(155)),
+    _Need(
+        "power limit", _whole_gpu("power_limit_watts"),
+        _so("the model's default stands in, and an unknown model has no `stalled`"), _field(164),
+    ),
+    _Need(
+        "energy", _whole_gpu("energy_millijoules"), _so("frozen readings go unseen"), _field(156)
+    ),
+    _Need(
+        "temperature", _whole_gpu("temperature_celsius"), CAVEATS[caveats.NO_TEMPERATURE],
+        _field(150),
+    ),
+    _Need(
+        "slowdown temperature", _whole_gpu("slowdown_celsius"),
+        _so("the model's usual one stands in"), _field(158),
+    ),
+    _Need(
+        "throttling", _whole_gpu("throttle_reasons"),
+        _so("a power brake or hardware slowdown goes unseen, and only degrees tell HOT"),
+        _field(112),
+    ),
+    _Need("SM clock", _whole_gpu("sm_clock_mhz"), _so("a slow GPU may go unseen"), _field(100)),
+    _Need(
+        "recovery action", _whole_gpu("recovery_action"),
+        _so("the driver's own call for a reset or a reboot may go unseen"), _field(1523),
+    ),
+    _Need(
+        "PCIe width", _whole_gpu("pcie_link_width"), _so("a narrow link goes unseen"), _field(238)
+    ),
+    _Need("PCIe replays", _counter("pcie_replays"), _so("a bad link goes unseen"), _field(202)),
+    _Need(
+        "NVLinks", _whole_gpu("nvlinks_up"), _so("an NVLink that goes down is unseen"),
+        "If the GPUs have NVLink, let the agent use NVML.",
+    ),
+    _Need("ECC", _counter("ecc_uncorrected_volatile"), CAVEATS[caveats.NO_ECC], _field(311)),
+    _Need(
+        "row remaps", _counter("row_remap_failed", "page_retirement_pending"),
+        _so("worn memory goes unseen"), f"{_field(395)} Before Ampere, add 390 to 392 instead.",
+    ),
+    _Need("XIDs", _xids, _so("driver faults may go unseen"), _field(230)),
+)  # fmt: skip
+
+
+def lacking(readings: Sequence[NodeReading]) -> list[_Need]:
+    """Return the readings that at least one answering GPU lacks from every source."""
+    pairs = [(gpu, each) for each in readings for gpu in each.gpus]
+    pairs = [(gpu, each) for gpu, each in pairs if not (gpu.lost or gpu.unresponsive)]
+    everyone = {gpu.uuid for gpu, _ in pairs}
+    return [
+        need
+        for need in _NEEDS
+        if everyone - {gpu.uuid for gpu, reading in pairs if need.given(gpu, reading)}
+    ]
+
+
+def reading_checks(area: str, readings: Sequence[NodeReading]) -> Iterator[Check]:
+    needs = lacking(readings)
+    by_nvml = any(reading.traits.calls_driver for reading in readings)
+    for need in needs:
+        unsupported = by_nvml and _PROFILING not in need.remedy
+        remedy = (
+            "NVML does not give it for this GPU, or to this user." if unsupported else need.remedy
+        )
+        status: Status = "note" if unsupported else "warning"
+        yield Check(area, need.reading, status, f"{need.without} {remedy}")
+    if not needs:
+        yield Check(area, "readings", "ok", "Every reading that the rules use is there.")
