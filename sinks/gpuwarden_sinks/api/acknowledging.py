@@ -35,6 +35,8 @@ async def acknowledge(context: ServerContext, request: AckRequest) -> AckResult:
             )
         )
         result.sent.append(gpu)
+    for listener in context.on_acknowledged:
+        await listener(node, request.by[:NAME_LENGTH_MAX])
     return result
 
 
