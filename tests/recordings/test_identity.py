@@ -58,6 +58,17 @@ def test_an_xid_that_was_counted_before_the_start_pages_nobody(replay_scene):
     assert "unknown" in report["findings"][0]["summary"]
 
 
+def test_counts_of_clock_events_show_a_lasting_power_brake_and_split_no_page(replay_scene):
+    def scene(minute):
+        for gpu, braked in enumerate((10, 1)):
+            yield "DEV_GPU_UTIL", 90, {"gpu": gpu}
+            for event, count in (("hw_power_brake", braked), ("power_cap", 10), ("gpu_idle", 2)):
+                yield "EXP_CLOCK_EVENTS_COUNT", count, {"gpu": gpu, "clock_event": event}
+
+    report = replay_scene(scene)
+    assert (column(report, "health"), column(report, "samples")) == (["WARN", "OK"], [41, 41])
+
+
 def test_lower_case_gives_the_same_report_but_for_the_models_name(replay_scene):
     def scene(minute):
         yield from hog(minute, modelName="tesla t4")

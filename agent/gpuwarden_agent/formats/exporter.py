@@ -9,7 +9,13 @@ from typing import Final, NamedTuple
 from prometheus_client.parser import text_string_to_metric_families
 
 from gpuwarden_agent.formats.fields import Dropped, Field, Readings, in_usual_units
-from gpuwarden_agent.formats.metric_names import XID_COUNTS, field_named, is_dcgm
+from gpuwarden_agent.formats.metric_names import (
+    XID_COUNTS,
+    field_named,
+    is_dcgm,
+    is_dcgm_field,
+    with_slowdowns,
+)
 from gpuwarden_agent.formats.samples import (
     DEVICE_KEYS,
     gpu_sample,
@@ -32,7 +38,7 @@ _NODE_LABELS: Final = ("kubernetes_node", "node", "nodename", "node_name", "k8s_
 _SERIAL_LABELS: Final = ("DCGM_FI_DEV_SERIAL", "DCGM_FI_DEV_BOARD_SERIAL", "dcgm_fi_dev_serial")
 _CONTAINER_ID_OR_ADDRESS: Final = re.compile(r"[0-9a-f]{12}|\d+(\.\d+){3}|\[.*\]")
 _LOWERED_UUID: Final = re.compile(r"^gpu(?=-[0-9a-f]{8}-)")
-_XID_LABEL: Final = re.compile(r'(?:^|,)\s*xid="(\d+)"')
+_EVENT_LABEL: Final = re.compile(r'(?:^|,)\s*(?:xid|clock_event)="(\w+)"')
 
 
 class SeriesLabels(NamedTuple):
@@ -175,9 +181,11 @@ class LineParser:
         if series is None:
             return None
         name = name.rstrip()
-        if 'xid="' in labels and (xid := _XID_LABEL.search(labels)):
-            return Point(f"{name}={xid[1]}", series, field_named(name, xid[1]), value, timestamp)
-        return Point(name, series, field_named(name), value, timestamp)
+        if is_dcgm_field(name):
+            return Point(name, series, field_named(name), value, timestamp)
+        event = _EVENT_LABEL.search(labels)
+        field = field_named(name, event[1] if event else "")
+        return Point(f"{name} {field.key}", series, field, value, timestamp) if field else None
 
 
 @dataclass(slots=True)
@@ -288,7 +296,7 @@ class Scrape:
         ]
         return gpu_sample(
             whole_gpu.series.uuid,
-            whole_gpu.readings,
+            with_slowdowns(whole_gpu.readings),
             index=whole_gpu.series.index,
             model=whole_gpu.series.model,
             serial=whole_gpu.series.serial,

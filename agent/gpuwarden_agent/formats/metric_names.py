@@ -3,11 +3,16 @@
 from functools import lru_cache
 from typing import Final
 
-from gpuwarden_agent.formats.fields import BY_NAME, COUNT, Field
+from gpuwarden_agent.formats.fields import BY_NAME, COUNT, Field, Readings
 from gpuwarden_agent.formats.samples import whole_number
 
 XID_COUNTS: Final = ("DCGM_EXP_XID_ERRORS_COUNT", "DCGM_EXP_XID_ERRORS_TOTAL")
 """These have a series for each XID. The first counts within a window, the second since a start."""
+
+_CLOCK_EVENTS: Final = "DCGM_EXP_CLOCK_EVENTS_COUNT"
+_SLOWDOWN_BITS: Final = {"hw_slowdown": 0x8, "hw_power_brake": 0x80}
+_SLOWED_FROM_COUNT: Final = 6
+"""A count lingers for its window, which by default has 10 collections. Most must show the event."""
 
 _VERSION_1: Final = {
     "GPU_UTILIZATION": "GPU_UTIL",
@@ -35,7 +40,8 @@ _VERSION_1: Final = {
 _FIELDS: Final = BY_NAME | {
     f"DCGM_{old}": BY_NAME[f"DCGM_FI_DEV_{new}"] for old, new in _VERSION_1.items()
 }
-_ENDINGS: Final = "|".join(name.removeprefix("DCGM_") for name in (*_FIELDS, *XID_COUNTS))
+_NAMES: Final = (*_FIELDS, *XID_COUNTS, _CLOCK_EVENTS)
+_ENDINGS: Final = "|".join(name.removeprefix("DCGM_") for name in _NAMES)
 NAME_PATTERN: Final = f"(?i)DCGM_({_ENDINGS})(_total)?"
 """A regular expression for every name that is read."""
 
@@ -45,14 +51,29 @@ def is_dcgm(name: str) -> bool:
     return name.startswith(("DCGM_", "dcgm_"))
 
 
+def is_dcgm_field(name: str) -> bool:
+    """The exporter's own metrics are not, and may have many series for one GPU."""
+    return name.startswith(("DCGM_FI_", "dcgm_fi_"))
+
+
+def with_slowdowns(readings: Readings) -> Readings:
+    """Return the readings with clock reasons, if only the counts of clock events give them."""
+    bits = sum(
+        bit for key, bit in _SLOWDOWN_BITS.items() if readings.get(key, 0) >= _SLOWED_FROM_COUNT
+    )
+    return {"throttle_reasons": bits} | readings if bits else readings
+
+
 @lru_cache(1024)
-def field_named(name: str, xid: str = "") -> Field | None:
-    """Return a metric's field. `xid` is the series' label of that name."""
+def field_named(name: str, event: str = "") -> Field | None:
+    """Return a metric's field. `event` is the series' `xid` or `clock_event` label."""
     name = name.upper()
+    if name == _CLOCK_EVENTS and event in _SLOWDOWN_BITS:
+        return Field(0, event, COUNT, "", ())
     # OpenMetrics adds `_total` to the names of counters.
     for each in (name, name.removesuffix("_TOTAL")):
         if each in XID_COUNTS:
-            code = whole_number(xid)
+            code = whole_number(event)
             return Field(0, f"{each}={code}", COUNT, "", ()) if code else None
         if each in _FIELDS:
             return _FIELDS[each]

@@ -10,7 +10,7 @@ import msgspec
 
 from gpuwarden_agent.formats.exporter import SeriesLabels, identify
 from gpuwarden_agent.formats.fields import Dropped, Field, Readings
-from gpuwarden_agent.formats.metric_names import field_named, is_dcgm
+from gpuwarden_agent.formats.metric_names import field_named, is_dcgm_field
 from gpuwarden_agent.recordings.assemble import EXPORTER
 from gpuwarden_agent.recordings.context import Row
 from gpuwarden_agent.recordings.sort_buffer import SortBuffer
@@ -34,8 +34,7 @@ def rows_of(results: Iterable[ResultSeries], dropped: Dropped) -> Iterator[Row]:
         if points and (series := identify(result.metric)):
             times, values = zip(*points, strict=True)
             columns = tables[series, times]
-            name, xid = (result.metric.get(label) or "" for label in ("__name__", "xid"))
-            if field := field_named(name, xid):
+            if field := _field(result):
                 columns.append((field, list(map(float, values))))
     for (series, times), columns in tables.items():
         if not all(0 <= at < LATEST_MS / 1000 for at in times):
@@ -45,6 +44,11 @@ def rows_of(results: Iterable[ResultSeries], dropped: Dropped) -> Iterator[Row]:
             field.store_each(column, rows, dropped)
         for at, readings in zip(times, rows, strict=True):
             yield round(at * 1000), series, readings
+
+
+def _field(result: ResultSeries) -> Field | None:
+    label = result.metric.get
+    return field_named(label("__name__") or "", label("xid") or label("clock_event") or "")
 
 
 def read_responses(text: TextFile, buffer: SortBuffer) -> None:
@@ -58,7 +62,7 @@ def read_responses(text: TextFile, buffer: SortBuffer) -> None:
             name = result.metric.get("__name__")
             if name is None:
                 raise ValueError("the series has no __name__ to say what it measures")
-            if not is_dcgm(name):
+            if not (is_dcgm_field(name) or _field(result)):
                 continue
             if identify(result.metric) is None:
                 raise ValueError("the series has no UUID or gpu label")
