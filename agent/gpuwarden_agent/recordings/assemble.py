@@ -8,7 +8,8 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from gpuwarden_agent.formats.exporter import Scrape, SeriesLabels
+from gpuwarden_agent.formats.exporter import Scrape
+from gpuwarden_agent.formats.exporter_labels import SeriesLabels
 from gpuwarden_agent.formats.fields import Readings
 from gpuwarden_agent.formats.xid_counts import XidCounts
 from gpuwarden_agent.recordings.context import LOOP_ID, SPREAD_MS, UNNAMED_NODE, ReadContext, Row

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Final, NamedTuple
 
-from gpuwarden_agent.formats.exporter import SeriesLabels
+from gpuwarden_agent.formats.exporter_labels import SeriesLabels
 from gpuwarden_agent.formats.fields import Dropped, Readings
 from gpuwarden_common.text import counted
 from gpuwarden_schemas import Telemetry

@@ -3,7 +3,7 @@
 from typing import Final
 
 from gpuwarden_agent.formats import dmon
-from gpuwarden_agent.formats.exporter import SeriesLabels
+from gpuwarden_agent.formats.exporter_labels import SeriesLabels
 from gpuwarden_agent.formats.fields import Field
 from gpuwarden_agent.recordings.sort_buffer import SortBuffer
 from gpuwarden_agent.recordings.text import TextFile

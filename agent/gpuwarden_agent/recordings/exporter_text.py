@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Final
 
-from gpuwarden_agent.formats.exporter import LineParser, Point, SeriesLabels
+from gpuwarden_agent.formats.exporter import LineParser, Point
+from gpuwarden_agent.formats.exporter_labels import SeriesLabels
 from gpuwarden_agent.formats.fields import Readings
 from gpuwarden_agent.formats.metric_names import is_dcgm
 from gpuwarden_agent.recordings.assemble import EXPORTER

@@ -8,7 +8,7 @@ from typing import Any, Final
 
 import msgspec
 
-from gpuwarden_agent.formats.exporter import SeriesLabels, identify
+from gpuwarden_agent.formats.exporter_labels import SeriesLabels, identify
 from gpuwarden_agent.formats.fields import Dropped, Field, Readings
 from gpuwarden_agent.formats.metric_names import field_named, is_dcgm_field
 from gpuwarden_agent.recordings.assemble import EXPORTER

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import Final, NamedTuple
 
-from gpuwarden_agent.formats.exporter import LOST, SeriesLabels
+from gpuwarden_agent.formats.exporter import LOST
+from gpuwarden_agent.formats.exporter_labels import SeriesLabels
 from gpuwarden_agent.formats.smi import LOST_LINE, SmiRow, is_missing
 from gpuwarden_agent.recordings.context import LOOP_ID, SPREAD_MS
 from gpuwarden_agent.recordings.csv_order import Order, order_by_times

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Final
 
-from gpuwarden_agent.formats.exporter import SeriesLabels
+from gpuwarden_agent.formats.exporter_labels import SeriesLabels
 from gpuwarden_agent.formats.fields import Readings
 from gpuwarden_agent.recordings.context import Row
 from gpuwarden_common.errors import UserError
