@@ -32,7 +32,7 @@ _REMEDY: Final = (
 
 # One refused field fails the whole command, so each plan asks for less than the one before.
 # The two lists are searched apart: a GPU decides the first, and DCGM's version the second.
-_PROFILING_PLANS: Final = (
+_PROFILING_PLANS: Final[tuple[frozenset[int], ...]] = (
     PROFILING_IDS,
     PROFILING_IDS - {1016},
     PROFILING_IDS - {1016, 1007, 1008},

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 
 from gpuwarden_cli.config.loader import load_settings
 from gpuwarden_cli.config.options import AGENT_ADDRESS, Config, Kafka, Listen, Nodes, SshUser
@@ -18,6 +19,8 @@ def command(
     """Sample this node's GPUs, or other nodes' over SSH, and publish to Kafka."""
     # aiohttp uses frozenlist only for its hooks, and the compiled form takes 1 MB of our 60.
     os.environ.setdefault("FROZENLIST_NO_EXTENSIONS", "1")
+    # The agent compresses nothing, so keep aiokafka from loading its optional codecs: 1.6 MB.
+    sys.modules.setdefault("cramjam", None)  # type: ignore[arg-type]
     from gpuwarden_cli.daemons.runtime import run_daemon
 
     settings = load_settings(config, kafka=kafka).over_ssh(nodes, ssh_user)
