@@ -33,6 +33,7 @@ TROUBLES = {
     "GpuwardenAlertRefused": {REQUESTS % "refused": "0x60 1x9"},
     "GpuwardenDiskRefusesWrites": {"gpuwarden_alerts_unrecorded": ONE},
     "GpuwardenEventsBehind": {"gpuwarden_event_backlog_objects": ONE},
+    "GpuwardenQuarantineBreakerTripped": {"gpuwarden_quarantine_breaker_tripped": ONE},
     "GpuwardenServerPartFailing": {'gpuwarden_server_part_failures_total{part="api"}': RISING},
     "GpuwardenServerSkipsRecords": {"gpuwarden_server_skipped_records_total": RISING},
     "GpuwardenProcessDown": {'up{job="gpuwarden-cluster-agent"}': ZERO},

@@ -215,3 +215,20 @@ def test_damaged_output_still_gives_valid_messages(at, cut, junk):
         assert all(TELEMETRY.decode(encode(each)) == each for each in outcomes("c", job))
     with suppress(ValueError):
         assert all(hostlist.expand(junk))
+
+
+@pytest.mark.parametrize(
+    ("state", "reason", "by"),
+    [
+        ("IDLE", "", ""),
+        ("MIXED+DRAIN", "gpuwarden: incident a: GPU 0 is CRIT (xid_79) [root@1]", "gpuwarden"),
+        ("IDLE+DRAIN", "new fan [ada@1]", ""),
+        ("IDLE+MAINTENANCE", "", ""),
+        ("IDLE+DRAIN", "Kill task failed [root@1]", "automation"),
+        ("IDLE+DRAIN", "gres/gpu count reported lower than configured [slurm@1]", "automation"),
+        ("DOWN", "Not responding [slurm@1]", "automation"),
+    ],
+)
+def test_who_took_a_node_out_of_service(state, reason, by):
+    (node,) = parse_nodes(f"NodeName=n1\n   State={state}\n   Reason={reason}\n")
+    assert node_facts("lab", node, [], None).cordoned_by == by

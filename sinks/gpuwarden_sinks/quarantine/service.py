@@ -62,6 +62,7 @@ class Quarantine(Service):
         self._lock = asyncio.Lock()
         """Held from reading a node or the Lease until the change that follows is written."""
         self._wake = asyncio.Event()
+        self._woken_by: dict[str, str] = {}
         self._problems = ProblemLog(log, over="Quarantine works again")
         self._paused: str | None = _BEHIND
         server.fleet.on_incident.append(self._notice)
@@ -206,9 +207,9 @@ class Quarantine(Service):
 
     def _notice(self, incident: Incident) -> None:
         """Cordon at once, before the job that failed is placed on the same node again."""
-        if incident.opened_at_ms == incident.updated_at_ms and self._admission.is_candidate(
-            incident
-        ):
+        is_new = self._woken_by.get(incident.node) != incident.id
+        if is_new and self._admission.is_candidate(incident):
+            self._woken_by[incident.node] = incident.id
             self._wake.set()
 
     async def _acknowledged(self, node: NodeState, by: str) -> None:

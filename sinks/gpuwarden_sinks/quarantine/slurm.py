@@ -7,7 +7,7 @@ from gpuwarden_common.slurm.records import REASON_PREFIX
 from gpuwarden_schemas import Holder
 from gpuwarden_sinks.quarantine.nodes import LiveNode
 
-OPT_OUT_FEATURE = "gpuwarden_no_quarantine"
+OPT_OUT_FEATURE = "gpuwarden-no-quarantine"
 _OUT_OF_SERVICE = frozenset({"DRAIN", "DRAINED", "DRAINING", "DOWN", "FAIL", "FAILING"})
 
 
