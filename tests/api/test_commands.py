@@ -69,6 +69,13 @@ def test_ack_clears_an_xid_that_only_speaks_of_a_failed_remap(site):
     assert site.cli("ack", "n1").stdout == "Cleared n1:0: XID 64 (row remap failed).\n"
 
 
+def test_ack_accepts_a_narrow_link(site):
+    wide, narrow = ([gpu(0.9, pcie_link_width=width)] for width in (16, 8))
+    site.change(lambda: site.timeline.step(wide).run(4, narrow))
+    assert site.cli("ack", "n1").stdout.startswith("Cleared n1:0: its PCIe link is narrower")
+    assert site.get("status")["sick"] == []
+
+
 def test_commands_find_the_server_that_holds_their_state_dir_on_any_port(filled):
     env = {"GPUWARDEN_STATE_DIR": str(filled.state_dir)}
     assert json.loads(run_cli("status", "--json", env=env).stdout)["totals"]["idle"] == 3

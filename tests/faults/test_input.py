@@ -14,6 +14,7 @@ from gpuwarden_stream import snapshots
 from gpuwarden_stream.engine.engine import Engine
 from gpuwarden_stream.engine.settings import Rules
 from tests.support.messages import MINUTE_MS, START_MS, gpu, pod, sample
+from tests.support.stack import metric
 
 HOUR_MS = 60 * MINUTE_MS
 ODD_VALUES = (None, 0, 1, -1, 0.5, 1e15, 2**62, 7_258_118_400_000, "", "/", "\0é", [], {}, True)
@@ -51,6 +52,18 @@ def test_wrong_clocks_and_a_second_agent_change_no_verdict(stack):
     assert "ahead of Kafka's" in faults["ahead"]
     assert "behind Kafka's" in faults["behind"]
     assert "Two agents" in faults["doubled"]
+
+
+def test_a_sample_from_the_future_is_counted_and_hides_no_fault(stack):
+    (worker,) = stack.up("stream")
+    now_ms = time.time_ns() // 1_000_000
+    ahead = sample(now_ms + 8 * HOUR_MS, [gpu(0.9)], sent_at_ms=now_ms)
+    stack.publish([ahead, sample(now_ms, [gpu(0.9, xids=(79,))], sent_at_ms=now_ms)])
+    stack.wait_checkpointed()
+
+    findings = {(finding.kind, finding.severity) for finding in stack.fleet().open.values()}
+    assert findings == {("health", "critical"), ("telemetry_fault", "notice")}
+    assert metric(worker, "gpuwarden_stream_dropped_samples_total") == 1
 
 
 def spoil(value, random):
