@@ -5,6 +5,7 @@ from playwright.sync_api import expect
 
 from gpuwarden_schemas import Demand, PendingRequest, Workload
 from gpuwarden_sinks.fleet.links import finding_page
+from tests.history.helpers import incident, victim
 from tests.support import loopback
 from tests.support.dashboard import TOKEN
 from tests.support.messages import START_MS, facts, gpu, owned, pod
@@ -162,3 +163,25 @@ def test_only_the_dashboards_own_files_are_served(site):
     assert loopback.request("GET", f"{site.url}/static/pages/node.js").status == 200
     for path in ("/static/../parts.py", "/static/%2e%2e/parts.py", "/static/pages"):
         assert loopback.request("GET", site.url + path).status == 404
+
+
+def test_waste_leads_with_the_total_and_shows_hardware_apart(site, page):
+    lazy, train = pod("lazy"), pod("train-0")
+    known = facts(owned(lazy, "lazy"), owned(train, "train", "Job"), price_usd_per_hour=9.0)
+    gpus = [gpu(0.0, train), gpu(0.0, train, index=1), gpu(0.0, lazy, index=2)]
+    site.change(lambda: site.timeline.feed(known).run(60, gpus))
+    (node,) = site.timeline.fleet.nodes.values()
+    stopped = victim(30, devices=tuple(each.uuid for each in node.devices[:2]), node=node.node)
+    site.change(lambda: site.timeline.fleet.put_incident(incident(stopped)))
+    site.store_history()
+    main = page.get_by_role("main")
+
+    page.goto(site.url)
+    expect(main).to_contain_text(re.compile(r"Wasted now\$9.00/h\$3.00/h idle, \$6.00/h hardware"))
+    worst = region(page, "Top offenders").get_by_role("row").nth(1)
+    expect(worst).to_contain_text(re.compile(r"ml/train.*2 of 2hardware.*\$6.00/h"))
+    worst.get_by_role("link").click()
+    expect(main).to_contain_text("of $6.00/h$6.00/h hardware")
+    page.goto(f"{site.url}/#/cost?by=workload")
+    expect(page.get_by_role("columnheader", name="Hardware")).to_be_visible()
+    expect(main).to_contain_text("not the holder's doing")

@@ -80,3 +80,12 @@ signal.pause()
     await kept.flush()
     assert await kept.read(lambda db: db.execute("SELECT count(*) FROM usage").fetchone()) == (2,)
     await kept.close()
+
+
+@pytest.mark.long
+def test_a_large_file_of_the_release_is_migrated_in_the_least_memory(tmp_path):
+    path, rows = tmp_path / FILE_NAME, 8_000_000
+    with open_to_write(path, SETTINGS, MIGRATIONS[:1]) as db:
+        db.execute("INSERT INTO usage (from_ms) FROM range(?)", [rows])
+    with open_to_write(path, HistorySettings(memory_mib=128)) as db:
+        assert db.execute("SELECT count(hardware_ms) FROM usage").fetchone() == (rows,)

@@ -37,11 +37,14 @@ def open_to_write(
         path.parent.mkdir(parents=True, exist_ok=True)
         db = _connect(path, settings, read_only=False)
         try:
-            for version in range(_format(db, path, migrations), len(migrations)):
+            found = _format(db, path, migrations)
+            for version in range(found, len(migrations)):
                 with transaction(db):
                     db.execute("CREATE TABLE IF NOT EXISTS notes (name TEXT, value TEXT)")
                     db.execute(migrations[version]).fetchall()
                     put_note(db, "format", version + 1)
+                if found:
+                    db.execute("CHECKPOINT")  # This frees the memory that the step took.
         except BaseException:
             db.close()
             raise

@@ -49,21 +49,22 @@ MIGRATIONS: Final = (
         revision BIGINT, record TEXT
     );
     """,
-    # No row is rewritten, so this is quick however large the file is.
+    # Until a checkpoint, a new column takes 2 bytes of memory for each row. So each is a step.
+    *(
+        f"ALTER TABLE usage ADD COLUMN {name}_{unit} BIGINT DEFAULT 0"
+        for name in (
+            "never_used",
+            "hardware",
+            "hardware_idle",
+            "hardware_stalled",
+            "hardware_never_used",
+        )
+        for unit in ("ms", "nano_usd")
+    ),
+    "ALTER TABLE gpus ADD COLUMN pages_retired_corrected BIGINT",
+    "ALTER TABLE gpus ADD COLUMN pages_retired_uncorrected BIGINT",
+    "ALTER TABLE gpus ADD COLUMN page_retirement_pending BOOLEAN",
     """
-    ALTER TABLE usage ADD COLUMN never_used_ms BIGINT DEFAULT 0;
-    ALTER TABLE usage ADD COLUMN never_used_nano_usd BIGINT DEFAULT 0;
-    ALTER TABLE usage ADD COLUMN hardware_ms BIGINT DEFAULT 0;
-    ALTER TABLE usage ADD COLUMN hardware_nano_usd BIGINT DEFAULT 0;
-    ALTER TABLE usage ADD COLUMN hardware_idle_ms BIGINT DEFAULT 0;
-    ALTER TABLE usage ADD COLUMN hardware_idle_nano_usd BIGINT DEFAULT 0;
-    ALTER TABLE usage ADD COLUMN hardware_stalled_ms BIGINT DEFAULT 0;
-    ALTER TABLE usage ADD COLUMN hardware_stalled_nano_usd BIGINT DEFAULT 0;
-    ALTER TABLE usage ADD COLUMN hardware_never_used_ms BIGINT DEFAULT 0;
-    ALTER TABLE usage ADD COLUMN hardware_never_used_nano_usd BIGINT DEFAULT 0;
-    ALTER TABLE gpus ADD COLUMN pages_retired_corrected BIGINT;
-    ALTER TABLE gpus ADD COLUMN pages_retired_uncorrected BIGINT;
-    ALTER TABLE gpus ADD COLUMN page_retirement_pending BOOLEAN;
     CREATE TABLE incidents (
         id TEXT, cause TEXT, severity TEXT, since_ms BIGINT, opened_at_ms BIGINT,
         updated_at_ms BIGINT, resolved_at_ms BIGINT, cluster TEXT, node TEXT, workloads TEXT,

@@ -14,7 +14,7 @@ const place = ({ node, device }) => keyOf({ node, ...device });
 export function selectionStats({ totals }, history) {
   const span = history.error || !history.period.covered_ms ? null : f.covered(history.period);
   const wasted = totals.waste_cost_usd_per_hour;
-  const withCauses = (whole, causes) => (causes ? `of ${whole}: ${causes}` : `of ${whole}`);
+  const withCauses = (whole, causes) => [`of ${whole}`, causes && h("div", null, causes)];
   const now = withCauses(f.hourly(totals.devices ? totals.cost_usd_per_hour : 0), f.byCause(totals.waste_by_cause, f.wastedNow));
   const { total } = history;
   return ui.stats(
