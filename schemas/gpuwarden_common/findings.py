@@ -13,5 +13,9 @@ HEALTH_RANK: Final[dict[Health, int]] = {name: n for n, name in enumerate(get_ar
 
 def finding_id(kind: FindingKind, onset_ms: int, *subject: str | int | None) -> str:
     """Return the same id whenever the same thing is found again in a replay."""
-    digest = hashlib.blake2b(json.dumps([onset_ms, *subject]).encode(), digest_size=10)
-    return f"{kind}-{digest.hexdigest()}"
+    return stable_id(kind, onset_ms, *subject)
+
+
+def stable_id(prefix: str, *parts: str | int | None) -> str:
+    digest = hashlib.blake2b(json.dumps(parts).encode(), digest_size=10)
+    return f"{prefix}-{digest.hexdigest()}"

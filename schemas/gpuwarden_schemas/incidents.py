@@ -10,12 +10,16 @@ class Fault(Record, kw_only=True):
 
     `finding` is the id of the finding that reports it, and is empty for a straggler. `codes` are
     its causes, the worst first, and `evidence` has sentences about them. `repeats` counts the
-    earlier incidents of this GPU in 30 days, on any node.
+    earlier incidents of this GPU in 30 days, on any node. `worsened_at_ms` is when it last gained
+    a code. `gpus` and `cost_usd_per_hour` are the hardware that it puts out of service.
     """
 
     codes: tuple[str, ...]
     since_ms: int
     cleared_at_ms: int | None = None
+    worsened_at_ms: int | None = None
+    gpus: float = 1.0
+    cost_usd_per_hour: float | None = None
     finding: str = ""
     evidence: tuple[str, ...] = ()
     remedy: str = ""
@@ -31,8 +35,9 @@ class Fault(Record, kw_only=True):
 class AffectedWorkload(Record, kw_only=True):
     """A workload that held faulty hardware.
 
-    `gpus` and `cost_usd_per_hour` are all that it held in the cluster, and so what is at risk.
-    `stopped_gpus` is how many of them are this incident's victims now.
+    `gpus` and `cost_usd_per_hour` are the most that it held in the cluster, and so what is at risk.
+    `stopped_gpus` is how many of them are this incident's victims now. Once `released`, it holds
+    none.
     """
 
     workload: Workload
@@ -40,6 +45,7 @@ class AffectedWorkload(Record, kw_only=True):
     cost_usd_per_hour: float | None = None
     team: str = ""
     stopped_gpus: float = 0.0
+    released: bool = False
 
 
 class Victim(Record, kw_only=True):

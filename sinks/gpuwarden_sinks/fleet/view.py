@@ -72,11 +72,14 @@ class Fleet:
         """Return a node's open incident. A straggler is not one here."""
         return _first_open(self._incidents.find("node", node_key))
 
+    def incidents_of_workload(self, cluster: str, workload_key: str) -> list[Incident]:
+        return self._incidents.find("workload", cluster, workload_key)
+
     def incident_hurting(self, cluster: str, workload_key: str) -> Incident | None:
         """Return the open incident that has GPUs of this workload as victims now."""
         return _first_open(
             incident
-            for incident in self._incidents.find("workload", cluster, workload_key)
+            for incident in self.incidents_of_workload(cluster, workload_key)
             if any(w.stopped_gpus and w.workload.key == workload_key for w in incident.workloads)
         )
 

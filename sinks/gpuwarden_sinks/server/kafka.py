@@ -16,6 +16,7 @@ from gpuwarden_common.text import counted
 from gpuwarden_schemas import (
     DEMAND,
     FINDINGS,
+    INCIDENTS,
     STATE,
     TELEMETRY,
     Acknowledgement,
@@ -51,6 +52,9 @@ class KafkaWriter(Service):
     async def acknowledge(self, command: Acknowledgement) -> None:
         await self._send(TELEMETRY.name(self._kafka.prefix), [(command.key, encode(command))])
 
+    async def send_incidents(self, records: list[tuple[str, bytes | None]]) -> None:
+        await self._send(INCIDENTS.name(self._kafka.prefix), records)
+
     async def run(self) -> None:
         while True:
             if self._fleet.caught_up:
@@ -75,6 +79,12 @@ class KafkaWriter(Service):
         try:
             async with asyncio.timeout(_SEND_SECONDS):
                 await producer.start()
+                # Writing to a missing topic could make the broker create it, uncompacted.
+                if topic not in (await producer.client.fetch_all_metadata()).topics():
+                    raise UserError(
+                        f"Cannot write to {topic}: it is missing, or hidden from this user. "
+                        "Start a worker of this release, which creates it, and check the ACLs."
+                    )
                 sends = [await producer.send(topic, value, key.encode()) for key, value in records]
                 await asyncio.gather(*sends)
         except KAFKA_ERRORS as error:

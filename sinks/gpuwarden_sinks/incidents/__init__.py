@@ -1,0 +1,1 @@
+"""Incidents: each hardware fault, joined with the work that it stopped."""
