@@ -13,7 +13,16 @@ from gpuwarden_common.text import printable
 
 PANELS = {
     "Try it": ("demo", "replay", "doctor"),
-    "Ask": ("status", "explain", "cost", "insights", "diag", "fragmentation", "export"),
+    "Ask": (
+        "status",
+        "explain",
+        "incidents",
+        "cost",
+        "insights",
+        "diag",
+        "fragmentation",
+        "export",
+    ),
     "Act": ("ack", "silence", "quarantine", "reclaim"),
     "Run": ("run", "agent", "cluster-agent", "stream", "serve"),
 }

@@ -21,12 +21,15 @@ def command(
 async def _work(settings: Settings, listen: str) -> None:
     from gpuwarden_cli.daemons.server import Server
     from gpuwarden_sinks.fleet.view import Fleet
+    from gpuwarden_sinks.incidents.publisher import IncidentPublisher
     from gpuwarden_sinks.server.kafka import KafkaReader, KafkaWriter
 
     fleet = Fleet(clock.now_ms)
     writer = KafkaWriter(settings.kafka, fleet)
     server = Server(settings, fleet, writer.acknowledge, from_kafka=True)
     reader = KafkaReader(settings.kafka, fleet, server.context.registry)
-    server.services += [writer, reader]
+    records = server.incidents.decider.records
+    publisher = IncidentPublisher(server.context, records, writer.send_incidents)
+    server.services += [writer, reader, publisher]
     async with server.listening(listen, reader.not_ready):
         await server.run()

@@ -1,5 +1,6 @@
 """`gpuwarden status`: the fleet now."""
 
+from contextlib import suppress
 from typing import Annotated
 
 from typer import Option
@@ -8,11 +9,14 @@ from gpuwarden_cli.client.server import Client
 from gpuwarden_cli.config.loader import load_settings
 from gpuwarden_cli.config.options import Config, Json, Server
 from gpuwarden_cli.output.fleet import gpu_name, health_cell, print_caveats, print_findings
+from gpuwarden_cli.output.incidents import print_incidents
 from gpuwarden_cli.output.terminal import print_json, print_table, say, say_more
 from gpuwarden_cli.output.waste import by_cause
+from gpuwarden_common.errors import UserError
 from gpuwarden_common.text import counted, dollars, duration, workload_label
 from gpuwarden_sinks.api.models import LIST_LENGTH_MAX, Status
 from gpuwarden_sinks.fleet.totals import WasteRate
+from gpuwarden_sinks.incidents.models import LIMIT_MAX, IncidentList, IncidentRow
 
 
 def command(
@@ -24,7 +28,8 @@ def command(
     config: Config = None,
 ) -> None:
     """Show the fleet now, with the costliest waste and the worst health first."""
-    status = Client(load_settings(config), server).get("/api/v1/status", Status, limit=limit)
+    client = Client(load_settings(config), server)
+    status = client.get("/api/v1/status", Status, limit=limit)
     if as_json:
         print_json(status)
         return
@@ -34,6 +39,7 @@ def command(
         say("Start `gpuwarden agent` on a GPU node, or check one with `gpuwarden doctor`.")
         return
     _print_headline(status)
+    _print_incidents(client, limit)
     _print_offenders(status)
     _print_health(status)
     print_findings(status.findings)
@@ -65,6 +71,15 @@ def _print_headline(status: Status) -> None:
 def _rate(rate: WasteRate) -> str:
     cost = "" if rate.cost_usd_per_hour is None else f" ({dollars(rate.cost_usd_per_hour)} an hour)"
     return f"{rate.devices:,}{cost}"
+
+
+def _print_incidents(client: Client, limit: int) -> None:
+    # A server of an earlier release has no such route.
+    with suppress(UserError):
+        limit = min(limit, LIMIT_MAX)
+        found = client.get("/api/v1/incidents", IncidentList, state="open", limit=limit)
+        print_incidents("Open incidents", [IncidentRow.of(each) for each in found.incidents])
+        say_more(found.omitted, "raise --limit to see them")
 
 
 def _print_offenders(status: Status) -> None:

@@ -93,6 +93,7 @@ class Demo:
         for step in past_steps(self._now_ms, self._gpus):
             await self._feed(step)
             find_stranded()
+            self.server.incidents.decider.step()
             await self.server.reclaimer.step()
         self._pipeline.finish()
 

@@ -19,6 +19,7 @@ from gpuwarden_sinks.dashboard.routes import DashboardRoutes
 from gpuwarden_sinks.fleet.view import Fleet
 from gpuwarden_sinks.fragmentation.service import FragmentationService
 from gpuwarden_sinks.history.service import HistoryService
+from gpuwarden_sinks.incidents.service import IncidentService
 from gpuwarden_sinks.metrics.service import FleetMetrics
 from gpuwarden_sinks.quarantine import settings as quarantine_settings
 from gpuwarden_sinks.quarantine.service import Quarantine
@@ -49,6 +50,7 @@ class Server:
         simulated: Cluster | None = None,
     ) -> None:
         self._token = server_token(settings)
+        self._send_ack = acknowledge
         self._lock_state_dir(settings)
         self.context = context = ServerContext(
             cluster=settings.cluster,
@@ -57,9 +59,10 @@ class Server:
             registry=new_registry(),
             state_dir=settings.state_path,
             public_url=settings.http.url.rstrip("/"),
-            acknowledge=acknowledge,
+            acknowledge=self._acknowledge,
             simulated=simulated is not None,
         )
+        self.incidents = IncidentService(context)
         kafka = settings.kafka if from_kafka else None
         self.history = HistoryService(context, settings.history, kafka)
         self.fragmentation = FragmentationService(context, settings.fragmentation)
@@ -77,10 +80,11 @@ class Server:
             acting.quarantine,
             scheduler_nodes(acting),
             _election(acting, fleet, quarantine_settings.LEASE_NAME),
-            lambda *_: None,
+            self.incidents.note,
         )
         silences = Silences(context)
         self.services: list[Service] = [
+            self.incidents,
             silences,
             self.history,
             FleetMetrics(context, settings.metrics),
@@ -111,6 +115,10 @@ class Server:
 
     async def run(self) -> None:
         await run_services(self.services, self.context.registry)
+
+    async def _acknowledge(self, command: Acknowledgement) -> None:
+        await self._send_ack(command)
+        self.incidents.note_ack(command)
 
     def _write_address(self, url: str) -> None:
         # With a full disk the server must still start, and commands can be given --server.

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Final
 
 from gpuwarden_cli.output.backtest import print_backtest
+from gpuwarden_cli.output.incidents import print_incidents
 from gpuwarden_cli.output.terminal import (
     ROWS_MAX,
     SEVERITY_STYLES,
@@ -47,6 +48,9 @@ _VERDICT_WORDS: Final[dict[Verdict, str]] = {
 def print_report(report: ReportData, backtest: BacktestResult | None) -> None:
     _print_summary(report)
     _print_waste(report)
+    costliest = sorted(report.incidents, key=lambda row: -(row.cost_usd or 0))
+    print_incidents("Incidents", costliest[:ROWS_MAX])
+    say_more(len(costliest) - ROWS_MAX)
     _print_findings(report.findings)
     _print_devices(report)
     if backtest and (report.findings or report.totals.gpu_hours_by_verdict["busy"]):

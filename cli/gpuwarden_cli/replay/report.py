@@ -10,7 +10,7 @@ from gpuwarden_cli.output.terminal import print_json
 from gpuwarden_cli.replay.pipeline import Pipeline
 from gpuwarden_common.text import rfc3339
 from gpuwarden_common.waste import WASTE_CAUSES
-from gpuwarden_schemas import DeviceState, Finding, NodeState, NodeUsage, Usage, Verdict
+from gpuwarden_schemas import DeviceState, Finding, Incident, NodeState, NodeUsage, Usage, Verdict
 from gpuwarden_sinks.backtest.backtest import Backtest
 from gpuwarden_sinks.backtest.report_models import (
     DeviceRow,
@@ -22,6 +22,7 @@ from gpuwarden_sinks.backtest.report_models import (
 )
 from gpuwarden_sinks.backtest.waste import WasteAccumulator
 from gpuwarden_sinks.fleet.totals import WasteSum, totals_of
+from gpuwarden_sinks.incidents.models import IncidentRow
 
 
 class Report:
@@ -35,6 +36,7 @@ class Report:
         self._fleet = pipeline.fleet
         self._waste = WasteAccumulator()
         self._findings: dict[str, FindingRow] = {}
+        self._incidents: dict[str, IncidentRow] = {}
         self._opened_ms: dict[str, int] = {}
         self._span: tuple[int, int] | None = None
         self._backtest = backtest
@@ -46,13 +48,15 @@ class Report:
         """Collect usage, findings and incidents. Feed and finish the pipeline inside this block."""
         self._pipeline.on_usage.append(self._on_usage)
         self._fleet.on_finding.append(self._on_finding)
-        self._fleet.on_incident.append(self._waste.add_incident)
+        self._fleet.on_incident.append(self._on_incident)
         try:
             yield
+            if self._backtest:
+                self._backtest.incidents.step(refresh=True)
         finally:
             self._pipeline.on_usage.remove(self._on_usage)
             self._fleet.on_finding.remove(self._on_finding)
-            self._fleet.on_incident.remove(self._waste.add_incident)
+            self._fleet.on_incident.remove(self._on_incident)
 
     def print(self, as_json: bool) -> None:
         if as_json:
@@ -75,6 +79,7 @@ class Report:
             totals=self._totals(devices),
             waste=waste,
             findings=sorted(self._findings.values(), key=lambda f: (self._opened_ms[f.id], f.id)),
+            incidents=list(self._incidents.values()),
             devices=[_device_row(node, device) for node, device in devices],
             backtest=with_readable_times(self._backtest.result()) if self._backtest else None,
             skipped=self.skipped,
@@ -87,6 +92,10 @@ class Report:
             node = self._fleet.nodes.get(usage.key)
             self._waste.add(usage, owners_known=node is not None and node.facts is not None)
             self._cover(usage.from_ms, usage.to_ms)
+
+    def _on_incident(self, incident: Incident) -> None:
+        self._waste.add_incident(incident)
+        self._incidents[incident.id] = IncidentRow.of(incident)
 
     def _on_finding(self, finding: Finding) -> None:
         row, before = _finding_row(finding), self._findings.get(finding.id)

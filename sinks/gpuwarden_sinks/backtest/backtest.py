@@ -20,19 +20,23 @@ from gpuwarden_sinks.backtest.result import (
     WouldReclaim,
 )
 from gpuwarden_sinks.fleet.view import Fleet
+from gpuwarden_sinks.incidents.decider import Decider
 from gpuwarden_sinks.reclaim.settings import ReclaimSettings
+from gpuwarden_sinks.server.store import Store
 
 
 class Backtest:
-    """It only reads the fleet. It ignores `reclaim.mode`."""
+    """It adds incidents to the fleet view, and changes nothing else. It ignores `reclaim.mode`."""
 
     def __init__(self, fleet: Fleet, alerts: AlertSettings, reclaim: ReclaimSettings) -> None:
         self._fleet = fleet
+        self.incidents = Decider(fleet, Store())
         self._pages = Pages(fleet, alerts)
         self._reclaims = BacktestReclaimer(fleet, reclaim)
 
     def tick(self) -> None:
         now_ms = self._fleet.now_ms()
+        self.incidents.step()
         self._pages.tick(now_ms)
         self._reclaims.tick(now_ms)
 

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from gpuwarden_schemas import FindingKind, Health, Holder, Severity, Verdict, WorkloadClass
 from gpuwarden_sinks.fleet.totals import WasteSum
+from gpuwarden_sinks.incidents.models import IncidentRow
 
 
 class HolderRow(Struct):
@@ -140,6 +141,7 @@ class ReportData(Struct, kw_only=True):
     waste: Waste
     findings: list[FindingRow]
     devices: list[DeviceRow]
+    incidents: list[IncidentRow] = []
     backtest: Any = None
     skipped: list[SkippedRows] = []
     dropped_values: dict[str, int] = {}

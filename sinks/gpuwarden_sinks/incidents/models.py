@@ -1,17 +1,25 @@
 """What the incident routes answer, and an incident's row in the replay report."""
 
+from typing import Final
+
 from msgspec import Struct
 
 from gpuwarden_common.text import rfc3339
 from gpuwarden_schemas import Incident
 
+LIMIT_MAX: Final = 1000
+
 
 class IncidentList(Struct):
-    """The latest first, without victims. Give `next` as `after` for the following page."""
+    """The latest first, without victims. Give `next` as `after` for the following page.
+
+    `gpu` is the UUID of the GPU that the subject names, if it names one.
+    """
 
     incidents: list[Incident]
     omitted: int
     next: str | None
+    gpu: str | None
 
 
 class IncidentRow(Struct):

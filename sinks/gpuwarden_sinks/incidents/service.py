@@ -9,13 +9,13 @@ from prometheus_client import Counter
 
 from gpuwarden_common.errors import UserError
 from gpuwarden_schemas import Acknowledgement, Incident, TimelineEntry
+from gpuwarden_sinks.fleet.incident_index import STRAGGLER
 from gpuwarden_sinks.incidents.decider import Decider
-from gpuwarden_sinks.incidents.models import IncidentList
+from gpuwarden_sinks.incidents.models import LIMIT_MAX, IncidentList
 from gpuwarden_sinks.incidents.records import node_key
 from gpuwarden_sinks.server.service import ServerContext, Service
 from gpuwarden_sinks.server.web import json_response, number
 
-LIMIT_MAX: Final = 1000
 _STEP_SECONDS: Final = 1
 
 
@@ -44,7 +44,9 @@ class IncidentService(Service):
             await asyncio.sleep(_STEP_SECONDS)
 
     def note_ack(self, command: Acknowledgement) -> None:
-        if incident := self._fleet.incident_on(command.key):
+        """The engine may have resolved the incident already, so this takes the latest."""
+        records = self.decider.records.of_node(command.key)
+        for incident in [each for each in records if each.cause != STRAGGLER][-1:]:
             text = f"The fault of {command.uuid or 'every GPU'} was acknowledged."
             entry = TimelineEntry(at_ms=command.at_ms, kind="ack", text=text, by=command.by)
             self.note(incident.id, entry)
@@ -58,19 +60,23 @@ class IncidentService(Service):
         limit, query = int(number(request, "limit", 50, most=LIMIT_MAX)), request.query
         if (state := query.get("state", "")) not in ("", "open", "resolved"):
             raise UserError("Give state as open or resolved.")
+        records, subject = self.decider.records, query.get("subject", "")
+        gpu = self._gpu(subject) if subject else None
         found = [
             incident
-            for incident in reversed(self._about(query.get("subject", "")))
-            if state != ("open" if incident.resolved_at_ms else "resolved")
+            for incident in reversed(records.of_gpu(gpu) if gpu else records.all())
+            if (gpu or subject in _names(incident))
+            and state != ("open" if incident.resolved_at_ms else "resolved")
             and query.get("cluster", "") in ("", incident.cluster)
             and query.get("cause", "") in ("", incident.cause)
         ]
         if after := query.get("after"):
-            if (last := self.decider.records.whole(after)) is None:
+            if (last := records.whole(after)) is None:
                 raise UserError("Give after as the `next` of the page before.")
             found = [each for each in found if (each.since_ms, each.id) < (last.since_ms, last.id)]
         page, omitted = found[:limit], max(0, len(found) - limit)
-        return json_response(IncidentList(page, omitted, page[-1].id if omitted and page else None))
+        after = page[-1].id if omitted and page else None
+        return json_response(IncidentList(page, omitted, after, gpu))
 
     async def _one(self, request: web.Request) -> web.Response:
         id_ = request.query.get("id", "")
@@ -79,26 +85,20 @@ class IncidentService(Service):
             return json_response({"error": cause}, status=404)
         return json_response(incident)
 
-    def _about(self, subject: str) -> list[Incident]:
-        """Return the record of a node, a GPU or a workload, or one incident by its id."""
-        records = self.decider.records
-        if not subject:
-            return records.all()
-        # A slot means the GPU that is in it now, wherever that GPU failed before.
+    def _gpu(self, subject: str) -> str | None:
+        """Return the UUID for a UUID, a serial number, or the GPU that is in NODE:INDEX now."""
         name, _, index = subject.rpartition(":")
         nodes = [n for n in self._fleet.nodes.values() if name in (n.node, n.key)] if name else []
-        if uuids := {d.uuid for n in nodes for d in n.devices if str(d.index) == index}:
-            if len(uuids) > 1:
-                raise UserError(f"Several clusters have a node {name}. Write CLUSTER/{subject}.")
-            return records.of_gpu(uuids.pop())
-        return [incident for incident in records.all() if subject in _names(incident)]
+        uuids = {d.uuid for node in nodes for d in node.devices if str(d.index) == index}
+        if len(uuids) > 1:
+            raise UserError(f"Several clusters have a node {name}. Write CLUSTER/{subject}.")
+        faults = (fault for incident in self.decider.records.all() for fault in incident.faults)
+        named = (fault.uuid for fault in faults if subject in (fault.uuid, fault.serial))
+        return uuids.pop() if uuids else next(named, None)
 
 
 def _names(incident: Incident) -> set[str]:
-    nodes = incident.node, node_key(incident)
-    names = {incident.id, *nodes}
-    for fault in incident.faults:
-        names |= {fault.uuid, fault.serial, *(f"{node}:{fault.index}" for node in nodes)}
+    names = {"", incident.id, incident.node, node_key(incident)}
     for workload in (each.workload for each in incident.workloads):
         names |= {workload.name, workload.key, f"{workload.namespace}/{workload.name}"}
     return names

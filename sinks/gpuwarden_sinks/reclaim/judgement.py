@@ -139,6 +139,8 @@ class Judge:
                 "not_kubernetes", "Only pods are ever stopped, never Slurm jobs or processes."
             )
             return
+        if incident := self._fleet.incident_hurting(*id_):
+            yield Veto("faulty", f"A hardware fault on {incident.node} stopped it ({incident.id}).")
         yield from self._identity_vetoes(held)
         if pod := self.index.pending_pod(id_):
             yield pending(pod)
