@@ -160,4 +160,5 @@ def test_a_heading_that_may_mean_something_else_is_not_read():
 
     assert not RowParser(doubtful.split(",")).readings
     assert csv("utilization.gpu, utilization", "5, 90").gpu_util_percent == 5
+    assert csv("gpu_util", "0.9").gpu_util_percent is None
     assert csv("utilization.gpu, power", "5, on").gpu_util_percent == 5

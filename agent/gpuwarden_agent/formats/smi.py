@@ -7,6 +7,7 @@ from typing import Final, NamedTuple
 from gpuwarden_agent.formats.fields import (
     ACTION,
     BY_KEY,
+    PERCENT,
     RECOVERY_ACTIONS,
     UNRESPONSIVE,
     Dropped,
@@ -25,8 +26,6 @@ from gpuwarden_agent.formats.smi_columns import (
 )
 from gpuwarden_common.text import bounded
 from gpuwarden_schemas import GpuSample
-
-__all__ = ["COLUMNS", "IDENTITY_COLUMNS", "column_name"]
 
 LOST_LINE: Final = re.compile(
     r"Unable to determine the device handle for gpu ?(?:\d+: )?"
@@ -134,6 +133,8 @@ class RowParser:
                 if field.scale is not ACTION and name not in self.guessed.values():
                     raise ValueError(f"{cell[:40]!r} is no value for {name}")
                 dropped[field.key] += 1
+            elif field.scale is PERCENT and 0 < value < 1 and name in self.guessed.values():
+                dropped[field.key] += 1  # It may be a ratio, and 0.9 must not pass for idle.
             elif name in REASON_BITS:
                 bits.append(REASON_BITS[name] if value else 0)
             else:
