@@ -20,6 +20,8 @@ HEALTHY = Counters(
 )
 _THERMAL_SLOWDOWN = 0x20
 _GSP_TIMEOUT_XID = 119
+_NVLINK_ERROR_XID = 74
+_RESET_AFTER_MINUTES = 20
 
 
 @dataclass(slots=True)
@@ -49,6 +51,16 @@ def replay_pcie(sample: GpuSample, age_minutes: float, _begins: bool) -> None:
 
 def fail_remap(sample: GpuSample, _age_minutes: float, _begins: bool) -> None:
     sample.counters = replace(HEALTHY, rows_remapped_uncorrected=8, row_remap_failed=True)
+
+
+def fail_memory_until_reset(sample: GpuSample, age_minutes: float, _begins: bool) -> None:
+    if age_minutes < _RESET_AFTER_MINUTES:
+        sample.counters = replace(HEALTHY, ecc_uncorrected_volatile=2)
+
+
+def fail_nvlink(sample: GpuSample, _age_minutes: float, begins: bool) -> None:
+    if begins:
+        sample.xids = (_NVLINK_ERROR_XID,)
 
 
 def time_out_firmware(sample: GpuSample, _age_minutes: float, begins: bool) -> None:

@@ -28,7 +28,7 @@ def job(
 
 
 def nodes() -> list[SimulatedNode]:
-    return [*_training_nodes(), *_batch_nodes(), *_serving_nodes()]
+    return [*_training_nodes(), *_batch_nodes(), *_serving_nodes(), *_incident_nodes()]
 
 
 def waiting_request(now_ms: int) -> PendingRequest:
@@ -72,6 +72,20 @@ def _training_nodes() -> list[SimulatedNode]:
         SimulatedNode(
             "h100-05", H100, 8, [SimulatedPod(hung, range(4)), SimulatedPod(chat, [4], 1)]
         ),
+    ]
+
+
+def _incident_nodes() -> list[SimulatedNode]:
+    """One GPU hangs a job on two nodes, and it is the third fault of that GPU."""
+    hung = job("research/PyTorchJob/reward-model", p.TENSOR_HEAVY, {-18: p.HUNG})
+    record = [
+        SimulatedFault(1, -390, faults.fail_memory_until_reset),
+        SimulatedFault(1, -210, faults.fail_memory_until_reset),
+        SimulatedFault(1, -18, faults.fail_nvlink),
+    ]
+    return [
+        SimulatedNode("a100-04", A100, 4, [SimulatedPod(hung, range(4))]),
+        SimulatedNode("a100-05", A100, 4, [SimulatedPod(hung, range(4), 1)], record),
     ]
 
 

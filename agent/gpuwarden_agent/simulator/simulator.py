@@ -18,7 +18,7 @@ from gpuwarden_schemas import Demand, Workload
 class Simulator:
     """The same arguments and steps give the same messages.
 
-    Its troubles begin in the eight hours before `now_ms`, and last. The first 84 GPUs show all of
+    Its troubles begin in the eight hours before `now_ms`, and last. The first 92 GPUs show all of
     them. With `churn`, the pods of the other GPUs last minutes, and their nodes a few hours.
     """
 

@@ -56,6 +56,7 @@ class Decider:
         self._slow_seen_ms: dict[str, int] = {}
         self._refresh_at_ms = self._forget_at_ms = 0
         self._save_problem = ProblemLog(log, "Incidents can be saved again", level=logging.ERROR)
+        self._failure = ProblemLog(log, level=logging.ERROR, repeat_seconds=60)
         for record in self.records.all():
             recent = fleet.now_ms() - (record.resolved_at_ms or fleet.now_ms()) < RESOLVED_KEPT_MS
             if recent and (incident := self.records.whole(record.id)):
@@ -107,7 +108,7 @@ class Decider:
             if finding.kind == "health":
                 self._faults.note(finding)
                 if self._fleet.caught_up and finding.severity == "critical":
-                    self._review_node(key)
+                    self._never_raising(lambda: self._review_node(key))
 
     def _on_node(self, old: NodeState | None, new: NodeState | None) -> None:
         node = new or old
@@ -127,7 +128,14 @@ class Decider:
 
     def _on_caught_up(self) -> None:
         self._changed_nodes.update(map(node_key, self._fleet.incidents.values()))
-        self.step(refresh=True)
+        self._never_raising(lambda: self.step(refresh=True))
+
+    def _never_raising(self, decide: Callable[[], None]) -> None:
+        """An error here would keep the listeners that page from hearing of the finding."""
+        try:
+            decide()
+        except Exception:
+            self._failure.report("Cannot decide on an incident", exc_info=True)
 
     def _review_node(self, key: str) -> None:
         old = self._fleet.incident_on(key)

@@ -6,6 +6,7 @@ from gpuwarden_common.health_causes import CAUSES, REMEDIES
 from gpuwarden_common.text import counted, dollars, workload_label
 from gpuwarden_schemas import AffectedWorkload, Fault, Incident
 from gpuwarden_sinks.fleet.incident_index import STRAGGLER
+from gpuwarden_sinks.incidents.jobs import REPLICATED_KINDS
 
 _NAMED_MAX: Final = 3
 
@@ -33,12 +34,11 @@ def summary(incident: Incident) -> str:
     sentences += (_effect(incident, each) for each in workloads[:_NAMED_MAX])
     if len(workloads) > _NAMED_MAX:
         sentences.append(f"It also affects {counted(len(workloads) - _NAMED_MAX, 'workload')}.")
-    if not slow and (incident.victims or not workloads):
-        were = "" if incident.resolved_at_ms is None else " at most"
+    if not slow and (incident.victims or not any(map(_is_wholly_at_risk, workloads))):
         cost = _cost(incident.cost_usd_per_hour)
         if incident.unpriced_gpus and incident.cost_usd_per_hour is not None:
             cost += f", not counting {incident.unpriced_gpus:,.10g} unpriced"
-        sentences.append(f"It put{were} {counted(incident.gpus, 'GPU')} out of work, {cost}.")
+        sentences.append(f"It put {counted(incident.gpus, 'GPU')} out of work, {cost}.")
     moved = max(fault.repeats for fault in faults)
     if repeats := max(incident.repeats, moved):
         who = "this GPU" if moved == repeats else incident.node
@@ -72,13 +72,20 @@ def _cause(incident: Incident, faults: list[Fault]) -> str:
 def _effect(incident: Incident, affected: AffectedWorkload) -> str:
     name, gpus = workload_label(affected.workload), counted(affected.gpus, "GPU")
     cost = _cost(affected.cost_usd_per_hour)
+    replicated = affected.workload.kind in REPLICATED_KINDS
     if incident.cause == STRAGGLER:
-        return f"It slows {name}, which holds {gpus}, {cost}."
+        return f"It slows {'a replica of ' * replicated}{name}, which holds {gpus}, {cost}."
     if affected.stopped_gpus:
         return f"It stopped {affected.stopped_gpus:,.10g} of the {gpus} of {name}."
     if affected.released or incident.resolved_at_ms is not None:
         return f"It was under {name}, which held {gpus}."
+    if replicated:
+        return f"It puts a replica of {name} at risk. Its replicas have {gpus} in all."
     return f"It puts {name} at risk, with {gpus}, {cost}."
+
+
+def _is_wholly_at_risk(affected: AffectedWorkload) -> bool:
+    return not affected.released and affected.workload.kind not in REPLICATED_KINDS
 
 
 def _cost(usd_per_hour: float | None) -> str:
