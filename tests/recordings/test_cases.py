@@ -141,3 +141,42 @@ def test_a_first_sample_from_a_fast_clock_hides_nothing(tmp_path):
     assert pages(report) == ["critical"]
     assert "node_silent" not in column(report, "kind", "findings")
     assert report["totals"]["held_gpu_hours"] == pytest.approx(0.5, abs=0.02)
+
+
+def test_one_fault_that_hangs_a_job_is_one_page_and_one_incident(tmp_path):
+    messages = []
+    for minute in range(80):
+        for node in ("n0", "n1"):
+            load = TRAINING if minute < 20 else SPINNING
+            gpus = [gpu(1.0, JOB, index=n, uuid=f"GPU-{node}-{n}", **load) for n in range(8)]
+            if node == "n1" and minute >= 20:
+                gpus[5] = gpu(None, JOB, index=5, uuid="GPU-n1-5", lost=True, memory_used_mib=None)
+            messages.append(each_minute(minute, gpus, node))
+    report = of_messages(tmp_path, messages, "--price", 3)
+    assert pages(report) == ["critical"]
+    assert column(report, "node", "incidents") == ["n1"]
+    assert 15 <= wasted_hours(report, "hardware") <= 16
+    [incident] = report["incidents"]
+    assert (incident["gpus"], incident["cost_usd_per_hour"]) == (16, 48)
+    assert 45 <= incident["cost_usd"] <= 48
+
+
+@pytest.mark.parametrize(
+    ("failing", "sound", "health"),
+    [
+        ({"DEV_CLOCK_THROTTLE_REASONS": 0x88}, {"DEV_CLOCK_THROTTLE_REASONS": 0x4}, "WARN"),
+        ({"DEV_RETIRED_SBE": 64, "DEV_RETIRED_PENDING": 1}, {"DEV_RETIRED_SBE": 2}, "CRIT"),
+    ],
+)
+def test_a_power_brake_or_many_retired_pages_are_faults(of_series, failing, sound, health):
+    devices = [({"gpu": n}, {"DEV_GPU_UTIL": 95} | each) for n, each in enumerate((failing, sound))]
+    assert column(of_series(lambda _: devices), "health") == [health, "OK"]
+
+
+@pytest.mark.parametrize("failing", ["90, 55, Reset", ", ".join(["[Unknown Error]"] * 3)])
+def test_a_gpu_that_asks_for_a_reset_or_answers_only_errors_is_critical(tmp_path, failing):
+    lines = ["timestamp, index, utilization.gpu, temperature.gpu, gpu_recovery_action"]
+    for minute in range(15):
+        lines.append(f"{stamp(60 * minute)}, 0, {failing if minute > 5 else '90, 55, None'}")
+        lines.append(f"{stamp(60 * minute)}, 1, 90, 55, None")
+    assert column(replay(write(tmp_path, "\n".join(lines) + "\n")), "health") == ["CRIT", "OK"]
