@@ -22,6 +22,7 @@ def job(fault):
             return gpu(0.0, pod(node), gpu_util_percent=0, xids=xids, **readings)
         pipes = 0.5 if minute < 21 else 0.0
         readings |= dict.fromkeys(("tensor_ratio", "dram_ratio", "fp32_ratio"), pipes)
+        readings |= {"power_watts": 125 + 900 * pipes, "power_limit_watts": 700}
         return gpu(0.99, pod(node), gpu_util_percent=100, sm_ratio=pipes + 0.05, **readings)
 
     timeline = Timeline()

@@ -5,7 +5,7 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from gpuwarden_schemas import DeviceState, Fault, NodeState, Secret
+from gpuwarden_schemas import DeviceState, Fault, Holding, NodeState, Secret
 from gpuwarden_sinks.alerts.receivers.webhook import WebhookSettings
 from gpuwarden_sinks.alerts.settings import AlertSettings
 from gpuwarden_sinks.backtest.pages import Pages
@@ -162,19 +162,22 @@ def test_a_straggler_is_a_warning_that_resolves():
     ("early", "idle", "named"),
     [
         ({(2, 1)}, set(), "GPU 1 on n2 stopped first, 1 min before the rest."),
-        ({(2, 0), (2, 1)}, set(), "Node n2 stopped first"),
+        ({(2, 0), (2, 1)}, set(), "node n2 stopped first"),
         (set(), {(3, 0)}, "GPU 0 on n3 is idle while the rest wait"),
         ({(1, 0), (2, 0)}, set(), ""),
         (set(), set(), ""),
     ],
 )
 def test_a_hang_without_a_fault_names_what_stands_out(early, idle, named):
-    nodes, findings = [], []
+    nodes, findings, some = [], [], hung()[0]
+    holding = Holding(holder=some.holder, workload=some.workload, since_ms=T0)
     for n in (1, 2, 3):
         devices = [
             DeviceState(
                 uuid=f"GPU-n{n}-{g}",
-                verdict="stalled",
+                index=g,
+                holdings=(holding,),
+                verdict="idle" if (n, g) in idle else "stalled",
                 reason="spinning",
                 verdict_since_ms=T0,
                 health="OK",

@@ -23,5 +23,5 @@ def open_alerts(findings, now_ms, routes=(), previous=None, nodes=()):
     for subject in index.subjects():
         candidates = index.candidates(subject, routes or [Route()], SentAlerts(), per_gpu=False)
         for group in group_subject(subject, candidates, spans[subject]):
-            alerts[group.key] = describe(group, fleet, now_ms)
+            alerts[group.key] = describe(group, index.job(group), now_ms)
     return alerts

@@ -14,7 +14,7 @@ from gpuwarden_sinks.alerts.hangs import where_it_began
 from gpuwarden_sinks.fleet.kinds import KINDS, Category
 from gpuwarden_sinks.fleet.links import finding_page
 from gpuwarden_sinks.fleet.subjects import identity, team_of
-from gpuwarden_sinks.fleet.view import Fleet
+from gpuwarden_sinks.fleet.workloads import Held
 
 SUMMARY_LENGTH_MAX: Final = 1024
 _NAMES_SHOWN: Final = 3
@@ -51,13 +51,14 @@ class Alert(Struct, frozen=True, kw_only=True):
         return self.size, self.stopped_gpus, self.out_of_work_gpus
 
 
-def describe(group: Group, fleet: Fleet, now_ms: int) -> Alert:
+def describe(group: Group, job: Sequence[Held], now_ms: int) -> Alert:
+    """`job` is all that the group's workload holds, with or without findings."""
     findings = group.findings
     lead = min(findings, key=lambda f: (-SEVERITY_RANK[f.severity], f.opened_at_ms, f.id))
     nodes = {finding.node for finding in findings if finding.node}
     summary, page, names = lead.summary, finding_page(lead), identity(lead)
     if group.category == "waste":
-        summary = f"{waste_summary(findings, now_ms)} {where_it_began(fleet, findings)}".rstrip()
+        summary = f"{waste_summary(findings, now_ms)} {where_it_began(job)}".rstrip()
     elif group.category == "node_silent" and len(nodes) > 1:
         summary, page = _outage_summary(findings, now_ms) + _harm(group), "/"
     elif any(incident.storm for incident in group.incidents):

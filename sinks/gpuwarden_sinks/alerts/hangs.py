@@ -3,44 +3,40 @@
 from collections.abc import Sequence
 from itertools import pairwise
 
-from gpuwarden_common.text import duration
-from gpuwarden_schemas import Finding
-from gpuwarden_sinks.fleet.view import Fleet
+from gpuwarden_common.text import counted, duration
+from gpuwarden_sinks.fleet.workloads import Held
 
 
-def where_it_began(fleet: Fleet, findings: Sequence[Finding]) -> str:
-    """Return a sentence about one workload's findings, or nothing."""
-    hung = [finding for finding in findings if finding.kind in ("stalled", "idle")]
-    idle = [finding for finding in hung if finding.kind == "idle"]
-    if len(hung) == len(idle):
+def where_it_began(job: Sequence[Held]) -> str:
+    """Return a sentence about a workload, or nothing if it does not hang.
+
+    It reads devices, not findings, because the rank that died may alert before the others do.
+    """
+    idle = [held for held in job if held.device.verdict == "idle"]
+    spinning = [held for held in job if held.device.verdict == "stalled"]
+    if not spinning or len(idle) + len(spinning) < len(job):
         return ""
-    stops, interval_ms = [], 0
-    for finding in hung:
-        if node := fleet.nodes.get(f"{finding.cluster}/{finding.node}"):
-            interval_ms = max(interval_ms, node.interval_ms or 0)
-            stops += [
-                (device.stopped_since_ms, finding)
-                for device in node.devices
-                if (device.uuid, device.instance) == (finding.uuid, finding.instance)
-                if device.stopped_since_ms is not None
-            ]
+    hangs = f"The job hangs on {counted(len(job), 'GPU')}, and"
+    interval_ms = max(held.node.interval_ms or 0 for held in job)
+    stops = [(at_ms, held) for held in job if (at_ms := held.device.stopped_since_ms) is not None]
     stops.sort(key=lambda stop: stop[0])
     for count, ((at_ms, _), (next_ms, _)) in enumerate(pairwise(stops), 1):
         # Nodes are sampled at different moments, so a shorter lead proves nothing.
         if next_ms - at_ms > 2 * interval_ms:
-            if place := _place([finding for _, finding in stops[:count]], hung):
-                return f"{place} stopped first, {duration(next_ms - at_ms)} before the rest."
+            if place := _place([held for _, held in stops[:count]], job):
+                lead = duration(next_ms - at_ms)
+                return f"{hangs} {place} stopped first, {lead} before the rest."
             break
     # The rank that died falls quiet, and the others spin while they wait for it.
-    place = _place(idle, hung)
-    return place and f"{place} is idle while the rest wait, so look there first."
+    place = _place(idle, job)
+    return place and f"{hangs} {place} is idle while the rest wait, so look there first."
 
 
-def _place(some: Sequence[Finding], all_: Sequence[Finding]) -> str:
-    """Name the one GPU or node that these few findings are on."""
-    if len({finding.node for finding in some}) != 1 or 2 * len(some) > len(all_):
+def _place(some: Sequence[Held], job: Sequence[Held]) -> str:
+    """Name the one GPU or node that these few devices are on."""
+    if len({held.node.node for held in some}) != 1 or 2 * len(some) > len(job):
         return ""
-    first = some[0]
+    node, device, _ = some[0]
     if len(some) == 1:
-        return f"GPU {first.uuid if first.index is None else first.index} on {first.node}"
-    return f"Node {first.node}" if any(other.node != first.node for other in all_) else ""
+        return f"GPU {device.uuid if device.index is None else device.index} on {node.node}"
+    return f"node {node.node}" if any(held.node.node != node.node for held in job) else ""

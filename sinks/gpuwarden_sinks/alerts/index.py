@@ -11,14 +11,15 @@ from typing import Final
 from msgspec.structs import replace
 
 from gpuwarden_schemas import Fault, Finding, Incident, NodeState, Workload
-from gpuwarden_sinks.alerts.grouping import Candidate
+from gpuwarden_sinks.alerts.grouping import Candidate, Group
 from gpuwarden_sinks.alerts.routing import Route
 from gpuwarden_sinks.alerts.sent import SentAlerts
 from gpuwarden_sinks.fleet.incident_index import STRAGGLER
 from gpuwarden_sinks.fleet.kinds import KINDS
 from gpuwarden_sinks.fleet.open_findings import FindingIndex
-from gpuwarden_sinks.fleet.subjects import join_subject, subject_of
+from gpuwarden_sinks.fleet.subjects import identity, join_subject, subject_of
 from gpuwarden_sinks.fleet.view import Fleet
+from gpuwarden_sinks.fleet.workloads import Held, WorkloadIndex
 from gpuwarden_sinks.silences.service import Silences
 
 _VICTIMS_RECHECK_MS: Final = 60_000
@@ -27,8 +28,9 @@ _VICTIMS_RECHECK_MS: Final = 60_000
 class AlertIndex(FindingIndex):
     def __init__(self, fleet: Fleet, silences: Silences | None = None) -> None:
         super().__init__(fleet)
-        self.fleet = fleet
+        self._fleet = fleet
         self._silences = silences
+        self._workloads = WorkloadIndex(fleet)
         self._incidents: dict[str, dict[str, Incident]] = {}
         self._victim_subjects: set[str] = set()
         self._recheck_at_ms = 0
@@ -41,6 +43,15 @@ class AlertIndex(FindingIndex):
 
     def subjects(self) -> Collection[str]:
         return list(dict.fromkeys([*super().subjects(), *self._incidents]))
+
+    def job(self, group: Group) -> list[Held]:
+        """Return all that the workload of a waste alert holds."""
+        finding = group.findings[0]
+        if group.category != "waste" or finding.workload is None:
+            return []
+        node = identity(finding).get("node")
+        held = self._workloads.held((finding.cluster, finding.workload.key))
+        return [each for each in held if node in (None, each.node.node)]
 
     def tick(self, now_ms: int) -> None:
         """An incident excuses its victims' waste only for a while, and no record says when."""
@@ -57,11 +68,11 @@ class AlertIndex(FindingIndex):
 
         @cache
         def is_told(id_: str) -> bool:
-            return self._is_told(self.fleet.incidents[id_], routes)
+            return self._is_told(self._fleet.incidents[id_], routes)
 
         found: dict[str, Candidate] = {}
         for finding in self.findings(subject):
-            incident = self.fleet.incident_of(finding)
+            incident = self._fleet.incident_of(finding)
             is_victim = incident is not None and KINDS[finding.kind].is_waste
             if is_victim:
                 self._victim_subjects.add(subject)
@@ -133,7 +144,7 @@ class AlertIndex(FindingIndex):
 
     def _is_planned(self, finding: Finding, incident: Incident | None) -> bool:
         """Whether the node is in maintenance, and no workload is hurt."""
-        if not _in_maintenance(self.fleet.nodes.get(f"{finding.cluster}/{finding.node}")):
+        if not _in_maintenance(self._fleet.nodes.get(f"{finding.cluster}/{finding.node}")):
             return False
         holds_faulty_gpu = finding.severity == "critical" and finding.holder is not None
         hurt = finding.kind == "stalled" or holds_faulty_gpu or (incident and incident.workloads)
@@ -142,7 +153,7 @@ class AlertIndex(FindingIndex):
     def _was_sent_by_release_1_0(self, incident: Incident, sent: SentAlerts) -> bool:
         """Such faults keep the alerts that they have, since the incident's would page again."""
         for fault in incident.faults:
-            if (finding := self.fleet.open.get(fault.finding)) is None:
+            if (finding := self._fleet.open.get(fault.finding)) is None:
                 continue
             for record in sent.of(subject_of(finding)).values():
                 first_ms, last_ms = record.alert.span_ms
@@ -156,7 +167,7 @@ class AlertIndex(FindingIndex):
 
     def _as_finding(self, incident: Incident, fault: Fault) -> Finding:
         """Return a fault's finding, which may have resolved, with its incident's text and cost."""
-        real = self.fleet.open.get(fault.finding) or self.fleet.resolved.get(fault.finding)
+        real = self._fleet.open.get(fault.finding) or self._fleet.resolved.get(fault.finding)
         return Finding(
             id=fault.finding or incident.id,
             kind="health" if fault.uuid else "node_silent",
@@ -198,9 +209,9 @@ class AlertIndex(FindingIndex):
         node = new or old
         if node is None or _in_maintenance(old) == _in_maintenance(new):
             return
-        for finding in self.fleet.open_on(node.key):
+        for finding in self._fleet.open_on(node.key):
             self._update(finding)
-        if incident := self.fleet.incident_on(node.key):
+        if incident := self._fleet.incident_on(node.key):
             self._follow_incident(incident)
 
     def _follow_silences(self) -> None:

@@ -120,7 +120,7 @@ class Schedule:
             if change.group is None:
                 alert = records[change.id].alert
             else:
-                alert = describe(change.group, self._index.fleet, now_ms)
+                alert = describe(change.group, self._index.job(change.group), now_ms)
                 if sent is not None:
                     alert = replace(alert, labels=sent.alert.labels)
             messages.append(Message(change.action, change.id, alert))
