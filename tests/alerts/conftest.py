@@ -73,9 +73,7 @@ class Everyone:
         key = secret("key", pagerduty.routing_key)
         self.settings = chat.settings | {
             "pagerduty": {"oncall": PagerDutySettings(url=pagerduty.url, routing_key=key)},
-            "alertmanager": {
-                "main": AlertmanagerSettings(urls=(alertmanager.url,), resend_seconds=0.3)
-            },
+            "alertmanager": {"main": AlertmanagerSettings(urls=(alertmanager.url,))},
         }
 
     def labels(self):
