@@ -9,6 +9,7 @@ NO_PIPES: Final = "no_pipes"
 NO_POWER: Final = "no_power"
 NO_TRANSFERS: Final = "no_transfers"
 NO_TEMPERATURE: Final = "no_temperature"
+NO_CLOCK_REASONS: Final = "no_clock_reasons"
 NO_ECC: Final = "no_ecc"
 
 CAVEATS: Final[dict[str, str]] = {
@@ -30,6 +31,7 @@ CAVEATS: Final[dict[str, str]] = {
         "PCIe traffic is not reported, so loading weights or writing a checkpoint looks idle."
     ),
     NO_TEMPERATURE: "The temperature is not reported, so overheating may go unnoticed.",
+    NO_CLOCK_REASONS: "Clock reasons are not reported, so hardware slowdowns may go unnoticed.",
     NO_ECC: "Uncorrectable ECC errors are not reported, so failing memory may go unnoticed.",
 }
 """A sentence for each code in a device's `caveats`. A code never changes, but its words may."""

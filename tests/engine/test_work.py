@@ -100,12 +100,13 @@ def test_a_hang_is_found_with_no_power_limit_and_is_less_sure_without_the_pipes(
         ("power_watts", ("no_power",)),
         ("pcie_rx_bytes_per_second", ("no_transfers",)),
         ("temperature_celsius", ("no_temperature",)),
+        ("throttle_reasons", ("no_clock_reasons",)),
         ("counters", ("no_ecc",)),
         ("holders", ("guessed_holder",)),
     ],
 )
 def test_each_missing_metric_has_its_caveat(without, caveats):
-    readings = TRAINING | NO_ARITHMETIC | {"pcie_rx_bytes_per_second": 0.0}
+    readings = TRAINING | NO_ARITHMETIC | {"pcie_rx_bytes_per_second": 0.0, "throttle_reasons": 0}
     readings |= {"temperature_celsius": 50.0, "counters": Counters(ecc_uncorrected_volatile=0)}
     readings |= {without: None} if without else {}
     (device,) = Timeline().step([gpu(1.0, pod("a"), **readings)]).devices()

@@ -70,6 +70,7 @@ class Gpu(Stored):
     """The latest reading under load."""
     unanswered_ms: int | None = None
     """Once it stops answering, the observed time for which other GPUs of its node have answered."""
+    clock_reasons_missing: bool = False
 
     @classmethod
     def new(cls, sample: GpuSample, at_ms: int, config: EngineConfig) -> "Gpu":
@@ -116,6 +117,7 @@ class Gpu(Stored):
             account.celsius_count += 1
             if celsius > account.celsius_peak:
                 account.celsius_peak = celsius
+        self.clock_reasons_missing = sample.throttle_reasons is None
         self.power_watts = watts = sample.power_watts
         if sample.power_limit_watts != self.power_limit_watts and sample.power_limit_watts:
             self.power_limit_watts = shared(sample.power_limit_watts)

@@ -111,6 +111,8 @@ def _caveats(gpu: Gpu, device: Device, state: DeviceState) -> Iterator[str]:
             yield caveats.NO_TRANSFERS
     if gpu.temperature_celsius is None:
         yield caveats.NO_TEMPERATURE
+    if gpu.clock_reasons_missing:
+        yield caveats.NO_CLOCK_REASONS
     if (counters := gpu.health.counters) is None or counters.ecc_uncorrected_volatile is None:
         yield caveats.NO_ECC
 
