@@ -1,5 +1,7 @@
 """Overlapping faults, repeats, restarts, stragglers and size."""
 
+import json
+
 import pytest
 from msgspec.structs import replace
 
@@ -11,6 +13,7 @@ from gpuwarden_sinks.incidents.decider import Decider
 from gpuwarden_sinks.incidents.publisher import message
 from gpuwarden_sinks.server.store import Store
 from tests.incidents.cluster import WORKS, Cluster, free, hung, minute, node
+from tests.support.processes import run_cli
 from tests.support.sinks import T0, finding
 
 XID_74 = {"xids": (74,)}
@@ -193,3 +196,20 @@ def test_a_straggler_names_the_job_and_its_cost_and_resolves(slow):
 )
 def test_ranks_that_differ_by_design_are_no_stragglers(job):
     assert Cluster().run(15, job).incidents() == []
+
+
+def test_a_first_sight_of_a_long_warning_that_became_crit_costs_nothing_yet():
+    server = Server(now_ms=T0 + DAY_MS)
+    codes = "xid_74", "pcie_replays"
+
+    server.fleet.apply(finding("health", "critical", health_codes=codes, updated_at_ms=T0 + DAY_MS))
+
+    assert server.fleet.incident_on("default/n1").since_ms == T0 + DAY_MS
+
+
+def test_the_demo_shows_a_hung_job_a_repeat_offender_and_a_straggler():
+    incidents = json.loads(run_cli("demo", "--json").stdout)["incidents"]
+
+    latest = {each["node"]: each for each in incidents}
+    assert (latest["a100-05"]["gpus"], latest["a100-05"]["repeats"]) == (8, 2)
+    assert latest["h100-03"]["cause"] == "straggler"

@@ -141,11 +141,13 @@ class Decider:
         old = self._fleet.incident_on(key)
         uncleared = tuple(f for f in old.faults if f.cleared_at_ms is None) if old else ()
         faults = self._faults.current(key, uncleared)
-        if ended := self._faults.take_ended(key):
-            # A fault that came and went while the server was away still belongs in the record.
-            recorded = {f.finding for each in self.records.of_node(key) for f in each.faults}
-            unseen = [fault for fault in ended if fault.finding not in recorded]
-            faults = sorted(unseen + faults, key=lambda fault: fault.since_ms)
+        recorded = {f.finding: f for each in self.records.of_node(key) for f in each.faults}
+        for fault in faults:
+            if fault.finding in recorded:
+                fault.since_ms = max(fault.since_ms, recorded[fault.finding].cleared_at_ms or 0)
+        # A fault that came and went while the server was away still belongs in the record.
+        faults += [f for f in self._faults.take_ended(key) if f.finding not in recorded]
+        faults.sort(key=lambda fault: fault.since_ms)
         for fault in uncleared:
             if old and all(fault.finding != each.finding for each in faults):
                 finding = self._finding(fault)

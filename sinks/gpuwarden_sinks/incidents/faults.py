@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from gpuwarden_common.health_causes import CAUSES
 from gpuwarden_common.text import moment
 from gpuwarden_schemas import DeviceState, Fault, Finding, NodeState
 from gpuwarden_sinks.fleet.incident_index import NODE_DIED
@@ -24,7 +25,10 @@ class FaultFinder:
         seen = finding.id in self._critical_since_ms
         since_ms = self._critical_since_ms.pop(finding.id, None)
         if finding.severity == "critical" and since_ms is None:
-            since_ms = finding.updated_at_ms if seen else finding.since_ms
+            # Compaction may have removed the earlier records. A milder cause then hints at them.
+            causes = [CAUSES[code] for code in finding.health_codes if code in CAUSES]
+            rose = seen or any(cause.state != "CRIT" for cause in causes)
+            since_ms = finding.updated_at_ms if rose else finding.since_ms
         if finding.resolved_at_ms is None:
             critical = finding.severity == "critical"
             self._critical_since_ms[finding.id] = since_ms if critical else None
