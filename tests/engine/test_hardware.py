@@ -23,9 +23,9 @@ def blank(index=0, **fields):
     return GpuSample(uuid=f"GPU-{index}", index=index, **fields)
 
 
-@pytest.mark.parametrize("flagged", [True, False])
-def test_a_gpu_that_stops_answering_beside_one_that_answers_is_crit(flagged):
-    gpus = [blank(unresponsive=flagged), held_gpu(1)]
+@pytest.mark.parametrize("left", [{"unresponsive": True}, {}, {"memory_used_mib": 900.0}])
+def test_a_gpu_that_stops_answering_beside_one_that_answers_is_crit(left):
+    gpus = [blank(**left), held_gpu(1)]
     node = Timeline().run(1, [held_gpu(), held_gpu(1)])
     assert health(node.run(2.5, gpus)) == ["OK", "OK"]
     assert codes(node.run(31, gpus)) == [("unresponsive",), ()]

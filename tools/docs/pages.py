@@ -14,6 +14,7 @@ _TABLES = {
     "commands.md": commands.reference,
     "metrics.md": metrics.reference,
     "operations.md": health.runbook,
+    "rules.md": health.rules,
     "settings.md": settings.reference,
     "topics.md": topics.reference,
 }

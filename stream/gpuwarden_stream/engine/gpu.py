@@ -12,7 +12,7 @@ from gpuwarden_stream.engine.config import EngineConfig
 from gpuwarden_stream.engine.device import Device
 from gpuwarden_stream.engine.device_holders import holders_in
 from gpuwarden_stream.engine.gpu_models import gpu_model, hot_celsius
-from gpuwarden_stream.engine.health import GpuHealth, has_readings, is_loaded
+from gpuwarden_stream.engine.health import GpuHealth, answers, has_readings, is_loaded
 from gpuwarden_stream.engine.holdings import XIDS_KEPT
 from gpuwarden_stream.engine.ledger import NANO
 from gpuwarden_stream.engine.sample_context import SampleContext
@@ -144,7 +144,7 @@ class Gpu(Stored):
             self._attribute_xids(new_xids)
 
     def _track_answers(self, sample: GpuSample, context: SampleContext) -> None:
-        if has_readings(sample) and not sample.unresponsive:
+        if answers(sample):
             self.unanswered_ms = None
             return
         # Not every source sets the flag. But a profiler can take the profiling counters away from

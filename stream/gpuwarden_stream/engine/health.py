@@ -311,18 +311,22 @@ class GpuHealth(Stored):
 
 def has_readings(sample: GpuSample) -> bool:
     """Whether the GPU gave any of the readings that every source has some of."""
+    return sample.memory_used_mib is not None or _has_device_readings(sample)
+
+
+def answers(sample: GpuSample) -> bool:
+    """Memory use is no answer, because the driver keeps it on the host."""
+    return not (sample.unresponsive or sample.lost) and _has_device_readings(sample)
+
+
+def _has_device_readings(sample: GpuSample) -> bool:
     return (
         sample.temperature_celsius is not None
         or sample.power_watts is not None
-        or sample.memory_used_mib is not None
         or sample.gpu_util_percent is not None
         or sample.engine_ratio is not None
         or bool(sample.instances)
     )
-
-
-def answers(sample: GpuSample) -> bool:
-    return not (sample.unresponsive or sample.lost) and has_readings(sample)
 
 
 def is_loaded(sample: GpuSample) -> bool:
