@@ -11,6 +11,7 @@ from gpuwarden_common.waste import WASTE_CAUSES
 from gpuwarden_schemas import Counters
 from gpuwarden_sinks.backtest.waste import WasteAccumulator
 from tests.history.helpers import NASTY, Server, holding, incident, span, victim
+from tests.incidents.cluster import SPINS, Cluster, node
 from tests.release.samples import unpack
 from tests.support.messages import START_MS
 
@@ -203,3 +204,17 @@ async def test_the_stalled_time_in_a_file_of_the_release_is_waste(tmp_path):
     booked = {v: sum(float(row[f"{v}_usd"] or 0) for row in rows) for v in ("idle", "stalled")}
     assert booked["stalled"] > 0
     assert total["waste_cost_usd"] == pytest.approx(sum(booked.values()))
+
+
+async def test_one_fault_that_hangs_a_job_is_wasted_once_at_the_cost_of_its_incident(server):
+    cluster, records = Cluster(), []
+    cluster.pipeline.on_usage.append(records.append)
+    cluster.fleet.on_incident.append(records.append)
+    cluster.run(20, node("n0") | node("n1"))
+    cluster.run(30, node("n0", SPINS) | node("n1", SPINS, gpu3="lost"))
+    cluster.pipeline.finish()
+    cost_usd = cluster.incident().cost_usd
+    assert 11.5 < cost_usd <= 12
+    assert await play(server, records) == usd(hardware=pytest.approx(cost_usd, abs=0.1))
+    assert server.metric("gpuwarden_spend_usd_total", verdict="stalled") > 0
+    assert server.metric("gpuwarden_waste_retracted_usd_total") == 0
