@@ -3,7 +3,9 @@
 import pytest
 
 from gpuwarden_common.errors import UserError
+from gpuwarden_sinks.actions.breaker import Breaker
 from gpuwarden_sinks.quarantine.kubernetes import MARK
+from gpuwarden_sinks.reclaim.store import ReclaimStore
 from gpuwarden_sinks.server.store import StoreError
 from tests.quarantine.world import ALL_STEPS
 from tests.support import messages
@@ -47,8 +49,8 @@ async def test_only_the_steps_that_are_on_are_taken(
 ):
     place("hung", 0)
     world.serve(**steps)
-    world.fail(node, victims=[0])
-    await world.run(30)
+    world.fail(node, stops=[0])
+    await world.run(90)
     assert admin.marks(node) == marks
     assert running(kubernetes, namespace, 1) == ["hung"]
 
@@ -56,14 +58,14 @@ async def test_only_the_steps_that_are_on_are_taken(
 async def test_a_drain_evicts_only_victims_and_the_node_returns_once_healthy(
     world, node, place, admin, kubernetes, namespace
 ):
-    place("hung", 0)
-    place("half-working", 1, 2)
+    place("hung", 0, 1)
+    place("ended", 2)
     place("working", 3)
     world.serve(**ALL_STEPS)
-    world.fail(node, victims=[0, 1])
+    world.fail(node, stops=[0, 1, 2])
     await world.run(120)
     assert admin.marks(node) == HELD
-    assert running(kubernetes, namespace, 2) == ["half-working", "working"]
+    assert running(kubernetes, namespace, 2) == ["ended", "working"]
     assert world.metric("nodes") == world.metric("acting") == 1
     with pytest.raises(UserError, match=r"GPU 0 is CRIT \(xid_79\)"):
         await world.server.release(node)
@@ -77,6 +79,18 @@ async def test_a_drain_evicts_only_victims_and_the_node_returns_once_healthy(
     assert world.actions() == [entry.kind for entry in world.timeline] == story
 
 
+@pytest.mark.parametrize("stops", [[], [0]])
+async def test_a_pod_that_still_works_on_any_gpu_may_finish(
+    world, node, place, admin, kubernetes, namespace, stops
+):
+    place("working", 0, 1)
+    world.serve(**ALL_STEPS)
+    world.fail(node, stops)
+    await world.run(120)
+    assert admin.marks(node) == HELD
+    assert running(kubernetes, namespace, 1) == ["working"]
+
+
 async def test_a_disruption_budget_delays_an_eviction(world, node, place, kubernetes, namespace):
     place("hung", 0)
     path = f"/apis/policy/v1/namespaces/{namespace}/poddisruptionbudgets"
@@ -84,8 +98,8 @@ async def test_a_disruption_budget_delays_an_eviction(world, node, place, kubern
     kubernetes.request("POST", path, {"metadata": {"name": "keep"}, "spec": spec})
     eventually(lambda: kubernetes.request("GET", f"{path}/keep").json()["status"]["currentHealthy"])
     world.serve(**ALL_STEPS)
-    world.fail(node, victims=[0])
-    await world.run(30)
+    world.fail(node, stops=[0])
+    await world.run(90)
     (refusal,) = [entry for entry in world.timeline if entry.kind == "refused"]
     assert "disruption budget" in refusal.text
     assert running(kubernetes, namespace, 1) == ["hung"]
@@ -99,8 +113,8 @@ async def test_a_new_pod_with_a_victims_name_is_spared(world, node, place, kuber
     place("hung", 0)
     world.gpus[node][0].holders = (messages.pod("hung", namespace, "an-earlier-pod"),)
     world.serve(**ALL_STEPS)
-    world.fail(node, victims=[0])
-    await world.run()
+    world.fail(node, stops=[0])
+    await world.run(90)
     assert "evicted" not in world.actions()
     assert running(kubernetes, namespace, 1) == ["hung"]
 
@@ -108,7 +122,10 @@ async def test_a_new_pod_with_a_victims_name_is_spared(world, node, place, kuber
 @pytest.mark.parametrize("how", ["ack", "release"])
 async def test_a_repeat_offender_waits_for_a_person(world, node, admin, how):
     world.serve(**ALL_STEPS)
-    world.fail(node, repeats=1)
+    world.fail(node)
+    world.repair(node)
+    await world.run(60)
+    world.fail(node)
     await world.run()
     world.repair(node)
     await world.run(120)
@@ -190,6 +207,7 @@ async def test_the_breaker_caps_the_share_even_after_a_lost_disk(world, add_node
     await world.run(20)
     assert [bool(admin.marks(node)) for node in nodes] == [True, True, False, False, False]
     assert world.metric("breaker_tripped") == 1
+    assert ReclaimStore(world.store, None).breaker == Breaker()
 
     for node in nodes[:2]:
         world.engine.feed(messages.facts(node=node, cordoned=True, cordoned_by="gpuwarden"))
@@ -294,7 +312,7 @@ async def test_a_crash_at_each_write_neither_repeats_nor_strands_it(
 
     repaired = False
     start()
-    world.fail(node, victims=[0])
+    world.fail(node, stops=[0])
     await run_until("evicted")
     assert admin.marks(node) == HELD
     repaired = True

@@ -57,7 +57,8 @@ async def test_real_slurm_drains_a_faulty_node_and_gives_way_to_people(monkeypat
         await fail("node52")
         who, reason = await state("node52")
         assert who == "gpuwarden"
-        assert reason.startswith("gpuwarden: incident incident-1: GPU 0 is CRIT (xid_79)")
+        incident = world.fleet.incident_on("default/node52")
+        assert reason.startswith(f"gpuwarden: incident {incident.id}: GPU 0 is CRIT (xid_79)")
         waiting, elsewhere = slurm.submit("--gres=gpu:t4:1"), slurm.submit("--gres=gpu:1")
         eventually(lambda: job(elsewhere) == "RUNNING node51")
         assert (job(working), job(waiting)) == ("RUNNING node52", "PENDING")
@@ -74,6 +75,7 @@ async def test_real_slurm_drains_a_faulty_node_and_gives_way_to_people(monkeypat
         slurm.run("scontrol", "update", "NodeName=node52", "State=DRAIN", "Reason=new fan")
         await fail("node52")
         await repair("node52")
+        assert "stays cordoned" in await world.server.release("node52")
         who, reason = await state("node52")
         assert (who, reason.split(" [")[0]) == ("person", "new fan")
 

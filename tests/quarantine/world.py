@@ -1,14 +1,16 @@
-"""Made-up GPUs in the real engine on a test clock, with servers that quarantine real nodes."""
+"""Made-up GPUs, the real engine and decider on a test clock, and servers that quarantine."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import get_args
 
-from msgspec.structs import replace
 from prometheus_client import CollectorRegistry
 
-from gpuwarden_schemas import Acknowledgement, Incident, Victim, Workload
+from gpuwarden_schemas import Acknowledgement
 from gpuwarden_sinks.api.acknowledging import acknowledge
 from gpuwarden_sinks.api.models import AckRequest
+from gpuwarden_sinks.incidents.decider import Decider
+from gpuwarden_sinks.quarantine.models import Action
 from gpuwarden_sinks.quarantine.service import Quarantine
 from gpuwarden_sinks.quarantine.settings import QuarantineSettings
 from gpuwarden_sinks.server.service import ServerContext
@@ -37,7 +39,7 @@ class World:
     def __post_init__(self):
         self.engine = messages.Timeline()
         self.fleet = self.engine.fleet
-        self.timeline = []
+        self.decider = Decider(self.fleet, Store())
 
     def add(self, node, gpus=2):
         self.gpus[node] = [Gpu() for _ in range(gpus)]
@@ -50,7 +52,7 @@ class World:
             "default", self.fleet, self.store, self.registry, Path(), "", self._send
         )
         settings = QuarantineSettings(**{"healthy_seconds": 60} | settings)
-        self.server = Quarantine(self.context, settings, *self.connect(), self._note)
+        self.server = Quarantine(self.context, settings, *self.connect(), self.decider.note)
         return self.server
 
     def sample(self):
@@ -65,44 +67,35 @@ class World:
         for gpus in self.gpus.values():
             for gpu in gpus:
                 gpu.xids = ()
-        for incident in list(self.fleet.incidents.values()):
-            devices = self.fleet.nodes[f"{incident.cluster}/{incident.node}"].devices
-            if incident.resolved_at_ms is None and all(d.health != "CRIT" for d in devices):
-                self.fleet.put_incident(replace(incident, resolved_at_ms=self.engine.now_ms))
+        self.decider.step()
 
     async def run(self, seconds=10):
         for _ in range(seconds // 10):
             self.sample()
             await self.server.step()
 
-    def fail(self, node, victims=(), repeats=0):
-        """GPU 0 falls off the bus. `victims` are the indexes of the GPUs that this stops."""
-        self.sample()
+    def fail(self, node, stops=()):
+        """GPU 0 falls off the bus. The GPUs whose indexes are in `stops` do no more work."""
+        self.sample(), self.sample()
         self.gpus[node][0].xids = (79,)
+        for index in stops:
+            self.gpus[node][index].activity = 0.0
         self.sample()
-        now_ms = self.engine.now_ms
-        incident = Incident(
-            id=f"incident-{len(self.fleet.incidents)}",
-            cluster=self.fields.get("cluster", "default"),
-            node=node,
-            cause="xid_79",
-            severity="critical",
-            summary="",
-            since_ms=now_ms,
-            opened_at_ms=now_ms,
-            updated_at_ms=now_ms,
-            repeats=repeats,
-            victims=tuple(self._victim(node, index) for index in victims),
-        )
-        self.fleet.put_incident(incident)
 
     def repair(self, node):
         """Clear the fault without telling the server, as a reset of the GPU does."""
         at_ms, uuid = self.engine.now_ms, f"GPU-{node}-0"
         self.engine.feed(Acknowledgement(cluster="default", node=node, at_ms=at_ms, uuid=uuid))
+        self.decider.step()
 
     async def ack(self, node):
         await acknowledge(self.context, AckRequest(node, by="ada"))
+
+    @property
+    def timeline(self):
+        """What quarantine added to the latest incident's timeline."""
+        latest = max(self.fleet.incidents.values(), key=lambda incident: incident.since_ms)
+        return [entry for entry in latest.timeline if entry.kind in get_args(Action)]
 
     def actions(self):
         return [entry.action for entry in reversed(self.server.status().log)]
@@ -112,21 +105,6 @@ class World:
 
     def metric(self, name):
         return self.registry.get_sample_value(f"gpuwarden_quarantine_{name}")
-
-    def _victim(self, node, index):
-        (holder,) = self.gpus[node][index].holders
-        return Victim(
-            node=node,
-            devices=(f"GPU-{node}-{index}",),
-            holder=holder,
-            workload=Workload(kind="Pod", name=holder.name),
-            gpu_share=1,
-            from_ms=self.engine.now_ms,
-        )
-
-    def _note(self, _, entry):
-        if entry not in self.timeline:
-            self.timeline.append(entry)
 
     async def _send(self, acknowledgement):
         self.engine.feed(acknowledgement)

@@ -37,7 +37,7 @@ def list_nodes(
         terminal.say(f"The breaker tripped at {moment(tripped_at_ms)}. {remedy}", "yellow")
     if status.paused:
         terminal.say(status.paused, "yellow")
-    nodes = ((n.since_ms, f"{n.node}, incident {n.incident}. {n.waits_for}") for n in status.nodes)
+    nodes = ((n.since_ms, f"{n.node}: {n.waits_for}") for n in status.nodes)
     terminal.print_timeline("In quarantine since", nodes)
     log = ((e.at_ms, f"{e.action}{f' by {e.by}' if e.by else ''}: {e.reason}") for e in status.log)
     terminal.print_timeline("Log", log)
