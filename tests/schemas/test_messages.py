@@ -6,7 +6,9 @@ from jsonschema import Draft202012Validator
 import gpuwarden_schemas as schemas
 from gpuwarden_agent.simulator.simulator import Simulator
 from gpuwarden_cli.replay.pipeline import Pipeline
-from gpuwarden_schemas import DEMAND, FINDINGS, REJECTED, STATE, TELEMETRY, USAGE, encode
+from gpuwarden_schemas import DEMAND, FINDINGS, INCIDENTS, REJECTED, STATE, TELEMETRY, USAGE, encode
+from gpuwarden_sinks.incidents.decider import Decider
+from gpuwarden_sinks.server.store import Store
 from gpuwarden_stream.engine.settings import Rules
 from tests.support.messages import START_MS, gpu, sample
 from tools.docs.pages import DOCS
@@ -28,6 +30,8 @@ def traffic():
         last[topic][type(message), getattr(message, "key", None)] = message
 
     simulator, pipeline = Simulator(START_MS), Pipeline(Rules())
+    pipeline.on_tick.append(Decider(pipeline.fleet, Store()).step)
+    pipeline.fleet.on_incident.append(lambda incident: keep(INCIDENTS, incident))
     pipeline.on_usage.append(lambda record: keep(USAGE, record))
     pipeline.fleet.on_finding.append(lambda finding: keep(FINDINGS, finding))
     pipeline.fleet.on_node.append(lambda _, state: state and keep(STATE, state))

@@ -17,6 +17,7 @@ from gpuwarden_cli.daemons.schedulers import scheduler_watcher
 from gpuwarden_cli.daemons.server import Server
 from gpuwarden_common import clock
 from gpuwarden_sinks.fleet.view import Fleet
+from gpuwarden_sinks.incidents.publisher import IncidentPublisher
 from gpuwarden_sinks.server.kafka import KafkaReader, KafkaWriter
 from gpuwarden_sinks.server.service import run_services
 from gpuwarden_stream.worker.worker import Worker
@@ -73,7 +74,9 @@ async def _registries(settings: Settings) -> dict[str, CollectorRegistry]:
 
     fleet = Fleet(clock.now_ms)
     writer = KafkaWriter(settings.kafka, fleet)
-    serve = Server(settings, fleet, writer.acknowledge, from_kafka=True).context.registry
+    server = Server(settings, fleet, writer.acknowledge, from_kafka=True)
+    serve = server.context.registry
+    IncidentPublisher(server.context, server.incidents.decider.records, writer.send_incidents)
     KafkaReader(settings.kafka, fleet, serve)
     supervisor = asyncio.create_task(run_services([], serve))
     await asyncio.sleep(0)
