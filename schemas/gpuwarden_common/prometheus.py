@@ -1,11 +1,12 @@
 """The client of Prometheus's query API, for blocking and for asynchronous callers."""
 
 import asyncio
+import os
 import re
 import ssl
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Final
+from typing import Any, Final, Generic, Self, TypeVar
 from urllib.parse import unquote, urlsplit
 
 import httpx2
@@ -13,10 +14,14 @@ import msgspec
 import orjson
 
 from gpuwarden_common.errors import UserError
+from gpuwarden_common.prometheus_settings import PrometheusSettings
+from gpuwarden_schemas import Secret
 
 _RESPONSE_BYTES_MAX: Final = 128 << 20
 _LIMIT_WORDS: Final = re.compile(r"too many|limit|exceed|timed out|timeout", re.IGNORECASE)
+_TOKEN_VARIABLE: Final = "GPUWARDEN_PROMETHEUS_TOKEN"
 _URL_REMEDY: Final = "Give the URL that comes before /api/v1/query"
+_T = TypeVar("_T")
 
 
 class PrometheusError(UserError):
@@ -47,8 +52,8 @@ class _Data(msgspec.Struct):
     result: list[ResultSeries]
 
 
-class _QueryResponse(msgspec.Struct):
-    data: _Data
+class _Response(msgspec.Struct, Generic[_T]):
+    data: _T
     warnings: list[str] | None = None
 
 
@@ -65,7 +70,7 @@ class PrometheusClient:
         *,
         token: Callable[[], str],
         token_setting: str,
-        headers: Mapping[str, str] | None = None,
+        headers: Mapping[str, str | Secret] | None = None,
         timeout_seconds: float = 130,  # Just past Prometheus's own limit for a query.
         use_proxy_variables: bool = True,
         on_warning: Callable[[str], None] = lambda warning: None,
@@ -79,19 +84,45 @@ class PrometheusClient:
         login = unquote(parts.username or ""), unquote(parts.password or "")
         self._options: dict[str, Any] = {
             "auth": None if parts.username is None else login,
-            "headers": {"User-Agent": "gpuwarden", **(headers or {})},
+            "headers": {"User-Agent": "gpuwarden"},
             "timeout": timeout_seconds,
             "follow_redirects": True,
             "trust_env": use_proxy_variables,
             "verify": ssl.create_default_context(),
         }
+        self._headers = headers or {}
         self._token = token
         self._token_setting = token_setting
         self._on_warning = on_warning
         self._has_answered = False
 
+    @classmethod
+    def from_settings(cls, settings: PrometheusSettings, **options: Any) -> Self:
+        """Return the client of the `[prometheus]` table. `options` are those of the constructor."""
+        secret = settings.token
+        try:
+            return cls(
+                settings.url,
+                token=lambda: secret.reveal() if secret else os.environ.get(_TOKEN_VARIABLE, ""),
+                token_setting=f"prometheus.token or {_TOKEN_VARIABLE}",
+                headers=settings.headers,
+                **options,
+            )
+        except ValueError:
+            raise UserError(
+                "--prometheus or prometheus.url is not a URL. Write it as http://HOST:9090."
+            ) from None
+
     def query(self, endpoint: str, **parameters: str) -> list[ResultSeries]:
         """Return the result from the endpoint `query` or `query_range`."""
+        return self._get(endpoint, parameters, _Response[_Data]).result
+
+    def metric_names(self, from_ms: int, to_ms: int) -> list[str]:
+        """Return every metric's name. The server may add names from around this time."""
+        span = {"start": seconds(from_ms), "end": seconds(to_ms)}
+        return self._get("label/__name__/values", span, _Response[list[str] | None]) or []
+
+    def _get(self, endpoint: str, parameters: dict[str, str], shape: type[_Response[_T]]) -> _T:
         request, body = self._request(endpoint, parameters), bytearray()
         with (
             self._network_errors(),
@@ -100,7 +131,7 @@ class PrometheusClient:
         ):
             for data in response.iter_bytes():
                 self._append(body, data)
-        return self._result(response, body)
+        return self._result(response, body, shape)
 
     async def query_async(self, endpoint: str, **parameters: str) -> list[ResultSeries]:
         """Do what `query` does, without blocking."""
@@ -113,7 +144,7 @@ class PrometheusClient:
             ):
                 async for data in response.aiter_bytes():
                     self._append(body, data)
-        return self._result(response, body)
+        return self._result(response, body, _Response[_Data]).result
 
     def _request(self, endpoint: str, parameters: dict[str, str]) -> dict[str, Any]:
         token = "" if self._options["auth"] else self._token().strip().removeprefix("Bearer ")
@@ -121,6 +152,12 @@ class PrometheusClient:
             cause = f"{self._token_setting} has characters that no token has"
             raise PrometheusError(cause, "Set it again")
         headers = {"Authorization": f"Bearer {token}"} if token else {}
+        for name, given in self._headers.items():
+            value = given.reveal() if isinstance(given, Secret) else given.strip()
+            if not (value.isascii() and value.isprintable()):
+                cause = f"prometheus.headers.{name} has characters that no header has"
+                raise PrometheusError(cause, "Set it again")
+            headers[name.replace("_", "-")] = value  # A variable's name cannot have dashes.
         return {"url": f"{self.name}/api/v1/{endpoint}", "params": parameters, "headers": headers}
 
     @contextmanager
@@ -145,11 +182,11 @@ class PrometheusClient:
         if len(body) > _RESPONSE_BYTES_MAX:
             raise QueryTooLarge(f"{self.name} sent over 128 MiB", "Query less")
 
-    def _result(self, response: httpx2.Response, body: bytearray) -> list[ResultSeries]:
+    def _result(self, response: httpx2.Response, body: bytearray, shape: type[_Response[_T]]) -> _T:
         if not response.is_success:
             raise self._status_error(response, body)
         try:
-            decoded = msgspec.json.decode(body, type=_QueryResponse)
+            decoded = msgspec.json.decode(body, type=shape)
         except ValueError:
             if self._has_answered:
                 raise TemporaryFailure(f"{self.name} sent broken JSON", "Try again later") from None
@@ -158,11 +195,14 @@ class PrometheusClient:
         self._has_answered = True
         for warning in decoded.warnings or ():
             self._on_warning(f"{self.name} warned: {warning[:200]}")
-        return decoded.data.result
+        return decoded.data
 
     def _status_error(self, response: httpx2.Response, body: bytearray) -> PrometheusError:
         status = response.status_code
         cause = f"{self.name} answered {status}"
+        if re.search(rb"no org id|X-Scope-OrgID", body[:200], re.IGNORECASE):
+            remedy = 'Set prometheus.headers = { X-Scope-OrgID = "TENANT" }'
+            return PrometheusError(f"{cause}, as it needs to know the tenant", remedy)
         if status in (401, 403):
             sent = "Authorization" in response.request.headers
             remedy = "Check the credentials" if sent else f"Set {self._token_setting}"
@@ -177,3 +217,8 @@ class PrometheusClient:
         if status == 429 or status >= 500:
             return TemporaryFailure(cause, "Try again later")
         return PrometheusError(cause, _URL_REMEDY)
+
+
+def seconds(at_ms: int) -> str:
+    """Write a time or a step as the query API takes it."""
+    return f"{at_ms / 1000:.3f}"

@@ -3,9 +3,14 @@
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 import pytest
 
+from gpuwarden_agent.recordings.context import ReadContext
+from gpuwarden_agent.recordings.prometheus import PrometheusReader
+from gpuwarden_common.prometheus import PrometheusClient
+from gpuwarden_common.prometheus_settings import PrometheusSettings
 from tests.support import loopback
 from tests.support.processes import free_port
 from tests.support.prometheus import Prometheus
@@ -146,14 +151,51 @@ def test_the_token_comes_from_the_environment(prometheus, report, monkeypatch):
 @pytest.mark.parametrize(
     ("answer", "cause"),
     [
-        ((200, "<html>Sign in</html>"), "login page"),
         ((404, "not found"), "before /api/v1/query"),
         ((422, '{"error":"too many samples"}'), "refuses even 1 s"),
     ],
 )
 def test_a_server_that_will_not_serve_gets_one_line(prometheus, answer, cause):
-    with proxy(prometheus, lambda _: answer) as address:
+    with proxy(prometheus, lambda request: answer if "/query" in request.path else None) as address:
         assert cause in refusal("--prometheus", address, *SPAN)
+
+
+def test_a_login_page_gets_one_line(prometheus):
+    with proxy(prometheus, lambda _: (200, "<html>Sign in</html>")) as address:
+        assert "login page" in refusal("--prometheus", address, *SPAN)
+
+
+def test_mimir_gets_its_tenant_and_google_no_pattern_of_names(prometheus, report, tmp_path):
+    def guard(request):
+        if "__name__=~" in unquote(request.path):
+            return 400, '{"error":"=~ is an unsupported matchop for the __name__ label"}'
+        return None if request.headers["X-Scope-OrgID"] == "ml" else (401, "no org id\n")
+
+    (tmp_path / "tenant").write_text("ml\n")
+    with proxy(prometheus, guard) as address:
+        assert "prometheus.headers = { X-Scope-OrgID" in refusal("--prometheus", address, *SPAN)
+        for value in ('"ml"', f'{{ file = "{tmp_path}/tenant" }}'):
+            (config := tmp_path / "gpuwarden.toml").write_text(
+                f"[prometheus.headers]\nX-Scope-OrgID = {value}"
+            )
+            arguments = ("--prometheus", address, *SPAN, "--price", 2, "--config", config)
+            assert replay(*arguments) == report
+
+
+def test_a_follower_gets_the_same_samples_a_little_at_a_time(prometheus):
+    def samples(step_ms):
+        client = PrometheusClient.from_settings(PrometheusSettings(url=prometheus.url))
+        reader, start_ms = PrometheusReader(client, ReadContext()), (START + 1500) * 1000
+        return [
+            sample
+            for after_ms in range(start_ms, start_ms + 620_000, step_ms)
+            for page in reader.pages(after_ms, after_ms + step_ms)
+            for sample in page
+        ]
+
+    whole, followed = samples(620_000), samples(15_500)
+    # A node's first sample cannot know the interval yet.
+    assert len(whole) == 40 and followed[2:] == whole[2:]
 
 
 def test_nothing_listening_gets_one_line():

@@ -40,10 +40,12 @@ _VERSION_1: Final = {
 _FIELDS: Final = BY_NAME | {
     f"DCGM_{old}": BY_NAME[f"DCGM_FI_DEV_{new}"] for old, new in _VERSION_1.items()
 }
-_NAMES: Final = (*_FIELDS, *XID_COUNTS, _CLOCK_EVENTS)
-_ENDINGS: Final = "|".join(name.removeprefix("DCGM_") for name in _NAMES)
-NAME_PATTERN: Final = f"(?i)DCGM_({_ENDINGS})(_total)?"
-"""A regular expression for every name that is read."""
+_NAMES: Final = frozenset((*_FIELDS, *XID_COUNTS, _CLOCK_EVENTS))
+
+
+def is_read(name: str) -> bool:
+    """Tell whether gpuwarden reads the metric of this name."""
+    return name.upper() in _NAMES or name.upper().removesuffix("_TOTAL") in _NAMES
 
 
 def is_dcgm(name: str) -> bool:

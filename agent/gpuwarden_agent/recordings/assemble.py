@@ -45,8 +45,8 @@ class _PendingSample:
 
 @dataclass(slots=True)
 class _NodeTiming:
-    gaps_ms: deque[int]
-    at_ms: int | None = None
+    at_ms: int
+    gaps_ms: deque[int] = field(default_factory=lambda: deque(maxlen=_GAPS_KEPT))
     named_at_ms: int | None = None
     rounds_with_free: int = 0
     listed: list[GpuSample] = field(default_factory=list)
@@ -54,43 +54,64 @@ class _NodeTiming:
     stretches: dict[str, float | None] = field(default_factory=dict)
 
 
-def assemble(rows: Iterable[Row], source: str, context: ReadContext) -> Iterator[NodeSample]:
-    """Yield samples in order of time, each with the interval that its node shows around it."""
-    rounds = _rounds(rows, source == EXPORTER, context)
-    first, usual_ms = _look_ahead(rounds)
-    usual_ms = usual_ms or context.interval_ms or _INTERVAL_MS_USUAL
-    most_ms = max(_INTERVAL_MS_MAX, context.interval_ms or 0)
-    if usual_ms > _INTERVAL_MS_MAX * 1.1:
-        context.note(f"Samples are {duration(usual_ms)} apart, which may be too far to judge by.")
-    nodes: dict[_NodeKey, _NodeTiming] = {}
-    names_holders = False
-    for round_ in chain(first, rounds):
-        node = nodes.get(round_.node)
+class Assembler:
+    """Keeps what it learns of each node, so that later rows may come in later calls."""
+
+    def __init__(self, source: str, context: ReadContext) -> None:
+        self._source = source
+        self._context = context
+        self._nodes: dict[_NodeKey, _NodeTiming] = {}
+        self._usual_ms: int | None = None
+        self._names_holders = False
+
+    def samples(self, rows: Iterable[Row]) -> Iterator[NodeSample]:
+        """Yield samples in order of time, each with the interval that its node shows around it."""
+        rounds = _rounds(rows, self._source == EXPORTER, self._context)
+        first: list[_PendingSample] = []
+        if self._usual_ms is None:
+            seen_at_ms = {key: node.at_ms for key, node in self._nodes.items()}
+            first, self._usual_ms = _look_ahead(rounds, seen_at_ms)
+            if self._usual_ms and self._usual_ms > _INTERVAL_MS_MAX * 1.1:
+                apart = duration(self._usual_ms)
+                self._context.note(f"Samples are {apart} apart, which may be too far to judge by.")
+        return map(self._sample, chain(first, rounds))
+
+    def forget_nodes(self, silent_since_ms: int) -> None:
+        self._nodes = {
+            key: node for key, node in self._nodes.items() if node.at_ms > silent_since_ms
+        }
+
+    def _sample(self, round_: _PendingSample) -> NodeSample:
+        context, is_exporter = self._context, self._source == EXPORTER
+        node = self._nodes.get(round_.node)
         if node is None:
-            node = nodes[round_.node] = _NodeTiming(deque([usual_ms] * _GAPS_KEPT, _GAPS_KEPT))
-        if node.at_ms is not None:
+            node = self._nodes[round_.node] = _NodeTiming(round_.at_ms)
+        if self._usual_ms and not node.gaps_ms:
+            node.gaps_ms.extend([self._usual_ms] * _GAPS_KEPT)
+        if round_.at_ms > node.at_ms:
             node.gaps_ms.append(round_.at_ms - node.at_ms)
         node.at_ms = round_.at_ms
-        gpus = round_.scrape.gpus(node.xid_counts if source == EXPORTER else None, round_.at_ms)
-        interval_ms = min(_usual(node.gaps_ms), most_ms)
+        gpus = round_.scrape.gpus(node.xid_counts if is_exporter else None, round_.at_ms)
+        usual_ms = _usual(node.gaps_ms or [context.interval_ms or _INTERVAL_MS_USUAL])
+        interval_ms = min(usual_ms, max(_INTERVAL_MS_MAX, context.interval_ms or 0))
         lists_all = _lists_all(round_, node, interval_ms)
-        if source != EXPORTER:
+        if not is_exporter:
             gpus = _with_absent(gpus, node)
         elif round_.scrape.names_holders:
-            names_holders, node.named_at_ms = True, round_.at_ms
-        elif names_holders and not _lately_named(node, round_.at_ms):
+            self._names_holders, node.named_at_ms = True, round_.at_ms
+        elif self._names_holders and not _lately_named(node, round_.at_ms):
             gpus = [_with_no_holder(gpu) for gpu in gpus]
-        if source == EXPORTER and names_holders:
+        if is_exporter and self._names_holders:
             # One that maps pods may list only their GPUs, unless it keeps listing free ones too.
             if round_.scrape.names_holders and any(gpu.holders == () for gpu in gpus):
                 node.rounds_with_free += 1
             lists_all &= node.rounds_with_free >= _ROUNDS_WITH_FREE_MIN
-        yield NodeSample(
+        return NodeSample(
             cluster=round_.node[0] or context.cluster,
             node=round_.node[1] or UNNAMED_NODE,
             at_ms=round_.at_ms,
             interval_ms=interval_ms,
-            source=source,
+            source=self._source,
             gpus=tuple(gpus),
             lists_all_gpus=lists_all,
         )
@@ -127,10 +148,11 @@ def _is_over(
     return held is not None and not (by_metric and held.keys().isdisjoint(readings))
 
 
-def _look_ahead(rounds: Iterator[_PendingSample]) -> tuple[list[_PendingSample], int | None]:
+def _look_ahead(
+    rounds: Iterator[_PendingSample], seen_at_ms: dict[_NodeKey, int]
+) -> tuple[list[_PendingSample], int | None]:
     """Read far enough to know the interval, so that an outage at the start is not taken for it."""
     first: list[_PendingSample] = []
-    seen_at_ms: dict[_NodeKey, int] = {}
     gaps_ms = []
     for round_ in rounds:
         first.append(round_)
@@ -164,7 +186,7 @@ def _lists_all(round_: _PendingSample, node: _NodeTiming, interval_ms: int) -> b
 
     A log may be of any choice of GPUs, so absence from another loop means nothing.
     """
-    if node.gaps_ms[-1] > max(3 * interval_ms, _STALL_MS):
+    if node.gaps_ms and node.gaps_ms[-1] > max(3 * interval_ms, _STALL_MS):
         node.stretches = dict.fromkeys(node.stretches)
     node.stretches |= round_.stretches
     stretches = set(node.stretches.values())

@@ -1,53 +1,135 @@
 """A site's existing DCGM metrics, read in pages from Prometheus.
 
 It asks for the stored points themselves. A range query would repeat a series' last point for five
-minutes, and so keep dead nodes alive and show a pod beside the one that replaced it.
+minutes, and so keep dead nodes alive and show a pod beside the one that replaced it. Each metric
+is asked for by its exact name, as Google's service refuses a regular expression on names.
 """
 
-import os
 import time
 from collections.abc import Iterator
 from operator import itemgetter
 from typing import Final
 
-from gpuwarden_agent.formats.metric_names import NAME_PATTERN
-from gpuwarden_agent.recordings.assemble import EXPORTER, assemble
+from gpuwarden_agent.formats.metric_names import is_read
+from gpuwarden_agent.recordings.assemble import EXPORTER, Assembler
 from gpuwarden_agent.recordings.context import Delivery, ReadContext, Row
 from gpuwarden_agent.recordings.prometheus_json import rows_of
 from gpuwarden_common.errors import UserError
 from gpuwarden_common.prometheus import (
     PrometheusClient,
+    PrometheusError,
     QueryTooLarge,
     ResultSeries,
     TemporaryFailure,
+    seconds,
 )
+from gpuwarden_common.prometheus_settings import PrometheusSettings
 from gpuwarden_common.retry import Backoff
 from gpuwarden_common.text import duration, rfc3339
 from gpuwarden_common.times import HOUR_MS, MINUTE_MS
+from gpuwarden_schemas import NodeSample
 
-_SELECTOR: Final = f'{{__name__=~"{NAME_PATTERN}"}}'
 _POINTS_PER_PAGE: Final = 400_000
 _PAGE_MS_FIRST: Final = MINUTE_MS
 _PAGE_MS_MAX: Final = 2 * HOUR_MS
+_NAMES_KEPT_MS: Final = 5 * MINUTE_MS
+_NODES_KEPT_MS: Final = 24 * HOUR_MS
 _RETRIES: Final = 6  # Half a minute in all.
-_TOKEN_VARIABLE: Final = "GPUWARDEN_PROMETHEUS_TOKEN"
 
 
-def read_prometheus(url: str, from_ms: int, to_ms: int, context: ReadContext) -> Iterator[Delivery]:
-    """Yield samples by time. With an interval, only the last point of each interval is read."""
-    try:
-        client = PrometheusClient(
-            url,
-            token=lambda: os.environ.get(_TOKEN_VARIABLE, ""),
-            token_setting=_TOKEN_VARIABLE,
-            on_warning=context.note,
+class PrometheusReader:
+    """Turns one range of time after another into samples. It blocks, and raises UserError.
+
+    `names` are the exporter's metrics that were found. `read_to_ms` is the end of the last page
+    that was taken in, from where a caller goes on after a failure.
+    """
+
+    def __init__(self, client: PrometheusClient, context: ReadContext, retries: int = 0) -> None:
+        self.names: list[str] = []
+        self.read_to_ms = 0
+        self._client = client
+        self._context = context
+        self._retries = retries
+        self._assembler = Assembler(EXPORTER, context)
+        self._names_until_ms = 0
+        self._step_ms = context.interval_ms or 1000
+        self._steps = max(1, _PAGE_MS_FIRST // self._step_ms)
+        self._steps_max = max(1, _PAGE_MS_MAX // self._step_ms)
+
+    def pages(self, after_ms: int, to_ms: int) -> Iterator[list[NodeSample]]:
+        """Yield the samples later than `after_ms`, up to and including `to_ms`, in order of time.
+
+        A page is read whole or not at all. With an interval, only the last point of each is read.
+        """
+        if not self.names or to_ms > self._names_until_ms:
+            self.names = sorted(filter(is_read, self._client.metric_names(after_ms, to_ms)))
+            self._names_until_ms = to_ms + _NAMES_KEPT_MS
+        self._assembler.forget_nodes(after_ms - _NODES_KEPT_MS)
+        step_ms = self._step_ms
+        # Pages are open at their start, and are whole steps back from the end.
+        done_ms = after_ms - (after_ms - to_ms) % step_ms
+        while done_ms < to_ms and self.names:
+            share = (done_ms - after_ms) / (to_ms - after_ms)
+            self._context.progress(f"Reading {self._client.name}", share)
+            end_ms = min(done_ms + self._steps * step_ms, to_ms)
+            try:
+                rows = self._rows(done_ms, end_ms)
+            except QueryTooLarge as error:
+                if end_ms - done_ms <= step_ms:
+                    least = duration(step_ms)
+                    raise PrometheusError(
+                        f"Prometheus refuses even {least} of GPU metrics: {error.cause}",
+                        "Raise its limit, such as --query.max-samples",
+                    ) from None
+                self._steps = self._steps_max = (end_ms - done_ms) // step_ms // 2
+                continue
+            start_ms = max(done_ms, after_ms)
+            self.read_to_ms = done_ms = end_ms
+            yield list(self._assembler.samples(row for row in rows if row[0] > start_ms))
+
+    def _rows(self, after_ms: int, end_ms: int) -> list[Row]:
+        results = [series for name in self.names for series in self._points(name, after_ms, end_ms)]
+        points = sum(len(result.values) for result in results)
+        fitting = (end_ms - after_ms) // self._step_ms * _POINTS_PER_PAGE // max(points, 1)
+        self._steps = max(1, min(self._steps_max, self._steps * 4, fitting))
+        try:
+            return sorted(rows_of(results, self._context.dropped), key=itemgetter(0))
+        except ValueError as error:
+            cause = f"{self._client.name} sent a broken result: {error}"
+            raise PrometheusError(cause, "Check the URL") from None
+
+    def _points(self, name: str, after_ms: int, end_ms: int) -> list[ResultSeries]:
+        step_ms, end = self._context.interval_ms, seconds(end_ms)
+        if step_ms is None:
+            return self._query("query", query=f"{name}[{(end_ms - after_ms) // 1000}s]", time=end)
+        return self._query(
+            "query_range",
+            query=f"last_over_time({name}[{step_ms}ms])",
+            start=seconds(after_ms + step_ms),
+            end=end,
+            step=seconds(step_ms),
         )
-    except ValueError:
-        raise UserError("--prometheus is not a URL. Write it as http://HOST:9090.") from None
+
+    def _query(self, endpoint: str, **parameters: str) -> list[ResultSeries]:
+        backoff = Backoff()
+        for _ in range(self._retries):
+            try:
+                return self._client.query(endpoint, **parameters)
+            except TemporaryFailure:
+                time.sleep(backoff.next_delay())
+        return self._client.query(endpoint, **parameters)
+
+
+def read_prometheus(
+    settings: PrometheusSettings, from_ms: int, to_ms: int, context: ReadContext
+) -> Iterator[Delivery]:
+    """Yield the samples of one range, which must have some."""
+    client = PrometheusClient.from_settings(settings, on_warning=context.note)
     first_ms = None
-    for sample in assemble(_rows(client, from_ms, to_ms, context), EXPORTER, context):
-        first_ms = sample.at_ms if first_ms is None else first_ms
-        yield Delivery(sample)
+    for page in PrometheusReader(client, context, _RETRIES).pages(from_ms - 1, to_ms):
+        for sample in page:
+            first_ms = sample.at_ms if first_ms is None else first_ms
+            yield Delivery(sample)
     if first_ms is None:
         raise UserError(
             f"{client.name} has no dcgm-exporter metrics, such as DCGM_FI_DEV_GPU_UTIL, from "
@@ -58,63 +140,3 @@ def read_prometheus(url: str, from_ms: int, to_ms: int, context: ReadContext) ->
         context.note(
             f"{client.name} has no GPU metrics for the first {duration(first_ms - from_ms)}."
         )
-
-
-def _rows(
-    client: PrometheusClient, from_ms: int, to_ms: int, context: ReadContext
-) -> Iterator[Row]:
-    step_ms = context.interval_ms or 1000
-    steps, steps_max = max(1, _PAGE_MS_FIRST // step_ms), max(1, _PAGE_MS_MAX // step_ms)
-    # Pages are open at their start, and are whole steps back from the end.
-    done_ms = to_ms - ((to_ms - from_ms) // step_ms + 1) * step_ms
-    while done_ms < to_ms:
-        context.progress(f"Reading {client.name}", (done_ms - from_ms) / (to_ms - from_ms))
-        end_ms = min(done_ms + steps * step_ms, to_ms)
-        try:
-            results = _page(client, done_ms, end_ms, context.interval_ms)
-            rows = sorted(rows_of(results, context.dropped), key=itemgetter(0))
-        except QueryTooLarge as error:
-            if end_ms - done_ms <= step_ms:
-                raise UserError(
-                    f"Prometheus refuses even {duration(step_ms)} of GPU metrics: {error.cause}. "
-                    "Raise its limit, such as --query.max-samples."
-                ) from None
-            steps = steps_max = (end_ms - done_ms) // step_ms // 2
-            continue
-        except ValueError as error:
-            raise UserError(
-                f"{client.name} sent a broken result: {error}. Check the URL."
-            ) from None
-        points = sum(len(result.values) for result in results)
-        del results
-        yield from (row for row in rows if row[0] > done_ms and row[0] >= from_ms)
-        steps = max(1, min(steps_max, steps * 4, steps * _POINTS_PER_PAGE // max(points, 1)))
-        done_ms = end_ms
-
-
-def _page(
-    client: PrometheusClient, after_ms: int, end_ms: int, step_ms: int | None
-) -> list[ResultSeries]:
-    end = f"{end_ms / 1000:.3f}"
-    if step_ms is None:
-        return _query(
-            client, "query", query=f"{_SELECTOR}[{(end_ms - after_ms) // 1000}s]", time=end
-        )
-    return _query(
-        client,
-        "query_range",
-        query=f"last_over_time({_SELECTOR}[{step_ms}ms])",
-        start=f"{(after_ms + step_ms) / 1000:.3f}",
-        end=end,
-        step=f"{step_ms / 1000:.3f}",
-    )
-
-
-def _query(client: PrometheusClient, endpoint: str, **parameters: str) -> list[ResultSeries]:
-    backoff = Backoff()
-    for _ in range(_RETRIES):
-        try:
-            return client.query(endpoint, **parameters)
-        except TemporaryFailure:
-            time.sleep(backoff.next_delay())
-    return client.query(endpoint, **parameters)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Self
 
-from gpuwarden_agent.recordings.assemble import assemble
+from gpuwarden_agent.recordings.assemble import Assembler
 from gpuwarden_agent.recordings.context import Delivery, ReadContext
 from gpuwarden_agent.recordings.spool import RowSpool, Spool
 from gpuwarden_common.duplicates import tell_apart
@@ -50,7 +50,7 @@ class SortBuffer:
     def _samples(
         self, source: str, spool: RowSpool, shift_ms: int
     ) -> Iterator[tuple[int, Delivery]]:
-        for sample in assemble(spool.rows(shift_ms), source, self._context):
+        for sample in Assembler(source, self._context).samples(spool.rows(shift_ms)):
             yield sample.at_ms, Delivery(sample)
 
     def _messages(self) -> Iterator[tuple[int, Delivery]]:

@@ -84,7 +84,9 @@ def command(
     _check_range("--gpus", gpus, 1, 128)
     if kafka is not None and from_kafka is not None:
         raise UserError("--kafka publishes and --from-kafka reads. Give one of them.")
-    settings = load_settings(config, kafka=from_kafka if kafka is None else kafka)
+    settings = load_settings(
+        config, kafka=from_kafka if kafka is None else kafka, prometheus=prometheus
+    )
     context = ReadContext(
         cluster=settings.cluster,
         columns=tuple(columns.removeprefix("--query-gpu=").split(",")) if columns else (),
@@ -118,7 +120,7 @@ def _read(
     if prometheus is not None:
         from gpuwarden_agent.recordings.prometheus import read_prometheus
 
-        return read_prometheus(prometheus, *_times(*span), context)
+        return read_prometheus(settings.prometheus, *_times(*span), context)
     if from_kafka is not None:
         from gpuwarden_agent.recordings.kafka import read_kafka
 

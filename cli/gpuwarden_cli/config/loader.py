@@ -23,9 +23,13 @@ _SCHEMA = inspect.type_info(Settings)
 
 
 def load_settings(
-    path: Path | None = None, *, kafka: str | None = None, env: Mapping[str, str] = os.environ
+    path: Path | None = None,
+    *,
+    kafka: str | None = None,
+    prometheus: str | None = None,
+    env: Mapping[str, str] = os.environ,
 ) -> Settings:
-    """Return the settings: `--kafka` over the environment, over the file, over the defaults."""
+    """Return the settings: the flags over the environment, over the file, over the defaults."""
     if path is None and env.get("GPUWARDEN_CONFIG"):
         path = Path(env["GPUWARDEN_CONFIG"])
     values = read_toml(path, "settings file", "--config") if path else {}
@@ -37,6 +41,8 @@ def load_settings(
             origins[place] = f"${variable}"
     if kafka is not None:
         origins[_set(values, ["kafka", "bootstrap"], kafka)] = "--kafka"
+    if prometheus is not None:
+        origins[_set(values, ["prometheus", "url"], prometheus)] = "--prometheus"
     try:
         return msgspec.convert(values, Settings)
     except msgspec.ValidationError as error:
@@ -79,7 +85,7 @@ def _with_entry_named(place: str, values: dict[str, Any]) -> str:
 
 def _keys_of(variable: str) -> list[str] | None:
     """Return the setting that a variable names, as in GPUWARDEN_KAFKA__BOOTSTRAP."""
-    if not variable.startswith(ENV_PREFIX):
+    if not variable.startswith(ENV_PREFIX) or variable == "GPUWARDEN_PROMETHEUS_TOKEN":
         return None
     keys = variable.removeprefix(ENV_PREFIX).lower().split("__")
     if len(keys) > 1 or keys[0] in Settings.__struct_fields__:
@@ -130,8 +136,9 @@ def _check(value: object, kind: inspect.Type, place: str, origin: str) -> None:
     """Refuse what msgspec would explain poorly: unknown keys and words, and bare secrets."""
     if isinstance(value, float) and not math.isfinite(value):
         raise UserError(f"{origin}: {place} is {value}. Give a finite number.")
+    takes_text = any(isinstance(choice, inspect.StrType) for choice in _choices(kind))
     for choice in _choices(kind):
-        if _is_secret(choice) and not isinstance(value, dict):
+        if _is_secret(choice) and not isinstance(value, dict) and not takes_text:
             raise UserError(
                 f"{origin}: {place} is a secret, and does not belong in settings. "
                 'Write { file = "PATH" } or { env = "NAME" }.'

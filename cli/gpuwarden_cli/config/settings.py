@@ -11,6 +11,7 @@ from gpuwarden_agent.prices.settings import PriceSettings
 from gpuwarden_agent.settings import AgentSettings
 from gpuwarden_agent.sources.settings import SourceSettings
 from gpuwarden_common.kubernetes.settings import KubernetesSettings
+from gpuwarden_common.prometheus_settings import PrometheusSettings
 from gpuwarden_common.settings import Section, about
 from gpuwarden_schemas import KafkaSettings, Secret
 from gpuwarden_sinks.alerts.settings import AlertSettings
@@ -48,6 +49,7 @@ class Settings(Section, frozen=True):
     log_level: Annotated[Literal["debug", "info", "warning"], about("Least level logged.")] = "info"
     kafka: KafkaSettings = KafkaSettings()
     kubernetes: KubernetesSettings = KubernetesSettings()
+    prometheus: PrometheusSettings = PrometheusSettings()
     http: HttpSettings = HttpSettings()
     agent: AgentSettings = AgentSettings()
     sources: SourceSettings = SourceSettings()
