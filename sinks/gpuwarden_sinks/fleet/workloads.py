@@ -9,6 +9,8 @@ from gpuwarden_sinks.fleet.view import Fleet
 WorkloadId = tuple[str, str]
 """A cluster, and a workload's key."""
 
+_SCHEDULED = ("pod", "job")
+
 
 class Held(NamedTuple):
     """One holding, with the device and node that it is on."""
@@ -34,15 +36,15 @@ class WorkloadIndex:
         self._fleet = fleet
         self._nodes: defaultdict[WorkloadId, set[str]] = defaultdict(set)
         self._on_node: dict[str, dict[str, bool]] = {}
-        self._with_pods: defaultdict[str, set[str]] = defaultdict(set)
+        self._scheduled: defaultdict[str, set[str]] = defaultdict(set)
         self._pending: dict[str, tuple[Demand, dict[str, str]]] = {}
         for node in fleet.nodes.values():
             self._follow_node(None, node)
         fleet.on_node.append(self._follow_node)
 
     def count(self, cluster: str) -> int:
-        """Return how many Kubernetes workloads hold GPUs."""
-        return len(self._with_pods.get(cluster, ()))
+        """Return how many workloads of pods or Slurm jobs hold GPUs."""
+        return len(self._scheduled.get(cluster, ()))
 
     def nodes(self, id_: WorkloadId) -> list[NodeState]:
         return [self._fleet.nodes[key] for key in sorted(self._nodes.get(id_, ()))]
@@ -80,18 +82,18 @@ class WorkloadIndex:
             self._nodes[node.cluster, key].discard(node.key)
             if not self._nodes[node.cluster, key]:
                 del self._nodes[node.cluster, key]
-                self._with_pods[node.cluster].discard(key)
-        for key, has_pods in after.items():
+                self._scheduled[node.cluster].discard(key)
+        for key, scheduled in after.items():
             self._nodes[node.cluster, key].add(node.key)
-            if has_pods:
-                self._with_pods[node.cluster].add(key)
+            if scheduled:
+                self._scheduled[node.cluster].add(key)
 
 
 def _workloads_on(node: NodeState) -> dict[str, bool]:
-    """Return each workload's key, and whether its holders are pods."""
+    """Return each workload's key, and whether its holders are pods or jobs."""
     if node.facts and node.facts.removed:
         return {}
-    found = {h.workload.key: h.holder.kind == "pod" for d in node.devices for h in d.holdings}
+    found = {h.workload.key: h.holder.kind in _SCHEDULED for d in node.devices for h in d.holdings}
     if node.facts:
-        found.update((h.workload.key, h.holder.kind == "pod") for h in node.facts.holders)
+        found.update((h.workload.key, h.holder.kind in _SCHEDULED) for h in node.facts.holders)
     return found

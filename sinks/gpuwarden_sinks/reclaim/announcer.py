@@ -132,7 +132,7 @@ class Announcer:
         # Recording first means that a full disk warns nobody, and a crash leaves no stray warning.
         context.store.write(record)
         try:
-            await context.cluster.warn(preflight, record.warning)
+            await context.cluster.warn(preflight, record)
         except UserError as error:
             context.store.write(drop=record)
             await context.remove_warning(record)

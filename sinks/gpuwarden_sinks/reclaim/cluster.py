@@ -1,29 +1,28 @@
-"""What the reclaimer needs of a cluster."""
+"""What the reclaimer needs of a cluster, whichever scheduler it has."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
-from gpuwarden_common.kubernetes.pods import Json
 from gpuwarden_schemas import Workload
 from gpuwarden_sinks.reclaim.judgement import Judgement
 from gpuwarden_sinks.reclaim.models import Reclaim, Veto
+from gpuwarden_sinks.reclaim.store import ReclaimRecord
 
 
 @dataclass(frozen=True)
 class Preflight:
-    """A workload as the live API showed it. What is written next is conditional on this.
+    """A workload as its scheduler showed it. What is written next is conditional on this.
 
-    `pods` has the UIDs of all its running pods, and `warning` the warning on its owner.
+    `holders` has the UIDs of its running pods or jobs, and `warning` is the warning that has
+    reached its owner. Only the cluster that made it reads `seen`.
     """
 
     workload: Workload
     vetoes: list[Veto] = field(default_factory=list)
-    pods: tuple[str, ...] = ()
+    holders: tuple[str, ...] = ()
     warning: str = ""
-    owner: Json = field(default_factory=dict)
-    jobs: tuple[Json, ...] = ()
-    gpu_pods: tuple[Workload, ...] = ()
+    seen: Any = None
 
 
 class Restart(NamedTuple):
@@ -34,13 +33,13 @@ class Restart(NamedTuple):
 
 
 class Cluster(Protocol):
-    """Every call returns within seconds, or raises KubernetesError."""
+    """Every call returns within seconds, or raises UserError. A Conflict wrote nothing."""
 
     async def preflight(self, judgement: Judgement, leaving: Collection[str]) -> Preflight:
-        """Check a workload. The pods whose UIDs are in `leaving` are about to end."""
+        """Check a workload. The holders whose UIDs are in `leaving` are about to end."""
 
-    async def warn(self, preflight: Preflight, text: str) -> None:
-        """Return only when the warning has reached the owner."""
+    async def warn(self, preflight: Preflight, record: ReclaimRecord) -> None:
+        """Return only when the record's warning has reached the owner."""
 
     async def remove_warning(self, workload: Workload, text: str) -> None:
         """Remove this warning, if it is still on the owner."""

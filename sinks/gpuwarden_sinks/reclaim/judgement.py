@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gpuwarden_common.text import counted, duration, workload_label
-from gpuwarden_schemas import DeviceState, Finding, NodeState, Workload
+from gpuwarden_schemas import DeviceState, Finding, Holder, NodeState, Workload
 from gpuwarden_sinks.actions.freshness import TRANSIT_MS, is_fresh, transit_ms
 from gpuwarden_sinks.fleet.view import Fleet
 from gpuwarden_sinks.fleet.workloads import Held, WorkloadId, WorkloadIndex
@@ -15,6 +15,7 @@ from gpuwarden_sinks.reclaim.settings import ReclaimSettings
 
 WARNING_LAPSES_MS = 900_000
 """A warning that could not be carried out this long after its time is withdrawn."""
+STOPPABLE_HOLDERS = ("pod",)
 INFORMING = Veto("mode", "reclaim.mode is inform, so gpuwarden stops nothing.")
 LAPSED = Veto("stale", "The warning lapsed, because no complete check on fresh data was possible.")
 REPLACED = Veto("replaced", "It was deleted and created again since it was found idle.")
@@ -134,23 +135,23 @@ class Judge:
         if any(each.holding.holder.kind == "unknown" for each in held):
             yield Veto("not_kubernetes", "Its holder is only a guess, and so is never stopped.")
             return
-        if any(each.holding.holder.kind != "pod" for each in held):
+        if any(each.holding.holder.kind not in STOPPABLE_HOLDERS for each in held):
             yield Veto(
                 "not_kubernetes", "Only pods are ever stopped, never Slurm jobs or processes."
             )
             return
         if incident := self._fleet.incident_hurting(*id_):
             yield Veto("faulty", f"A hardware fault on {incident.node} stopped it ({incident.id}).")
-        yield from self._identity_vetoes(held)
-        if pod := self.index.pending_pod(id_):
-            yield pending(pod)
+        if held[0].holding.holder.kind == "pod":
+            yield from self._pod_vetoes(id_, held)
         for node in self.index.nodes(id_):
             yield from self._node_vetoes(node, id_[1])
         for each in held:
             yield from self._device_vetoes(each)
             yield from self._activity_vetoes(each, announced_at_ms)
 
-    def _identity_vetoes(self, held: list[Held]) -> Iterator[Veto]:
+    def _pod_vetoes(self, id_: WorkloadId, held: list[Held]) -> Iterator[Veto]:
+        """The vetoes that only Kubernetes has. All others hold for any kind of holder."""
         workload = held[0].holding.workload
         if not self.owners.knows(workload):
             yield Veto(
@@ -160,9 +161,7 @@ class Judge:
             )
         if any(each.holding.workload.uid != workload.uid for each in held):
             yield Veto("replaced", "Its GPUs belong to two owners with the same name.")
-        if self._hypothetical:
-            return
-        for _, _, holding in held:
+        for _, _, holding in () if self._hypothetical else held:
             if not holding.reapable:
                 yield not_opted_in(holding.holder.name)
             if not (holding.holder.uid and holding.workload.uid):
@@ -170,6 +169,8 @@ class Judge:
                     "unconfirmed",
                     f"The cluster agent has not confirmed the UID of pod {holding.holder.name}.",
                 )
+        if pod := self.index.pending_pod(id_):
+            yield pending(pod)
 
     def _node_vetoes(self, node: NodeState, key: str) -> Iterator[Veto]:
         now_ms = self._fleet.now_ms()
@@ -191,7 +192,7 @@ class Judge:
         for facts in node.facts.holders:
             asked = max(1, sum(facts.requests.values()))
             if facts.workload.key == key and seen[facts.holder.name] < asked:
-                yield unsampled(facts.holder.name, asked, seen[facts.holder.name])
+                yield unsampled(facts.holder, asked, seen[facts.holder.name])
 
     def _device_vetoes(self, held: Held) -> Iterator[Veto]:
         node, device, holding = held
@@ -224,7 +225,7 @@ class Judge:
     def _activity_vetoes(self, held: Held, announced_at_ms: int | None) -> Iterator[Veto]:
         now_ms = self._fleet.now_ms()
         if announced_at_ms is not None and held.holding.since_ms > announced_at_ms:
-            yield Veto("changing", f"Pod {held.holding.holder.name} began after the warning.")
+            yield Veto("changing", f"{_named(held.holding.holder)} began after the warning.")
         # Work shortly before a warning counts too. A service that answers now and then would
         # otherwise be warned for ever, and clocks would have to agree to the second.
         quiet_from_ms = (announced_at_ms or now_ms) - self._grace_ms
@@ -270,8 +271,14 @@ def reverted(workload: Workload, by: str) -> Veto:
     )
 
 
-def unsampled(pod: str, asked: int, seen: int) -> Veto:
-    return Veto("no_sample", f"Pod {pod} has {counted(asked, 'GPU')}, and samples show {seen}.")
+def unsampled(holder: Holder, asked: int, seen: int) -> Veto:
+    return Veto(
+        "no_sample", f"{_named(holder)} has {counted(asked, 'GPU')}, and samples show {seen}."
+    )
+
+
+def _named(holder: Holder) -> str:
+    return f"{holder.kind.capitalize()} {holder.name}"
 
 
 def _gpu(held: Held) -> str:

@@ -8,6 +8,7 @@ from gpuwarden_schemas import Workload
 from gpuwarden_sinks.reclaim.cluster import Preflight, Restart
 from gpuwarden_sinks.reclaim.judgement import Judgement
 from gpuwarden_sinks.reclaim.models import Reclaim, Veto
+from gpuwarden_sinks.reclaim.store import ReclaimRecord
 
 
 class SimulatedCluster:
@@ -29,10 +30,10 @@ class SimulatedCluster:
                 workload, [Veto("snoozed", f"It is snoozed until {moment(until_ms)}.")]
             )
         pods = tuple(held.holding.holder.uid for held in judgement.held)
-        return Preflight(workload, pods=pods, warning=self._warnings.get(workload.key, ""))
+        return Preflight(workload, holders=pods, warning=self._warnings.get(workload.key, ""))
 
-    async def warn(self, preflight: Preflight, text: str) -> None:
-        self._warnings[preflight.workload.key] = text
+    async def warn(self, preflight: Preflight, record: ReclaimRecord) -> None:
+        self._warnings[preflight.workload.key] = record.warning
 
     async def remove_warning(self, workload: Workload, text: str) -> None:
         self._warnings.pop(workload.key, None)

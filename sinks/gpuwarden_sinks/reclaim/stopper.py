@@ -74,7 +74,7 @@ class Stopper:
             announced,
             phase="stopping",
             reclaimed_at_ms=now_ms,
-            pods=preflight.pods,
+            pods=preflight.holders,
             devices=_devices(judgement),
             saved_usd=None if judgement.cost_usd_per_hour is None else 0.0,
         )

@@ -25,6 +25,7 @@ from gpuwarden_sinks.reclaim.kubernetes.preflight import run_preflight
 from gpuwarden_sinks.reclaim.models import Reclaim, Veto
 from gpuwarden_sinks.reclaim.owners import OwnerKinds, is_bare_pod
 from gpuwarden_sinks.reclaim.settings import OwnerKind, ReclaimSettings
+from gpuwarden_sinks.reclaim.store import ReclaimRecord
 
 _PODS_WARNED_MAX = 16
 _ANNOUNCED = "ReclaimAnnounced"
@@ -50,15 +51,18 @@ class KubernetesCluster:
         kind = self._kind(workload)
         return await run_preflight(self._api, judgement, kind, owner, leaving, self._now_ms())
 
-    async def warn(self, preflight: Preflight, text: str) -> None:
+    async def warn(self, preflight: Preflight, record: ReclaimRecord) -> None:
+        text = record.warning
         await self._dry_run(preflight)
         await self._api.create(
             EVENTS, self._event(preflight.workload, _ANNOUNCED, text), dry_run=True
         )
-        await self._patch(preflight.workload, preflight.owner, annotations.change({WARNING: text}))
+        await self._patch(
+            preflight.workload, preflight.seen.owner, annotations.change({WARNING: text})
+        )
         await self.record_event(preflight.workload, _ANNOUNCED, text)
         with suppress(KubernetesError):
-            for pod in preflight.gpu_pods[:_PODS_WARNED_MAX]:
+            for pod in preflight.seen.gpu_pods[:_PODS_WARNED_MAX]:
                 if pod.uid != preflight.workload.uid:
                     await self.record_event(pod, _ANNOUNCED, text)
 
@@ -69,12 +73,14 @@ class KubernetesCluster:
 
     async def stop(self, preflight: Preflight, reclaim_id: str) -> None:
         if (kind := self._kind(preflight.workload)) is None:
-            await self._api.evict(preflight.owner)
+            await self._api.evict(preflight.seen.owner)
             return
         # An owner's new status may mean a new pod or Job, so that calls for a new preflight.
         stopping = self._stopping(kind, preflight, reclaim_id)
-        await self._api.patch_exactly(self._resource(preflight.workload), preflight.owner, stopping)
-        for job in preflight.jobs:
+        await self._api.patch_exactly(
+            self._resource(preflight.workload), preflight.seen.owner, stopping
+        )
+        for job in preflight.seen.jobs:
             try:
                 await self._api.patch(JOBS, job, annotations.change({}, _SUSPEND, True))
             except Conflict as error:
@@ -181,10 +187,10 @@ class KubernetesCluster:
         """Before warning, check that the stop would be accepted, and its field not dropped."""
         workload = preflight.workload
         if (kind := self._kind(workload)) is None:
-            await self._api.evict(preflight.owner, dry_run=True)
+            await self._api.evict(preflight.seen.owner, dry_run=True)
             return
         stopping = self._stopping(kind, preflight, "rehearsal")
-        result = await self._patch(workload, preflight.owner, stopping, dry_run=True)
+        result = await self._patch(workload, preflight.seen.owner, stopping, dry_run=True)
         if not annotations.is_stopped(kind, result):
             raise KubernetesError(
                 f"This cluster's {kind.kind} ignores {kind.field or kind.annotation}. "
@@ -195,7 +201,7 @@ class KubernetesCluster:
     def _stopping(self, kind: OwnerKind, preflight: Preflight, reclaim_id: str) -> Json:
         """Return one patch with both the stop and its undo, so that neither exists alone."""
         path, now_ms = annotations.path_of(kind), self._now_ms()
-        before = value_at(preflight.owner, path)
+        before = value_at(preflight.seen.owner, path)
         if not isinstance(before, annotations.Scalar):
             raise KubernetesError(
                 f"{kind.field} is not a single value. Correct reclaim.owners.", 422
@@ -208,7 +214,7 @@ class KubernetesCluster:
             path=path,
             before=before,
             after=annotations.stop_value(kind, now_ms),
-            jobs={job["metadata"]["name"]: job["metadata"]["uid"] for job in preflight.jobs},
+            jobs={job["metadata"]["name"]: job["metadata"]["uid"] for job in preflight.seen.jobs},
         )
         record = msgspec.json.encode(undo).decode()
         return annotations.change({UNDO: record, WARNING: None}, path, undo.after)

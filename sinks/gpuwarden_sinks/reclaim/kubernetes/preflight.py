@@ -20,13 +20,21 @@ from gpuwarden_common.kubernetes.pods import (
     top_workload,
 )
 from gpuwarden_common.text import counted
-from gpuwarden_schemas import Workload
+from gpuwarden_schemas import Holder, Workload
 from gpuwarden_sinks.reclaim.cluster import Preflight
 from gpuwarden_sinks.reclaim.judgement import Judgement, not_opted_in, pending, reverted, unsampled
 from gpuwarden_sinks.reclaim.kubernetes import annotations
 from gpuwarden_sinks.reclaim.models import Veto
 from gpuwarden_sinks.reclaim.owners import is_bare_pod
 from gpuwarden_sinks.reclaim.settings import OwnerKind
+
+
+class Seen(NamedTuple):
+    """The objects that a warning and a stop write to. `jobs` are a CronJob's."""
+
+    owner: Json
+    jobs: tuple[Json, ...]
+    gpu_pods: tuple[Workload, ...]
 
 
 class _Member(NamedTuple):
@@ -58,14 +66,13 @@ async def run_preflight(
         *_volume_vetoes(members),
         *_budget_vetoes(budgets, [member.pod for member in members], healthy),
     ]
+    gpu_pods = tuple(top_workload(member.pod["metadata"], []) for member in with_gpus)
     return Preflight(
         workload=workload,
         vetoes=vetoes,
-        pods=tuple(_uid(member.pod) for member in members),
+        holders=tuple(_uid(member.pod) for member in members),
         warning=annotations.annotations(owner).get(annotations.WARNING, ""),
-        owner=owner,
-        jobs=_running_jobs(workload, members),
-        gpu_pods=tuple(top_workload(member.pod["metadata"], []) for member in with_gpus),
+        seen=Seen(owner, _running_jobs(workload, members), gpu_pods),
     )
 
 
@@ -148,7 +155,7 @@ def _pod_vetoes(members: list[_Member], seen: Counter[str]) -> Iterator[Veto]:
         elif pod["status"].get("phase") != "Running":
             yield pending(name)
         elif seen[_uid(pod)] < asked:
-            yield unsampled(name, asked, seen[_uid(pod)])
+            yield unsampled(Holder(kind="pod", name=name), asked, seen[_uid(pod)])
 
 
 def _volume_vetoes(members: list[_Member]) -> Iterator[Veto]:
