@@ -1,12 +1,17 @@
 """Alerts from the real engine and the real incident decider."""
 
+import sqlite3
+from contextlib import closing
+
 from gpuwarden_sinks.alerts.service import Alerts
 from gpuwarden_sinks.alerts.settings import AlertSettings
 from gpuwarden_sinks.backtest.pages import Pages
 from gpuwarden_sinks.incidents.decider import Decider
 from gpuwarden_sinks.incidents.service import IncidentService
 from gpuwarden_sinks.server.store import Store
+from tests.release.samples import RUN_ENV, receivers, unpack
 from tests.support.messages import Timeline, facts, gpu, owned, pod
+from tests.support.processes import eventually_async as until
 from tests.support.sinks import Server, finding
 
 NODES = ("n1", "n2")
@@ -72,3 +77,24 @@ async def test_a_storm_is_five_pages_and_delays_no_other_cluster(tmp_path, every
     async with server:
         await quiet(server)
     assert (len(everyone.pagerduty.alerts), everyone.open()) == (6, (6, 321))
+
+
+async def test_run_keeps_an_incident_and_its_one_page_when_killed_with_no_gpu(tmp_path, daemon):
+    unpack(tmp_path, "engine.checkpoint")
+    incidents = []
+
+    def stored():
+        with closing(sqlite3.connect(tmp_path / "server.sqlite")) as db:
+            return db.execute("SELECT key FROM entries WHERE space = 'incidents'").fetchall()
+
+    async with receivers() as sent:
+        for _restart in range(2):
+            sent["alerts"].clear()
+            run = daemon("run", env=RUN_ENV | {"GPUWARDEN_STATE_DIR": str(tmp_path)}, ready=False)
+            await until(lambda: sent["alerts"] and sent["pagerduty"] and stored(), 120)
+            incidents += run.get("/api/v1/incidents").json()["incidents"]
+            run.kill()
+    before, after = incidents
+    assert (after["id"], after.get("resolved_at_ms")) == (before["id"], None)
+    events = {(event["event_action"], event["dedup_key"]) for event in sent["pagerduty"]}
+    assert events == {("trigger", "gpuwarden/health/default/faulty-node/lost/critical")}

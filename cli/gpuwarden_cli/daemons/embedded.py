@@ -30,6 +30,8 @@ class EmbeddedEngine(Service):
         self._history = history
         self._checkpoint = CheckpointFile(settings.state_path)
         self._driver = LocalDriver(settings.rules, self._checkpoint.load())
+        # The view may count as caught up before any message, and open faults must be in it by then.
+        apply_outputs(self._driver.drain(), fleet)
         self._findings_unsaved = False
         self._save_now = asyncio.Event()
         self._save_problem = ProblemLog(
