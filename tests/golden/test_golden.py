@@ -96,21 +96,24 @@ def test_topics_metrics_and_alerts(recording, stack, pagerduty, subtests):
                 "webhook": receivers.webhook_entries(requests),
             }
 
-        def all_received(count):
+        def all_received(**least):
             counts = {name: len(messages) for name, messages in sent().items()}
-            assert min(counts.values()) >= count, counts
+            assert all(counts[name] >= count for name, count in least.items()), counts
             return True
 
         alerts = count_alerts(findings.values()) + len(demand.requests)
-        server.wait_until(lambda: all_received(alerts))
-        server.wait_until(lambda: metric(server, "gpuwarden_alerts_open") == 3 * alerts)
+        # The two faults of a100-02 are one incident, and only Alertmanager has an alert for each.
+        counts = {"alertmanager": alerts, "pagerduty": alerts - 1, "webhook": alerts - 1}
+        server.wait_until(lambda: all_received(**counts))
+        server.wait_until(lambda: metric(server, "gpuwarden_alerts_open") == sum(counts.values()))
+        server.wait_until(lambda: metric(server, "gpuwarden_incidents_unpublished") == 0)
         server.wait_until(lambda: metric(server, "gpuwarden_spend_usd_total") == total_usd(usage))
         with subtests.test("metrics"):
             check_lines({"facts/metrics.txt": metric_lines(server)})
 
-        # This clears the node's XID, and so resolves one alert. Its failed row remap stays.
+        # This clears the node's XID. Its failed row remap stays, and so does the incident.
         stack.publish([Acknowledgement(cluster="simulated", node="a100-02", at_ms=END_MS)])
-        server.wait_until(lambda: all_received(alerts + 1))
+        server.wait_until(lambda: all_received(alertmanager=alerts + 1))
         assert not pagerduty.rejected
         for name, messages in sent().items():
             with subtests.test(name):
