@@ -12,8 +12,8 @@ from gpuwarden_schemas._base import (
     TimeMs,
 )
 
-REPLAY_SOURCE = "replay"
-"""The `source` of the samples that `replay --kafka` publishes. They quarantine no node."""
+REPLAY_SOURCE = "replay of "
+"""It starts the `source` of the samples that `replay --kafka` sends. They quarantine no node."""
 
 __all__ = [
     "GPUS_PER_NODE_MAX",

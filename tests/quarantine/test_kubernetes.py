@@ -224,9 +224,10 @@ async def test_the_breaker_caps_the_share_even_after_a_lost_disk(world, add_node
 @pytest.mark.parametrize("why", ["behind", "stale", "replayed", "other cluster"])
 async def test_evidence_that_is_not_live_touches_nothing(world, node, admin, why):
     world.serve(**ALL_STEPS)
-    world.fields = {"replayed": {"source": "replay"}, "other cluster": {"cluster": "b"}}.get(
-        why, {}
-    )
+    world.fields = {
+        "replayed": {"source": "replay of nvml"},
+        "other cluster": {"cluster": "b"},
+    }.get(why, {})
     world.fail(node)
     world.fleet.set_caught_up(why != "behind")
     if why == "stale":
