@@ -7,7 +7,7 @@ from hypothesis import event, given, settings
 from hypothesis import strategies as st
 
 from gpuwarden_schemas import Taint
-from gpuwarden_sinks.fragmentation.plans import unblocking_in
+from gpuwarden_sinks.fragmentation.plans import unblocking
 from tests.support.gaps import Scene, selecting
 
 NO_WAY = "Reclaiming idle workloads and moving small restartable pods to free GPUs opens no node."
@@ -56,18 +56,18 @@ def test_a_pod_moves_to_the_tightest_gap_that_it_may_use():
 )
 def test_a_workload_with_any_gpu_in_doubt_is_not_offered(doubt):
     scene = Scene().nodes("i...", "ibbb").wait("train", 4)
-    assert unblocking_in(scene.analysis().supplies) == {("default", "ml/Deployment/i")}
+    assert to_stop(scene, "i") == {"ml/Deployment/i"}
     doubt(scene)
     assert advice(scene)[0] == NO_WAY
-    assert unblocking_in(scene.analysis().supplies) == set()
+    assert to_stop(scene, "i") == set()
 
 
 def test_the_reclaimer_is_told_only_of_what_it_can_finish():
     scene = Scene(reapable="jk").nodes("i...", "jj..", "km..", restartable="m").wait("train", 4)
     assert advice(scene) == ["To open n0: reclaim idle Deployment ml/i."]
-    assert unblocking_in(scene.analysis().supplies) == {("default", "ml/Deployment/j")}
+    assert to_stop(scene, "jk") == {"ml/Deployment/j"}
     scene.now_ms += 600_000
-    assert unblocking_in(scene.analysis().supplies) == set()
+    assert to_stop(scene, "jk") == set()
 
 
 def test_nothing_is_promised_twice_and_each_workload_has_its_turn():
@@ -191,8 +191,11 @@ def test_a_home_is_given_up_for_a_pod_that_has_no_other():
     ]
 
 
-async def test_a_server_has_the_unblocking_workloads_ready(serve):
-    scene = Scene().nodes("i...", "jj..").wait("train", 4)
-    server = await serve(scene.fleet, scene.settings)
-    await server.call("/api/v1/fragmentation")
-    assert server.part.unblocking_workloads() == {("default", "ml/Deployment/i")}
+def to_stop(scene, names, most=5):
+    return unblocking(scene.fleet, "default", {f"ml/Deployment/{name}" for name in names}, most)
+
+
+def test_a_request_that_needs_two_stops_gets_both_or_neither():
+    scene = Scene().nodes("ij..").wait("train", 4)
+    assert to_stop(scene, "ij") == {"ml/Deployment/i", "ml/Deployment/j"}
+    assert to_stop(scene, "i") == to_stop(scene, "ij", most=1) == set()

@@ -73,8 +73,8 @@ async def test_a_tripped_breaker_outlasts_restarts_and_time_until_a_person_reset
 
 
 async def test_workloads_that_unblock_a_waiting_request_go_first(namespace, world, sizes):
-    wanted = {("default", f"{namespace}/Deployment/b")}
-    server = world.serve(breaker_workloads=1, unblocking=lambda: wanted)
+    wanted = {f"{namespace}/Deployment/b"}
+    server = world.serve(breaker_workloads=1, unblocking=lambda *_: wanted)
     await world.until(lambda: server.status().done)
     assert sizes() == [1, 0, 2]
 

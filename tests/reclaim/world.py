@@ -47,7 +47,7 @@ class Server:
         lease = Lease(
             api.KubernetesApi(self.client), settings.lease_namespace, LEASE_NAME, world.fleet.now_ms
         )
-        self.reclaimer = Reclaimer(context, settings, cluster, lease, unblocking)
+        self.reclaimer = Reclaimer(context, settings, cluster, lease, unblocking or (lambda *_: ()))
         self.commands = self.reclaimer.commands
         self.status = self.reclaimer.status
 

@@ -15,11 +15,14 @@ from gpuwarden_sinks.actions.models import Outcome
 from gpuwarden_sinks.reclaim.models import (
     ROUTE,
     SNOOZE_HOURS_MAX,
+    DryRunTotals,
     LogEntry,
     Reclaim,
     Reclaims,
     SnoozeRequest,
     UndoRequest,
+    WouldReclaim,
+    WouldReclaims,
 )
 
 app = typer.Typer(help="List, undo or postpone reclaims.", no_args_is_help=True)
@@ -45,7 +48,31 @@ def list_reclaims(
     _print_state(reclaims)
     terminal.print_timeline("To be stopped after", map(_warned, reclaims.announced))
     terminal.print_timeline("Reclaimed", map(_done, reclaims.done))
+    if reclaims.snoozed:
+        terminal.say("\nSnoozed", "bold")
+    for snoozed in reclaims.snoozed:
+        terminal.say(snoozed.reason)
     terminal.print_timeline("Log", map(_logged, reclaims.log))
+
+
+@app.command("dry-run")
+def dry_run(
+    limit: Annotated[int, typer.Option(min=1, max=2000, help="Maximum workloads listed.")] = 20,
+    json: Json = False,
+    server: Server = None,
+    config: Config = None,
+) -> None:
+    """Show what inform mode would have stopped, and the most that this would have saved."""
+    client = Client(load_settings(config), server)
+    found = client.get(f"{ROUTE}/dry-run", WouldReclaims, limit=limit)
+    if json:
+        terminal.print_json(found)
+        return
+    for title, totals in (("Opted in", found.opted_in), ("Not opted in", found.not_opted_in)):
+        stops = f"{title}: {counted(totals.reclaims, 'workload')} would have been stopped."
+        regrets = f" {totals.regrets:,} later did work." if totals.regrets else ""
+        terminal.say(f"{stops} {_saving(totals)}{regrets}" if totals.reclaims else stops)
+    terminal.print_timeline("Would have been stopped", map(_would_stop, found.reclaims))
 
 
 @app.command()
@@ -82,6 +109,7 @@ def _print_state(reclaims: Reclaims) -> None:
     breaker = reclaims.breaker
     if reclaims.mode == "inform":
         terminal.say(f"Cluster {reclaims.cluster}: reclaim.mode is inform, so nothing is stopped.")
+        terminal.say("To see what would have been, run `gpuwarden reclaim dry-run`.")
     else:
         terminal.say(
             f"Cluster {reclaims.cluster}: enforcing. {breaker.reclaimed} of at most "
@@ -112,6 +140,22 @@ def _done(reclaim: Reclaim) -> tuple[int, str]:
         by = reclaim.brought_back_by if reclaim.phase != "undone" else None
         text += f" Since {reclaim.phase}{f' by {by}' if by else ''}."
     return reclaim.reclaimed_at_ms or 0, text
+
+
+def _saving(held: DryRunTotals | WouldReclaim) -> str:
+    freed = f"That would have released {held.gpu_hours:,.2f} GPU-hours"
+    if held.cost_usd is None:
+        return f"{freed}, unpriced."
+    rest = " on the priced GPUs" if held.unpriced_gpu_hours else ""
+    return f"{freed}, and saved at most {cents(held.cost_usd)}{rest}."
+
+
+def _would_stop(reclaim: WouldReclaim) -> tuple[int, str]:
+    opt_in = "" if reclaim.opted_in else ", not opted in"
+    text = f"{reclaim.workload.key}: {counted(reclaim.gpus, 'GPU')}{opt_in}. {_saving(reclaim)}"
+    if reclaim.worked_at_ms is not None:
+        text += f" It did work again at {moment(reclaim.worked_at_ms)}."
+    return reclaim.reclaimed_at_ms, text
 
 
 def _logged(entry: LogEntry) -> tuple[int, str]:

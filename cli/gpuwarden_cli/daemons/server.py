@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 from gpuwarden_cli.config.settings import Settings
 from gpuwarden_cli.daemons.quarantine import scheduler_nodes
@@ -17,6 +18,7 @@ from gpuwarden_sinks.alerts.service import Alerts
 from gpuwarden_sinks.api.routes import ApiRoutes
 from gpuwarden_sinks.dashboard.routes import DashboardRoutes
 from gpuwarden_sinks.fleet.view import Fleet
+from gpuwarden_sinks.fragmentation.plans import unblocking
 from gpuwarden_sinks.fragmentation.service import FragmentationService
 from gpuwarden_sinks.history.service import HistoryService
 from gpuwarden_sinks.incidents.service import IncidentService
@@ -71,7 +73,7 @@ class Server:
             settings.reclaim,
             simulated or _kubernetes_cluster(settings, fleet),
             SoleServer() if simulated else _election(settings, fleet, LEASE_NAME),
-            self.fragmentation.unblocking_workloads,
+            partial(unblocking, fleet),
         )
         # A simulated server has the routes, but no step is turned on.
         acting = Settings() if simulated else settings

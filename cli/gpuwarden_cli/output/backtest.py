@@ -17,8 +17,9 @@ from gpuwarden_cli.output.terminal import (
 from gpuwarden_common.findings import SEVERITY_RANK
 from gpuwarden_common.text import cents, counted, duration, hours, minute, rfc3339, workload_label
 from gpuwarden_schemas import Workload
-from gpuwarden_sinks.backtest.result import BacktestResult, WouldReclaim
+from gpuwarden_sinks.backtest.result import BacktestResult
 from gpuwarden_sinks.backtest.waste import name_stem
+from gpuwarden_sinks.reclaim.models import WouldReclaim
 
 _PAGES_MAX = 3
 

@@ -6,21 +6,23 @@ pipeline.on_tick.append(backtest.tick)
 result = backtest.result()
 """
 
-from math import fsum
+from functools import partial
 
 from msgspec.structs import replace
 
 from gpuwarden_sinks.alerts.settings import AlertSettings
 from gpuwarden_sinks.backtest.pages import Pages
-from gpuwarden_sinks.backtest.reclaims import BacktestReclaimer
 from gpuwarden_sinks.backtest.result import (
     LISTED_MAX,
     BacktestResult,
     BacktestTotals,
-    WouldReclaim,
 )
 from gpuwarden_sinks.fleet.view import Fleet
+from gpuwarden_sinks.fragmentation.plans import unblocking
 from gpuwarden_sinks.incidents.decider import Decider
+from gpuwarden_sinks.reclaim.dry_run import DryRun, totals_of
+from gpuwarden_sinks.reclaim.judgement import Judge
+from gpuwarden_sinks.reclaim.models import WouldReclaim
 from gpuwarden_sinks.reclaim.settings import ReclaimSettings
 from gpuwarden_sinks.server.store import Store
 
@@ -32,7 +34,7 @@ class Backtest:
         self._fleet = fleet
         self.incidents = Decider(fleet, Store())
         self._pages = Pages(fleet, alerts)
-        self._reclaims = BacktestReclaimer(fleet, reclaim)
+        self._reclaims = DryRun(fleet, reclaim, Judge(fleet, reclaim), partial(unblocking, fleet))
 
     def tick(self) -> None:
         now_ms = self._fleet.now_ms()
@@ -45,7 +47,7 @@ class Backtest:
         self._reclaims.count_up(self._fleet.now_ms())
         done = [_rounded(reclaim) for reclaim in self._reclaims.done]
         regrets = [reclaim for reclaim in done if reclaim.worked_at_ms is not None]
-        costs = [reclaim.cost_usd for reclaim in done if reclaim.cost_usd is not None]
+        sums = totals_of(done)
         totals = BacktestTotals(
             pages=self._pages.count,
             announced=self._reclaims.announcements,
@@ -53,9 +55,9 @@ class Backtest:
             opted_in=sum(reclaim.opted_in for reclaim in done),
             regrets=len(regrets),
             breaker_trips=sum(self._reclaims.trips.values()),
-            gpu_hours=round(fsum(reclaim.gpu_hours for reclaim in done), 6),
-            unpriced_gpu_hours=round(fsum(reclaim.unpriced_gpu_hours for reclaim in done), 6),
-            cost_usd=round(fsum(costs), 6) if costs or not done else None,
+            gpu_hours=sums.gpu_hours,
+            unpriced_gpu_hours=sums.unpriced_gpu_hours,
+            cost_usd=sums.cost_usd if done else 0.0,
         )
         return BacktestResult(
             totals=totals,

@@ -1,7 +1,7 @@
 """Plans that open a node for a waiting request. They are advice: nothing here acts."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import islice
 from typing import NamedTuple
@@ -9,6 +9,7 @@ from typing import NamedTuple
 from gpuwarden_common.kubernetes import selectors
 from gpuwarden_common.text import counted, workload_label
 from gpuwarden_schemas import Taint
+from gpuwarden_sinks.fleet.view import Fleet
 from gpuwarden_sinks.fragmentation.device_groups import DeviceGroup, Occupant
 from gpuwarden_sinks.fragmentation.models import Plan, Step
 from gpuwarden_sinks.fragmentation.search import (
@@ -18,7 +19,7 @@ from gpuwarden_sinks.fragmentation.search import (
     cheapest_solution,
     least_cost,
 )
-from gpuwarden_sinks.fragmentation.supply import QueueEntry, RequestShape, Supply
+from gpuwarden_sinks.fragmentation.supply import QueueEntry, RequestShape, Snapshot, Supply
 
 PLANS_MAX = 20
 _SEARCHES_MAX = 256
@@ -37,26 +38,32 @@ class _Target(NamedTuple):
     moves: list[Option]
 
 
-def unblocking_in(supplies: list[Supply]) -> set[tuple[str, str]]:
-    """Return the opted-in idle workloads whose reclaiming would let a waiting request start.
+def unblocking(fleet: Fleet, cluster: str, keys: Collection[str], most: int) -> set[str]:
+    """Return up to `most` of these idle workloads whose stop would let waiting requests start.
 
-    Each is a cluster and a `Workload.key`.
+    A request that needs several to be stopped gets all of them or none. Any thread may call this.
     """
-    return {
-        (supply.cluster, step.workload.key)
-        for supply in supplies
-        for plan in Planner(supply, move_gpus_max=0, only_opted_in=True).plans().values()
-        for step in plan.steps
-    }
+    snapshot = Snapshot(fleet)
+    chosen: set[str] = set()
+    if not (keys and (demand := snapshot.demand.get(cluster)) and demand.requests):
+        return chosen
+    supply = next(each for each in snapshot.supplies() if each.cluster == cluster)
+    for plan in Planner(supply, move_gpus_max=0, only=keys).plans().values():
+        if len(more := chosen | {step.workload.key for step in plan.steps}) <= most:
+            chosen = more
+    return chosen
 
 
 class Planner:
     """Plans for one cluster. No node and no free device is promised twice."""
 
-    def __init__(self, supply: Supply, move_gpus_max: int, *, only_opted_in: bool = False) -> None:
+    def __init__(
+        self, supply: Supply, move_gpus_max: int, only: Collection[str] | None = None
+    ) -> None:
+        """If `only` is given, no workloads are reclaimed but those with these keys."""
         self._supply = supply
         self._move_gpus_max = move_gpus_max
-        self._only_opted_in = only_opted_in
+        self._only = only
         self._opened: set[DeviceGroup] = set()
         self._received: Counter[DeviceGroup] = Counter()
         self._targets: dict[RequestShape, list[_Target]] = {}
@@ -166,7 +173,7 @@ class Planner:
         return {key: count for key, count in devices.items() if key not in vetoed}
 
     def _may_go(self, occupant: Occupant) -> bool:
-        return occupant.idle and (occupant.reapable or not self._only_opted_in)
+        return occupant.idle and (self._only is None or occupant.workload.key in self._only)
 
     def _destinations_for(
         self,

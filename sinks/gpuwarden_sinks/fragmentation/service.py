@@ -15,7 +15,6 @@ from gpuwarden_sinks.fragmentation.gauges import Gauges
 from gpuwarden_sinks.fragmentation.holds import choose_holds
 from gpuwarden_sinks.fragmentation.models import Fragmentation, HeldNode, ModelMeasure
 from gpuwarden_sinks.fragmentation.placement import Placer
-from gpuwarden_sinks.fragmentation.plans import unblocking_in
 from gpuwarden_sinks.fragmentation.settings import FragmentationSettings
 from gpuwarden_sinks.fragmentation.stranded import StrandedFindings
 from gpuwarden_sinks.fragmentation.supply import Snapshot
@@ -58,7 +57,6 @@ class FragmentationService(Service):
         self._analyser = Analyser(settings)
         self._findings = StrandedFindings(fleet, settings)
         self._latest: Analysis | None = None
-        self._unblocking: set[tuple[str, str]] = set()
         self._analysed_at = self._work_seconds = 0.0
         self._lock = asyncio.Lock()
         self._placer: Placer | None = None
@@ -70,10 +68,6 @@ class FragmentationService(Service):
 
     def routes(self) -> Sequence[web.AbstractRouteDef]:
         return self._routes
-
-    def unblocking_workloads(self) -> set[tuple[str, str]]:
-        """Return what `plans.unblocking_in` found at the latest analysis."""
-        return self._unblocking
 
     async def run(self) -> None:
         # Holds follow the queue, so the extender counts as someone who is always asking.
@@ -137,7 +131,6 @@ class FragmentationService(Service):
 
     def _analyse(self, snapshot: Snapshot, holds: list[HeldNode]) -> Analysis:
         analysis = self._analyser.analyse(snapshot)
-        self._unblocking = unblocking_in(analysis.supplies)
         extender = self._settings.extender
         for supply in analysis.supplies:
             if extender.enabled and supply.cluster == self._cluster:

@@ -158,7 +158,7 @@ class Snapshot:
 
     def __init__(self, fleet: Fleet) -> None:
         self.at_ms = fleet.now_ms()
-        self.demand = {c: d for c, d in fleet.demand.items() if is_fresh(d, self.at_ms)}
+        self.demand = {c: d for c, d in fleet.demand.copy().items() if is_fresh(d, self.at_ms)}
         self._nodes = fleet.nodes.copy()
         self._cache = cache_of(fleet)
 

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 from msgspec.structs import replace
 
@@ -15,14 +15,11 @@ from gpuwarden_sinks.reclaim import wording
 from gpuwarden_sinks.reclaim.breaker import AT_LIMIT, TRIPPED
 from gpuwarden_sinks.reclaim.cluster import Preflight
 from gpuwarden_sinks.reclaim.context import ReclaimContext
-from gpuwarden_sinks.reclaim.judgement import Judgement
+from gpuwarden_sinks.reclaim.judgement import NO_DEMAND, Judgement
 from gpuwarden_sinks.reclaim.models import LogEntry, Veto, VetoCode
 from gpuwarden_sinks.reclaim.store import ReclaimRecord
 
 log = logging.getLogger(__name__)
-
-Unblocking = Callable[[], Collection[WorkloadId]]
-"""Returns the workloads whose GPUs would let a waiting request run."""
 
 PREFLIGHTS_MAX = 10
 """The limit for one review, because each preflight check lists a whole namespace."""
@@ -31,18 +28,19 @@ PREFLIGHTS_MAX = 10
 class Announcer:
     """Warns no more workloads than the breaker would let it stop."""
 
-    def __init__(self, context: ReclaimContext, unblocking: Unblocking | None) -> None:
+    def __init__(self, context: ReclaimContext) -> None:
         self._context = context
-        self._unblocking = unblocking
-        self._live_vetoes: dict[str, tuple[int, Veto]] = {}
+        self._needless: set[str] = set()
         self._logged: dict[str, set[VetoCode | None]] = {}
         for entry in context.store.log(2 * KEPT_MAX):
             if entry.action == "refused" and entry.workload:
                 self._logged.setdefault(entry.workload.key, set()).add(entry.code)
 
-    def live_veto(self, key: str) -> Veto | None:
-        """Return the veto from the workload's last preflight check, if there was one."""
-        return self._live_vetoes[key][1] if key in self._live_vetoes else None
+    def last_veto(self, key: str) -> Veto | None:
+        """Return the veto of the workload's last preflight check, or of the last review."""
+        if key in self._context.live_vetoes:
+            return self._context.live_vetoes[key][1]
+        return NO_DEMAND if key in self._needless else None
 
     def breaker_veto(self) -> Veto | None:
         store = self._context.store
@@ -56,7 +54,9 @@ class Announcer:
         keys = {
             key for cluster, key in context.judge.candidates() if cluster == context.cluster_name
         }
-        self._live_vetoes = {key: last for key, last in self._live_vetoes.items() if key in keys}
+        context.live_vetoes = {
+            key: last for key, last in context.live_vetoes.items() if key in keys
+        }
         self._logged = {key: codes for key, codes in self._logged.items() if key in keys}
         refused: list[tuple[Judgement, Veto]] = []
         ready: list[Judgement] = []
@@ -72,7 +72,14 @@ class Announcer:
                 else:
                     ready.append(judgement)
         limit_veto = self.breaker_veto()
-        for number, judgement in enumerate(ready if limit_veto else self._in_order(ready)):
+        needed = () if limit_veto else await self._needed(ready)
+        if context.settings.only_for_demand:
+            self._needless = {each.id[1] for each in ready if each.id[1] not in needed}
+        # One that failed a check is checked again, as it cannot be chosen until it passes.
+        spared = set() if limit_veto else self._needless - context.live_vetoes.keys()
+        refused += ((each, NO_DEMAND) for each in ready if each.id[1] in spared)
+        ready = [each for each in ready if each.id[1] not in spared]
+        for number, judgement in enumerate(self._in_order(ready, needed)):
             if limit_veto:
                 refused.append((judgement, limit_veto))
             elif number < PREFLIGHTS_MAX:
@@ -85,15 +92,18 @@ class Announcer:
         last = self._context.store.latest.get(key)
         return last is None or not (last.in_progress or last.verifying or last.blocked_by_revert)
 
-    def _in_order(self, ready: list[Judgement]) -> list[Judgement]:
+    async def _needed(self, ready: list[Judgement]) -> Collection[str]:
+        context = self._context
+        keys = {each.id[1] for each in ready} - context.live_vetoes.keys()
+        matters = len(keys) > (0 if context.settings.only_for_demand else 1)
+        return await context.needed(keys) if matters else ()
+
+    def _in_order(self, ready: list[Judgement], first: Collection[str]) -> list[Judgement]:
         """Workloads that failed a preflight check go last, so they cannot starve the others."""
-        first: Collection[WorkloadId] = ()
-        if self._unblocking and len(ready) > 1:
-            first = self._unblocking()
 
         def place(judgement: Judgement) -> tuple[object, ...]:
-            refused_at_ms, _ = self._live_vetoes.get(judgement.id[1], (0, None))
-            return refused_at_ms, judgement.id not in first, judgement.rank
+            refused_at_ms, _ = self._context.live_vetoes.get(judgement.id[1], (0, None))
+            return refused_at_ms, judgement.id[1] not in first, judgement.rank
 
         return sorted(ready, key=place)
 
@@ -104,13 +114,15 @@ class Announcer:
             if judgement.vetoes or not context.fleet.caught_up:
                 return None
             preflight = await context.preflight(judgement)
-            veto = (
-                preflight.vetoes[0] if preflight.vetoes else await self._warn(judgement, preflight)
-            )
+            veto = preflight.vetoes[0] if preflight.vetoes else None
+            if veto is None and context.snoozes.get(id_[1]):
+                context.snoozes.set(judgement.workload, None)  # Someone has removed it by hand.
+            if veto is None and id_[1] not in self._needless:
+                veto = await self._warn(judgement, preflight)
         if veto:
-            self._live_vetoes[id_[1]] = context.now_ms(), veto
+            context.live_vetoes[id_[1]] = context.now_ms(), veto
         else:
-            self._live_vetoes.pop(id_[1], None)
+            context.live_vetoes.pop(id_[1], None)
         return veto
 
     async def _warn(self, judgement: Judgement, preflight: Preflight) -> Veto | None:
@@ -159,5 +171,5 @@ class Announcer:
             self._context.store.write(entries=entries)
         for judgement, veto in unlogged:
             self._logged.setdefault(judgement.id[1], set()).add(veto.code)
-            if veto.code == "kubernetes":
-                log.warning("%s", veto.reason)
+            if veto.code in ("kubernetes", "unknown_kind"):
+                log.warning("Cannot reclaim %s. %s", judgement.workload.key, veto.reason)

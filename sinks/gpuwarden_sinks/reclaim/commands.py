@@ -36,6 +36,8 @@ class Commands:
                 f"Restored {workload_label(workload)}: {restored}. Lost progress is not restored. "
                 f"It is snoozed until at least {moment(until_ms)}."
             )
+            earlier = context.snoozes.get(workload.key)
+            self._note_snooze(workload, max(until_ms, (earlier and earlier.until_ms) or 0))
             entry = context.entry("undone", text, workload)
             last = context.store.latest.get(workload.key)
             if last and last.phase in ("stopping", "reclaimed"):
@@ -51,6 +53,7 @@ class Commands:
         text = f"{workload_label(workload)} is {state}."
         async with context.lock:
             await retry_on_conflict(lambda: context.cluster.snooze(workload, until_ms))
+            self._note_snooze(workload, until_ms)
             entry = context.entry("snoozed", text, workload)
             last = context.store.latest.get(workload.key)
             if last and last.blocked_by_revert and until_ms is None:
@@ -74,6 +77,12 @@ class Commands:
             text = "The breaker is reset. Each workload gets a new warning before it is stopped."
             context.store.write(breaker=breaker, entries=[context.entry("breaker_reset", text)])
         return text
+
+    def _note_snooze(self, workload: Workload, until_ms: int | None) -> None:
+        """Show the change at once. It replaces what the last preflight check found."""
+        self._context.live_vetoes.pop(workload.key, None)
+        with suppress(StoreError):
+            self._context.snoozes.set(workload, until_ms)
 
     def _record(self, entry: LogEntry, *records: ReclaimRecord) -> None:
         """The change is already made in Kubernetes, so a full disk must not fail the command."""

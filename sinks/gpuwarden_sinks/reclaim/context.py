@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 
 from gpuwarden_common.errors import UserError
@@ -10,10 +11,11 @@ from gpuwarden_schemas import Workload
 from gpuwarden_sinks.actions.leadership import Election, Leadership
 from gpuwarden_sinks.reclaim.breaker import breaker_limit
 from gpuwarden_sinks.reclaim.cluster import Cluster, Preflight
-from gpuwarden_sinks.reclaim.judgement import Judge, Judgement
+from gpuwarden_sinks.reclaim.judgement import Judge, Judgement, Unblocking
 from gpuwarden_sinks.reclaim.metrics import ReclaimMetrics
 from gpuwarden_sinks.reclaim.models import Action, LogEntry, Veto, VetoCode
 from gpuwarden_sinks.reclaim.settings import ReclaimSettings
+from gpuwarden_sinks.reclaim.snoozes import Snoozes
 from gpuwarden_sinks.reclaim.store import ReclaimRecord, ReclaimStore
 from gpuwarden_sinks.server.service import ServerContext
 
@@ -29,6 +31,7 @@ class ReclaimContext:
         settings: ReclaimSettings,
         cluster: Cluster | None,
         election: Election,
+        unblocking: Unblocking,
     ) -> None:
         self.cluster_name = server.cluster
         self.fleet = server.fleet
@@ -37,6 +40,10 @@ class ReclaimContext:
         self.store = ReclaimStore(server.store, self.metrics.actions)
         self.leadership = Leadership(election, self.store)
         self.judge = Judge(server.fleet, settings)
+        self.unblocking = unblocking
+        self.snoozes = Snoozes(server.store, server.fleet.now_ms)
+        self.live_vetoes: dict[str, tuple[int, Veto]] = {}
+        """The time and veto of the last preflight check of each workload that failed it."""
         self.lock = asyncio.Lock()
         self._cluster = cluster
 
@@ -73,6 +80,19 @@ class ReclaimContext:
 
     def stops_left(self) -> int:
         return self.store.breaker.stops_left(self.breaker_limit(), self.now_ms(), self.settings)
+
+    async def needed(self, keys: Iterable[str] = ()) -> Collection[str]:
+        """Return which of these workloads, and of the warned ones, would let a request start."""
+        records = self.store.latest.items()
+        warned = {key for key, record in records if record.in_progress}
+        # One that was just stopped may still hold its GPUs, and has already been counted.
+        leaving = {
+            key
+            for key, record in records
+            if record.verifying and self.judge.index.nodes((self.cluster_name, key))
+        }
+        able, most = {*keys, *warned, *leaving}, self.stops_left() + len(leaving)
+        return await asyncio.to_thread(self.unblocking, self.cluster_name, able, most)
 
     async def preflight(self, judgement: Judgement) -> Preflight:
         """Check against the live API. A check that fails to run is a veto."""

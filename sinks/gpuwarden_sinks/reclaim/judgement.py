@@ -1,7 +1,7 @@
 """Whether a workload may be reclaimed, as far as the fleet view can tell. No I/O."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
 from gpuwarden_common.text import counted, duration, workload_label
@@ -19,6 +19,14 @@ STOPPABLE_HOLDERS = ("pod",)
 INFORMING = Veto("mode", "reclaim.mode is inform, so gpuwarden stops nothing.")
 LAPSED = Veto("stale", "The warning lapsed, because no complete check on fresh data was possible.")
 REPLACED = Veto("replaced", "It was deleted and created again since it was found idle.")
+NO_DEMAND = Veto(
+    "no_demand",
+    "reclaim.only_for_demand is on, and no waiting request could start if it were stopped, "
+    "even with as many other idle workloads as the breaker allows.",
+)
+
+Unblocking = Callable[[str, Collection[str], int], Collection[str]]
+"""Takes a cluster, workloads' keys and a limit. Returns those to stop for waiting requests."""
 
 _NOT_IDLE = {
     "busy": "is busy",
@@ -87,16 +95,13 @@ class Judgement:
 
 
 class Judge:
-    """Judges workloads. A `hypothetical` one takes opt-in and pod UIDs as given, for backtests."""
+    """Judges workloads."""
 
-    def __init__(
-        self, fleet: Fleet, settings: ReclaimSettings, *, hypothetical: bool = False
-    ) -> None:
+    def __init__(self, fleet: Fleet, settings: ReclaimSettings) -> None:
         self.index = WorkloadIndex(fleet)
         self.owners = OwnerKinds(settings.owners)
         self._fleet = fleet
         self._grace_ms = settings.grace_ms
-        self._hypothetical = hypothetical
         self._idle_warnings: dict[str, WorkloadId] = {}
         for finding in fleet.open.values():
             self._follow_finding(finding)
@@ -161,7 +166,7 @@ class Judge:
             )
         if any(each.holding.workload.uid != workload.uid for each in held):
             yield Veto("replaced", "Its GPUs belong to two owners with the same name.")
-        for _, _, holding in () if self._hypothetical else held:
+        for _, _, holding in held:
             if not holding.reapable:
                 yield not_opted_in(holding.holder.name)
             if not (holding.holder.uid and holding.workload.uid):

@@ -1,6 +1,7 @@
 """What the routes under /api/v1/reclaims take and give.
 
-GET  /api/v1/reclaims?limit=N                                 Reclaims
+GET  /api/v1/reclaims?limit=N&offset=N                        Reclaims
+GET  /api/v1/reclaims/dry-run?limit=N&offset=N                WouldReclaims
 GET  /api/v1/reclaims/workload?workload=KEY&cluster=NAME      Reclaimability
 POST /api/v1/reclaims/undo           UndoRequest              Outcome
 POST /api/v1/reclaims/snooze         SnoozeRequest            Outcome
@@ -40,6 +41,7 @@ VetoCode = Literal[
     "deletes_volumes",
     "changing",
     "reverted",
+    "no_demand",
     "breaker",
     "standby",
     "kubernetes",
@@ -103,6 +105,65 @@ class Reclaim(Struct, kw_only=True):
     saved_usd: float | None = None
 
 
+class WouldReclaim(Struct, kw_only=True):
+    """A workload that would have been stopped, had it opted in and the mode been `enforce`.
+
+    It is a regret if it has `worked_at_ms`. `gpu_hours` and `cost_usd` are what it went on to hold
+    unused until then: the most that could have been saved, as a free GPU is still billed. With
+    `after_reset`, the breaker had tripped earlier, and a person is assumed to have reset it.
+    """
+
+    cluster: str
+    workload: Workload
+    team: str
+    opted_in: bool
+    gpus: float
+    cost_usd_per_hour: float | None
+    announced_at_ms: int
+    reclaimed_at_ms: int
+    after_reset: bool
+    gpu_hours: float = 0.0
+    unpriced_gpu_hours: float = 0.0
+    cost_usd: float | None = None
+    worked_at_ms: int | None = None
+
+
+class Spared(Struct, kw_only=True):
+    """A workload with an idle warning that would have been left alone, and the latest reason."""
+
+    cluster: str
+    workload: Workload
+    at_ms: int
+    code: VetoCode
+    reason: str
+
+
+class DryRunTotals(Struct, kw_only=True):
+    """Sums of `WouldReclaim`. `cost_usd` leaves out the `unpriced_gpu_hours`."""
+
+    reclaims: int
+    regrets: int
+    gpu_hours: float
+    unpriced_gpu_hours: float
+    cost_usd: float | None
+
+
+class WouldReclaims(Struct, kw_only=True):
+    """What `inform` mode would have stopped, newest first. The totals cover every page."""
+
+    opted_in: DryRunTotals
+    not_opted_in: DryRunTotals
+    reclaims: list[WouldReclaim]
+
+
+class Snooze(Struct, kw_only=True):
+    """`until_ms` is null for one that was found in an annotation, and `reason` then has its end."""
+
+    workload: Workload
+    until_ms: int | None
+    reason: str
+
+
 class BreakerStatus(Struct, kw_only=True):
     """`reclaimed` of `limit` workloads were stopped within the window."""
 
@@ -113,7 +174,10 @@ class BreakerStatus(Struct, kw_only=True):
 
 
 class Reclaims(Struct, kw_only=True):
-    """Lists are newest first. `paused` says why an enforcing server does not act just now."""
+    """Lists are newest first. `paused` says why an enforcing server does not act just now.
+
+    `done` has every past reclaim, and `stopped` those whose workload has not been started again.
+    """
 
     cluster: str
     mode: Mode
@@ -122,6 +186,8 @@ class Reclaims(Struct, kw_only=True):
     announced: list[Reclaim]
     done: list[Reclaim]
     log: list[LogEntry]
+    stopped: list[Reclaim] = []
+    snoozed: list[Snooze] = []
 
 
 class Reclaimability(Struct, kw_only=True):

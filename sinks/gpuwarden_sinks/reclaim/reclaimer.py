@@ -12,23 +12,27 @@ from gpuwarden_sinks.actions.leadership import Election
 from gpuwarden_sinks.actions.models import Outcome
 from gpuwarden_sinks.actions.store import KEPT_MAX
 from gpuwarden_sinks.reclaim import wording
-from gpuwarden_sinks.reclaim.announcer import Announcer, Unblocking
+from gpuwarden_sinks.reclaim.announcer import Announcer
 from gpuwarden_sinks.reclaim.cluster import Cluster
 from gpuwarden_sinks.reclaim.commands import Commands
 from gpuwarden_sinks.reclaim.context import ReclaimContext
-from gpuwarden_sinks.reclaim.judgement import INFORMING, reverted
+from gpuwarden_sinks.reclaim.informer import Informer
+from gpuwarden_sinks.reclaim.judgement import INFORMING, Unblocking, reverted
 from gpuwarden_sinks.reclaim.models import (
     ROUTE,
     BreakerStatus,
     Reclaimability,
     Reclaims,
+    Snooze,
     SnoozeRequest,
     UndoRequest,
     Veto,
+    WouldReclaims,
 )
 from gpuwarden_sinks.reclaim.savings import forget_old_savings
 from gpuwarden_sinks.reclaim.settings import ReclaimSettings
 from gpuwarden_sinks.reclaim.stopper import Stopper
+from gpuwarden_sinks.reclaim.store import ReclaimRecord
 from gpuwarden_sinks.reclaim.verifier import Verifier
 from gpuwarden_sinks.server.service import ServerContext, Service
 from gpuwarden_sinks.server.store import StoreError
@@ -53,12 +57,13 @@ class Reclaimer(Service):
         settings: ReclaimSettings,
         cluster: Cluster | None,
         election: Election,
-        unblocking: Unblocking | None = None,
+        unblocking: Unblocking = lambda *_: (),
     ) -> None:
-        self._context = context = ReclaimContext(server, settings, cluster, election)
+        self._context = context = ReclaimContext(server, settings, cluster, election, unblocking)
         self.commands = Commands(context)
         self._server_store = server.store
-        self._announcer = Announcer(context, unblocking)
+        self._announcer = Announcer(context)
+        self._informer = Informer(context, server.store)
         self._stopper = Stopper(context)
         self._verifier = Verifier(context)
         self._enforcing = settings.mode == "enforce"
@@ -89,12 +94,16 @@ class Reclaimer(Service):
         try:
             paused = await self._acquire_lease() if self._enforcing else INFORMING
             await self._advance(leading=paused is None)
+            if not self._enforcing:
+                self._informer.tick()
             if abs(context.now_ms() - self._reviewed_at_ms) >= context.settings.review_ms:
                 started_ms = context.now_ms()
                 await self._verifier.review()
                 forget_old_savings(self._server_store, started_ms)
                 if paused is None:
                     await self._announcer.review()
+                if not self._enforcing:
+                    self._informer.save()
                 self._reviewed_at_ms = started_ms
         except StoreError as error:
             self._paused = Veto("standby", str(error))
@@ -104,13 +113,15 @@ class Reclaimer(Service):
         self._paused = paused
         self._declare()
 
-    def status(self, limit: int = 100) -> Reclaims:
+    def status(self, limit: int = 100, offset: int = 0) -> Reclaims:
+        page = slice(offset, offset + limit)
         context, breaker = self._context, self._context.store.breaker
         records = sorted(
             context.store.records.values(), key=lambda r: -(r.reclaimed_at_ms or r.announced_at_ms)
         )
         announced = [record for record in records if record.phase in ("announced", "stopping")]
         done = [record for record in records if not record.in_progress]
+        stopped = [record for record in done if self._is_still_stopped(record)]
         return Reclaims(
             cluster=context.cluster_name,
             mode=context.settings.mode,
@@ -121,10 +132,15 @@ class Reclaimer(Service):
                 limit=context.breaker_limit(),
                 window_seconds=context.settings.breaker_window_seconds,
             ),
-            announced=[record.public() for record in announced[:limit]],
-            done=[record.public() for record in done[:limit]],
-            log=context.store.log(limit),
+            announced=[record.public() for record in announced[page]],
+            done=[record.public() for record in done[page]],
+            log=context.store.log(offset + limit)[page],
+            stopped=[record.public() for record in stopped[page]],
+            snoozed=self._snoozed()[page],
         )
+
+    def dry_run(self, limit: int = 100, offset: int = 0) -> WouldReclaims:
+        return self._informer.status(slice(offset, offset + limit))
 
     def explain(self, cluster: str, key: str) -> Reclaimability:
         """Say why a workload is or is not reclaimable, without asking Kubernetes."""
@@ -134,6 +150,8 @@ class Reclaimer(Service):
         vetoes = context.judge.judge(
             (cluster, key), warned.announced_at_ms if warned else None
         ).vetoes
+        if cluster == context.cluster_name and (snooze := context.snoozes.get(key)):
+            vetoes.insert(0, Veto("snoozed", snooze.reason))
         if cluster != context.cluster_name:
             vetoes.append(
                 Veto("other_cluster", f"This server acts only in cluster {context.cluster_name}.")
@@ -144,7 +162,10 @@ class Reclaimer(Service):
             if last and last.blocked_by_revert:
                 vetoes.append(reverted(last.workload, last.brought_back_by or "someone"))
             waits = None if warned else self._announcer.breaker_veto()
-            vetoes += filter(None, (self._announcer.live_veto(key), waits, self._paused))
+            live = self._announcer.last_veto(key)
+            if live and live.code == "snoozed" and context.snoozes.get(key):
+                live = None
+            vetoes += filter(None, (live, waits, self._paused))
         if last and last.verifying:
             summary = wording.reclaimed(last)
         elif vetoes:
@@ -160,7 +181,10 @@ class Reclaimer(Service):
 
     def routes(self) -> Sequence[web.AbstractRouteDef]:
         async def status(request: web.Request) -> web.Response:
-            return json_response(self.status(int(number(request, "limit", 100, most=2 * KEPT_MAX))))
+            return json_response(self.status(*_page(request)))
+
+        async def dry_run(request: web.Request) -> web.Response:
+            return json_response(self.dry_run(*_page(request)))
 
         async def explain(request: web.Request) -> web.Response:
             if not (key := request.query.get("workload")):
@@ -182,11 +206,29 @@ class Reclaimer(Service):
 
         return (
             web.get(ROUTE, status),
+            web.get(f"{ROUTE}/dry-run", dry_run),
             web.get(f"{ROUTE}/workload", explain),
             web.post(f"{ROUTE}/undo", undo),
             web.post(f"{ROUTE}/snooze", snooze),
             web.post(f"{ROUTE}/reset-breaker", reset_breaker),
         )
+
+    def _is_still_stopped(self, record: ReclaimRecord) -> bool:
+        """Once verification has ended, only its GPUs show that a workload runs again."""
+        context, key = self._context, record.workload.key
+        if record.phase != "reclaimed" or context.store.latest[key].id != record.id:
+            return False
+        return record.verifying or not context.judge.index.nodes((record.cluster, key))
+
+    def _snoozed(self) -> list[Snooze]:
+        context = self._context
+        found = {
+            key: Snooze(workload=held[0].holding.workload, until_ms=None, reason=veto.reason)
+            for key, (_, veto) in context.live_vetoes.items()
+            if veto.code == "snoozed"
+            and (held := context.judge.index.held((context.cluster_name, key)))
+        }
+        return [snooze for _, snooze in sorted((found | context.snoozes.current()).items())]
 
     async def _acquire_lease(self) -> Veto | None:
         try:
@@ -244,3 +286,10 @@ class Reclaimer(Service):
         if demand and fleet.now_ms() - demand.at_ms < wording.NOTICE_OPEN_MS:
             return True
         return any(node.cluster == cluster for node in fleet.nodes.values())
+
+
+def _page(request: web.Request) -> tuple[int, int]:
+    most = 2 * KEPT_MAX
+    first = request.query.get("offset", "0") == "0"
+    offset = 0 if first else number(request, "offset", 0, most=most)
+    return int(number(request, "limit", 100, most=most)), int(offset)

@@ -39,6 +39,9 @@ class ReclaimSettings(Section, frozen=True):
     """Whether and when idle workloads that opted in are stopped."""
 
     mode: Annotated[Mode, about("Only `enforce` stops anything.")] = "inform"
+    only_for_demand: Annotated[
+        bool, about("Stop a workload only if that lets a waiting request start.")
+    ] = False
     grace_seconds: Annotated[
         float, about("The time between the warning and the stop.", ge=1, le=_MONTH_SECONDS)
     ] = 900

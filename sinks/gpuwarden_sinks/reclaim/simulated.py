@@ -57,6 +57,8 @@ class SimulatedCluster:
         return "its simulated pods are back"
 
     async def snooze(self, workload: Workload, until_ms: int | None) -> None:
+        if not workload.uid:  # Only one that the server has seen has a UID.
+            raise UserError(f"There is no {workload_label(workload)}. Check the name.")
         self._snoozes[workload.key] = until_ms or 0
 
     async def record_event(self, workload: Workload, reason: str, text: str) -> None:

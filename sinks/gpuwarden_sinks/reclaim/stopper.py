@@ -10,7 +10,13 @@ from gpuwarden_sinks.reclaim import wording
 from gpuwarden_sinks.reclaim.breaker import AT_LIMIT, TRIPPED
 from gpuwarden_sinks.reclaim.cluster import Preflight
 from gpuwarden_sinks.reclaim.context import ReclaimContext
-from gpuwarden_sinks.reclaim.judgement import INFORMING, LAPSED, WARNING_LAPSES_MS, Judgement
+from gpuwarden_sinks.reclaim.judgement import (
+    INFORMING,
+    LAPSED,
+    NO_DEMAND,
+    WARNING_LAPSES_MS,
+    Judgement,
+)
 from gpuwarden_sinks.reclaim.models import Veto
 from gpuwarden_sinks.reclaim.store import ReclaimRecord, ReleasedGpu
 
@@ -60,6 +66,8 @@ class Stopper:
             await context.cancel(record, preflight.vetoes[0])
         elif preflight.warning != record.warning:
             await context.cancel(record, _UNWARNED)
+        elif context.settings.only_for_demand and record.workload.key not in await context.needed():
+            await context.cancel(record, NO_DEMAND)
         elif await context.leadership.acquire() is None:
             if context.stops_left():
                 await self._stop(record, judgement, preflight)

@@ -11,7 +11,9 @@ const ACTION_SEVERITIES = { announced: "notice", reclaimed: "notice", reverted: 
 
 export async function reclaims(_, { at_ms: nowMs }) {
   const answer = await get("reclaims");
-  const { cluster, announced, done, log } = answer;
+  const { cluster, announced, stopped, done, log } = answer;
+  const restarted = done.filter((r) => r.phase !== "reclaimed");
+  const columns = ["Workload", "State", "When", ">GPUs", ">GPU-hours released", ">Saved"];
   const who = ({ workload, team }) =>
     ui.twoLines(ui.workloadAnchor(cluster, workload), [workload.kind, team].filter(Boolean).join(" · "));
   const waiting = (r) => ({
@@ -39,14 +41,15 @@ export async function reclaims(_, { at_ms: nowMs }) {
         ui.table(["Workload", ">GPUs", ">Cost", ">Stops"], announced.map(waiting)),
         ui.note("Any work on its GPUs cancels the stop, and ", ui.code("gpuwarden reclaim snooze"), " postpones it."),
       ),
-    done.length > 0 &&
+    stopped.length > 0 &&
       ui.card(
         "Stopped",
         {},
-        ui.table(["Workload", "State", "When", ">GPUs", ">GPU-hours released", ">Saved"], done.map(past)),
+        ui.table(columns, stopped.map(past)),
         ui.note("A free GPU is still billed: it saves dollars only while its node is gone or other work uses it. ",
           ui.code("gpuwarden reclaim undo"), " restores a workload's spec."),
       ),
+    restarted.length > 0 && ui.card("Started again", {}, ui.table(columns, restarted.map(past))),
     ui.card("Reclaim log", {}, log.length ? logTable(cluster, log) : nothingYet()),
   ];
 }

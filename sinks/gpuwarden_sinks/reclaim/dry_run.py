@@ -1,53 +1,84 @@
 """The workloads that would have been reclaimed, and what they went on to do."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from math import fsum
+
+from msgspec import Struct
 
 from gpuwarden_common.times import HOUR_MS
 from gpuwarden_schemas import NodeState, Workload
 from gpuwarden_sinks.actions.breaker import Breaker
 from gpuwarden_sinks.actions.freshness import is_fresh
-from gpuwarden_sinks.backtest.result import LISTED_MAX, Spared, WouldReclaim
 from gpuwarden_sinks.fleet.view import Fleet
 from gpuwarden_sinks.fleet.workloads import WorkloadId
 from gpuwarden_sinks.reclaim.breaker import AT_LIMIT, TRIPPED, breaker_limit
 from gpuwarden_sinks.reclaim.judgement import (
     LAPSED,
+    NO_DEMAND,
     WARNING_LAPSES_MS,
     Judge,
     Judgement,
+    Unblocking,
     has_worked,
 )
-from gpuwarden_sinks.reclaim.models import Veto
+from gpuwarden_sinks.reclaim.models import DryRunTotals, Spared, Veto, WouldReclaim
 from gpuwarden_sinks.reclaim.owners import is_bare_pod
 from gpuwarden_sinks.reclaim.settings import ReclaimSettings
 
+_SPARED_MAX = 10_000
+_ASSUMED_AWAY = ("not_opted_in", "unconfirmed")
 _POD_GONE_MS = 180_000
 """A pod that is missing for longer has ended. A later pod with its name is a new one."""
 
 
-@dataclass
-class _Stopped:
+class _Stopped(Struct):
     reclaim: WouldReclaim
     counted_to_ms: int
     seen_at_ms: int
 
 
-class BacktestReclaimer:
-    """The reclaimer's judgement, grace and breaker, without the checks that need the live API."""
+class DryRun:
+    """The reclaimer's judgement, grace and breaker, without the checks that need the live API.
 
-    def __init__(self, fleet: Fleet, settings: ReclaimSettings) -> None:
+    It takes the opt-in as given, for the workloads that it `considers`.
+    """
+
+    def __init__(
+        self,
+        fleet: Fleet,
+        settings: ReclaimSettings,
+        judge: Judge,
+        unblocking: Unblocking,
+        considers: Callable[[Judgement], bool] = lambda _: True,
+    ) -> None:
         self.done: list[WouldReclaim] = []
         self.spared: dict[WorkloadId, Spared] = {}
         self.announcements = 0
         self.trips: defaultdict[str, int] = defaultdict(int)
         self._settings = settings
-        self._judge = Judge(fleet, settings, hypothetical=True)
+        self._judge = judge
+        self._unblocking = unblocking
+        self._considers = considers
         self._breakers: defaultdict[str, Breaker] = defaultdict(Breaker)
         self._announced: dict[WorkloadId, tuple[int, Workload]] = {}
         self._stopped: dict[WorkloadId, _Stopped] = {}
         self._review_at_ms = 0
         fleet.on_node.append(self._notice_work)
+
+    def resume(self, done: Iterable[WouldReclaim], now_ms: int) -> None:
+        """Go on from an earlier run. The time in between is not counted."""
+        for reclaim in done:
+            self.done.append(reclaim)
+            if reclaim.worked_at_ms is None:
+                id_ = reclaim.cluster, reclaim.workload.key
+                self._stopped[id_] = _Stopped(reclaim, now_ms, now_ms)
+            self._breakers[reclaim.cluster].stops[stop_id(reclaim)] = reclaim.reclaimed_at_ms
+
+    def keep_latest(self, count: int) -> None:
+        del self.done[:-count]
+        kept = set(map(stop_id, self.done))
+        self._stopped = {k: v for k, v in self._stopped.items() if stop_id(v.reclaim) in kept}
 
     def tick(self, now_ms: int) -> None:
         for id_ in list(self._announced):
@@ -67,29 +98,56 @@ class BacktestReclaimer:
 
     def _announce(self, now_ms: int) -> None:
         ids = self._judge.candidates() - self._announced.keys() - self._stopped.keys()
-        for judgement in sorted(map(self._judge.judge, ids), key=lambda each: each.rank):
-            if not judgement.held:
-                continue
+        judged = [each for each in map(self._judged, ids) if each.held and self._considers(each)]
+        needless = self._needless([each.id for each in judged if not each.vetoes], now_ms)
+        for judgement in sorted(judged, key=lambda each: each.rank):
             cluster = judgement.id[0]
             waiting = sum(id_[0] == cluster for id_ in self._announced)
             if judgement.vetoes:
                 self._spare(judgement.id, judgement.workload, judgement.vetoes[0], now_ms)
             elif self._stops_left(cluster, now_ms) <= waiting:
                 self._spare(judgement.id, judgement.workload, self._breaker_veto(cluster), now_ms)
+            elif judgement.id in needless:
+                self._spare(judgement.id, judgement.workload, NO_DEMAND, now_ms)
             else:
                 self.announcements += 1
                 self.spared.pop(judgement.id, None)
                 self._announced[judgement.id] = now_ms, judgement.workload
 
+    def _judged(
+        self, id_: WorkloadId, announced_at_ms: int | None = None, uid: str = ""
+    ) -> Judgement:
+        judgement = self._judge.judge(id_, announced_at_ms, uid)
+        vetoes = [veto for veto in judgement.vetoes if veto.code not in _ASSUMED_AWAY]
+        return Judgement(id_, judgement.held, vetoes)
+
+    def _needless(self, ids: Sequence[WorkloadId], now_ms: int) -> set[WorkloadId]:
+        """Return those that `only_for_demand` spares."""
+        if not self._settings.only_for_demand:
+            return set()
+        needless = set(ids)
+        for cluster in {cluster for cluster, _ in ids}:
+            # Those already stopped still hold their GPUs here, and would have served a request.
+            gone = {key for name, key in self._stopped if name == cluster}
+            keys = {key for name, key in (*ids, *self._announced) if name == cluster} | gone
+            most = self._stops_left(cluster, now_ms) + len(gone)
+            needless -= {(cluster, key) for key in self._unblocking(cluster, keys, most)}
+        return needless
+
     def _advance(self, id_: WorkloadId, now_ms: int) -> None:
         announced_at_ms, workload = self._announced[id_]
         due_at_ms = announced_at_ms + self._settings.grace_ms
-        judgement = self._judge.judge(id_, announced_at_ms, workload.uid)
+        judgement = self._judged(id_, announced_at_ms, workload.uid)
         veto = judgement.cancelling_veto or (
             LAPSED if now_ms > due_at_ms + WARNING_LAPSES_MS else None
         )
         if veto is None and not judgement.allows_stop(due_at_ms, now_ms):
             return
+        if veto is None and not self._considers(judgement):
+            del self._announced[id_]
+            return
+        if veto is None and self._needless([id_], now_ms):
+            veto = NO_DEMAND
         del self._announced[id_]
         if veto is None and self._stops_left(id_[0], now_ms):
             self._stop(judgement, announced_at_ms, now_ms)
@@ -113,7 +171,7 @@ class BacktestReclaimer:
         self.done.append(reclaim)
         self._stopped[judgement.id] = _Stopped(reclaim, now_ms, now_ms)
         self._breakers[cluster] = self._breakers[cluster].with_stop(
-            str(len(self.done)), self._limit(cluster), now_ms, self._settings
+            stop_id(reclaim), self._limit(cluster), now_ms, self._settings
         )
         self.trips[cluster] += self._breakers[cluster].tripped_at_ms is not None
 
@@ -155,7 +213,7 @@ class BacktestReclaimer:
 
     def _spare(self, id_: WorkloadId, workload: Workload, veto: Veto, now_ms: int) -> None:
         # A finding outlives its workload by minutes. A workload that has ended was not spared.
-        if veto.code != "no_gpus" and (id_ in self.spared or len(self.spared) < LISTED_MAX):
+        if veto.code != "no_gpus" and (id_ in self.spared or len(self.spared) < _SPARED_MAX):
             self.spared[id_] = Spared(
                 cluster=id_[0], workload=workload, at_ms=now_ms, code=veto.code, reason=veto.reason
             )
@@ -168,3 +226,18 @@ class BacktestReclaimer:
 
     def _breaker_veto(self, cluster: str) -> Veto:
         return AT_LIMIT if self._breakers[cluster].tripped_at_ms is None else TRIPPED
+
+
+def totals_of(done: Sequence[WouldReclaim]) -> DryRunTotals:
+    costs = [reclaim.cost_usd for reclaim in done if reclaim.cost_usd is not None]
+    return DryRunTotals(
+        reclaims=len(done),
+        regrets=sum(reclaim.worked_at_ms is not None for reclaim in done),
+        gpu_hours=round(fsum(reclaim.gpu_hours for reclaim in done), 6),
+        unpriced_gpu_hours=round(fsum(reclaim.unpriced_gpu_hours for reclaim in done), 6),
+        cost_usd=round(fsum(costs), 6) if costs else None,
+    )
+
+
+def stop_id(reclaim: WouldReclaim) -> str:
+    return f"{reclaim.reclaimed_at_ms:015d}/{reclaim.workload.key}"
