@@ -59,15 +59,17 @@ monitoring:
   labels: {}
 
 # Each of the four components below also takes nodeSelector, affinity, tolerations,
-# priorityClassName, podLabels, podAnnotations and env. None of them has a CPU limit, because CPU
-# throttling would delay pages.
+# priorityClassName, podLabels, podAnnotations, env, volumes, volumeMounts, securityContext (which
+# changes keys of the container's) and podSecurityContext (which replaces the pod's). None of them
+# has a CPU limit, because CPU throttling would delay pages.
 
 agent:
   # Unless you set nodeSelector or affinity, the agent runs on every node that NVIDIA's GPU Operator,
-  # Node Feature Discovery or Karpenter has labelled as having an NVIDIA GPU.
+  # Node Feature Discovery, Karpenter or GKE has labelled as having an NVIDIA GPU. In either case it
+  # leaves a node while the GPU Operator upgrades its driver or changes its MIG layout.
 
   # The NVIDIA runtime lets the agent see every GPU without requesting one. Set this to "" if that
-  # runtime is already the nodes' default and has no RuntimeClass.
+  # runtime is already the nodes' default and has no RuntimeClass, or if the GPU Operator is in NRI mode.
   runtimeClassName: nvidia
   # Adds the capability SYS_ADMIN, which is close to root on the node. It is needed only
   #   - to see MIG instances through NVML,

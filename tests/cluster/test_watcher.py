@@ -128,11 +128,14 @@ async def test_a_node_is_followed_from_cordon_to_removal(
     agent = start_agent(kubeconfig)
     await agent.facts(node, lambda facts: not facts.cordoned)
     removal = [{"key": "karpenter.sh/disrupted", "effect": "NoSchedule"}]
+    client = "nvidia.com/gpu.deploy.client"
     ours = {"annotations": {"gpuwarden.io/quarantine": '{"steps":["cordon"]}'}}
     for patch, expected in [
         ({"spec": {"unschedulable": True}}, (True, "")),
         ({"metadata": ours}, (True, "gpuwarden")),
         ({"spec": {"unschedulable": False}}, (False, "")),
+        ({"metadata": {"labels": {client: "paused-for-mig-change"}}}, (True, "automation")),
+        ({"metadata": {"labels": {client: "true"}}}, (False, "")),
         ({"spec": {"taints": removal}}, (True, "automation")),
     ]:
         call(kubernetes, "PATCH", f"/api/v1/nodes/{node}", patch)

@@ -74,6 +74,73 @@ def test_it_installs_upgrades_and_leaves_its_volume_behind(kubernetes, namespace
     assert "deletionTimestamp" not in kubernetes.request("GET", claim).json()["metadata"]
 
 
+def test_every_gpu_node_has_one_agent_except_while_the_operator_pauses_it(
+    kubernetes, namespace, add_node, helm
+):
+    client, exporter = "nvidia.com/gpu.deploy.client", "nvidia.com/gpu.deploy.dcgm-exporter"
+    present = {"nvidia.com/gpu.present": "true"}
+    new = add_node(labels=present | {client: "true", exporter: "true"})
+    old = add_node(labels=present | {exporter: "true"})
+    others = [
+        add_node(labels=present | {exporter: "false"}),
+        add_node(labels={"feature.node.kubernetes.io/pci-0302_10de.present": "true"}),
+        add_node(labels={"cloud.google.com/gke-accelerator": "nvidia-l4"}),
+    ]
+    add_node(labels={"feature.node.kubernetes.io/pci-0300_1a03.present": "true"})
+
+    def agents_run_on(*nodes):
+        found = {"app.kubernetes.io/component": "agent"}
+        pods = kubernetes.running_pods(namespace, len(nodes), found)
+        assert {pod.spec.nodeName for pod in pods} == set(nodes)
+        return {pod.spec.nodeName: pod.spec for pod in pods}
+
+    def label(value):
+        for node, key in ((new, client), (old, exporter)):
+            patch = {"metadata": {"labels": {key: value}}}
+            kubernetes.request("PATCH", f"/api/v1/nodes/{node}", patch)
+
+    helm("install", CHART, *REQUIRED, f"--values={DEPLOY / 'examples' / 'gke-values.yaml'}")
+    # The operator waits only for the pods that have its label in their nodeSelector.
+    assert agents_run_on(new, old, *others)[new].nodeSelector == {client: "true"}
+    for pause in ("paused-for-driver-upgrade", "paused-for-mig-change"):
+        label(pause)
+        agents_run_on(*others)
+        label("true")
+        agents_run_on(new, old, *others)
+
+
+def test_a_users_own_placement_is_kept_beside_the_operators_labels():
+    pool = {"key": "pool", "operator": "Exists"}
+    required = "requiredDuringSchedulingIgnoredDuringExecution"
+    affinity = {"nodeAffinity": {required: {"nodeSelectorTerms": [{"matchExpressions": [pool]}]}}}
+
+    def specs(**agent):
+        objects = render({"agent": agent})
+        names = ("gpuwarden-agent", "gpuwarden-agent-operator")
+        return [objects["DaemonSet", name]["spec"]["template"]["spec"] for name in names]
+
+    def rules(spec):
+        [term] = spec["affinity"]["nodeAffinity"][required]["nodeSelectorTerms"]
+        return term["matchExpressions"]
+
+    no_label = {"key": "nvidia.com/gpu.deploy.client", "operator": "DoesNotExist"}
+    plain, operator = specs(affinity=affinity)
+    assert (rules(plain)[:2], rules(operator)) == ([pool, no_label], [pool])
+    plain, operator = specs(nodeSelector={"pool": "a"})
+    assert (plain["nodeSelector"], rules(plain)[0]) == ({"pool": "a"}, no_label)
+    assert operator["nodeSelector"] == {"pool": "a", no_label["key"]: "true"}
+
+
+def test_without_a_runtime_class_the_agent_asks_the_nri_plugin_for_the_gpus():
+    context = {"runAsNonRoot": True}
+    values = {"agent": {"runtimeClassName": ""}, "worker": {"podSecurityContext": context}}
+    templates = pod_templates(render(values))
+    devices = templates["agent"]["metadata"]["annotations"]["nvidia.cdi.k8s.io/container.agent"]
+    assert devices == "management.nvidia.com/gpu=all"
+    assert "runtimeClassName" not in templates["agent"]["spec"]
+    assert templates["worker"]["spec"]["securityContext"] == context
+
+
 def test_all_but_the_agent_meet_the_restricted_pod_security_standard(kubernetes, namespace):
     path = f"/api/v1/namespaces/{namespace}"
     strict = {"pod-security.kubernetes.io/enforce": "restricted"}

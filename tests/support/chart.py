@@ -50,8 +50,9 @@ def render(values=None, *, release="gpuwarden", flags=REQUIRED):
 
 
 def pod_templates(objects):
-    """By component."""
-    templates = (each.get("spec", {}).get("template") for each in objects.values())
+    """By component. Of the agent's two, it is the one for nodes without the operator's label."""
+    plain = (each for (_, name), each in objects.items() if not name.endswith("-agent-operator"))
+    templates = (each.get("spec", {}).get("template") for each in plain)
     return {each["spec"]["containers"][0]["name"]: each for each in templates if each}
 
 

@@ -58,6 +58,10 @@ class Pod(Table, kw_only=True):
     pod_labels: dict[str, str] = {}
     pod_annotations: dict[str, str] = {}
     env: list[Json] = []
+    volumes: list[Json] = []
+    volume_mounts: list[Json] = []
+    security_context: Json = {}
+    pod_security_context: Json = {}
 
 
 class Agent(Pod):

@@ -27,6 +27,11 @@ _REMOVAL_TAINTS = (
     "cloud.google.com/impending-node-termination",
     "aws-node-termination-handler/",
 )
+# The GPU Operator pauses these for a driver upgrade or a MIG change, which takes our agent away.
+_PAUSE_LABELS = tuple(
+    f"nvidia.com/gpu.deploy.{part}"
+    for part in ("client", "dcgm-exporter", "dcgm-exporter-dra", "device-plugin")
+)
 _KEEP_MARKS = (
     "karpenter.sh/do-not-disrupt",
     "cluster-autoscaler.kubernetes.io/scale-down-disabled",
@@ -114,7 +119,10 @@ def compact_node(body: Json, old: KubernetesNode | None) -> KubernetesNode:
         )
     cordoned = bool(spec.get("unschedulable")) or any(t.key == _CORDON_TAINT for t in taints)
     cordoned_by = ""
-    if "deletionTimestamp" in metadata or any(t.key.startswith(_REMOVAL_TAINTS) for t in taints):
+    leaving = "deletionTimestamp" in metadata or any(
+        t.key.startswith(_REMOVAL_TAINTS) for t in taints
+    )
+    if leaving or any(labels.get(key, "").startswith("paused-for-") for key in _PAUSE_LABELS):
         cordoned, cordoned_by = True, "automation"
     elif cordoned and "cordon" in annotations.get(_QUARANTINE_ANNOTATION, ""):
         cordoned_by = "gpuwarden"

@@ -19,6 +19,9 @@ The pod template of every component. It takes:
 {{- $file := .file | default "gpuwarden.toml" -}}
 {{- $security := dict "allowPrivilegeEscalation" false "readOnlyRootFilesystem" true "capabilities" (dict "drop" (list "ALL")) -}}
 {{- range $key, $value := .security }}{{ $_ := set $security $key $value }}{{ end -}}
+{{- range $key, $value := .values.securityContext }}{{ $_ := set $security $key $value }}{{ end -}}
+{{- /* Kubernetes refuses a privileged container that forbids escalation. */ -}}
+{{- if $security.privileged }}{{ $_ := set $security "allowPrivilegeEscalation" true }}{{ end -}}
 metadata:
   labels:
     {{- merge (include "gpuwarden.labels" (list $root .component) | fromYaml) (.values.podLabels | default dict) | toYaml | nindent 4 }}
@@ -32,12 +35,14 @@ spec:
   enableServiceLinks: false
   terminationGracePeriodSeconds: 60
   securityContext:
+    {{- with .values.podSecurityContext }}{{ toYaml . | nindent 4 }}{{ else }}
     runAsNonRoot: true
     runAsUser: 10001
     runAsGroup: 10001
     fsGroup: 10001
     fsGroupChangePolicy: OnRootMismatch
     seccompProfile: {type: RuntimeDefault}
+    {{- end }}
   {{- with $image.pullSecrets }}
   imagePullSecrets:
     {{- range . }}
@@ -59,8 +64,8 @@ spec:
       env: {{- concat (list $config) (.env | default list) (.values.env | default list) | toYaml | nindent 8 }}
       ports:
         - {name: http, containerPort: {{ .port }}}
-      # Only the readiness probe depends on Kafka or the GPUs. If liveness did, a restart during an
-      # outage would lose the buffered messages.
+      # Only the readiness probe depends on Kafka. If liveness did, a restart during an outage would
+      # lose the buffered messages.
       startupProbe:
         httpGet: {path: /healthz, port: http}
         periodSeconds: 2
@@ -83,6 +88,7 @@ spec:
         - {name: secrets, mountPath: /var/run/secrets/gpuwarden, readOnly: true}
         {{- end }}
         {{- with .mounts }}{{ toYaml . | nindent 8 }}{{ end }}
+        {{- with .values.volumeMounts }}{{ toYaml . | nindent 8 }}{{ end }}
   volumes:
     - name: settings
       configMap: {name: {{ $name }}-settings}
@@ -100,4 +106,5 @@ spec:
           {{- end }}
     {{- end }}
     {{- with .volumes }}{{ toYaml . | nindent 4 }}{{ end }}
+    {{- with .values.volumes }}{{ toYaml . | nindent 4 }}{{ end }}
 {{- end -}}

@@ -3,14 +3,36 @@ nodeAffinity:
   requiredDuringSchedulingIgnoredDuringExecution:
     nodeSelectorTerms:
       - matchExpressions: [{key: nvidia.com/gpu.present, operator: In, values: ["true"]}]
-      - matchExpressions: [{key: feature.node.kubernetes.io/pci-10de.present, operator: In, values: ["true"]}]
+      # Node Feature Discovery's label has the PCI class too, unless it is told to leave that out.
+      {{- range list "10de" "0300_10de" "0302_10de" }}
+      - matchExpressions: [{key: feature.node.kubernetes.io/pci-{{ . }}.present, operator: In, values: ["true"]}]
+      {{- end }}
       - matchExpressions: [{key: karpenter.k8s.aws/instance-gpu-manufacturer, operator: In, values: [nvidia]}]
+      - matchExpressions: [{key: cloud.google.com/gke-accelerator, operator: Exists}]
+{{- end -}}
+
+{{/*
+An agent keeps the driver open, so it must leave a node while the GPU Operator upgrades the driver
+or changes MIG. From 26.7 the operator pauses the label gpu.deploy.client, and waits for the pods
+that have it in their nodeSelector. A nodeSelector would exclude every node without that label, so
+those nodes have a DaemonSet of their own, which leaves when the operator pauses its own pods.
+*/}}
+{{- define "gpuwarden.withoutClientLabel" -}}
+- {key: nvidia.com/gpu.deploy.client, operator: DoesNotExist}
+{{- range list "dcgm-exporter" "dcgm-exporter-dra" "device-plugin" }}
+- {key: nvidia.com/gpu.deploy.{{ . }}, operator: NotIn, values: [paused-for-driver-upgrade, paused-for-mig-change]}
+{{- end }}
 {{- end -}}
 
 {{- define "gpuwarden.agent" -}}
 {{- $values := deepCopy .Values.agent -}}
 {{- if not (or $values.nodeSelector $values.affinity) -}}
 {{- $_ := set $values "affinity" (include "gpuwarden.gpuNodes" . | fromYaml) -}}
+{{- end -}}
+{{- if not $values.runtimeClassName -}}
+{{- /* The GPU Operator's NRI plugin reads this. Everything else ignores it. */ -}}
+{{- $devices := dict "nvidia.cdi.k8s.io/container.agent" "management.nvidia.com/gpu=all" -}}
+{{- $_ := set $values "podAnnotations" (merge ($values.podAnnotations | default dict) $devices) -}}
 {{- end -}}
 {{- $socket := dig "agent" "kubelet_socket" "/var/lib/kubelet/pod-resources/kubelet.sock" .Values.settings -}}
 {{- $exporter := printf "http://%s:9400/metrics" (.Values.ipv6 | ternary "[$(HOST_IP)]" "$(HOST_IP)") -}}
@@ -24,8 +46,8 @@ security:
   # Only root may open the kubelet's socket.
   runAsNonRoot: false
   runAsUser: 0
-  {{- if or $values.sysAdmin $values.kernelLog }}
-  allowPrivilegeEscalation: true  # Kubernetes allows it anyway with either of these.
+  {{- if $values.sysAdmin }}
+  allowPrivilegeEscalation: true  # Kubernetes allows it anyway with SYS_ADMIN.
   {{- end }}
   {{- if $values.kernelLog }}
   privileged: true
@@ -59,13 +81,32 @@ volumes:
   {{- end }}
 {{- end -}}
 
+{{- range $name := list "agent" "agent-operator" }}
+{{- $pod := include "gpuwarden.agent" $ | fromYaml }}
+{{- $values := $pod.values }}
+{{- $selector := include "gpuwarden.selector" (list $ "agent") | fromYaml }}
+{{- if eq $name "agent-operator" }}
+  {{- $_ := set $values "nodeSelector" (merge (dict "nvidia.com/gpu.deploy.client" "true") ($values.nodeSelector | default dict)) }}
+  {{- $_ = set $selector "gpuwarden.io/operator-client" "true" }}
+  {{- $_ = set $values "podLabels" (merge (dict) $selector ($values.podLabels | default dict)) }}
+{{- else }}
+  {{- $affinity := $values.affinity | default dict }}
+  {{- $required := "requiredDuringSchedulingIgnoredDuringExecution" }}
+  {{- $terms := dig "nodeAffinity" $required "nodeSelectorTerms" (list (dict)) $affinity }}
+  {{- range $terms }}
+    {{- $_ := set . "matchExpressions" (concat (.matchExpressions | default list) (include "gpuwarden.withoutClientLabel" $ | fromYamlArray)) }}
+  {{- end }}
+  {{- $_ := set $values "affinity" (mergeOverwrite $affinity (dict "nodeAffinity" (dict $required (dict "nodeSelectorTerms" $terms)))) }}
+{{- end }}
+---
 apiVersion: apps/v1
 kind: DaemonSet
-metadata: {{- include "gpuwarden.metadata" (list . "agent") | nindent 2 }}
+metadata: {{- include "gpuwarden.metadata" (list $ $name) | nindent 2 }}
 spec:
   selector:
-    matchLabels: {{- include "gpuwarden.selector" (list . "agent") | nindent 6 }}
+    matchLabels: {{- toYaml $selector | nindent 6 }}
   updateStrategy:
     rollingUpdate: {maxUnavailable: 10%}
   template:
-    {{- include "gpuwarden.pod" (set (include "gpuwarden.agent" . | fromYaml) "root" .) | nindent 4 }}
+    {{- include "gpuwarden.pod" (set $pod "root" $) | nindent 4 }}
+{{- end }}
