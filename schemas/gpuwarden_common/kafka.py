@@ -8,7 +8,7 @@ from typing import Any
 
 from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
 from aiokafka.conn import collect_hosts, create_conn
-from aiokafka.errors import KafkaError
+from aiokafka.errors import KafkaError, SaslAuthenticationFailed
 from aiokafka.protocol.metadata import MetadataRequest
 
 from gpuwarden_common.errors import UserError
@@ -38,9 +38,18 @@ async def connect(settings: KafkaSettings, address: Address) -> Any:
     """Return a connection. Secrets are read again for each, so that a rotated one takes effect."""
     options = settings.client_options()
     del options["bootstrap_servers"]
-    return await create_conn(
+    connection = await create_conn(
         *address, client_id="gpuwarden", request_timeout_ms=TIMEOUT_MS, **options
     )
+    if settings.token:
+        # aiokafka takes the refusal of a token for success. The broker's next answer is then empty.
+        try:
+            if not (await connection.send(MetadataRequest([]))).brokers:
+                raise SaslAuthenticationFailed
+        except BaseException:
+            connection.close()
+            raise
+    return connection
 
 
 @asynccontextmanager
@@ -128,7 +137,10 @@ def unreachable(address: Address, error: Exception) -> str:
         remedy = "Check kafka.tls, kafka.ca_file and the client certificate."
     elif any(word in type(error).__name__ for word in ("Authentication", "Sasl")):
         cause = "it refused the login"
-        remedy = "Check kafka.username, kafka.password and kafka.sasl_mechanism."
+        remedy = (
+            "Check kafka.username, kafka.password and kafka.sasl_mechanism, or that kafka.token "
+            "has not expired."
+        )
     elif isinstance(error, TimeoutError):
         cause = f"no answer in {TIMEOUT_MS // 1000} s"
     elif isinstance(error, ConnectionRefusedError):
@@ -138,7 +150,7 @@ def unreachable(address: Address, error: Exception) -> str:
     else:
         cause = "it closed the connection"
         remedy = (
-            "Check that it runs, and whether it expects kafka.tls, kafka.cert_file or "
-            "kafka.username."
+            "Check that it runs, and whether it expects kafka.tls, kafka.cert_file, "
+            "kafka.username or kafka.token."
         )
     return f"Cannot reach Kafka at {address[0]}:{address[1]}: {cause}. {remedy}"

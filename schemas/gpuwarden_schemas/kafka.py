@@ -30,10 +30,14 @@ class KafkaSettings(Section, frozen=True):
     cert_file: Annotated[str, about("Client certificate, in PEM.")] = ""
     key_file: Annotated[str, about("Client key, in PEM with no passphrase.")] = ""
     sasl_mechanism: Annotated[
-        Literal["SCRAM-SHA-256", "SCRAM-SHA-512", "PLAIN"], about("SASL mechanism.")
+        Literal["SCRAM-SHA-256", "SCRAM-SHA-512", "PLAIN", "OAUTHBEARER"], about("SASL mechanism.")
     ] = "SCRAM-SHA-512"
     username: Annotated[str, about("SASL user. Setting it turns SASL on.")] = ""
     password: Annotated[Secret | None, about("SASL password.")] = None
+    token: Annotated[
+        Secret | None,
+        about("OAuth token, read again at each login. Setting it turns OAUTHBEARER on."),
+    ] = None
 
     def client_options(self) -> dict[str, Any]:
         """Return keyword arguments for any aiokafka client."""
@@ -42,7 +46,16 @@ class KafkaSettings(Section, frozen=True):
         if self.tls or self.ca_file or self.cert_file or self.key_file:
             protocol = "SSL"
             options["ssl_context"] = self._ssl_context()
-        if self.username or self.password:
+        if self.token or self.sasl_mechanism == "OAUTHBEARER":
+            if not self.token or self.username or self.password:
+                raise UserError(
+                    "OAUTHBEARER logs in with a token alone. Set kafka.token, and neither "
+                    "kafka.username nor kafka.password."
+                )
+            protocol = f"SASL_{protocol}"
+            options["sasl_mechanism"] = "OAUTHBEARER"
+            options["sasl_oauth_token_provider"] = _token_provider(self.token)
+        elif self.username or self.password:
             if not (self.username and self.password):
                 raise UserError("Only one of kafka.username and kafka.password is set. Set both.")
             protocol = f"SASL_{protocol}"
@@ -63,3 +76,18 @@ class KafkaSettings(Section, frozen=True):
                 f"Cannot load {setting}: {error.strerror}. Name readable PEM files."
             ) from None
         return context
+
+
+def _token_provider(secret: Secret) -> object:
+    from aiokafka.abc import AbstractTokenProvider
+
+    class Provider(AbstractTokenProvider):  # type: ignore[misc]
+        async def token(self) -> str:
+            try:
+                return secret.reveal()
+            except UserError as error:
+                # A running client tries again after this kind of error, and stops after others.
+                raise ConnectionError(str(error)) from None
+
+    secret.reveal()
+    return Provider()

@@ -75,7 +75,8 @@ class Broker(Process):
         self.addresses = {name: f"127.0.0.1:{free_port()}" for name in listeners}
         self._data = folder / "data"
         self._config = folder / "server.properties"
-        self._java = [program("java"), *jvm_options, *_LOGGING, "-cp", f"{kafka_jars()}/*"]
+        # A later -cp replaces an earlier one, so `jvm_options` can add plug-ins.
+        self._java = [program("java"), "-cp", f"{kafka_jars()}/*", *jvm_options, *_LOGGING]
         super().__init__([*self._java, "kafka.Kafka", self._config])
 
     def format(self, properties: Mapping[str, object], storage_options: Sequence[str]) -> None:

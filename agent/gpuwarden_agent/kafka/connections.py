@@ -8,6 +8,7 @@ batch may be sent again, and readers ignore the duplicates.
 """
 
 import asyncio
+import logging
 import random
 import time
 from collections import defaultdict
@@ -33,6 +34,8 @@ from gpuwarden_common.kafka import (
     unreachable,
 )
 from gpuwarden_schemas import KafkaSettings
+
+log = logging.getLogger(__name__)
 
 _METADATA_AGE_SECONDS_MAX = 300
 _ALL_REPLICAS = -1
@@ -121,10 +124,9 @@ class KafkaConnections:
     ) -> None:
         if broker not in self._brokers:
             raise _refusal(topic, errors.LeaderNotAvailableError.errno)
-        connection = await self._connection(self._brokers[broker])
         batches = [(partition, _batch(records)) for partition, records in by_partition.items()]
         request = ProduceRequest(None, _ALL_REPLICAS, TIMEOUT_MS // 2, [(topic, batches)])
-        response = await self._request(connection, request)
+        response = await self._request(self._brokers[broker], request)
         failed = {}
         for partition, code, *_ in response.topics[0][1]:
             if code:
@@ -148,7 +150,7 @@ class KafkaConnections:
         failures = []
         for address in dict.fromkeys([*self._connections, *bootstrap, *self._brokers.values()]):
             try:
-                return await self._request(await self._connection(address), request)
+                return await self._request(address, request)
             except KafkaUnavailable as error:
                 failures.append(error)
         raise min(failures, key=str)  # The same one each time, so that it is logged once.
@@ -165,12 +167,21 @@ class KafkaConnections:
         self._connections[address] = connection
         return connection
 
-    async def _request(self, connection: Any, request: Any) -> Any:
+    async def _request(self, address: Address, request: Any) -> Any:
+        earlier = self._connections.get(address)
+        connection = await self._connection(address)
         try:
             return await connection.send(request)
         except NETWORK_ERRORS as error:
             connection.close()
-            raise KafkaUnavailable(unreachable((connection.host, connection.port), error)) from None
+            if connection is not earlier or isinstance(error, TimeoutError):
+                raise KafkaUnavailable(unreachable(address, error)) from None
+        log.info(
+            "Kafka at %s:%d closed the connection, as it does when a SASL session expires or the "
+            "broker stops. Connecting again.",
+            *address,
+        )
+        return await self._request(address, request)
 
 
 @lru_cache(maxsize=1 << 17)

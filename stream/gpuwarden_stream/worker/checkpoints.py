@@ -14,6 +14,7 @@ from contextlib import aclosing
 import msgspec
 from aiokafka import TopicPartition
 from aiokafka.admin import RecordsToDelete
+from aiokafka.errors import KafkaConnectionError
 
 from gpuwarden_common.kafka import KAFKA_ERRORS
 from gpuwarden_common.problem_log import ProblemLog
@@ -79,6 +80,11 @@ class Checkpoints:
         trim = {TopicPartition(self._topic, self._partition): RecordsToDelete(first)}
         try:
             await asyncio.wait_for(self._broker.admin.delete_records(trim), REQUEST_TIMEOUT_SECONDS)
+        except KafkaConnectionError:
+            log.info(
+                "Kafka closed the connection, as it does when a SASL session expires or the broker "
+                "stops. Old checkpoints will be deleted after the next one."
+            )
         except KAFKA_ERRORS as error:
             _trim_problem.report(
                 f"Cannot delete old checkpoints from {self._topic}, so it keeps growing: "

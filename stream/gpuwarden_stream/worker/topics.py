@@ -1,10 +1,19 @@
 """Creates the topics, and checks that they still match the stored state."""
 
 import logging
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import product
 
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
-from aiokafka.errors import NoError, TopicAlreadyExistsError, for_code
+from aiokafka.errors import (
+    InvalidConfigurationError,
+    InvalidRequestError,
+    NoError,
+    PolicyViolationError,
+    TopicAlreadyExistsError,
+    for_code,
+)
 
 from gpuwarden_common.errors import UserError
 from gpuwarden_common.kafka import KAFKA_ERRORS
@@ -30,6 +39,14 @@ NEW_PREFIX_REMEDY = (
 
 # A server reads these from their start, so the part that is not yet compacted must stay short.
 _COMPACTED = {"cleanup.policy": "compact", "segment.ms": 300_000, "min.cleanable.dirty.ratio": 0.1}
+_WEEK_MS = 7 * 24 * HOUR_MS
+# What to try when a managed Kafka refuses a setting that is not required. None leaves it out.
+_FALLBACKS: dict[str, tuple[object, ...]] = {
+    "segment.ms": (4 * HOUR_MS, None),
+    "min.cleanable.dirty.ratio": (None,),
+    "retention.bytes": (None,),
+}
+_SETTING_REFUSED = (PolicyViolationError, InvalidConfigurationError, InvalidRequestError)
 
 
 def checkpoint_topic(prefix: str) -> str:
@@ -50,7 +67,7 @@ def _configs(prefix: str, stream: StreamSettings) -> dict[str, dict[str, object]
         STATE.name(prefix): {**_COMPACTED},
         FINDINGS.name(prefix): {**_COMPACTED},
         INCIDENTS.name(prefix): {**_COMPACTED},
-        USAGE.name(prefix): {**kept, "retention.ms": 7 * 24 * HOUR_MS},
+        USAGE.name(prefix): {**kept, "retention.ms": _WEEK_MS},
         REJECTED.name(prefix): {**kept, "retention.ms": 72 * HOUR_MS, "retention.bytes": 1 << 26},
     }
 
@@ -66,32 +83,54 @@ async def create_topics(
         partitions = await _partitions(admin, telemetry) or partitions
     brokers = len((await admin.describe_cluster())["brokers"])
     single = [topic.name(kafka.prefix) for topic in (DEMAND, INCIDENTS, REJECTED)]
-    wanted = [
-        NewTopic(
-            name,
-            1 if name in single else partitions,
-            kafka.replicas or min(brokers, 3),
-            topic_configs={key: str(value) for key, value in config.items()},
-        )
-        for name, config in _configs(kafka.prefix, stream).items()
-        if name not in existing
-    ]
-    if not wanted:
-        return
-    for name, code, *message in (await admin.create_topics(wanted)).topic_errors:
-        error = for_code(code)
-        if error.retriable:
-            raise error(name)
-        if error in (NoError, TopicAlreadyExistsError):
+    replicas = kafka.replicas or min(brokers, 3)
+    for name, config in _configs(kafka.prefix, stream).items():
+        if name in existing:
+            continue
+        reason = await _create(admin, name, 1 if name in single else partitions, replicas, config)
+        if reason is None:
             continue
         refusal = (
-            f"Kafka refused to create {name}: {next(iter(message), None) or error.message}. "
-            "Check kafka.replicas and the user's ACLs, or create the topics yourself."
+            f"Kafka refused to create {name}: {reason.rstrip('.')}. Check kafka.replicas and the "
+            "user's ACLs, or create the topics yourself, as docs/topics.md describes."
         )
         # The worker does not use this topic, and older ACLs that lack it must not stop an upgrade.
         if name != INCIDENTS.name(kafka.prefix):
             raise UserError(refusal)
         log.warning("%s Until then, incidents are not published.", refusal)
+
+
+async def _create(
+    admin: AIOKafkaAdminClient, name: str, partitions: int, replicas: int, wanted: dict[str, object]
+) -> str | None:
+    """Create a topic with the best settings that Kafka accepts, or return why it refuses."""
+    reason = None
+    for config in _choices(wanted):
+        texts = {key: str(value) for key, value in config.items() if value is not None}
+        topic = NewTopic(name, partitions, replicas, topic_configs=texts)
+        [(_, code, *message)] = (await admin.create_topics([topic])).topic_errors
+        error = for_code(code)
+        if error.retriable:
+            raise error(name)
+        if error is NoError and config != wanted:
+            changed = (key for key in wanted if config[key] != wanted[key])
+            used = ", ".join(f"{key}={config[key] or 'the default'}" for key in changed)
+            log.warning("Kafka refused a setting of %s, so it was created with %s.", name, used)
+        if error in (NoError, TopicAlreadyExistsError):
+            return None
+        reason = next(iter(message), None) or error.message
+        if error not in _SETTING_REFUSED:
+            break
+    return reason
+
+
+def _choices(wanted: dict[str, object]) -> Iterator[dict[str, object]]:
+    """Yield the settings to try, best first. Refusals do not name a setting in any common form."""
+    fallbacks = dict(_FALLBACKS)
+    if wanted.get("retention.ms") == -1:
+        fallbacks["retention.ms"] = (_WEEK_MS,)  # Never the default, which may be an hour.
+    for values in product(*((value, *fallbacks.get(key, ())) for key, value in wanted.items())):
+        yield dict(zip(wanted, values, strict=True))
 
 
 async def check_partitions(admin: AIOKafkaAdminClient, prefix: str) -> int:
