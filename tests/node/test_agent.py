@@ -2,12 +2,14 @@ import asyncio
 import getpass
 from pathlib import Path
 
+import aiohttp
 import pytest
 from prometheus_client import CollectorRegistry
 
 from gpuwarden_agent.node.agent import NodeAgent, shells
 from gpuwarden_agent.prices.settings import PriceSettings
 from gpuwarden_agent.settings import AgentSettings
+from gpuwarden_cli.daemons.runtime import serving
 from gpuwarden_common.errors import UserError
 from gpuwarden_schemas import Holder
 from tests.node.helpers import create_topics, names, running, stored, until
@@ -58,6 +60,30 @@ async def test_the_command_publishes_held_and_priced_gpus_and_stops_cleanly(
     assert all(sample.at_ms <= sample.sent_at_ms for sample in samples)
     assert process.log.count("does not exist") == 1
     assert "unsent" not in process.log
+
+
+async def test_an_agent_asks_for_a_restart_when_it_never_gets_nvml_or_loses_it(gpus, monkeypatch):
+    monkeypatch.setattr("gpuwarden_agent.node.agent.NEVER_SAMPLED_SECONDS", 0)
+    monkeypatch.setattr("gpuwarden_agent.node.agent.NVML_LOST_SECONDS", 0)
+    gpus.install(monkeypatch)
+    assert agent(gpus, "dcgm-exporter", []).needs_restart() is None
+    gpus.switch("nvml", works=False)
+    part = agent(gpus, "nvml", [])
+    async with running(part):
+        assert "No GPU source has worked" in part.needs_restart()
+        gpus.switch("nvml", works=True)
+        await until(lambda: part.needs_restart() is None)
+        gpus.switch("nvml", works=False)
+        await until(lambda: "NVML has stopped" in (part.needs_restart() or ""))
+
+
+async def test_healthz_gives_the_reason_for_a_restart():
+    reasons = ["NVML has stopped working.", None]
+    probes = serving("127.0.0.1:0", CollectorRegistry(), lambda: None, needs_restart=reasons.pop)
+    async with probes as url, aiohttp.ClientSession() as session:
+        answers = [await session.get(f"{url}/healthz") for _ in range(2)]
+        assert [answer.status for answer in answers] == [200, 503]
+        assert "NVML has stopped" in await answers[1].text()
 
 
 async def test_a_source_that_fails_is_reported_and_sampling_resumes(gpus):

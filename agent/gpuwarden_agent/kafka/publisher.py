@@ -98,6 +98,10 @@ class Publisher:
     def not_ready(self) -> str | None:
         return self._kafka.reason or (None if self._connected else "Connecting to Kafka.")
 
+    def unsent_in_outage(self) -> bool:
+        """Tell whether a restart now would lose messages."""
+        return bool(self._kafka.reason and self._unsent())
+
     async def run(self) -> None:
         try:
             await self._deliver_for_ever()

@@ -31,6 +31,9 @@ log = logging.getLogger(__name__)
 
 # Each node takes a few ssh processes on this machine.
 SSH_NODES_MAX = 1000
+NVML_LOST_SECONDS = 30
+# The kubelet delays restarts more and more, unless a container has run for this long.
+NEVER_SAMPLED_SECONDS = 600
 
 
 class NodeAgent:
@@ -49,6 +52,9 @@ class NodeAgent:
         ]
         self._interval_seconds = settings.interval_seconds
         self._publish = publish
+        self._waits_for_nvml = "nvml" in sources.use and not settings.ssh_nodes
+        self._started_at = time.monotonic()
+        self._nvml_read_at: float | None = None
         attempts = Counter(
             "gpuwarden_agent_samples",
             "Attempts to read a node's GPUs, by `result`: `ok` or `failed`.",
@@ -73,6 +79,20 @@ class NodeAgent:
             return None
         reasons = (sampler.problem_log.reason for sampler in self.samplers)
         return next(filter(None, reasons), "Taking the first sample.")
+
+    def needs_restart(self) -> str | None:
+        """A container gets the driver's library and devices only as it starts."""
+        now = time.monotonic()
+        if self._nvml_read_at is not None:
+            if now - self._nvml_read_at > max(NVML_LOST_SECONDS, 3 * self._interval_seconds):
+                return "NVML has stopped working. In a container, a restart may bring it back."
+        elif (
+            self._waits_for_nvml
+            and not self.samplers[0].last
+            and now - self._started_at > NEVER_SAMPLED_SECONDS
+        ):
+            return "No GPU source has worked yet. In a container, a restart may bring NVML."
+        return None
 
     async def why_no_gpus(self) -> str | None:
         """Return None as soon as any node shows a GPU, or else the first reason. Sends nothing."""
@@ -134,6 +154,8 @@ class NodeAgent:
             )
         else:
             self._sampled.inc()
+            if "nvml" in sample.source.split("+"):
+                self._nvml_read_at = time.monotonic()
             sampler.problem_log.clear()
             self._publish(sample)
 

@@ -44,7 +44,12 @@ async def _work(settings: Settings, listen: str) -> None:
         registry,
     )
     async with (
-        serving(listen, registry, lambda: agent.not_ready() or publisher.not_ready()),
+        serving(
+            listen,
+            registry,
+            lambda: agent.not_ready() or publisher.not_ready(),
+            needs_restart=lambda: None if publisher.unsent_in_outage() else agent.needs_restart(),
+        ),
         asyncio.TaskGroup() as group,
     ):
         group.create_task(agent.run())

@@ -80,19 +80,21 @@ async def serving(
     not_ready: Callable[[], str | None],
     routes: Iterable[web.AbstractRouteDef] = (),
     token: Secret | None = None,
+    needs_restart: Callable[[], str | None] = lambda: None,
 ) -> AsyncIterator[str]:
     """Serve /healthz, /readyz, /metrics and `routes`, and yield the URL.
 
-    `not_ready` returns the reason why the daemon is not ready, or None.
+    `not_ready` returns the reason why the daemon is not ready, or None. `needs_restart` does
+    the same for /healthz.
     """
     host, port = _address(listen)
 
-    async def healthz(_: web.Request) -> web.Response:
-        return web.Response(text="ok\n")
+    def probe(problem: Callable[[], str | None]) -> _Handler:
+        async def answer(_: web.Request) -> web.Response:
+            reason = problem()
+            return web.Response(text=f"{reason or 'ok'}\n", status=503 if reason else 200)
 
-    async def readyz(_: web.Request) -> web.Response:
-        reason = not_ready()
-        return web.Response(text=f"{reason or 'ok'}\n", status=503 if reason else 200)
+        return answer
 
     async def metrics(_: web.Request) -> web.Response:
         headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
@@ -110,7 +112,7 @@ async def serving(
             return web.json_response({"error": str(error)}, status=400)
 
     app = web.Application(middlewares=[guard], client_max_size=REQUEST_BYTES_MAX)
-    probes = {"/healthz": healthz, "/readyz": readyz, "/metrics": metrics}
+    probes = {"/healthz": probe(needs_restart), "/readyz": probe(not_ready), "/metrics": metrics}
     app.add_routes([*(web.get(path, handler) for path, handler in probes.items()), *routes])
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=2)
     await runner.setup()
