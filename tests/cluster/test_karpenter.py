@@ -1,4 +1,6 @@
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
 
 from gpuwarden_agent.prices.karpenter import KarpenterPrices
 from gpuwarden_agent.prices.settings import PriceSettings
@@ -35,6 +37,25 @@ async def test_an_outage_or_a_fresh_karpenter_keeps_the_last_prices(karpenter, c
     karpenter.status, karpenter.prices = 200, {SPOT: 0.25}
     await reader.refresh()
     assert (reader.prices, reader.failing) == ({ON_DEMAND: 0.526, SPOT: 0.25}, False)
+
+
+async def test_the_leader_is_found_behind_a_service_with_a_standby(karpenter):
+    karpenter.prices = {SPOT: 0.2}
+    connections = []
+
+    async def service(request):
+        if request.transport not in connections:
+            connections.append(request.transport)
+        if connections.index(request.transport) < 3:
+            return web.Response(text="go_goroutines 7\n")
+        return await karpenter.metrics(request)
+
+    app = web.Application()
+    app.router.add_get("/metrics", service)
+    async with TestServer(app, host="127.0.0.1") as server:
+        reader = KarpenterPrices(PriceSettings(karpenter_url=str(server.make_url("/metrics"))))
+        await reader.refresh()
+    assert (reader.prices, reader.failing) == ({SPOT: 0.2}, False)
 
 
 async def test_a_password_in_the_url_is_not_logged(caplog):

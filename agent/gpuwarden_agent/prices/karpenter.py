@@ -16,13 +16,14 @@ from gpuwarden_common.prometheus import PrometheusClient, PrometheusError
 log = logging.getLogger(__name__)
 
 # Karpenter added `offering_` to the name in 0.36.
-_METRICS = (
+PRICE_METRICS = (
     "karpenter_cloudprovider_instance_type_offering_price_estimate",
     "karpenter_cloudprovider_instance_type_price_estimate",
 )
-_QUERY = f'max by (instance_type, capacity_type, zone) ({{__name__=~"{"|".join(_METRICS)}"}})'
+_QUERY = f"max by (instance_type, capacity_type, zone) ({' or '.join(PRICE_METRICS)})"
 _TIMEOUT_SECONDS = 20
 _RETRY_SECONDS = 30
+_CONNECTIONS_MAX = 16
 
 _Reading = tuple[Mapping[str, str | None], float]
 
@@ -62,10 +63,10 @@ class KarpenterPrices:
                 f"Cannot read Karpenter's prices: {self.problem}. The last ones stay in use. "
                 f"Check {self._setting}."
             )
-        self._take(readings)
+        self.take(readings)
         self.tried = True
 
-    def _take(self, readings: Iterable[_Reading]) -> None:
+    def take(self, readings: Iterable[_Reading]) -> None:
         # Merged, because a Karpenter that has just started lists only some offerings.
         prices = dict(self.prices)
         for labels, usd in readings:
@@ -83,12 +84,17 @@ class KarpenterPrices:
             self.prices = prices
 
     async def _scrape(self) -> list[_Reading]:
+        """Only the leader has prices, and Karpenter's Service picks a replica per connection."""
         timeout = aiohttp.ClientTimeout(total=_TIMEOUT_SECONDS)
-        async with (
-            aiohttp.ClientSession(timeout=timeout, raise_for_status=True) as session,
-            session.get(self._settings.karpenter_url) as response,
-        ):
-            return await asyncio.to_thread(_parse_metrics, await response.text("utf-8"))
+        for _ in range(_CONNECTIONS_MAX):
+            async with (
+                aiohttp.ClientSession(timeout=timeout, raise_for_status=True) as session,
+                session.get(self._settings.karpenter_url) as response,
+            ):
+                text = await response.text("utf-8")
+            if readings := await asyncio.to_thread(_parse_metrics, text):
+                return readings
+        return []
 
     async def _query(self) -> list[_Reading]:
         token = self._settings.prometheus_token
@@ -104,12 +110,12 @@ class KarpenterPrices:
 
 
 def _parse_metrics(text: str) -> list[_Reading]:
-    wanted = "\n".join(line for line in text.split("\n") if line.startswith(_METRICS))
+    wanted = "\n".join(line for line in text.split("\n") if line.startswith(PRICE_METRICS))
     return [
         (sample.labels, sample.value)
         for family in text_string_to_metric_families(wanted + "\n")
         for sample in family.samples
-        if sample.name in _METRICS
+        if sample.name in PRICE_METRICS
     ]
 
 
