@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
@@ -33,6 +34,9 @@ def command(
         ),
     ] = None,
     json: options.Json = False,
+    html: Annotated[
+        Path | None, _option("--html", "FILE", "Also write the report as one page, for mailing.")
+    ] = None,
     config: options.Config = None,
     price: Annotated[
         float | None, _option("--price", "USD_PER_GPU_HOUR", "Default: from prices.file.")
@@ -77,6 +81,7 @@ def command(
     It changes nothing and alerts nobody. To try other settings on the past, add --config.
     """
     from gpuwarden_agent.recordings.context import ReadContext
+    from gpuwarden_cli.output.html_report import check_writable, write_html
     from gpuwarden_cli.replay import replaying
 
     _check_range("--price", price, 0, 1e6)
@@ -84,6 +89,10 @@ def command(
     _check_range("--gpus", gpus, 1, 128)
     if kafka is not None and from_kafka is not None:
         raise UserError("--kafka publishes and --from-kafka reads. Give one of them.")
+    if html and kafka is not None:
+        raise UserError("--kafka only publishes, so --html has no report to write. Drop one flag.")
+    if html:
+        check_writable(html)
     settings = load_settings(
         config, kafka=from_kafka if kafka is None else kafka, prometheus=prometheus
     )
@@ -96,7 +105,10 @@ def command(
     deliveries = _read(files or [], prometheus, from_kafka, (since, until), settings, context)
     deliveries = replaying.priced(deliveries, price, settings)
     if kafka is None:
-        replaying.analyze(deliveries, settings, context).print(json)
+        report = replaying.analyze(deliveries, settings, context)
+        if html:
+            write_html(report.build(), html)
+        report.print(json)
     else:
         replaying.publish(deliveries, settings, context, json)
 

@@ -55,13 +55,16 @@ def print_report(report: ReportData, backtest: BacktestResult | None) -> None:
     _print_devices(report)
     if backtest and (report.findings or report.totals.gpu_hours_by_verdict["busy"]):
         print_backtest(backtest, report.waste.owners_guessed)
-    notes = [_LOWER_BOUND] * bool(report.totals.idle_gpu_hours)
-    notes += [*report.notes, *input_notes(report.skipped, report.dropped_values)]
-    if notes:
+    if notes := report_notes(report):
         say()
         say("Notes", "bold")
     for note in notes:
         say(f"- {note}")
+
+
+def report_notes(report: ReportData) -> list[str]:
+    notes = [_LOWER_BOUND] * bool(report.totals.idle_gpu_hours)
+    return [*notes, *report.notes, *input_notes(report.skipped, report.dropped_values)]
 
 
 def input_notes(skipped: Sequence[SkippedRows], dropped_values: dict[str, int]) -> list[str]:

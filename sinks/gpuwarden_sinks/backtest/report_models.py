@@ -88,14 +88,25 @@ class WasteRow(Struct, kw_only=True):
     idle_devices_at_end: int
 
 
+class WastePeriod(Struct, kw_only=True):
+    """The waste in one of the equal periods that cover the span."""
+
+    started_at: str
+    ended_at: str
+    seconds: int
+    waste: WasteSum
+    waste_by_cause: dict[str, WasteSum]
+
+
 class Waste(Struct, kw_only=True):
-    """Each list has the worst first. `owners_guessed` says that pods were grouped by name."""
+    """Each `by_` list has the worst first. `owners_guessed` says pods were grouped by name."""
 
     owners_guessed: bool
     by_workload: list[WasteRow]
     by_namespace: list[WasteRow]
     by_team: list[WasteRow]
     by_model: list[WasteRow]
+    over_time: list[WastePeriod] = []
 
 
 class ReportTotals(Struct, kw_only=True):

@@ -9,7 +9,8 @@ from typing import Final
 
 import msgspec
 
-from gpuwarden_common.text import workload_label
+from gpuwarden_common.limits import USAGE_SPAN_MS
+from gpuwarden_common.text import rfc3339, workload_label
 from gpuwarden_common.times import HOUR_MS
 from gpuwarden_common.waste import WASTE_CAUSES
 from gpuwarden_schemas import (
@@ -22,7 +23,7 @@ from gpuwarden_schemas import (
     Verdict,
     Workload,
 )
-from gpuwarden_sinks.backtest.report_models import Waste, WasteRow
+from gpuwarden_sinks.backtest.report_models import Waste, WastePeriod, WasteRow
 from gpuwarden_sinks.fleet.incident_index import device_name
 from gpuwarden_sinks.fleet.totals import WasteSum, waste_cost_usd
 from gpuwarden_sinks.fleet.waste import (
@@ -36,6 +37,8 @@ from gpuwarden_sinks.fleet.waste import (
 
 # A victim is known some minutes after it stopped, so usage waits this long for its incidents.
 _SETTLED_AFTER_MS: Final = 2 * HOUR_MS
+_PERIODS_MAX: Final = 60
+_PERIODS_MS: Final = (USAGE_SPAN_MS, *(int(h * HOUR_MS) for h in (0.25, 1, 3, 6, 24, 7 * 24)))
 
 # Kubernetes makes random suffixes from these characters alone, so that they never spell a word.
 _RANDOM: Final = "[bcdfghjklmnpqrstvwxz2456789]"
@@ -145,13 +148,17 @@ class WasteAccumulator:
         self._namespaces: defaultdict[str, UsageSum] = defaultdict(UsageSum)
         self._teams: defaultdict[str, UsageSum] = defaultdict(UsageSum)
         self._models: defaultdict[str, UsageSum] = defaultdict(UsageSum)
+        self._spans: defaultdict[int, UsageSum] = defaultdict(UsageSum)
+        """Waste only, by the number of its usage span."""
         self._stops: dict[str, dict[str, list[Stop]]] = {}
         """By node and incident."""
         self._unsettled: deque[tuple[int, str, bool, bytes]] = deque()
 
     def add(self, usage: NodeUsage, owners_known: bool) -> None:
         self._see(usage.cluster, usage.key, (gpu.uuid for gpu in usage.gpus))
+        span = self._spans[usage.from_ms // USAGE_SPAN_MS]
         for holding, model, all_sums in self._sums_of(usage, owners_known):
+            span.add_waste(booked_in(holding), holding.gpu_share)
             for sums in all_sums:
                 sums.add(holding, model)
         # Encoded, it takes a fraction of the memory.
@@ -185,7 +192,32 @@ class WasteAccumulator:
             by_namespace=_ranked(self._namespaces.items()),
             by_team=_ranked(self._teams.items()),
             by_model=_ranked(self._models.items()),
+            over_time=self._over_time() if self._spans else [],
         )
+
+    def _over_time(self) -> list[WastePeriod]:
+        first_ms, last_ms = (pick(self._spans) * USAGE_SPAN_MS for pick in (min, max))
+        fitting = (ms for ms in _PERIODS_MS if last_ms // ms - first_ms // ms < _PERIODS_MAX)
+        period_ms = next(fitting, _PERIODS_MS[-1])
+        # The whole span's prices decide whether a period without waste cost 0 or is unpriced.
+        periods = {
+            number: UsageSum(nano_usd=self.total.nano_usd)
+            for number in range(first_ms // period_ms, last_ms // period_ms + 1)
+        }
+        for number, span in self._spans.items():
+            sums = periods[number * USAGE_SPAN_MS // period_ms]
+            sums.waste_gpu_us.update(span.waste_gpu_us)
+            sums.waste_nano_usd.update(span.waste_nano_usd)
+        return [
+            WastePeriod(
+                started_at=rfc3339(number * period_ms),
+                ended_at=rfc3339((number + 1) * period_ms),
+                seconds=period_ms // 1000,
+                waste=sums.waste(*WASTE_CAUSES),
+                waste_by_cause={cause: sums.waste(cause) for cause in WASTE_CAUSES},
+            )
+            for number, sums in periods.items()
+        ]
 
     def _book_hardware(self) -> None:
         """Book the victims' time in the oldest usage that waits."""
@@ -205,7 +237,7 @@ class WasteAccumulator:
                 taken = taken_by_hardware(
                     booked_in(holding), holding.sharers, usage.from_ms, usage.to_ms, times
                 )
-                for sums in all_sums:
+                for sums in (*all_sums, self._spans[usage.from_ms // USAGE_SPAN_MS]):
                     sums.add_waste(waste_moved(taken), holding.gpu_share)
 
     def _sums_of(
