@@ -28,7 +28,8 @@ class Finding(Record, kw_only=True):
     never reclaimed. `offset` is the telemetry offset that caused this record: drop a record whose
     offset is below the one you have for its id. The server's own findings have none.
     A `health` finding lists its causes in `health_codes` and has a `remedy`, as the device's state
-    does. `caveats` are those of the device's that make this finding less sure.
+    does. `caveats` are those of the device's that make this finding less sure. A `health` finding
+    that an acknowledgement resolved names the person in `acknowledged_by`.
     A `reclaim` finding about a workload has `reclaim_phase`: announced, reclaimed, undone or
     reverted.
     """
@@ -60,6 +61,7 @@ class Finding(Record, kw_only=True):
     reclaim_phase: str = ""
     remedy: str = ""
     caveats: tuple[str, ...] = ()
+    acknowledged_by: str = ""
 
     @property
     def key(self) -> str:

@@ -10,8 +10,9 @@ HolderKind = Literal["pod", "job", "process", "unknown"]
 class Holder(Value, kw_only=True, frozen=True):
     """A pod, a Slurm job or a process.
 
-    For a job, `name` is the job id and `namespace` the account. For a process, `name` is the
-    command and `uid` the process id. A pod's `uid` is empty until something has confirmed it.
+    For a job, `name` is the job id and `namespace` the account. A task of an array has its
+    other id, such as 4711_3, in `uid`. For a process, `name` is the command and `uid` the process
+    id. A pod's `uid` is empty until something has confirmed it.
     """
 
     kind: HolderKind

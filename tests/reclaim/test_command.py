@@ -1,6 +1,7 @@
 """`gpuwarden reclaim`, through the server's API."""
 
 import asyncio
+import getpass
 import json
 import sys
 
@@ -43,6 +44,8 @@ async def test_list_undo_snooze_and_reset(namespace, objects, server):
     assert "breaker is reset" in (await reclaim("reset-breaker")).stdout
     answer = json.loads((await reclaim("list", "--json", "--limit", 3)).stdout)
     assert [entry["action"] for entry in answer["log"]] == ["breaker_reset", "snoozed", "undone"]
+    assert {entry["by"] for entry in answer["log"]} == {getpass.getuser()}
+    assert f"Since undone by {getpass.getuser()}." in (await reclaim("list")).stdout
     assert (answer["done"][0]["phase"], answer["breaker"]["tripped_at_ms"]) == ("undone", None)
 
 

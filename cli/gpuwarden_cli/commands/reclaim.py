@@ -7,7 +7,7 @@ import typer
 
 from gpuwarden_cli.client.server import Client
 from gpuwarden_cli.config.loader import load_settings
-from gpuwarden_cli.config.options import Config, Json, Server
+from gpuwarden_cli.config.options import Config, Json, Server, user_name
 from gpuwarden_cli.output import terminal
 from gpuwarden_common.errors import UserError
 from gpuwarden_common.text import cents, counted, dollars, duration, moment
@@ -19,6 +19,7 @@ from gpuwarden_sinks.reclaim.models import (
     LogEntry,
     Reclaim,
     Reclaims,
+    ResetRequest,
     SnoozeRequest,
     UndoRequest,
     WouldReclaim,
@@ -78,7 +79,7 @@ def dry_run(
 @app.command()
 def undo(workload: Name, server: Server = None, config: Config = None) -> None:
     """Restore a stopped workload's spec, and snooze it. Lost progress is not restored."""
-    _send_command(config, server, "undo", UndoRequest(workload))
+    _send_command(config, server, "undo", UndoRequest(workload, by=user_name()))
 
 
 @app.command()
@@ -91,13 +92,13 @@ def snooze(
     """Leave a workload alone for a while."""
     if not 0 <= hours <= SNOOZE_HOURS_MAX:
         raise UserError(f"Give --hours from 0 to {SNOOZE_HOURS_MAX}, or remove the opt-in.")
-    _send_command(config, server, "snooze", SnoozeRequest(workload, hours))
+    _send_command(config, server, "snooze", SnoozeRequest(workload, hours, by=user_name()))
 
 
 @app.command("reset-breaker")
 def reset_breaker(server: Server = None, config: Config = None) -> None:
     """Resume reclaiming after the breaker has tripped."""
-    _send_command(config, server, "reset-breaker", {})
+    _send_command(config, server, "reset-breaker", ResetRequest(by=user_name()))
 
 
 def _send_command(config: Path | None, server: str | None, name: str, body: object) -> None:
@@ -137,7 +138,7 @@ def _done(reclaim: Reclaim) -> tuple[int, str]:
     saved = "" if reclaim.saved_usd is None else f", saved {cents(reclaim.saved_usd)}"
     text = f"{_held(reclaim)} Released {reclaim.released_gpu_hours:,.2f} GPU-hours{saved}."
     if reclaim.phase != "reclaimed":
-        by = reclaim.brought_back_by if reclaim.phase != "undone" else None
+        by = reclaim.brought_back_by
         text += f" Since {reclaim.phase}{f' by {by}' if by else ''}."
     return reclaim.reclaimed_at_ms or 0, text
 
@@ -160,4 +161,5 @@ def _would_stop(reclaim: WouldReclaim) -> tuple[int, str]:
 
 def _logged(entry: LogEntry) -> tuple[int, str]:
     about = f" {entry.workload.key}" if entry.workload else ""
-    return entry.at_ms, f"{entry.action}{about}: {entry.reason}"
+    by = f" by {entry.by}" if entry.by else ""
+    return entry.at_ms, f"{entry.action}{about}{by}: {entry.reason}"

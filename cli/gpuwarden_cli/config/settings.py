@@ -1,5 +1,6 @@
 """The whole settings file."""
 
+import ipaddress
 import os
 from pathlib import Path
 from typing import Annotated, Literal
@@ -26,7 +27,7 @@ from gpuwarden_stream.settings import StreamSettings
 
 
 class HttpSettings(Section, frozen=True):
-    """The server's address as others see it, and its token."""
+    """The server's address as others see it, and who may call it."""
 
     url: Annotated[
         str,
@@ -35,6 +36,31 @@ class HttpSettings(Section, frozen=True):
     token: Annotated[
         Secret | None, about("API token. Without one, the server makes `token` in `state_dir`.")
     ] = None
+    read_token: Annotated[
+        Secret | None, about("A second API token, which reads everything and changes nothing.")
+    ] = None
+    user_header: Annotated[
+        str,
+        about(
+            "Header in which `trusted_proxies` name the user, such as X-Forwarded-User. The name "
+            "is recorded with each change. It grants no access.",
+            pattern=r"^[A-Za-z0-9_-]*$",
+        ),
+    ] = ""
+    trusted_proxies: Annotated[
+        tuple[str, ...], about("IP addresses or networks from which `user_header` is believed.")
+    ] = ()
+
+    def __post_init__(self) -> None:
+        if bool(self.user_header) != bool(self.trusted_proxies):
+            raise ValueError("set both `user_header` and `trusted_proxies`, or neither")
+        for each in self.trusted_proxies:
+            try:
+                ipaddress.ip_network(each)
+            except ValueError as error:
+                raise ValueError(
+                    f"in `trusted_proxies`, {error}; write it like 10.0.0.7 or 10.0.0.0/24"
+                ) from None
 
 
 class Settings(Section, frozen=True):

@@ -21,15 +21,17 @@ def server_token(settings: Settings) -> Secret:
             f"Cannot write in {path.parent}: {error.strerror}. Set state_dir to a writable folder."
         ) from None
     token = settings.http.token or Secret(file=str(path))
-    token.reveal()
+    read_token = settings.http.read_token
+    if token.reveal() == (read_token and read_token.reveal()):
+        raise UserError("http.read_token is the same as the token that may write. Change either.")
     return token
 
 
 def client_token(settings: Settings) -> str | None:
-    """Return the token, if this user has one."""
+    """Return the token, or else the read-only one, if this user has either."""
     if settings.http.token is not None:
         return settings.http.token.reveal()
     try:
         return (settings.state_path / "token").read_text().strip()
     except OSError:
-        return None
+        return settings.http.read_token.reveal() if settings.http.read_token else None

@@ -46,9 +46,11 @@ class SlurmJob:
 
     @property
     def holder(self) -> Holder:
+        task = self["ArrayTaskId"]  # Tasks that still wait are one record, with a range here.
         return Holder(
             kind="job",
             name=bounded(self.id),
+            uid=bounded(f"{self['ArrayJobId']}_{task}") if task.isdecimal() else "",
             namespace=bounded(self["Account"]),
             user=bounded(self["UserId"].partition("(")[0]),
             job_name=bounded(self["JobName"]),

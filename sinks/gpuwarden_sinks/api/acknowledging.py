@@ -2,18 +2,18 @@
 
 from gpuwarden_common.errors import UserError
 from gpuwarden_common.health_causes import NVLINK_DOWN, PCIE_NARROW
-from gpuwarden_common.limits import NAME_LENGTH_MAX
 from gpuwarden_schemas import Acknowledgement, NodeState
 from gpuwarden_sinks.api.models import AckRequest, AckResult
 from gpuwarden_sinks.api.subjects import devices_named
 from gpuwarden_sinks.api.summary import unhealthy_gpus
+from gpuwarden_sinks.server.caller import acting_user
 from gpuwarden_sinks.server.service import ServerContext
 
 
 async def acknowledge(context: ServerContext, request: AckRequest) -> AckResult:
     if not context.fleet.caught_up:
         raise UserError("The server is still catching up, and may not know of a fault. Try again.")
-    result = AckResult([], [])
+    result, by = AckResult([], []), acting_user(request.by)
     node, uuids = await _named_gpus(context, request.subject)
     beyond_repair = {device.uuid for device in node.devices if device.row_remap_failed}
     with_link_fault = {
@@ -31,12 +31,12 @@ async def acknowledge(context: ServerContext, request: AckRequest) -> AckResult:
                 node=gpu.node,
                 at_ms=context.fleet.now_ms(),
                 uuid=gpu.uuid,
-                by=request.by[:NAME_LENGTH_MAX],
+                by=by,
             )
         )
         result.sent.append(gpu)
     for listener in context.on_acknowledged:
-        await listener(node, request.by[:NAME_LENGTH_MAX])
+        await listener(node, by)
     return result
 
 

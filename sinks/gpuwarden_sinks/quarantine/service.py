@@ -29,6 +29,7 @@ from gpuwarden_sinks.quarantine.nodes import Nodes
 from gpuwarden_sinks.quarantine.settings import QuarantineSettings
 from gpuwarden_sinks.quarantine.steps import Steps
 from gpuwarden_sinks.quarantine.store import AddToTimeline, QuarantineStore
+from gpuwarden_sinks.server.caller import acting_user
 from gpuwarden_sinks.server.service import ServerContext, Service
 from gpuwarden_sinks.server.store import StoreError
 from gpuwarden_sinks.server.web import json_body, json_response, number
@@ -151,11 +152,11 @@ class Quarantine(Service):
 
         async def release(request: web.Request) -> web.Response:
             asked = await json_body(request, ReleaseRequest)
-            return json_response(Outcome(await self.release(asked.node, asked.by)))
+            return json_response(Outcome(await self.release(asked.node, acting_user(asked.by))))
 
         async def reset_breaker(request: web.Request) -> web.Response:
             asked = await json_body(request, ResetRequest)
-            return json_response(Outcome(await self.reset_breaker(asked.by)))
+            return json_response(Outcome(await self.reset_breaker(acting_user(asked.by))))
 
         return (
             web.get(ROUTE, status),

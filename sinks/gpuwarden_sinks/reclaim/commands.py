@@ -27,7 +27,7 @@ class Commands:
     def __init__(self, context: ReclaimContext) -> None:
         self._context = context
 
-    async def undo(self, name: str) -> str:
+    async def undo(self, name: str, by: str = "") -> str:
         context, workload = self._context, self._find(name)
         until_ms = context.now_ms() + round(context.settings.undo_snooze_seconds * 1000)
         async with context.lock:
@@ -38,15 +38,16 @@ class Commands:
             )
             earlier = context.snoozes.get(workload.key)
             self._note_snooze(workload, max(until_ms, (earlier and earlier.until_ms) or 0))
-            entry = context.entry("undone", text, workload)
+            entry = context.entry("undone", text, workload, by=by)
             last = context.store.latest.get(workload.key)
             if last and last.phase in ("stopping", "reclaimed"):
-                self._record(entry, replace(last, phase="undone").ended(entry.at_ms))
+                undone = replace(last, phase="undone", brought_back_by=by or None)
+                self._record(entry, undone.ended(entry.at_ms))
             else:
                 self._record(entry)
         return text
 
-    async def snooze(self, name: str, hours: float) -> str:
+    async def snooze(self, name: str, hours: float, by: str = "") -> str:
         context, workload = self._context, self._find(name)
         until_ms = context.now_ms() + round(hours * HOUR_MS) if hours else None
         state = f"snoozed until {moment(until_ms)}" if until_ms else "no longer snoozed"
@@ -54,7 +55,7 @@ class Commands:
         async with context.lock:
             await retry_on_conflict(lambda: context.cluster.snooze(workload, until_ms))
             self._note_snooze(workload, until_ms)
-            entry = context.entry("snoozed", text, workload)
+            entry = context.entry("snoozed", text, workload, by=by)
             last = context.store.latest.get(workload.key)
             if last and last.blocked_by_revert and until_ms is None:
                 context.store.write(replace(last, forgiven=True), entries=[entry])
@@ -65,7 +66,7 @@ class Commands:
                     await context.cancel(last, Veto("snoozed", text))
         return text
 
-    async def reset_breaker(self) -> str:
+    async def reset_breaker(self, by: str = "") -> str:
         context = self._context
         async with context.lock:
             shared = context.settings.mode == "enforce"
@@ -75,7 +76,8 @@ class Commands:
             if breaker is None:
                 return "The breaker has not tripped, so there is nothing to reset."
             text = "The breaker is reset. Each workload gets a new warning before it is stopped."
-            context.store.write(breaker=breaker, entries=[context.entry("breaker_reset", text)])
+            entry = context.entry("breaker_reset", text, by=by)
+            context.store.write(breaker=breaker, entries=[entry])
         return text
 
     def _note_snooze(self, workload: Workload, until_ms: int | None) -> None:

@@ -65,9 +65,10 @@ class ReclaimContext:
         reason: str,
         workload: Workload | None = None,
         code: VetoCode | None = None,
+        by: str = "",
     ) -> LogEntry:
         return LogEntry(
-            at_ms=self.now_ms(), action=action, reason=reason, workload=workload, code=code
+            at_ms=self.now_ms(), action=action, reason=reason, workload=workload, code=code, by=by
         )
 
     def breaker_limit(self) -> int:

@@ -5,7 +5,7 @@ GET  /api/v1/reclaims/dry-run?limit=N&offset=N                WouldReclaims
 GET  /api/v1/reclaims/workload?workload=KEY&cluster=NAME      Reclaimability
 POST /api/v1/reclaims/undo           UndoRequest              Outcome
 POST /api/v1/reclaims/snooze         SnoozeRequest            Outcome
-POST /api/v1/reclaims/reset-breaker                           Outcome
+POST /api/v1/reclaims/reset-breaker  ResetRequest, or none    Outcome
 """
 
 from typing import Annotated, Literal
@@ -71,13 +71,14 @@ class Veto(Struct, frozen=True):
 
 
 class LogEntry(Struct, kw_only=True):
-    """One line of the log. The breaker's lines have no workload."""
+    """One line of the log. The breaker's lines have no workload. `by` is who gave a command."""
 
     at_ms: int
     action: Action
     reason: str
     workload: Workload | None = None
     code: VetoCode | None = None
+    by: str = ""
 
 
 class Reclaim(Struct, kw_only=True):
@@ -85,7 +86,7 @@ class Reclaim(Struct, kw_only=True):
 
     `gpus` counts physical GPUs, so a MIG instance is a fraction. `cost_usd_per_hour` is what they
     cost when it was warned, without the `unpriced_gpus`. `saved_usd` is null if all are unpriced.
-    `brought_back_by` is the field manager that reverted or resumed it.
+    `brought_back_by` is the person who undid it, or the field manager that reverted or resumed it.
     """
 
     id: str
@@ -199,7 +200,11 @@ class Reclaimability(Struct, kw_only=True):
     reclaim: Reclaim | None
 
 
-class UndoRequest(Struct, forbid_unknown_fields=True):
+class ResetRequest(Struct, kw_only=True, forbid_unknown_fields=True):
+    by: str = ""
+
+
+class UndoRequest(ResetRequest, forbid_unknown_fields=True):
     """`workload` is `namespace/kind/name`, or `namespace/name` where that is clear."""
 
     workload: Annotated[str, Meta(max_length=1024)]

@@ -23,6 +23,7 @@ from gpuwarden_sinks.reclaim.models import (
     BreakerStatus,
     Reclaimability,
     Reclaims,
+    ResetRequest,
     Snooze,
     SnoozeRequest,
     UndoRequest,
@@ -34,6 +35,7 @@ from gpuwarden_sinks.reclaim.settings import ReclaimSettings
 from gpuwarden_sinks.reclaim.stopper import Stopper
 from gpuwarden_sinks.reclaim.store import ReclaimRecord
 from gpuwarden_sinks.reclaim.verifier import Verifier
+from gpuwarden_sinks.server.caller import acting_user
 from gpuwarden_sinks.server.service import ServerContext, Service
 from gpuwarden_sinks.server.store import StoreError
 from gpuwarden_sinks.server.web import json_body, json_response, number
@@ -195,14 +197,17 @@ class Reclaimer(Service):
 
         async def undo(request: web.Request) -> web.Response:
             asked = await json_body(request, UndoRequest)
-            return json_response(Outcome(await self.commands.undo(asked.workload)))
+            message = await self.commands.undo(asked.workload, acting_user(asked.by))
+            return json_response(Outcome(message))
 
         async def snooze(request: web.Request) -> web.Response:
             asked = await json_body(request, SnoozeRequest)
-            return json_response(Outcome(await self.commands.snooze(asked.workload, asked.hours)))
+            message = await self.commands.snooze(asked.workload, asked.hours, acting_user(asked.by))
+            return json_response(Outcome(message))
 
-        async def reset_breaker(_: web.Request) -> web.Response:
-            return json_response(Outcome(await self.commands.reset_breaker()))
+        async def reset_breaker(request: web.Request) -> web.Response:
+            by = (await json_body(request, ResetRequest)).by if await request.read() else ""
+            return json_response(Outcome(await self.commands.reset_breaker(acting_user(by))))
 
         return (
             web.get(ROUTE, status),

@@ -46,14 +46,14 @@ class SilenceRequest(Struct, kw_only=True, forbid_unknown_fields=True):
     name: str
     hours: float
     reason: str
-    by: str
+    by: str = ""
     cluster: str = ""
     dry_run: bool = False
 
 
 class EndRequest(Struct, kw_only=True, forbid_unknown_fields=True):
     id: str
-    by: str
+    by: str = ""
     dry_run: bool = False
 
 

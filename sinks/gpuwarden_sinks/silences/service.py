@@ -14,6 +14,7 @@ from gpuwarden_common.errors import UserError
 from gpuwarden_common.text import moment
 from gpuwarden_common.times import DAY_MS, HOUR_MS
 from gpuwarden_schemas import NodeState
+from gpuwarden_sinks.server.caller import acting_user
 from gpuwarden_sinks.server.service import ServerContext, Service
 from gpuwarden_sinks.server.web import json_body, json_response
 from gpuwarden_sinks.silences.models import (
@@ -69,7 +70,7 @@ class Silences(Service):
             name=_text("a name", request.name),
             cluster=request.cluster and _text("a cluster", request.cluster),
             reason=_text("a reason", request.reason),
-            by=_text("who asks, as `by`", request.by),
+            by=_text("who asks, as `by`", acting_user(request.by)),
             created_at_ms=now_ms,
             until_ms=now_ms + round(request.hours * HOUR_MS),
         )
@@ -91,7 +92,7 @@ class Silences(Service):
         return SilenceResult(silence, message)
 
     def end(self, request: EndRequest) -> SilenceResult:
-        by, now_ms = _text("who asks, as `by`", request.by), self._fleet.now_ms()
+        by, now_ms = _text("who asks, as `by`", acting_user(request.by)), self._fleet.now_ms()
         silence = self._table.get(_text("the silence's id", request.id))
         if silence is None:
             raise UserError(f"No silence has the id {request.id}. See `gpuwarden silence list`.")

@@ -72,6 +72,12 @@ class OpenFindings(Stored):
                 self.due_ms = entry.ends_ms
         return changes
 
+    def note_acknowledgement(self, uuid: str, by: str) -> None:
+        """Name the person in a GPU's health finding. If it stays open, an update drops the name."""
+        for entry in self.entries.values():
+            if entry.finding.kind == "health" and uuid in ("", entry.finding.uuid):
+                entry.finding = replace(entry.finding, acknowledged_by=by)
+
     def mark_outdated(self) -> None:
         """Make the next `reconcile` bring every summary up to date."""
         for entry in self.entries.values():

@@ -134,6 +134,7 @@ export function findingList({ groups, omitted }, nowMs, whenEmpty) {
           devices > 1 && h("b", null, `${number(devices)} devices${cost == null ? "" : `, ${hourly(cost)} in all`}`),
           h("span", null, "opened ", ago(finding.opened_at_ms, nowMs)),
           resolved && h("span", null, "resolved ", ago(finding.resolved_at_ms, nowMs)),
+          finding.acknowledged_by && h("span", null, `acknowledged by ${finding.acknowledged_by}`),
         ),
       ),
     );

@@ -69,12 +69,12 @@ function headline({ mode, breaker, announced }, nowMs) {
 }
 
 function logTable(cluster, log) {
-  const row = ({ at_ms, action, reason, workload }) => ({
+  const row = ({ at_ms, action, reason, workload, by }) => ({
     cells: [
       h("span.beside", null, f.moment(at_ms)),
       h(`span.badge.severity-${ACTION_SEVERITIES[action] ?? "info"}`, null, f.words(action)),
       workload && ui.workloadAnchor(cluster, workload),
-      reason,
+      ui.twoLines(reason, by && `by ${by}`),
     ],
   });
   return ui.table(["When", "Action", "Workload", "Why"], log.map(row));
