@@ -1,5 +1,6 @@
 """What the chart makes of its values."""
 
+import json
 import re
 import tomllib
 
@@ -175,3 +176,13 @@ def test_a_secret_in_the_values_is_refused_and_not_repeated():
     with pytest.raises(Refused, match="password") as refusal:
         render({"settings": {"kafka": {"password": "made-up-for-this-test"}}})
     assert "made-up" not in str(refusal.value)
+
+
+def test_values_added_since_the_first_release_are_optional_for_reuse_values():
+    schema = json.loads((CHART / "values.schema.json").read_text())
+    agent = schema["definitions"]["Agent"]
+    assert set(agent["required"]) == {"resources", "runtimeClassName", "sysAdmin"}
+    assert set(schema["required"]) == {
+        *("image", "settings", "priceFile", "ownerResources", "ipv6", "monitoring"),
+        *("agent", "clusterAgent", "worker", "server"),
+    }

@@ -29,7 +29,10 @@ _PROSE = ("title", "description", "default")
 
 
 class Table(msgspec.Struct, rename="camel", forbid_unknown_fields=True, kw_only=True):
-    """A part of the values. Fields without a default have theirs in values.yaml."""
+    """A part of the values. Fields without a default have theirs in values.yaml.
+
+    A new field needs a default here, because `helm upgrade --reuse-values` ignores the new file.
+    """
 
 
 class Image(Table):
@@ -67,7 +70,7 @@ class Pod(Table, kw_only=True):
 class Agent(Pod):
     runtime_class_name: str
     sys_admin: bool
-    kernel_log: bool
+    kernel_log: bool = False
 
 
 class Worker(Pod):
