@@ -23,7 +23,8 @@ class HolderFacts(Record, kw_only=True):
 
     `labels` has only the keys that policies match on. `requests` counts by resource name, such as
     nvidia.com/gpu. A `restartable` holder is started again elsewhere by its controller, on a node
-    that meets its `node_terms`.
+    that meets its `node_terms`. With `owner_unread`, the cluster agent could not read `workload`,
+    so its labels and its own owners are unknown.
     """
 
     holder: Holder
@@ -34,6 +35,7 @@ class HolderFacts(Record, kw_only=True):
     requests: dict[Text, Count] = {}
     restartable: bool = False
     node_terms: tuple[tuple[Requirement, ...], ...] = ()
+    owner_unread: bool = False
 
 
 class Taint(Value, kw_only=True, frozen=True):
@@ -52,6 +54,7 @@ class NodeFacts(NodeRecord, kw_only=True, tag="facts"):
     `partition/NAME` and `feature/NAME` with the value `true`. `consolidate_after_seconds` is the
     NodePool's; with a `node_pool` and no such wait, the pool never consolidates.
     `cordoned_by` is `gpuwarden` or `automation`, and is empty for a person's cordon.
+    With `dra`, the node offers its GPUs through Dynamic Resource Allocation.
     """
 
     at_ms: TimeMs
@@ -70,6 +73,7 @@ class NodeFacts(NodeRecord, kw_only=True, tag="facts"):
     consolidate_after_seconds: Count | None = None
     drain_blockers: Annotated[tuple[Text, ...], Meta(max_length=64)] = ()
     cordoned_by: Text = ""
+    dra: bool = False
 
 
 class JobOutcome(NodeRecord, kw_only=True, tag="outcome"):
@@ -94,6 +98,8 @@ class PendingRequest(Record, kw_only=True):
     """A pod or job that waits for `count` of `resource` on each of `nodes` nodes.
 
     A node is eligible if it meets every requirement of any one of `node_terms`, or there are none.
+    `waits_for` is `admission` in Kueue's queue, where `holder` is Kueue's Workload and its `pods`
+    pods may share nodes. It is `claim` for a DRA claim, whose `resource` is a device class.
     """
 
     holder: Holder
@@ -106,15 +112,22 @@ class PendingRequest(Record, kw_only=True):
     tolerations: tuple[Toleration, ...] = ()
     needs_nvlink: bool = False
     priority: int = 0
+    waits_for: Text = ""
+    pods: Count = 1
 
 
 class Demand(Record, kw_only=True):
-    """A cluster's waiting GPU requests, oldest first. `omitted` counts those that did not fit."""
+    """A cluster's waiting GPU requests, oldest first. `omitted` counts those that are left out.
+
+    Those with a `waits_for` are in `other_requests`, so that a reader that does not know the field
+    does not take them for ordinary pods.
+    """
 
     cluster: Name
     at_ms: TimeMs
     requests: tuple[PendingRequest, ...] = ()
     omitted: Count = 0
+    other_requests: tuple[PendingRequest, ...] = ()
 
     @property
     def key(self) -> str:

@@ -199,3 +199,19 @@ def test_a_request_that_needs_two_stops_gets_both_or_neither():
     scene = Scene().nodes("ij..").wait("train", 4)
     assert to_stop(scene, "ij") == {"ml/Deployment/i", "ml/Deployment/j"}
     assert to_stop(scene, "i") == to_stop(scene, "ij", most=1) == set()
+
+
+def test_the_pods_of_a_queued_job_may_share_a_node_but_must_all_fit():
+    def scene(pods):
+        return Scene().nodes("iii.", "jbbb").wait("train", 1, waits_for="admission", pods=pods)
+
+    assert to_stop(scene(1), "ij") == to_stop(scene(6), "ij") == set()
+    assert to_stop(scene(2), "ij") == {"ml/Deployment/j"}
+    assert to_stop(scene(4), "i") == {"ml/Deployment/i"}
+    assert to_stop(scene(5), "ij") == {"ml/Deployment/i", "ml/Deployment/j"}
+
+
+def test_a_claim_is_served_only_by_nodes_that_use_dra():
+    scene = Scene().node("plugin", "....").node("dra", "ii..", claims="", allocatable={}, dra=True)
+    scene.wait("train", 4, resource="gpu.nvidia.com", waits_for="claim")
+    assert to_stop(scene, "i") == {"ml/Deployment/i"}

@@ -117,3 +117,12 @@ def test_a_stop_needs_a_sample_from_after_the_grace_that_has_just_arrived():
     assert judgement.allows_stop(sampled_at_ms, sampled_at_ms + 5_000)
     assert not judgement.allows_stop(sampled_at_ms + 1, sampled_at_ms + 5_000)
     assert not judgement.allows_stop(sampled_at_ms, sampled_at_ms + 45_000)
+
+
+@pytest.mark.parametrize(("unread", "said"), [(True, "cannot read"), (False, "cannot stop")])
+def test_a_kind_that_cannot_be_read_or_stopped_is_not_said_to_lack_the_opt_in(unread, said):
+    held = member(A, reapable=False)
+    workload = replace(held.workload, api_version="other.test/v1")
+    node = timeline(replace(held, workload=workload, owner_unread=unread)).run(31, [gpu(0.0, A)])
+    (veto,) = node.judge(HOG).vetoes
+    assert said in veto.reason

@@ -8,6 +8,7 @@ from gpuwarden_cli.doctor.schedulers import check_kubernetes
 from gpuwarden_common.kubernetes.settings import KubernetesSettings
 from gpuwarden_sinks.reclaim.owners import OwnerKinds
 from gpuwarden_sinks.reclaim.settings import OwnerKind, ReclaimSettings
+from tests.support.job_kinds import KUEUE, install
 
 
 def test_the_chart_grants_rights_on_every_built_in_kind():
@@ -18,6 +19,8 @@ def test_the_chart_grants_rights_on_every_built_in_kind():
 
 async def test_the_doctor_checks_every_kind_that_is_installed(kubernetes, namespace):
     absent = OwnerKind("absent.example.com/v1", "Ghost", "ghosts", True, "spec.suspend")
+    kubernetes.install_crd("ray.io", "v1", "RayService")
+    install(kubernetes, KUEUE, "Workload")
     settings = Settings(
         kubernetes=KubernetesSettings(str(kubernetes.kubeconfig_for(namespace, "default"))),
         reclaim=ReclaimSettings(mode="enforce", owners=(absent,)),
@@ -25,4 +28,7 @@ async def test_the_doctor_checks_every_kind_that_is_installed(kubernetes, namesp
     details = {check.subject: check.detail for check in await check_kubernetes(settings)}
     assert "get cronjobs.batch" in details["owners"]
     assert "patch cronjobs.batch" in details["reclaiming"]
+    assert "get rayservices.ray.io" in details["owners"]
+    assert "cannot stop a RayService" in details["RayService"]
+    assert "patch workloads.kueue.x-k8s.io" in details["Kueue"]
     assert "ghosts" not in details["reclaiming"]

@@ -36,6 +36,7 @@ class GpuUse(Struct, frozen=True, kw_only=True, gc=False):
     holder: Holder
     metadata: Json
     requests: dict[str, int]
+    claims: tuple[str, ...]
     node_terms: selectors.NodeTerms
     tolerations: tuple[Toleration, ...]
     needs_nvlink: bool
@@ -127,6 +128,7 @@ class PodReader:
             ),
             metadata=self.trimmed(metadata),
             requests=requests,
+            claims=_claim_names(body) if since_ms else (),
             node_terms=selectors.node_terms(spec) if since_ms or replaced else (),
             tolerations=selectors.tolerations(spec) if since_ms else (),
             needs_nvlink=pods.is_marked(metadata, pods.NEEDS_NVLINK),
@@ -139,6 +141,13 @@ class PodReader:
         )
 
 
+def _claim_names(body: Json) -> tuple[str, ...]:
+    """The name of a claim that is made from a template is only in the status."""
+    made = (body.get("status") or {}).get("resourceClaimStatuses") or ()
+    entries = (*(body["spec"].get("resourceClaims") or ()), *made)
+    return tuple(sorted({name for entry in entries if (name := entry.get("resourceClaimName"))}))
+
+
 def _waiting_since_ms(body: Json, old: GpuUse | None) -> int | None:
     metadata, spec = body["metadata"], body["spec"]
     if spec.get("nodeName") or spec.get("schedulingGates"):
@@ -147,7 +156,7 @@ def _waiting_since_ms(body: Json, old: GpuUse | None) -> int | None:
         return None
     if old and old.gated:
         return now_ms()  # Time in a queue such as Kueue's was not spent waiting for a node.
-    return (old and old.waiting_since_ms) or _ms(metadata["creationTimestamp"])
+    return (old and old.waiting_since_ms) or timestamp_ms(metadata["creationTimestamp"])
 
 
 def _ending(body: Json) -> Ending | None:
@@ -158,7 +167,7 @@ def _ending(body: Json) -> Ending | None:
     conditions = status.get("conditions") or ()
     times = [exit_["finishedAt"] for exit_ in exits if exit_.get("finishedAt")]
     times = times or [c["lastTransitionTime"] for c in conditions if c.get("lastTransitionTime")]
-    at_ms = max(_ms(text) for text in (*times, body["metadata"]["creationTimestamp"]))
+    at_ms = max(timestamp_ms(text) for text in (*times, body["metadata"]["creationTimestamp"]))
     stopped = "deletionTimestamp" in body["metadata"] or any(
         c["type"] == "DisruptionTarget" and c["status"] == "True" for c in conditions
     )
@@ -205,5 +214,5 @@ def _shared(labels: tuple[tuple[str, str], ...]) -> dict[str, str]:
     return {sys.intern(key): value for key, value in labels}
 
 
-def _ms(timestamp: str) -> int:
+def timestamp_ms(timestamp: str) -> int:
     return round(datetime.fromisoformat(timestamp).timestamp() * 1000)

@@ -1,35 +1,25 @@
 """Turns the view into messages."""
 
-import asyncio
-import heapq
 from typing import NamedTuple
 
 import msgspec
 
 from gpuwarden_agent.kubernetes.drains import drain_blockers, pod_blockers
 from gpuwarden_agent.kubernetes.nodes import POOL_LABEL, KubernetesNode
-from gpuwarden_agent.kubernetes.owners import OwnerCache, OwnerUnavailable
+from gpuwarden_agent.kubernetes.owners import OwnerCache
 from gpuwarden_agent.kubernetes.pods import GpuUse, Pod
 from gpuwarden_agent.kubernetes.view import ClusterView, Ended
 from gpuwarden_agent.prices.file import PriceFile
 from gpuwarden_agent.prices.karpenter import KarpenterPrices
-from gpuwarden_common.clock import now_ms
 from gpuwarden_common.kubernetes.pods import Json, opted_in, owner_chain, top_workload
-from gpuwarden_common.limits import MESSAGE_BYTES_MAX
 from gpuwarden_schemas import (
-    Demand,
     HolderFacts,
     JobOutcome,
     NodeFacts,
-    PendingRequest,
     Workload,
-    encode,
 )
 
 _HOLDERS_MAX = 1024
-_WAITING_PODS_MAX = 2000
-_DEMAND_BYTES_MAX = MESSAGE_BYTES_MAX * 9 // 10
-_REQUEST_BYTES_MAX = 64_000
 _TERMS_BYTES_MAX = 1000
 # Moving one of their pods loses a user's working state, or restarts all its peers too.
 _NOT_MOVED_KINDS = ("Notebook", "LeaderWorkerSet")
@@ -41,6 +31,7 @@ class _Lineage(NamedTuple):
     workload: Workload
     team: str
     metadatas: list[Json]
+    owner_unread: bool
 
 
 class Reports:
@@ -92,6 +83,7 @@ class Reports:
             holders=tuple(holders),
             node_pool=pool_name if pool else "",
             consolidate_after_seconds=pool.consolidate_after_seconds if pool else None,
+            dra=self._view.uses_dra(name),
             drain_blockers=drain_blockers(node, pods, self._view.budgets),
         )
 
@@ -106,45 +98,6 @@ class Reports:
             result=ended.ending.result or "cancelled",
             team=lineage.team,
         )
-
-    async def demand(self) -> Demand:
-        """Return the oldest requests that fit one message. This one never raises."""
-        waiting = self._view.waiting.values()
-        total = sum(len(gpu.requests) for gpu in waiting)
-        oldest = heapq.nsmallest(
-            _WAITING_PODS_MAX, waiting, key=lambda gpu: (gpu.waiting_since_ms, gpu.holder.uid)
-        )
-        room = _DEMAND_BYTES_MAX
-        kept = []
-        for requests in await asyncio.gather(*map(self._requests, oldest)):
-            for request in requests:
-                if (size := len(encode(request)) + 1) <= min(room, _REQUEST_BYTES_MAX):
-                    room -= size
-                    kept.append(request)
-        return Demand(
-            cluster=self._cluster, at_ms=now_ms(), requests=tuple(kept), omitted=total - len(kept)
-        )
-
-    async def _requests(self, gpu: GpuUse) -> list[PendingRequest]:
-        try:
-            workload = (await self._lineage(gpu)).workload
-        except OwnerUnavailable:
-            self._view.demand_changed = True
-            return []
-        return [
-            PendingRequest(
-                holder=gpu.holder,
-                workload=workload,
-                since_ms=gpu.waiting_since_ms or 0,
-                resource=resource,
-                count=count,
-                node_terms=gpu.node_terms,
-                tolerations=gpu.tolerations,
-                needs_nvlink=gpu.needs_nvlink,
-                priority=gpu.priority,
-            )
-            for resource, count in sorted(gpu.requests.items())
-        ]
 
     async def _holder(self, pod: Pod, gpu: GpuUse) -> HolderFacts:
         lineage = await self._lineage(gpu)
@@ -168,6 +121,7 @@ class Reports:
             requests=gpu.requests,
             restartable=restartable,
             node_terms=gpu.node_terms if restartable else (),
+            owner_unread=lineage.owner_unread,
         )
 
     async def _lineage(self, gpu: GpuUse) -> _Lineage:
@@ -176,7 +130,8 @@ class Reports:
         namespace = self._view.namespaces.items.get(("", gpu.holder.namespace))
         places = [*metadatas, namespace.metadata] if namespace else metadatas
         teams = (place.get("labels", {}).get(key) for place in places for key in self._team_labels)
-        return _Lineage(top_workload(gpu.metadata, chain), next(filter(None, teams), ""), metadatas)
+        team, unread = next(filter(None, teams), ""), bool(chain) and chain[-1].body is None
+        return _Lineage(top_workload(gpu.metadata, chain), team, metadatas, unread)
 
     def _price(self, node: KubernetesNode) -> tuple[float | None, str]:
         if price := node.annotated_price:

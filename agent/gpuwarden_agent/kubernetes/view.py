@@ -1,15 +1,19 @@
 """The cluster as last seen, and what has changed in it."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from gpuwarden_agent.kubernetes.drains import Budget, compact_budget
 from gpuwarden_agent.kubernetes.nodes import KubernetesNode, compact_node, compact_pool
 from gpuwarden_agent.kubernetes.pods import Ending, GpuUse, Pod, PodReader
+from gpuwarden_agent.kubernetes.queued import Claim, QueuedJob, compact_claim, compact_queued
 from gpuwarden_agent.kubernetes.watch_cache import Key, WatchCache, WatchedKind
 from gpuwarden_common.clock import now_ms
+from gpuwarden_common.kubernetes import kueue
 from gpuwarden_common.kubernetes.pods import Json
+from gpuwarden_schemas import PendingRequest
 
 PODS = WatchedKind("v1", "Pod", "pods", namespaced=True)
 NODES = WatchedKind("v1", "Node", "nodes")
@@ -24,6 +28,17 @@ SLICES = WatchedKind(
     "resourceslices",
     optional=True,
     fields={"spec.driver": "gpu.nvidia.com"},
+)
+CLAIMS = WatchedKind(
+    "resource.k8s.io/v1", "ResourceClaim", "resourceclaims", namespaced=True, optional=True
+)
+QUEUED = WatchedKind(
+    kueue.API_VERSIONS[0],
+    "Workload",
+    "workloads",
+    namespaced=True,
+    optional=True,
+    older_version=kueue.API_VERSIONS[1],
 )
 
 _ENDED_KEPT = 50_000
@@ -54,8 +69,10 @@ class ClusterView:
         self.nodes = WatchCache(NODES, compact_node, self._node_changed)
         self.namespaces = WatchCache(NAMESPACES, self._compact_namespace, self._namespace_changed)
         self.pools = WatchCache(POOLS, compact_pool, lambda _, __: self.touch_all())
+        self.claims = WatchCache(CLAIMS, compact_claim, self._claim_changed)
+        self.queued = WatchCache(QUEUED, partial(compact_queued, reader), self._queued_changed)
         self.caches: tuple[WatchCache[Any], ...] = (
-            *(self.pods, self.nodes, self.namespaces, self.pools),
+            *(self.pods, self.nodes, self.namespaces, self.pools, self.claims, self.queued),
             WatchCache(BUDGETS, compact_budget, self._budget_changed),
             WatchCache(SLICES, _node_of_slice, self._slice_changed),
         )
@@ -81,7 +98,10 @@ class ClusterView:
 
     def has_gpus(self, name: str) -> bool:
         node = self.node(name)
-        return node is not None and (node.has_gpus or name in self._slices)
+        return node is not None and (node.has_gpus or self.uses_dra(name))
+
+    def uses_dra(self, name: str) -> bool:
+        return name in self._slices
 
     def touch_all(self) -> None:
         self.changed_nodes.update(name for _, name in self.nodes.items)
@@ -122,7 +142,7 @@ class ClusterView:
             self.pods_by_node[pod.node][key] = pod
             self._nodes_by_namespace[pod.namespace][pod.node] += 1
             self.changed_nodes.add(pod.node)
-        elif pod.gpu and pod.gpu.waiting_since_ms and pod.gpu.requests:
+        elif pod.gpu and pod.gpu.waiting_since_ms and (pod.gpu.requests or pod.gpu.claims):
             self.waiting[key] = pod.gpu
             self.demand_changed = True
 
@@ -138,6 +158,15 @@ class ClusterView:
             self.changed_nodes.add(pod.node)
         elif self.waiting.pop(key, None):
             self.demand_changed = True
+
+    def _claim_changed(self, old: Claim | None, new: Claim | None) -> None:
+        self.demand_changed = True
+
+    def _queued_changed(self, old: QueuedJob | None, new: QueuedJob | None) -> None:
+        self._key_users.update(_keys_of(new.requests if new else ()))
+        for label in _keys_of(old.requests if old else ()):
+            _decrement(self._key_users, label)
+        self.demand_changed = True
 
     def _node_changed(self, old: KubernetesNode | None, new: KubernetesNode | None) -> None:
         self.changed_nodes.update(node.name for node in (old, new) if node)
@@ -162,6 +191,7 @@ class ClusterView:
     def _slice_changed(self, old: str | None, new: str | None) -> None:
         if old:
             _decrement(self._slices, old)
+            self.changed_nodes.add(old)
         if new:
             self._slices[new] += 1
             self.changed_nodes.add(new)
@@ -172,7 +202,11 @@ def _node_of_slice(body: Json, _: str | None) -> str | None:
 
 
 def _selected_by(pod: Pod) -> Iterator[str]:
-    return (test.key for term in (pod.gpu.node_terms if pod.gpu else ()) for test in term)
+    return _keys_of([pod.gpu] if pod.gpu else [])
+
+
+def _keys_of(requests: Iterable[GpuUse | PendingRequest]) -> Iterator[str]:
+    return (test.key for request in requests for term in request.node_terms for test in term)
 
 
 def _decrement(counts: Counter[str], key: str) -> None:

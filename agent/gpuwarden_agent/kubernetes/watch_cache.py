@@ -30,7 +30,10 @@ _RETRY_SECONDS_MAX = 30
 
 @dataclass(frozen=True)
 class WatchedKind:
-    """What to watch. Without an `optional` kind the agent still works, and knows less."""
+    """What to watch. Without an `optional` kind the agent still works, and knows less.
+
+    `older_version` is tried in turn with `api_version` while the kind is not found.
+    """
 
     api_version: str
     name: str
@@ -38,6 +41,7 @@ class WatchedKind:
     namespaced: bool = False
     optional: bool = False
     fields: Mapping[str, str] | None = None
+    older_version: str = ""
 
 
 class WatchCache(Generic[T]):
@@ -59,9 +63,10 @@ class WatchCache(Generic[T]):
         self._compact = compact
         self._changed = changed
         self._problems = ProblemLog(log, f"Watching {kind.plural} again")
-        self._resource = json_resource(
-            kind.api_version, kind.name, kind.plural, namespaced=kind.namespaced
-        )
+        self._resources = [
+            json_resource(version, kind.name, kind.plural, namespaced=kind.namespaced)
+            for version in filter(None, (kind.api_version, kind.older_version))
+        ]
         self._scope: dict[str, Any] = {"fields": kind.fields}
         if kind.namespaced:
             self._scope["namespace"] = "*"
@@ -87,6 +92,7 @@ class WatchCache(Generic[T]):
                 delay = backoff.next_delay(jitter=True)
                 if self.kind.optional and error.status in (403, 404):
                     self._replace({})
+                    self._resources.reverse()
                     delay = absent_retry_seconds * random.uniform(0.5, 1)
                 await asyncio.sleep(delay)
 
@@ -95,7 +101,7 @@ class WatchCache(Generic[T]):
         self._problems.clear()
         self.problem, self._tried = None, True
         while True:
-            watch = client.watch(self._resource, resource_version=version, **self._scope)
+            watch = client.watch(self._resources[0], resource_version=version, **self._scope)
             deadline = asyncio.timeout(_WATCH_SECONDS)
             with suppress(TimeoutError):
                 async with (
@@ -110,7 +116,7 @@ class WatchCache(Generic[T]):
 
     async def _list(self, client: AsyncClient) -> str:
         found: dict[Key, T] = {}
-        listing = client.list(self._resource, chunk_size=_PAGE_SIZE, **self._scope)
+        listing = client.list(self._resources[0], chunk_size=_PAGE_SIZE, **self._scope)
         async for body in listing:
             key = _key(body)
             if (item := self._compacted(key, body)) is not None:

@@ -9,11 +9,13 @@ import random
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from lightkube import AsyncClient
 from msgspec.structs import replace
 
+from gpuwarden_agent.kubernetes.demand import read_demand
 from gpuwarden_agent.kubernetes.owners import OwnerCache, OwnerUnavailable
 from gpuwarden_agent.kubernetes.pods import PodReader
 from gpuwarden_agent.kubernetes.reports import Reports
@@ -65,6 +67,7 @@ class KubernetesWatcher:
         self._reports = Reports(
             cluster, self.view, owners, sources, settings.team_labels, label_keys
         )
+        self._read_demand = partial(read_demand, cluster, self.view, owners)
         self._sent: dict[str, _Sent] = {}
         self._prices_seen: tuple[object, object] = (None, None)
         self._demand_repeat_at = 0.0
@@ -128,7 +131,7 @@ class KubernetesWatcher:
         if not self.view.demand_changed and time.monotonic() < self._demand_repeat_at:
             return
         self.view.demand_changed = False
-        demand = await self._reports.demand()
+        demand = await self._read_demand()
         if self.not_ready():
             self.view.demand_changed = True
             return
@@ -136,7 +139,9 @@ class KubernetesWatcher:
         wait = min(self._settings.repeat_seconds, _DEMAND_REPEAT_SECONDS)
         self._demand_repeat_at = time.monotonic() + wait
         # A long queue changes all the time, and each message holds all of it.
-        await asyncio.sleep(len(demand.requests) / _DEMAND_REQUESTS_PER_SECOND)
+        await asyncio.sleep(
+            len(demand.requests + demand.other_requests) / _DEMAND_REQUESTS_PER_SECOND
+        )
 
     async def _send_outcomes(self) -> None:
         queue = self.view.ended

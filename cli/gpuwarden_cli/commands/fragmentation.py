@@ -181,6 +181,8 @@ def _show_waiting(answer: Fragmentation) -> None:
 def _waiting_cells(waiting: Waiting, at_ms: int) -> list[Cell]:
     needs = f"{waiting.count} {waiting.resource}{' with NVLink' if waiting.needs_nvlink else ''}"
     unplanned = "It waits for something other than GPUs." if waiting.state == "fits" else None
+    if waiting.waits_for == "admission":
+        needs = f"{counted(waiting.pods, 'pod')} of {needs}, in Kueue's queue"
     return [
         workload_label(waiting.workload),
         needs if waiting.nodes == 1 else f"{needs} on each of {waiting.nodes} nodes",

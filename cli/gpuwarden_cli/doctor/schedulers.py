@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 from gpuwarden_cli.config.settings import Settings
 from gpuwarden_cli.doctor.check import Check
+from gpuwarden_common.kubernetes import kueue
 from gpuwarden_common.kubernetes.api import KubernetesApi, json_resource
 from gpuwarden_common.shell import LocalShell, ShellError
 from gpuwarden_common.slurm.client import Slurm
 from gpuwarden_common.text import counted
 from gpuwarden_sinks.quarantine import settings as quarantine
-from gpuwarden_sinks.reclaim.owners import OwnerKinds
+from gpuwarden_sinks.reclaim.owners import READ_ONLY, OwnerKinds, cannot_stop
 from gpuwarden_sinks.reclaim.settings import LEASE_NAME
 
 _TIMEOUT_SECONDS = 20
@@ -46,15 +47,30 @@ def _watching(*resources: str) -> tuple[str, ...]:
     return tuple(f"{verb} {resource}" for resource in resources for verb in ("list", "watch"))
 
 
-async def _served_owners(api: KubernetesApi, settings: Settings) -> list[str]:
-    """Return the reclaimable kinds as RESOURCE.GROUP. One that is not installed needs no rights."""
+class _Installed(NamedTuple):
+    """A kind that is not installed needs no rights. Resources are RESOURCE.GROUP."""
+
+    stoppable: list[str]
+    read_only: list[tuple[str, str]]
+    kueue: bool
+
+
+async def _installed(api: KubernetesApi, settings: Settings) -> _Installed:
     kinds = OwnerKinds(settings.reclaim.owners)
-    return [kind.resource for kind in kinds if await api.discover(kind.api_version, kind.kind)]
+    return _Installed(
+        [kind.resource for kind in kinds if await api.discover(kind.api_version, kind.kind)],
+        [kind for kind in READ_ONLY if not kinds.find(*kind) and await api.discover(*kind)],
+        any([await api.discover(version, "Workload") for version in kueue.API_VERSIONS]),
+    )
 
 
-def _uses(settings: Settings, owners: list[str]) -> Iterator[_Use]:
+def _uses(settings: Settings, installed: _Installed) -> Iterator[_Use]:
+    owners = [*installed.stoppable, *(READ_ONLY[kind] for kind in installed.read_only)]
     yield _Use("cluster agent", _watching("pods", "nodes"), "the cluster agent cannot run")
-    yield _Use("owners", tuple(f"get {kind}" for kind in owners), "workloads are misnamed")
+    without = "workloads of those kinds are misnamed, and their teams and opt-ins are unknown"
+    yield _Use("owners", tuple(f"get {kind}" for kind in owners), without)
+    queues = ["resourceclaims.resource.k8s.io", *([kueue.RESOURCE] if installed.kueue else [])]
+    yield _Use("demand", _watching(*queues), "requests that wait there are not counted")
     yield _Use(
         "context",
         _watching("namespaces", "poddisruptionbudgets.policy", "resourceslices.resource.k8s.io"),
@@ -65,7 +81,10 @@ def _uses(settings: Settings, owners: list[str]) -> Iterator[_Use]:
         annotating = ("patch pods",) if settings.events.annotate_pods else ()
         yield _Use("events", (*rights, *annotating), "the server cannot write Events")
     if settings.reclaim.mode == "enforce":
-        yield from _reclaiming(settings, owners)
+        yield from _reclaiming(settings, installed.stoppable)
+        if installed.kueue:
+            verbs = tuple(f"{verb} {kueue.RESOURCE}" for verb in ("get", "list", "patch"))
+            yield _Use("Kueue", verbs, "the server cannot stop jobs that Kueue has admitted")
     if steps := settings.quarantine.steps:
         needed = ("get nodes", *(right for step in steps for right in _QUARANTINE_RIGHTS[step]))
         without = "the server cannot quarantine a node"
@@ -95,7 +114,8 @@ async def check_kubernetes(settings: Settings) -> list[Check]:
     try:
         async with asyncio.timeout(_TIMEOUT_SECONDS), settings.kubernetes.client() as client:
             api = KubernetesApi(client)
-            for use in _uses(settings, await _served_owners(api, settings)):
+            installed = await _installed(api, settings)
+            for use in _uses(settings, installed):
                 if denied := [right for right in use.rights if not await _may(api, right, use)]:
                     role = f"a Role in {use.namespace}" if use.namespace else "its ClusterRole"
                     detail = (
@@ -105,6 +125,8 @@ async def check_kubernetes(settings: Settings) -> list[Check]:
                     checks.append(Check("kubernetes", use.name, "warning", detail))
                 else:
                     checks.append(Check("kubernetes", use.name, "ok", "All rights are granted."))
+            for version, kind in installed.read_only:
+                checks.append(Check("kubernetes", kind, "note", cannot_stop(version, kind)))
     # A timeout, a KubernetesError, or whatever lightkube raises for a damaged kubeconfig.
     except Exception as error:
         cause = str(error).rstrip(".") or "Kubernetes did not answer in time"

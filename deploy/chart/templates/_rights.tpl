@@ -2,14 +2,15 @@
 {{- define "gpuwarden.stoppable" -}}
 deployments.apps statefulsets.apps replicasets.apps jobs.batch cronjobs.batch
 jobsets.jobset.x-k8s.io leaderworkersets.leaderworkerset.x-k8s.io
-notebooks.kubeflow.org pytorchjobs.kubeflow.org rayclusters.ray.io
+notebooks.kubeflow.org pytorchjobs.kubeflow.org trainjobs.trainer.kubeflow.org
+rayclusters.ray.io rayjobs.ray.io
 inferenceservices.serving.kserve.io
 {{- range dig "reclaim" "owners" list .Values.settings }} {{ .plural }}.{{ dir .api_version }}{{ end }}
 {{- end -}}
 
 {{/* Owners that are only read. Knative's sit between an InferenceService and its pods. */}}
 {{- define "gpuwarden.readable" -}}
-daemonsets.apps
+daemonsets.apps jobs.batch.volcano.sh rayservices.ray.io
 revisions.serving.knative.dev configurations.serving.knative.dev services.serving.knative.dev
 {{- range .Values.ownerResources }} {{ . }}{{ end }}
 {{- end -}}

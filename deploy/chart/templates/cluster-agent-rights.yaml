@@ -7,6 +7,7 @@ metadata: {{- include "gpuwarden.globalMetadata" $who | nindent 2 }}
 rules:
 {{- $watched := "pods nodes namespaces poddisruptionbudgets.policy nodepools.karpenter.sh resourceslices.resource.k8s.io" }}
 {{- include "gpuwarden.rules" (list $watched "list, watch") }}
+{{- include "gpuwarden.rules" (list "resourceclaims.resource.k8s.io workloads.kueue.x-k8s.io" "list, watch") }}
 {{- /* A LeaderWorkerSet's leader pod owns the StatefulSet of its workers. */}}
 {{- include "gpuwarden.rules" (list "pods" "get") }}
 {{- include "gpuwarden.rules" (list (include "gpuwarden.stoppable" .) "get") }}

@@ -37,6 +37,7 @@ rules:
 {{- include "gpuwarden.rules" (list "pods/eviction" "create") }}
 {{- include "gpuwarden.rules" (list "poddisruptionbudgets.policy" "list") }}
 {{- include "gpuwarden.rules" (list (include "gpuwarden.stoppable" .) "get, patch") }}
+{{- include "gpuwarden.rules" (list "workloads.kueue.x-k8s.io" "get, list, patch") }}
 {{- include "gpuwarden.rules" (list (include "gpuwarden.readable" .) "get") }}
 {{- end }}
 {{- if or $reclaims $quarantines }}

@@ -3,6 +3,7 @@
 Only this file uses lightkube's private names.
 """
 
+import logging
 import re
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
@@ -16,9 +17,11 @@ from lightkube.resources.core_v1 import Node, Pod
 from lightkube.types import PatchType
 
 from gpuwarden_common.kubernetes.errors import Conflict, KubernetesError, Unavailable
-from gpuwarden_common.kubernetes.pods import Json
+from gpuwarden_common.kubernetes.pods import Json, cannot_read
 from gpuwarden_common.kubernetes.settings import FIELD_MANAGER
 from gpuwarden_schemas import Workload
+
+log = logging.getLogger(__name__)
 
 _STATUS_RACES_MAX: Final = 8
 _API_VERSION: Final = re.compile(r"(\w[\w.-]*/)?\w+", re.ASCII)
@@ -51,6 +54,7 @@ class KubernetesApi:
     def __init__(self, client: AsyncClient) -> None:
         self._client = client
         self._discovered: dict[tuple[str, str], Any] = {}
+        self._forbidden: set[tuple[str, str]] = set()
 
     async def get(self, kind: Any, namespace: str, name: str) -> Json | None:
         """Return the object, or None if it does not exist."""
@@ -145,9 +149,15 @@ class KubernetesApi:
             found = await self.get(kind, workload.namespace, workload.name) if kind else None
         except KubernetesError as error:
             if error.status == 403:
+                self._report_forbidden(workload)
                 return None
             raise
         return found if found and workload.uid in ("", found["metadata"].get("uid")) else None
+
+    def _report_forbidden(self, workload: Workload) -> None:
+        if (kind := (workload.api_version, workload.kind)) not in self._forbidden:
+            self._forbidden.add(kind)
+            log.warning("%s", cannot_read(workload))
 
     async def discover(self, api_version: str, kind: str) -> Any:
         """Return a kind's `json_resource`, or None if it is not served. This needs no RBAC rule."""

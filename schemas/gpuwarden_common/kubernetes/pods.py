@@ -15,6 +15,7 @@ from gpuwarden_schemas.holders import Workload
 Json = Mapping[str, Any]
 
 GPU_RESOURCE: Final = "nvidia.com/gpu"
+GPU_DEVICE_CLASS: Final = "gpu.nvidia.com"
 MIG_PREFIX: Final = "nvidia.com/mig-"
 NEEDS_NVLINK: Final = "gpuwarden.io/needs-nvlink"
 OPT_IN_KEYS: Final = ("gpuwarden.io/reapable", "gpu-cost.io/reapable")
@@ -146,6 +147,14 @@ async def owner_chain(
             break
         metadata = body["metadata"]
     return chain
+
+
+def cannot_read(owner: Workload) -> str:
+    return (
+        f"gpuwarden cannot read {owner.kind} {owner.namespace}/{owner.name} ({owner.api_version}), "
+        "so its team, its opt-in and its own owner are unknown. Unless it was deleted, grant `get` "
+        "on its kind, with ownerResources in the Helm chart."
+    )
 
 
 def top_workload(metadata: Json, chain: list[Owner]) -> Workload:

@@ -65,7 +65,8 @@ class WorkloadIndex:
         if (demand := self._fleet.demand.get(cluster)) is None:
             return None
         if cluster not in self._pending or self._pending[cluster][0] is not demand:
-            names = {request.workload.key: request.holder.name for request in demand.requests}
+            claims = (request for request in demand.other_requests if request.waits_for == "claim")
+            names = {each.workload.key: each.holder.name for each in (*demand.requests, *claims)}
             self._pending[cluster] = demand, names
         return self._pending[cluster][1].get(key)
 

@@ -131,12 +131,14 @@ def _queued(cluster: str, entry: QueueEntry) -> Queued:
         since_ms=request.since_ms,
         resource=request.resource,
         count=request.count,
-        nodes=entry.shape.nodes,
+        nodes=max(request.nodes, 1),
         needs_nvlink=entry.shape.nvlink,
         state=entry.fit.state,
         free=entry.fit.free,
         largest_block=entry.fit.largest_block,
         plan=None,
+        waits_for=request.waits_for,
+        pods=request.pods,
     )
     return Queued(waiting, entry.fit.models[0] if len(entry.fit.models) == 1 else "")
 

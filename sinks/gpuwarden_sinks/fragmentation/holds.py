@@ -38,6 +38,8 @@ def choose_holds(
 def _is_due(entry: QueueEntry, settings: ExtenderSettings, now_ms: int) -> bool:
     if entry.shape.size < 2 or entry.request.holder.kind != "pod" or not settings.hold_for_seconds:
         return False
+    if entry.request.waits_for:
+        return False  # The extender is not asked about these.
     overdue = (now_ms - entry.request.since_ms) / 1000 - settings.hold_after_seconds
     # A node that runs a service never drains, so holds alternate with pauses.
     return overdue >= 0 and overdue // settings.hold_for_seconds % 2 == 0

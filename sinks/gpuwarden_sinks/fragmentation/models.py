@@ -91,7 +91,7 @@ class Waiting(Struct, kw_only=True):
 
     `free` and `largest_block` count eligible nodes only. A request that `fits` waits for something
     other than GPUs; one that is `short` would not fit even if they were all on one node. Only
-    requests that do not fit have a plan.
+    requests that do not fit have a plan. `waits_for` and `pods` are as in `PendingRequest`.
     """
 
     cluster: str
@@ -106,6 +106,8 @@ class Waiting(Struct, kw_only=True):
     free: int
     largest_block: int
     plan: Plan | None
+    waits_for: str = ""
+    pods: int = 1
 
 
 class HeldNode(Struct, frozen=True, kw_only=True):

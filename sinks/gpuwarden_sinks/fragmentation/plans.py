@@ -19,7 +19,13 @@ from gpuwarden_sinks.fragmentation.search import (
     cheapest_solution,
     least_cost,
 )
-from gpuwarden_sinks.fragmentation.supply import QueueEntry, RequestShape, Snapshot, Supply
+from gpuwarden_sinks.fragmentation.supply import (
+    QueueEntry,
+    RequestShape,
+    Snapshot,
+    Supply,
+    requests_of,
+)
 
 PLANS_MAX = 20
 _SEARCHES_MAX = 256
@@ -45,7 +51,7 @@ def unblocking(fleet: Fleet, cluster: str, keys: Collection[str], most: int) -> 
     """
     snapshot = Snapshot(fleet)
     chosen: set[str] = set()
-    if not (keys and (demand := snapshot.demand.get(cluster)) and demand.requests):
+    if not (keys and requests_of(snapshot.demand.get(cluster))):
         return chosen
     supply = next(each for each in snapshot.supplies() if each.cluster == cluster)
     for plan in Planner(supply, move_gpus_max=0, only=keys).plans().values():
@@ -83,21 +89,28 @@ class Planner:
 
     def _plan(self, entry: QueueEntry) -> Plan:
         before = self._opened.copy(), self._received.copy()
-        self._opened.update(entry.fit.ready)
+        if not entry.shape.packs:  # Otherwise a node that has some room may have to give more.
+            self._opened.update(entry.fit.ready)
         nodes: list[str] = []
         steps: dict[tuple[str, object], Step] = {}
-        for _ in range(entry.shape.nodes - len(entry.fit.ready)):
+        shape = entry.shape
+        missing = shape.nodes - sum(shape.served_by(group.room) for group in entry.fit.ready)
+        while missing > 0:
             found = self._cheapest(entry)
             if found is None:
                 self._opened, self._received = before
                 return Plan(summary=self._why_not(entry), nodes=(), steps=())
             group, solution = found
+            leaving = (*solution.reclaims, *(option for option, _ in solution.moves))
+            room = group.room + sum(option.gain for option in leaving)
+            missing -= shape.served_by(room) - shape.served_by(group.room) if shape.packs else 1
             nodes.append(group.node)
             self._opened.add(group)
             for option, destination in solution.moves:
                 self._received[destination] += option.gpus
             for step in _steps(group, solution):
                 steps.setdefault((step.workload.key, step.holder), step)
+        self._opened.update(entry.fit.ready)
         listed = tuple(steps.values())
         return Plan(summary=_advice(nodes, listed), nodes=tuple(nodes), steps=listed)
 
@@ -124,7 +137,7 @@ class Planner:
         return best
 
     def _targets_on(self, group: DeviceGroup, shape: RequestShape) -> Iterator[_Target]:
-        if group.shared or group.room_for(shape.nvlink) >= shape.size:
+        if group.shared or (group.room_for(shape.nvlink) >= shape.size and not shape.packs):
             return
         move_max = min(self._move_gpus_max, shape.size - 1)
         if not move_max and self._idle.keys().isdisjoint(group.workloads):
@@ -150,7 +163,7 @@ class Planner:
                     reclaims[key] = Option(occupant, gain, self._idle[key])
                 elif gain:
                     moves.append(Option(occupant, gain, occupant.devices))
-            need, options = shape.size - free, list(reclaims.values())
+            need, options = shape.size - free % shape.size, list(reclaims.values())
             if least := least_cost(need, options, moves):
                 yield _Target(least, group, need, options, moves)
 
@@ -219,7 +232,7 @@ class Planner:
                 "selector and tolerations."
             )
         large = sum(
-            group.shared or group.size_for(shape.nvlink) >= shape.size for group in eligible
+            group.shared or shape.served_by(group.size_for(shape.nvlink)) for group in eligible
         )
         if large < shape.nodes:
             where = " on one NVLink island" if shape.nvlink else ""

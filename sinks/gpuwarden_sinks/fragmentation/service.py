@@ -17,7 +17,7 @@ from gpuwarden_sinks.fragmentation.models import Fragmentation, HeldNode, ModelM
 from gpuwarden_sinks.fragmentation.placement import Placer
 from gpuwarden_sinks.fragmentation.settings import FragmentationSettings
 from gpuwarden_sinks.fragmentation.stranded import StrandedFindings
-from gpuwarden_sinks.fragmentation.supply import Snapshot
+from gpuwarden_sinks.fragmentation.supply import Snapshot, requests_of
 from gpuwarden_sinks.server.service import ServerContext, Service
 from gpuwarden_sinks.server.web import json_response
 
@@ -36,7 +36,7 @@ def stranded_on_tick(fleet: Fleet, settings: FragmentationSettings) -> Callable[
     analyser, findings = Analyser(settings), StrandedFindings(fleet, settings)
 
     def update() -> None:
-        if not any(demand.requests for demand in fleet.demand.values()):
+        if not any(map(requests_of, fleet.demand.values())):
             findings.update([], fleet.now_ms())
             return
         analysis = analyser.analyse(Snapshot(fleet))

@@ -7,6 +7,7 @@ from gpuwarden_common.text import counted, duration, workload_label
 from gpuwarden_schemas import Finding
 from gpuwarden_sinks.fleet.view import Fleet
 from gpuwarden_sinks.fragmentation.analysis import Queued
+from gpuwarden_sinks.fragmentation.models import Waiting
 from gpuwarden_sinks.fragmentation.settings import FragmentationSettings
 
 # The nodes of a job that has just ended report one by one, which looks like gaps for a moment.
@@ -32,7 +33,7 @@ class StrandedFindings:
         """Whether `update` may write a summary, which quotes the request's plan."""
         worded = self._open() if now_ms - self._reworded_at_ms < _REWORD_MS else {}
         return any(
-            waiting.state == "stranded"
+            _is_stranded(waiting)
             and now_ms - waiting.since_ms >= self._after_ms
             and (waiting.cluster, waiting.workload.key) not in worded
             for waiting, _ in queue
@@ -66,7 +67,7 @@ class StrandedFindings:
         found: defaultdict[_Subject, list[Queued]] = defaultdict(list)
         for queued in queue:
             requests = found[queued.waiting.cluster, queued.waiting.workload.key]
-            if queued.waiting.state == "stranded":
+            if _is_stranded(queued.waiting):
                 requests.append(queued)
         settle_ms = min(_SETTLE_MS, self._after_ms)
         false_at_ms = self._false_at_ms | {s: now_ms for s, some in found.items() if not some}
@@ -105,6 +106,11 @@ class StrandedFindings:
         while earlier := self._fleet.resolved.get(id_):
             id_ = finding_id("stranded", earlier.resolved_at_ms or 0, *subject, id_)
         return id_
+
+
+def _is_stranded(waiting: Waiting) -> bool:
+    """A job in Kueue's queue may be waiting for quota, which is nothing to page about."""
+    return waiting.state == "stranded" and waiting.waits_for != "admission"
 
 
 def _summary(requests: list[Queued], now_ms: int) -> str:

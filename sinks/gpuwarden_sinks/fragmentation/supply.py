@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
 from gpuwarden_common.kubernetes import selectors
+from gpuwarden_common.kubernetes.pods import GPU_DEVICE_CLASS, GPU_RESOURCE
 from gpuwarden_common.kubernetes.selectors import NodeTerms
 from gpuwarden_schemas import Demand, NodeState, PendingRequest, Taint, Toleration
 from gpuwarden_sinks.fleet.view import Fleet
@@ -45,7 +46,10 @@ def cache_of(fleet: Fleet) -> DeviceGroupCache:
 
 
 class RequestShape(NamedTuple):
-    """All that decides where a request fits. Replicas share one."""
+    """All that decides where a request fits. Replicas share one.
+
+    `nodes` is how many times it needs `size` devices. With `packs`, one node may serve several.
+    """
 
     resource: str
     size: int
@@ -53,6 +57,11 @@ class RequestShape(NamedTuple):
     nvlink: bool
     node_terms: NodeTerms
     tolerations: tuple[Toleration, ...]
+    packs: bool = False
+
+    def served_by(self, room: int) -> int:
+        """Return how many of `nodes` one node with this much room serves."""
+        return room // self.size if self.packs else int(room >= self.size)
 
 
 class Fit(NamedTuple):
@@ -90,10 +99,11 @@ class Supply:
             shape = RequestShape(
                 resource=request.resource,
                 size=request.count,
-                nodes=max(request.nodes, 1),
+                nodes=max(request.nodes, request.pods, 1),
                 nvlink=request.needs_nvlink and request.count > 1,
                 node_terms=request.node_terms,
                 tolerations=request.tolerations,
+                packs=request.pods > 1,
             )
             if shape not in fits and len(fits) < _SHAPES_MAX:
                 fits[shape] = self._fit(shape)
@@ -108,6 +118,9 @@ class Supply:
         for group in self.groups:
             if group.offered and not group.closed:
                 found[group.resource].append(group)
+            facts = group.state.facts
+            if facts and facts.dra and group.resource == GPU_RESOURCE and not group.closed:
+                found[GPU_DEVICE_CLASS].append(group)
         return dict(found)
 
     @property
@@ -118,10 +131,10 @@ class Supply:
     @cached_property
     def _unplaced(self) -> list[PendingRequest]:
         """A pod can appear in its node's facts while the demand still lists it."""
-        if not (self.demand and self.demand.requests):
+        if not (requests := requests_of(self.demand)):
             return []
         placed = {claim.holder for group in self.groups for claim in group.claims}
-        unplaced = (r for r in self.demand.requests if r.count and r.holder not in placed)
+        unplaced = (r for r in requests if r.count and r.holder not in placed)
         return sorted(unplaced, key=lambda request: request.since_ms)
 
     def _fit(self, shape: RequestShape) -> Fit:
@@ -131,7 +144,7 @@ class Supply:
         free = sum(group.room for group in eligible)
         models = {model for models in {group.models for group in eligible} for model in models}
         fit = Fit("fits", eligible, ready, free, max(rooms, default=0), sorted(models))
-        if len(ready) >= shape.nodes:
+        if sum(map(shape.served_by, rooms)) >= shape.nodes:
             return fit
         return fit._replace(state="stranded" if free >= shape.size * shape.nodes else "short")
 
@@ -174,6 +187,10 @@ class Snapshot:
             elif not (state.facts and state.facts.removed):
                 found[state.cluster].unseen.append(state)
         return [found[cluster] for cluster in sorted(found)]
+
+
+def requests_of(demand: Demand | None) -> tuple[PendingRequest, ...]:
+    return demand.requests + demand.other_requests if demand else ()
 
 
 def is_fresh(demand: Demand, now_ms: int) -> bool:

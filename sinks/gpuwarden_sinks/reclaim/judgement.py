@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
+from gpuwarden_common.kubernetes.pods import cannot_read
 from gpuwarden_common.text import counted, duration, workload_label
 from gpuwarden_schemas import DeviceState, Finding, Holder, NodeState, Workload
 from gpuwarden_sinks.actions.freshness import TRANSIT_MS, is_fresh, transit_ms
 from gpuwarden_sinks.fleet.view import Fleet
 from gpuwarden_sinks.fleet.workloads import Held, WorkloadId, WorkloadIndex
 from gpuwarden_sinks.reclaim.models import Veto, VetoCode
-from gpuwarden_sinks.reclaim.owners import OwnerKinds
+from gpuwarden_sinks.reclaim.owners import OwnerKinds, cannot_stop
 from gpuwarden_sinks.reclaim.settings import ReclaimSettings
 
 WARNING_LAPSES_MS = 900_000
@@ -158,12 +159,13 @@ class Judge:
     def _pod_vetoes(self, id_: WorkloadId, held: list[Held]) -> Iterator[Veto]:
         """The vetoes that only Kubernetes has. All others hold for any kind of holder."""
         workload = held[0].holding.workload
+        listed = (node.facts.holders for node in self.index.nodes(id_) if node.facts)
+        if any(f.owner_unread and f.workload == workload for each in listed for f in each):
+            yield Veto("kubernetes", cannot_read(workload))
+            return
         if not self.owners.knows(workload):
-            yield Veto(
-                "unknown_kind",
-                f"gpuwarden does not know how to stop a {workload.kind} "
-                f"({workload.api_version}). Describe the kind in reclaim.owners.",
-            )
+            yield Veto("unknown_kind", cannot_stop(workload.api_version, workload.kind))
+            return
         if any(each.holding.workload.uid != workload.uid for each in held):
             yield Veto("replaced", "Its GPUs belong to two owners with the same name.")
         for _, _, holding in held:

@@ -16,7 +16,9 @@ BUILT_IN = (
         "kubeflow.org/v1", "Notebook", "notebooks", "{now}", annotation="kubeflow-resource-stopped"
     ),
     OwnerKind("kubeflow.org/v1", "PyTorchJob", "pytorchjobs", True, "spec.runPolicy.suspend"),
+    OwnerKind("trainer.kubeflow.org/v1alpha1", "TrainJob", "trainjobs", True, "spec.suspend"),
     OwnerKind("ray.io/v1", "RayCluster", "rayclusters", True, "spec.suspend"),
+    OwnerKind("ray.io/v1", "RayJob", "rayjobs", True, "spec.suspend"),
     OwnerKind(
         "serving.kserve.io/v1beta1",
         "InferenceService",
@@ -28,6 +30,11 @@ BUILT_IN = (
         "leaderworkerset.x-k8s.io/v1", "LeaderWorkerSet", "leaderworkersets", 0, "spec.replicas"
     ),
 )
+READ_ONLY = {
+    ("batch.volcano.sh/v1alpha1", "Job"): "jobs.batch.volcano.sh",
+    ("ray.io/v1", "RayService"): "rayservices.ray.io",
+}
+"""Common owners that name a workload and its team, and are never stopped."""
 
 
 class OwnerKinds:
@@ -54,6 +61,13 @@ class OwnerKinds:
             for api_version, kind, plural in (*kinds, ("v1", "Pod", "pods"))
             if name is None or name.lower() in (kind.lower(), plural)
         ]
+
+
+def cannot_stop(api_version: str, kind: str) -> str:
+    return (
+        f"gpuwarden cannot stop a {kind} ({api_version}), whether or not it opts in. If one field "
+        "or annotation stops that kind, describe it in reclaim.owners."
+    )
 
 
 def is_bare_pod(workload: Workload) -> bool:

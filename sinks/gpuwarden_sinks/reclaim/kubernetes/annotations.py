@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from gpuwarden_common.errors import UserError
+from gpuwarden_common.kubernetes import kueue
 from gpuwarden_common.kubernetes.managed_fields import Path, manager_entries, managers_of, value_at
 from gpuwarden_common.kubernetes.pods import Json
 from gpuwarden_common.kubernetes.settings import FIELD_MANAGER
@@ -32,6 +33,10 @@ Scalar = bool | int | str | None
 class Undo(Struct, kw_only=True, omit_defaults=True):
     """The undo record. `jobs` has the UIDs, by name, of a CronJob's Jobs that were suspended too.
 
+    `kueue_workloads` has the same of the Workloads that were deactivated. If the owner has one of
+    its own, the owner is not changed, and `path` is the Workload's field. A release that does not
+    know of Workloads then refuses the undo, as the path is not the owner's.
+
     `uid` is the owner's own, because annotations get copied: a Deployment's to its ReplicaSets,
     and anyone's into a saved manifest.
     """
@@ -44,6 +49,11 @@ class Undo(Struct, kw_only=True, omit_defaults=True):
     before: Scalar
     after: Scalar
     jobs: dict[str, str] = {}
+    kueue_workloads: dict[str, str] = {}
+
+    @property
+    def leaves_owner_to_kueue(self) -> bool:
+        return self.path == kueue.ACTIVE and bool(self.kueue_workloads)
 
 
 def annotations(body: Json) -> Mapping[str, str]:
@@ -63,7 +73,9 @@ def is_stopped(kind: OwnerKind, body: Json) -> bool:
     return value is not None if kind.value == _NOW else bool(value == kind.value)
 
 
-def change(values: Mapping[str, str | None], path: Path = (), value: Scalar = None) -> Json:
+def change(
+    values: Mapping[str, str | None], path: Path = (), value: Scalar = None
+) -> dict[str, Any]:
     """Return a merge patch of annotations and one field. None removes."""
     patch: dict[str, Any] = {"metadata": {"annotations": dict(values)}}
     if path:

@@ -9,7 +9,8 @@ import msgspec
 from lightkube import AsyncClient
 
 from gpuwarden_common.errors import UserError
-from gpuwarden_common.kubernetes.api import EVENTS, JOBS, PODS, KubernetesApi, json_resource
+from gpuwarden_common.kubernetes import kueue
+from gpuwarden_common.kubernetes.api import EVENTS, PODS, KubernetesApi, json_resource
 from gpuwarden_common.kubernetes.errors import Conflict, KubernetesError
 from gpuwarden_common.kubernetes.events import event_body
 from gpuwarden_common.kubernetes.managed_fields import value_at, we_manage
@@ -21,15 +22,16 @@ from gpuwarden_sinks.reclaim.cluster import Preflight, Restart
 from gpuwarden_sinks.reclaim.judgement import REPLACED, Judgement
 from gpuwarden_sinks.reclaim.kubernetes import annotations
 from gpuwarden_sinks.reclaim.kubernetes.annotations import SNOOZE, UNDO, WARNING, Undo
-from gpuwarden_sinks.reclaim.kubernetes.preflight import run_preflight
+from gpuwarden_sinks.reclaim.kubernetes.dependents import Dependent, recorded, uids_by_name
+from gpuwarden_sinks.reclaim.kubernetes.preflight import Seen, run_preflight
 from gpuwarden_sinks.reclaim.models import Reclaim, Veto
-from gpuwarden_sinks.reclaim.owners import OwnerKinds, is_bare_pod
+from gpuwarden_sinks.reclaim.owners import OwnerKinds, cannot_stop, is_bare_pod
 from gpuwarden_sinks.reclaim.settings import OwnerKind, ReclaimSettings
 from gpuwarden_sinks.reclaim.store import ReclaimRecord
 
 _PODS_WARNED_MAX = 16
 _ANNOUNCED = "ReclaimAnnounced"
-_SUSPEND = ("spec", "suspend")
+_ROLLED_BACK = "gpuwarden.io/reclaim-rolled-back"
 
 
 class KubernetesCluster:
@@ -80,11 +82,11 @@ class KubernetesCluster:
         await self._api.patch_exactly(
             self._resource(preflight.workload), preflight.seen.owner, stopping
         )
-        for job in preflight.seen.jobs:
+        for dependent in preflight.seen.dependents:
             try:
-                await self._api.patch(JOBS, job, annotations.change({}, _SUSPEND, True))
+                await dependent.stop(self._api)
             except Conflict as error:
-                # The CronJob has been changed, so this must not be taken for "nothing was written".
+                # The owner has been changed, so this must not be taken for "nothing was written".
                 raise KubernetesError(str(error), error.status) from None
 
     async def was_stopped(self, reclaim: Reclaim) -> bool:
@@ -99,9 +101,15 @@ class KubernetesCluster:
             if WARNING in annotations.annotations(owner):
                 await self._patch(workload, owner, annotations.change({WARNING: None}))
             return False
-        if all(job["spec"].get("suspend") for job in await self._jobs(workload, undo)):
+        dependents = await self._dependents(workload, undo)
+        running = [each for each in dependents if not each.is_stopped]
+        if not running and (dependents or not undo.leaves_owner_to_kueue):
             return True
         # Only half done. The evidence for the rest is old by now, so roll back.
+        for each in running:
+            if each.is_kueues:  # A deactivation that is still in flight must fail too.
+                mark = annotations.change({_ROLLED_BACK: reclaim.id})
+                await self._api.patch(each.resource, each.body, mark)
         await self._restore(workload, owner, undo, {})
         return False
 
@@ -112,14 +120,18 @@ class KubernetesCluster:
         if (kind := self._kind(workload)) is None:
             again = owner["metadata"]["uid"] != workload.uid
             return annotations.restart_of(owner, ("spec", "containers"), *times) if again else None
-        if not annotations.is_stopped(kind, owner):
-            if annotations.was_undone(owner):
-                return Restart("undone", FIELD_MANAGER)
+        if annotations.was_undone(owner):
+            return Restart("undone", FIELD_MANAGER)
+        undo = None
+        with suppress(UserError):  # Without the record, the owner still shows a restart.
+            undo = annotations.read_undo(owner)
+        dependents = await self._dependents(workload, undo)
+        by_kueue = undo and undo.leaves_owner_to_kueue and dependents
+        if not (by_kueue or annotations.is_stopped(kind, owner)):
             return annotations.restart_of(owner, annotations.path_of(kind), *times)
-        undo = annotations.read_undo(owner)
-        for job in await self._jobs(workload, undo) if undo else ():
-            if not job["spec"].get("suspend"):
-                return annotations.restart_of(job, _SUSPEND, *times)
+        for each in dependents:
+            if not each.is_stopped:
+                return annotations.restart_of(each.body, each.path, *times)
         return None
 
     async def undo(self, workload: Workload, snooze_until_ms: int) -> str:
@@ -130,15 +142,23 @@ class KubernetesCluster:
         if (undo := annotations.read_undo(owner)) is None:
             raise UserError(f"{label} has no undo record: it is not reclaimed, or was recreated.")
         # Whoever may edit the record must not thereby choose what gpuwarden writes to.
-        if undo.path != annotations.path_of(kind):
+        if undo.path != annotations.path_of(kind) and not undo.leaves_owner_to_kueue:
             raise UserError(f"The undo record of {label} names another field. Restore it by hand.")
         field = kind.field or kind.annotation
         restored = []
         if _is_still_ours(owner, undo):
             restored.append(f"{field} is {_shown(undo.before)} again")
         # A controller that resumes a CronJob knows nothing of its Jobs.
-        if jobs := await self._jobs_held(workload, undo):
-            restored.append(f"{counted(len(jobs), 'Job')} resumed")
+        held = await self._held(workload, undo)
+        if jobs := sum(not each.is_kueues for each in held):
+            restored.append(f"{counted(jobs, 'Job')} resumed")
+        if queued := len(held) - jobs:
+            restored.append(f"{counted(queued, 'Workload')} back in Kueue's queue")
+        if not restored and undo.leaves_owner_to_kueue:
+            raise UserError(
+                f"Nothing was restored: the Kueue Workload of {label} has been changed or deleted "
+                "since the reclaim. Check its spec.active."
+            )
         if not restored:
             by = annotations.restart_of(owner, undo.path, undo.at_ms).by
             raise UserError(
@@ -191,7 +211,10 @@ class KubernetesCluster:
             return
         stopping = self._stopping(kind, preflight, "rehearsal")
         result = await self._patch(workload, preflight.seen.owner, stopping, dry_run=True)
-        if not annotations.is_stopped(kind, result):
+        for dependent in preflight.seen.dependents:
+            if dependent.is_kueues:
+                await dependent.stop(self._api, dry_run=True)
+        if not (_is_queued(preflight.seen) or annotations.is_stopped(kind, result)):
             raise KubernetesError(
                 f"This cluster's {kind.kind} ignores {kind.field or kind.annotation}. "
                 "Upgrade its operator, or describe the kind in reclaim.owners.",
@@ -201,7 +224,10 @@ class KubernetesCluster:
     def _stopping(self, kind: OwnerKind, preflight: Preflight, reclaim_id: str) -> Json:
         """Return one patch with both the stop and its undo, so that neither exists alone."""
         path, now_ms = annotations.path_of(kind), self._now_ms()
-        before = value_at(preflight.seen.owner, path)
+        seen: Seen = preflight.seen
+        before, after = value_at(seen.owner, path), annotations.stop_value(kind, now_ms)
+        if _is_queued(seen):
+            path, before, after = kueue.ACTIVE, True, False
         if not isinstance(before, annotations.Scalar):
             raise KubernetesError(
                 f"{kind.field} is not a single value. Correct reclaim.owners.", 422
@@ -213,18 +239,28 @@ class KubernetesCluster:
             at_ms=now_ms,
             path=path,
             before=before,
-            after=annotations.stop_value(kind, now_ms),
-            jobs={job["metadata"]["name"]: job["metadata"]["uid"] for job in preflight.seen.jobs},
+            after=after,
+            jobs=uids_by_name(each for each in seen.dependents if not each.is_kueues),
+            kueue_workloads=uids_by_name(each for each in seen.dependents if each.is_kueues),
         )
         record = msgspec.json.encode(undo).decode()
-        return annotations.change({UNDO: record, WARNING: None}, path, undo.after)
+        field = () if undo.leaves_owner_to_kueue else (path, after)
+        return annotations.change({UNDO: record, WARNING: None}, *field)
 
     async def _restore(
         self, workload: Workload, owner: Json, undo: Undo, also: dict[str, str]
     ) -> None:
         # The record goes last, so that an interrupted undo can be run again.
-        for job in await self._jobs_held(workload, undo):
-            await self._api.patch(JOBS, job, annotations.change({}, _SUSPEND, False))
+        for dependent in await self._held(workload, undo):
+            await dependent.restore(self._api)
+        if undo.leaves_owner_to_kueue:
+            # Kueue may resume the owner at once, so only its UID is a precondition here.
+            patch = annotations.change({**also, UNDO: None})
+            patch["metadata"]["uid"] = undo.uid
+            await self._api.merge(
+                self._resource(workload), workload.namespace, workload.name, patch
+            )
+            return
         field = (undo.path, undo.before) if _is_still_ours(owner, undo) else ()
         await self._patch(workload, owner, annotations.change({**also, UNDO: None}, *field))
 
@@ -234,34 +270,19 @@ class KubernetesCluster:
             undo = annotations.read_undo(owner)
         except UserError:
             return False
-        return undo is not None and bool(await self._jobs_held(workload, undo))
+        return undo is not None and bool(await self._held(workload, undo))
 
-    async def _jobs_held(self, workload: Workload, undo: Undo) -> list[Json]:
-        """Return the Jobs that a stop suspended, and that nobody has changed since."""
-        jobs = await self._jobs(workload, undo)
-        return [j for j in jobs if j["spec"].get("suspend") and we_manage(j, _SUSPEND)]
+    async def _held(self, workload: Workload, undo: Undo) -> list[Dependent]:
+        return [each for each in await self._dependents(workload, undo) if each.is_held]
 
-    async def _jobs(self, workload: Workload, undo: Undo) -> list[Json]:
-        """Return the recorded Jobs that still exist, and really are this owner's."""
-        jobs = []
-        for name, uid in undo.jobs.items():
-            named = Workload(
-                kind="Job", name=name, namespace=workload.namespace, api_version="batch/v1", uid=uid
-            )
-            job = await self._api.read_owner(named)
-            if (
-                job
-                and (controller := controller_of(job["metadata"]))
-                and controller.uid == undo.uid
-            ):
-                jobs.append(job)
-        return jobs
+    async def _dependents(self, workload: Workload, undo: Undo | None) -> list[Dependent]:
+        return await recorded(self._api, workload.namespace, undo) if undo else []
 
     def _kind(self, workload: Workload) -> OwnerKind | None:
         """Return how to stop a workload, or None for a bare pod."""
         kind = self._owners.find(workload.api_version, workload.kind)
         if kind is None and not is_bare_pod(workload):
-            raise UserError(f"gpuwarden never stops a {workload.kind}. See reclaim.owners.")
+            raise UserError(cannot_stop(workload.api_version, workload.kind))
         return kind
 
     def _resource(self, workload: Workload) -> Any:
@@ -282,7 +303,15 @@ class KubernetesCluster:
         return await self._api.patch(self._resource(workload), seen, change, dry_run=dry_run)
 
 
+def _is_queued(seen: Seen) -> bool:
+    """Whether the owner has a Kueue Workload of its own."""
+    uid = seen.owner["metadata"]["uid"]
+    return any(each.is_kueues and each.controller_uid == uid for each in seen.dependents)
+
+
 def _is_still_ours(owner: Json, undo: Undo) -> bool:
+    if undo.leaves_owner_to_kueue:
+        return False
     return value_at(owner, undo.path) == undo.after and we_manage(owner, undo.path)
 
 

@@ -4,12 +4,14 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from gpuwarden_common.errors import UserError
 from gpuwarden_common.kubernetes import selectors
-from gpuwarden_common.kubernetes.api import BUDGETS, PODS, KubernetesApi
+from gpuwarden_common.kubernetes.api import BUDGETS, JOBS, PODS, KubernetesApi
 from gpuwarden_common.kubernetes.managed_fields import value_at
 from gpuwarden_common.kubernetes.pods import (
     Json,
     Owner,
+    cannot_read,
     controller_of,
     gpu_requests,
     has_claims,
@@ -24,16 +26,19 @@ from gpuwarden_schemas import Holder, Workload
 from gpuwarden_sinks.reclaim.cluster import Preflight
 from gpuwarden_sinks.reclaim.judgement import Judgement, not_opted_in, pending, reverted, unsampled
 from gpuwarden_sinks.reclaim.kubernetes import annotations
+from gpuwarden_sinks.reclaim.kubernetes.dependents import Dependent, kueue_workloads
 from gpuwarden_sinks.reclaim.models import Veto
 from gpuwarden_sinks.reclaim.owners import is_bare_pod
 from gpuwarden_sinks.reclaim.settings import OwnerKind
 
+_DEACTIVATED = Veto("changing", "Its Kueue Workload is already deactivated, but it still has pods.")
+
 
 class Seen(NamedTuple):
-    """The objects that a warning and a stop write to. `jobs` are a CronJob's."""
+    """The objects that a warning and a stop write to."""
 
     owner: Json
-    jobs: tuple[Json, ...]
+    dependents: list[Dependent]
     gpu_pods: tuple[Workload, ...]
 
 
@@ -56,11 +61,14 @@ async def run_preflight(
     workload = judgement.workload
     # Budgets first: a pod that fails meanwhile then shows in the later list.
     budgets = [budget async for budget in api.list(BUDGETS, workload.namespace)]
-    members, healthy = await _list_pods(api, workload, owner, leaving)
     seen = Counter(held.holding.holder.uid for held in judgement.held)
+    members, healthy = await _list_pods(api, workload, owner, leaving, seen)
+    dependents = await _dependents(api, kind, owner, members)
     with_gpus = [member for member in members if _has_gpus(member.pod) or seen[_uid(member.pod)]]
     vetoes = [
         *_owner_vetoes(workload, kind, owner, now_ms),
+        *_ray_job_vetoes(workload, owner),
+        *(_DEACTIVATED for each in dependents if each.is_stopped),
         *_snooze_vetoes(owner, members, now_ms),
         *_pod_vetoes(with_gpus, seen),
         *_volume_vetoes(members),
@@ -72,7 +80,7 @@ async def run_preflight(
         vetoes=vetoes,
         holders=tuple(_uid(member.pod) for member in members),
         warning=annotations.annotations(owner).get(annotations.WARNING, ""),
-        seen=Seen(owner, _running_jobs(workload, members), gpu_pods),
+        seen=Seen(owner, dependents, gpu_pods),
     )
 
 
@@ -82,7 +90,11 @@ def _selects(selector: Json | None, labels: Json) -> bool:
 
 
 async def _list_pods(
-    api: KubernetesApi, workload: Workload, owner: Json, leaving: Collection[str]
+    api: KubernetesApi,
+    workload: Workload,
+    owner: Json,
+    leaving: Collection[str],
+    seen: Collection[str],
 ) -> tuple[list[_Member], list[Json]]:
     """Return the workload's pods, and the labels of every healthy pod in its namespace."""
     known: dict[str, Json | None] = {workload.uid: owner}
@@ -102,6 +114,8 @@ async def _list_pods(
             chain = await owner_chain(pod["metadata"], read)
             if top_workload(pod["metadata"], chain).uid == workload.uid:
                 members.append(_Member(pod, chain))
+            elif _uid(pod) in seen and chain and chain[-1].body is None:
+                raise UserError(cannot_read(chain[-1].workload))
     return members, healthy
 
 
@@ -130,6 +144,18 @@ def _owner_vetoes(
         restart = annotations.restart_of(owner, undo.path, undo.at_ms)
         if restart.phase == "reverted":
             yield reverted(workload, restart.by)
+
+
+def _ray_job_vetoes(workload: Workload, owner: Json) -> Iterator[Veto]:
+    """The API server accepts these stops. KubeRay then rejects or ignores them."""
+    if workload.kind != "RayJob" or not workload.api_version.startswith("ray.io/"):
+        return
+    state = value_at(owner, ["status", "jobDeploymentStatus"])
+    if not owner["spec"].get("shutdownAfterJobFinishes"):
+        reason = "KubeRay suspends a RayJob only if it has shutdownAfterJobFinishes: true."
+        yield Veto("unknown_kind", reason)
+    elif state not in ("Running", "Initializing"):
+        yield Veto("changing", f"KubeRay does not suspend a RayJob that is {state or 'new'}.")
 
 
 def _snooze_vetoes(owner: Json, members: list[_Member], now_ms: int) -> Iterator[Veto]:
@@ -187,13 +213,21 @@ def _budget_vetoes(budgets: list[Json], ours: list[Json], healthy: list[Json]) -
             )
 
 
-def _running_jobs(workload: Workload, members: list[_Member]) -> tuple[Json, ...]:
-    """Suspending a CronJob leaves its Jobs running."""
-    if (workload.api_version, workload.kind) != ("batch/v1", "CronJob"):
-        return ()
-    links = (link for member in members for link in member.chain[-2:-1])
-    jobs = {link.workload.uid: link.body for link in links if link.workload.kind == "Job"}
-    return tuple(job for job in jobs.values() if job and not job["spec"].get("suspend"))
+async def _dependents(
+    api: KubernetesApi, kind: OwnerKind | None, owner: Json, members: list[_Member]
+) -> list[Dependent]:
+    """Kueue leaves an owner's replicas alone, so only those that are suspended involve it."""
+    if kind is None or not kind.field.endswith(".suspend"):
+        return []
+    links = {link.workload.uid: link.body for member in members for link in member.chain}
+    found = await kueue_workloads(api, [owner, *filter(None, links.values())])
+    if kind.resource == "cronjobs.batch":  # Suspending one leaves its Jobs running.
+        queued = {each.controller_uid for each in found}
+        below = (link for member in members for link in member.chain[-2:-1])
+        uids = {link.workload.uid for link in below if link.workload.kind == "Job"} - queued
+        jobs = (Dependent(JOBS, job) for uid, job in links.items() if job and uid in uids)
+        found += (job for job in jobs if not job.is_stopped)
+    return found
 
 
 def _has_gpus(pod: Json) -> bool:
