@@ -14,6 +14,8 @@ from gpuwarden_schemas._base import (
 
 REPLAY_SOURCE = "replay of "
 """It starts the `source` of the samples that `replay --kafka` sends. They quarantine no node."""
+PROMETHEUS_SOURCE = "prometheus"
+"""The `source` of the samples that `run` and `agent` read from a Prometheus."""
 
 __all__ = [
     "GPUS_PER_NODE_MAX",
@@ -22,6 +24,7 @@ __all__ = [
     "INSTANCES_PER_GPU_MAX",
     "MESSAGE_BYTES_MAX",
     "NAME_LENGTH_MAX",
+    "PROMETHEUS_SOURCE",
     "REPLAY_SOURCE",
     "USAGE_SPAN_MS",
     "Text",

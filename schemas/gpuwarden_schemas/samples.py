@@ -122,6 +122,10 @@ class NodeSample(NodeRecord, kw_only=True, tag="sample"):
     `sent_at_ms` is the agent's clock when it sent the message. It tells a wrong clock from a
     buffered sample, and recordings leave it out. `agent_id` is new for each agent process. Only
     with `lists_all_gpus` can an absent GPU count as lost.
+
+    With `catching_up`, the sender has later samples to come, and the node's open findings wait for
+    them. A message with a `source_problem`, even an empty one, is no reading: it repeats the last
+    sample's time, and says that Prometheus is late and the node not silent. Its text is a finding.
     """
 
     at_ms: TimeMs
@@ -131,3 +135,5 @@ class NodeSample(NodeRecord, kw_only=True, tag="sample"):
     sent_at_ms: TimeMs | None = None
     agent_id: Text = ""
     lists_all_gpus: bool = False
+    catching_up: bool = False
+    source_problem: Text | None = None

@@ -12,10 +12,12 @@ from prometheus_client import CollectorRegistry
 
 from gpuwarden_agent.kafka.publisher import Publisher
 from gpuwarden_agent.node.agent import NodeAgent
+from gpuwarden_agent.prometheus.follower import Follower
 from gpuwarden_cli.config.settings import Settings
 from gpuwarden_cli.daemons.schedulers import scheduler_watcher
 from gpuwarden_cli.daemons.server import Server
 from gpuwarden_common import clock
+from gpuwarden_common.prometheus_settings import PrometheusSettings
 from gpuwarden_sinks.fleet.view import Fleet
 from gpuwarden_sinks.incidents.publisher import IncidentPublisher
 from gpuwarden_sinks.server.kafka import KafkaReader, KafkaWriter
@@ -69,6 +71,7 @@ async def _registries(settings: Settings) -> dict[str, CollectorRegistry]:
     agent, cluster_agent, stream = CollectorRegistry(), CollectorRegistry(), CollectorRegistry()
     publish = Publisher(settings.kafka, agent).publish
     NodeAgent(settings.cluster, settings.agent, settings.sources, settings.prices, publish, agent)
+    Follower(settings.cluster, PrometheusSettings(url=_NEVER_CALLED), settings.prices, 1, agent)
     scheduler_watcher(settings, Publisher(settings.kafka, cluster_agent).publish, cluster_agent)
     Worker(settings.kafka, settings.stream, settings.rules, stream)
 

@@ -5,7 +5,15 @@ import os
 import sys
 
 from gpuwarden_cli.config.loader import load_settings
-from gpuwarden_cli.config.options import AGENT_ADDRESS, Config, Kafka, Listen, Nodes, SshUser
+from gpuwarden_cli.config.options import (
+    AGENT_ADDRESS,
+    Config,
+    Kafka,
+    Listen,
+    Nodes,
+    Prometheus,
+    SshUser,
+)
 from gpuwarden_cli.config.settings import Settings
 
 
@@ -15,15 +23,22 @@ def command(
     listen: Listen = AGENT_ADDRESS,
     nodes: Nodes = None,
     ssh_user: SshUser = None,
+    prometheus: Prometheus = None,
 ) -> None:
-    """Sample this node's GPUs, or other nodes' over SSH, and publish to Kafka."""
+    """Sample this node's GPUs, other nodes' over SSH or a Prometheus, and publish to Kafka."""
+    settings = load_settings(config, kafka=kafka, prometheus=prometheus).over_ssh(nodes, ssh_user)
+    if settings.prometheus.url:
+        from gpuwarden_cli.daemons.following_to_kafka import follow_to_kafka
+        from gpuwarden_cli.daemons.runtime import run_daemon
+
+        run_daemon(settings, follow_to_kafka(settings, listen))
+        return
     # aiohttp uses frozenlist only for its hooks, and the compiled form takes 1 MB of our 60.
     os.environ.setdefault("FROZENLIST_NO_EXTENSIONS", "1")
     # The agent compresses nothing, so keep aiokafka from loading its optional codecs: 1.6 MB.
     sys.modules.setdefault("cramjam", None)  # type: ignore[arg-type]
     from gpuwarden_cli.daemons.runtime import run_daemon
 
-    settings = load_settings(config, kafka=kafka).over_ssh(nodes, ssh_user)
     run_daemon(settings, _work(settings, listen))
 
 

@@ -8,7 +8,7 @@ from itertools import groupby
 import typer
 
 from gpuwarden_cli.config.loader import load_settings
-from gpuwarden_cli.config.options import Config, Json, Kafka, Nodes, SshUser
+from gpuwarden_cli.config.options import Config, Json, Kafka, Nodes, Prometheus, SshUser
 from gpuwarden_cli.config.settings import Settings
 from gpuwarden_cli.doctor.check import Check
 from gpuwarden_cli.output import terminal
@@ -24,12 +24,13 @@ def command(
     nodes: Nodes = None,
     ssh_user: SshUser = None,
     json: Json = False,
+    prometheus: Prometheus = None,
 ) -> None:
     """Say what this machine and these settings can see and reach, and what to change.
 
     It sends no alert and changes nothing. It exits with 1 if something that is set does not work.
     """
-    settings = load_settings(config, kafka=kafka).over_ssh(nodes, ssh_user)
+    settings = load_settings(config, kafka=kafka, prometheus=prometheus).over_ssh(nodes, ssh_user)
     logging.disable()  # Whatever a part would log is in the report.
     checks = asyncio.run(_examine(settings))
     problems, warnings = (sum(c.status == kind for c in checks) for kind in ("problem", "warning"))
@@ -47,7 +48,7 @@ def command(
 
 
 async def _examine(settings: Settings) -> list[Check]:
-    from gpuwarden_cli.doctor import gpus, kafka, schedulers, server
+    from gpuwarden_cli.doctor import gpus, kafka, prometheus, schedulers, server
 
     async def guarded(area: str, run: Callable[[Settings], Awaitable[list[Check]]]) -> list[Check]:
         try:
@@ -56,7 +57,9 @@ async def _examine(settings: Settings) -> list[Check]:
             return [Check(area, "settings", "problem", str(error))]
 
     groups = await asyncio.gather(
-        guarded("nodes", gpus.check_nodes),
+        guarded(
+            "nodes", prometheus.check_prometheus if settings.prometheus.url else gpus.check_nodes
+        ),
         guarded("prices", server.check_karpenter),
         guarded("kafka", kafka.check_kafka),
         guarded("kubernetes", schedulers.check_kubernetes),

@@ -20,6 +20,14 @@ Nodes = Annotated[
     str | None,
     Option("--nodes", metavar="LIST", help="Read these nodes over SSH, such as 'node[51-53]'."),
 ]
+Prometheus = Annotated[
+    str | None,
+    Option(
+        "--prometheus",
+        metavar="URL",
+        help="Read the whole fleet from this Prometheus. Default: prometheus.url.",
+    ),
+]
 SshUser = Annotated[str | None, Option("--ssh-user", metavar="USER", help="User on those nodes.")]
 Server = Annotated[
     str | None,

@@ -14,19 +14,24 @@ from gpuwarden_sinks.fleet.view import Fleet
 from gpuwarden_sinks.history.service import HistoryService
 from gpuwarden_sinks.server.service import Service
 from gpuwarden_stream import snapshots
+from gpuwarden_stream.engine.engine import Memory
 from gpuwarden_stream.local import CheckpointFile, LocalDriver
 
 log = logging.getLogger(__name__)
 
 
 class EmbeddedEngine(Service):
-    """Applies each message at once, ticks by the fleet view's clock, and saves checkpoints."""
+    """Applies each message at once, and saves checkpoints.
+
+    It ticks by the fleet view's clock, unless a Prometheus is followed: then `Following` does.
+    """
 
     name = "engine"
 
     def __init__(self, settings: Settings, fleet: Fleet, history: HistoryService) -> None:
         self._settings = settings.stream
         self._fleet = fleet
+        self._is_local = not settings.prometheus.url
         self._history = history
         self._checkpoint = CheckpointFile(settings.state_path)
         self._driver = LocalDriver(settings.rules, self._checkpoint.load())
@@ -39,8 +44,8 @@ class EmbeddedEngine(Service):
         )
 
     @property
-    def knows_nodes(self) -> bool:
-        return bool(self._driver.engine.memory.nodes)
+    def memory(self) -> Memory:
+        return self._driver.engine.memory
 
     def publish(self, message: Telemetry | Demand) -> None:
         if isinstance(message, Demand):
@@ -55,13 +60,14 @@ class EmbeddedEngine(Service):
         # There is no input to replay after a crash, and an XID is reported only once.
         if any(finding.peak_severity == "critical" for finding in outputs.findings):
             self._save_now.set()
-        if isinstance(message, NodeSample):
+        if isinstance(message, NodeSample) and self._is_local:
             self._fleet.set_caught_up(True)
 
     async def run(self) -> None:
         interval, saved_at = self._settings.tick_seconds, time.monotonic()
         while True:
-            self.publish(Tick(at_ms=self._fleet.now_ms(), interval_ms=round(interval * 1000)))
+            if self._is_local:
+                self.publish(Tick(at_ms=self._fleet.now_ms(), interval_ms=round(interval * 1000)))
             self._fleet.forget_resolved()
             overdue = time.monotonic() - saved_at >= self._settings.checkpoint_seconds
             if overdue or self._findings_unsaved:
@@ -72,7 +78,7 @@ class EmbeddedEngine(Service):
 
     async def save(self) -> None:
         """Store the usage so far, and then the checkpoint that covers it."""
-        snapshot = snapshots.dump(self._driver.engine.memory)
+        snapshot = snapshots.dump(self.memory)
         self._findings_unsaved = False
         self._save_now.clear()
         # History logs its own errors. They must not block the checkpoint, which has latched faults.

@@ -16,7 +16,9 @@ class _Need(NamedTuple):
     reading: str
     given: _Given
     without: str
-    remedy: str
+    fields: tuple[int, ...]
+    """The DCGM fields that give it."""
+    remedy: str = ""
 
 
 def _load(*fields: str) -> _Given:
@@ -43,73 +45,79 @@ def _so(consequence: str) -> str:
     return f"Missing, so {consequence}."
 
 
-def _field(number: int) -> str:
-    return f"Let the agent use NVML, or add field {number} to dcgm-exporter's list."
-
-
 _PROFILING = "It needs DCGM on a data-centre GPU, or NVML on Hopper or later."
 _NEEDS = (
     _Need(
         "activity", _load("engine_ratio", "gpu_util_percent"), CAVEATS[caveats.NO_ACTIVITY],
+        (203,), _PROFILING,
+    ),
+    _Need(
+        "engine activity", _load("engine_ratio"), _so("GPU util stands in for it"), (1001,),
         _PROFILING,
     ),
-    _Need("engine activity", _load("engine_ratio"), _so("GPU util stands in for it"), _PROFILING),
     _Need(
-        "SM activity", _load("sm_ratio"), _so("Real Util is estimated or absent"),
+        "SM activity", _load("sm_ratio"), _so("Real Util is estimated or absent"), (1002,),
         f"{_PROFILING} dcgm-exporter needs field 1002 in its list.",
     ),
-    _Need("tensor activity", _load("tensor_ratio"), CAVEATS[caveats.NO_PROFILING], _PROFILING),
-    _Need("DRAM activity", _load("dram_ratio"), CAVEATS[caveats.NO_PROFILING], _PROFILING),
     _Need(
-        "arithmetic pipes", _load("fp32_ratio"), CAVEATS[caveats.NO_PIPES],
+        "tensor activity", _load("tensor_ratio"), CAVEATS[caveats.NO_PROFILING], (1004,), _PROFILING
+    ),
+    _Need("DRAM activity", _load("dram_ratio"), CAVEATS[caveats.NO_PROFILING], (1005,), _PROFILING),
+    _Need(
+        "arithmetic pipes", _load("fp32_ratio"), CAVEATS[caveats.NO_PIPES], (1007, 1008, 1016),
         f"{_PROFILING} dcgm-exporter needs fields 1007, 1008 and 1016 in its list.",
     ),
     _Need(
         "PCIe traffic", _load("pcie_rx_bytes_per_second"), CAVEATS[caveats.NO_TRANSFERS],
+        (1009, 1010),
         "Let the agent use NVML, or add fields 1009 and 1010 to dcgm-exporter's list.",
     ),
-    _Need("memory", _load("memory_used_mib"), _so("there is no `memory_held`"), _field(252)),
-    _Need("processes", _load("process_count"), _so("only schedulers name holders"), "Allow NVML."),
-    _Need("power", _whole_gpu("power_watts"), CAVEATS[caveats.NO_POWER], _field(155)),
+    _Need("memory", _load("memory_used_mib"), _so("there is no `memory_held`"), (252,)),
+    _Need(
+        "processes", _load("process_count"), _so("only schedulers name holders"), (), "Allow NVML."
+    ),
+    _Need("power", _whole_gpu("power_watts"), CAVEATS[caveats.NO_POWER], (155,)),
     _Need(
         "power limit", _whole_gpu("power_limit_watts"),
-        _so("the model's default stands in, and an unknown model has no `stalled`"), _field(164),
+        _so("the model's default stands in, and an unknown model has no `stalled`"), (164,),
     ),
     _Need(
-        "energy", _whole_gpu("energy_millijoules"), _so("frozen readings go unseen"), _field(156)
+        "energy", _whole_gpu("energy_millijoules"), _so("frozen readings go unseen"), (156,)
     ),
     _Need(
         "temperature", _whole_gpu("temperature_celsius"), CAVEATS[caveats.NO_TEMPERATURE],
-        _field(150),
+        (150,),
     ),
     _Need(
         "slowdown temperature", _whole_gpu("slowdown_celsius"),
-        _so("the model's usual one stands in"), _field(158),
+        _so("the model's usual one stands in"), (158,),
     ),
     _Need(
         "throttling", _whole_gpu("throttle_reasons"),
         _so("a power brake or hardware slowdown goes unseen, and only degrees tell HOT"),
-        _field(112),
+        (112,),
     ),
-    _Need("SM clock", _whole_gpu("sm_clock_mhz"), _so("a slow GPU may go unseen"), _field(100)),
+    _Need("SM clock", _whole_gpu("sm_clock_mhz"), _so("a slow GPU may go unseen"), (100,)),
     _Need(
         "recovery action", _whole_gpu("recovery_action"),
-        _so("the driver's own call for a reset or a reboot may go unseen"), _field(1523),
+        _so("the driver's own call for a reset or a reboot may go unseen"), (1523,),
     ),
     _Need(
-        "PCIe width", _whole_gpu("pcie_link_width"), _so("a narrow link goes unseen"), _field(238)
+        "PCIe width", _whole_gpu("pcie_link_width"), _so("a narrow link goes unseen"), (238,)
     ),
-    _Need("PCIe replays", _counter("pcie_replays"), _so("a bad link goes unseen"), _field(202)),
+    _Need("PCIe replays", _counter("pcie_replays"), _so("a bad link goes unseen"), (202,)),
     _Need(
-        "NVLinks", _whole_gpu("nvlinks_up"), _so("an NVLink that goes down is unseen"),
+        "NVLinks", _whole_gpu("nvlinks_up"), _so("an NVLink that goes down is unseen"), (),
         "If the GPUs have NVLink, let the agent use NVML.",
     ),
-    _Need("ECC", _counter("ecc_uncorrected_volatile"), CAVEATS[caveats.NO_ECC], _field(311)),
+    _Need("ECC", _counter("ecc_uncorrected_volatile"), CAVEATS[caveats.NO_ECC], (311,)),
     _Need(
         "row remaps", _counter("row_remap_failed", "page_retirement_pending"),
-        _so("worn memory goes unseen"), f"{_field(395)} Before Ampere, add 390 to 392 instead.",
+        _so("worn memory goes unseen"), (395,),
+        "Let the agent use NVML, or add field 395 to dcgm-exporter's list. "
+        "Before Ampere, add 390 to 392 instead.",
     ),
-    _Need("XIDs", _xids, _so("driver faults may go unseen"), _field(230)),
+    _Need("XIDs", _xids, _so("driver faults may go unseen"), (230,)),
 )  # fmt: skip
 
 
@@ -130,9 +138,11 @@ def reading_checks(area: str, readings: Sequence[NodeReading]) -> Iterator[Check
     by_nvml = any(reading.traits.calls_driver for reading in readings)
     for need in needs:
         unsupported = by_nvml and _PROFILING not in need.remedy
-        remedy = (
-            "NVML does not give it for this GPU, or to this user." if unsupported else need.remedy
+        remedy = need.remedy or (
+            f"Let the agent use NVML, or add field {need.fields[0]} to dcgm-exporter's list."
         )
+        if unsupported:
+            remedy = "NVML does not give it for this GPU, or to this user."
         status: Status = "note" if unsupported else "warning"
         yield Check(area, need.reading, status, f"{need.without} {remedy}")
     if not needs:

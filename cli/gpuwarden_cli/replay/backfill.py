@@ -8,7 +8,7 @@ from aiokafka.admin import AIOKafkaAdminClient
 from gpuwarden_agent.kafka.publisher import LosslessPublisher
 from gpuwarden_cli.config.settings import Settings
 from gpuwarden_common.kafka import KAFKA_ERRORS, open_consumer, partitions_of, read_range
-from gpuwarden_schemas import STATE, TELEMETRY, KafkaSettings, NodeSample
+from gpuwarden_schemas import STATE, TELEMETRY, KafkaSettings, NodeSample, NodeState
 from gpuwarden_stream.worker.topics import create_topics
 
 _TAIL_RECORDS = 5000
@@ -31,10 +31,11 @@ async def backfilling(settings: Settings) -> AsyncIterator[LosslessPublisher]:
         yield publisher
 
 
-async def latest_published(settings: KafkaSettings) -> dict[str, int]:
+async def latest_published(settings: KafkaSettings, source: str = "") -> dict[str, int]:
     """Return the time of each node's latest sample, as far as this user may read the topics.
 
     The state topic has what a worker has taken in, and the end of the telemetry what it has not.
+    With a `source`, only its samples count.
     """
     latest_ms: dict[str, int] = {}
     with suppress(*KAFKA_ERRORS):
@@ -51,16 +52,16 @@ async def latest_published(settings: KafkaSettings) -> dict[str, int]:
                         key = (record.key or b"").decode(errors="replace")
                         if is_state and record.value is None:
                             latest_ms.pop(key, None)
-                        elif at_ms := _sampled_at_ms(record.value or b"", is_state):
+                        elif at_ms := _sampled_at_ms(record.value or b"", is_state, source):
                             latest_ms[key] = max(at_ms, latest_ms.get(key, 0))
     return latest_ms
 
 
-def _sampled_at_ms(value: bytes, is_state: bool) -> int | None:
+def _sampled_at_ms(value: bytes, is_state: bool, source: str) -> int | None:
     try:
-        if is_state:
-            return STATE.decode(value).sampled_at_ms
-        message = TELEMETRY.decode(value)
+        message = STATE.decode(value) if is_state else TELEMETRY.decode(value)
     except ValueError:
         return None
-    return message.at_ms if isinstance(message, NodeSample) else None
+    if not isinstance(message, NodeState | NodeSample) or source not in ("", message.source):
+        return None
+    return message.at_ms if isinstance(message, NodeSample) else message.sampled_at_ms

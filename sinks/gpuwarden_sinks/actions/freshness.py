@@ -1,10 +1,12 @@
 """Whether a node's state is recent enough to act on."""
 
-from gpuwarden_common.limits import HEARTBEAT_MS
+from gpuwarden_common.limits import HEARTBEAT_MS, PROMETHEUS_SOURCE
 from gpuwarden_schemas import NodeState
 
 TRANSIT_MS = 15_000
 """The minimum time allowed for a sample to pass through the worker to the server."""
+_SCRAPE_DELAY_MS = 30_000
+"""What is allowed on top of that for a scrape to be stored in Prometheus, and read from it."""
 
 
 def is_fresh(node: NodeState, now_ms: int) -> bool:
@@ -13,4 +15,5 @@ def is_fresh(node: NodeState, now_ms: int) -> bool:
 
 
 def transit_ms(node: NodeState) -> int:
-    return max(TRANSIT_MS, 2 * (node.interval_ms or 0))
+    delay_ms = _SCRAPE_DELAY_MS if node.source == PROMETHEUS_SOURCE else 0
+    return max(TRANSIT_MS, 2 * (node.interval_ms or 0)) + delay_ms

@@ -28,6 +28,9 @@ def conditions(node: Node, now_ms: int, clock_ms: int, config: EngineConfig) -> 
             yield Condition(
                 "health", gpu.uuid, severity, now_ms, partial(describer.health, gpu), fingerprint
             )
+    if problem := node.source_problem:
+        describe = partial(describer.source_problem, problem)
+        yield Condition("telemetry_fault", "source", "warning", now_ms, describe, problem)
     if node.silent:
         yield from _silence(node, clock_ms, describer)
         return

@@ -3,6 +3,7 @@
 import zlib
 from dataclasses import dataclass
 
+from gpuwarden_common.limits import PROMETHEUS_SOURCE
 from gpuwarden_schemas import (
     Acknowledgement,
     Finding,
@@ -74,7 +75,9 @@ class Engine:
         if offset < self.memory.next_offset:
             return
         self.memory.next_offset = offset + 1
-        if isinstance(message, NodeSample):
+        if isinstance(message, NodeSample) and message.source_problem is not None:
+            self._keep_alive(message.key, message.source_problem)
+        elif isinstance(message, NodeSample):
             self._observe(message, broker_ms)
         elif isinstance(message, Tick):
             self._tick(broker_ms or message.at_ms, message.interval_ms)
@@ -105,9 +108,8 @@ class Engine:
 
     def republish(self) -> None:
         """Include every state and open finding in the next drain."""
-        self._changed |= self.memory.nodes
-        for node in self.memory.nodes.values():
-            self._findings |= {e.finding.id: e.finding for e in node.findings.entries.values()}
+        for key, node in self.memory.nodes.items():
+            self._republish(key, node)
 
     def finish(self) -> None:
         """Account for everything up to the last sample, at the end of a recording."""
@@ -155,9 +157,32 @@ class Engine:
         agent.is_live = sample.sent_at_ms is not None
         due = node.observe(sample, at_ms, self._offset, self._config, self._usage)
         was_silent, node.silent, node.heard_ms = node.silent, False, self.memory.clock_ms
+        self._set_catching_up(key, node, sample.catching_up)
+        if node.source_problem and sample.source != PROMETHEUS_SOURCE:
+            node.source_problem, due = "", True
         grace_over = node.findings.due_ms is not None and at_ms >= node.findings.due_ms
         if due or was_silent or grace_over or skew_ms != agent.skew_ms:
             self._update_findings(key, node)
+
+    def _keep_alive(self, key: str, problem: str) -> None:
+        """Prometheus is late, which says nothing about the node."""
+        node = self.memory.nodes.get(key)
+        if node is None or node.source != PROMETHEUS_SOURCE:
+            return
+        if problem or not node.silent:
+            node.heard_ms = self.memory.clock_ms
+        if problem != node.source_problem:
+            node.source_problem = problem
+            self._update_findings(key, node)
+
+    def _set_catching_up(self, key: str, node: Node, catching_up: bool) -> None:
+        was_catching_up, node.catching_up = node.catching_up, catching_up
+        if was_catching_up and not catching_up:
+            self._update_findings(key, node)
+            self._republish(key, node)
+
+    def _republish(self, key: str, node: Node) -> None:
+        self._record(key, node, [entry.finding for entry in node.findings.entries.values()])
 
     def _lies_in_future(self, timeline_ms: int, at_ms: int, broker_ms: int | None) -> bool:
         """Whether a node's latest time is well ahead of the broker's clock, or else the ticks'."""
@@ -227,6 +252,8 @@ class Engine:
         changed, node.silent = not node.silent, True
         if changed:
             self._usage += node.close_last_usage(self._offset, config)
+        node.source_problem = ""
+        self._set_catching_up(key, node, False)
         for gpu in [g for g in node.gpus.values() if silent_for_ms >= node.retention_ms(g, config)]:
             del node.gpus[gpu.uuid]
             changed = True
@@ -264,4 +291,6 @@ class Engine:
     def _record(self, key: str, node: Node, findings: list[Finding]) -> None:
         self._changed[key] = node
         for finding in findings:
-            self._findings[finding.id] = finding
+            # What is open in the past may have ended since, and must page nobody.
+            if not (node.catching_up and finding.resolved_at_ms is None and finding.node):
+                self._findings[finding.id] = finding

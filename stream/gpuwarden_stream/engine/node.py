@@ -66,6 +66,10 @@ class Node(Stored):
     """A period that was booked before the clock was set back, and must not be booked again."""
     unanswered_since_ms: int | None = None
     """Since when none of its GPUs has answered."""
+    catching_up: bool = False
+    """Whether its sender has later samples to come."""
+    source_problem: str = ""
+    """Why Prometheus gives no samples. Only one node has this for the whole fleet."""
 
     def facts(self) -> NodeFacts | None:
         return _FACTS.decode(zlib.decompress(self.packed_facts)) if self.packed_facts else None

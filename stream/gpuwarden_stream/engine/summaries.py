@@ -115,6 +115,14 @@ class Describer:
             "Stop one, or give each node its own name.",
         )
 
+    def source_problem(self, problem: str, _since_ms: int) -> Finding:
+        finding = self._finding(
+            "telemetry_fault",
+            f"Prometheus gives no current GPU metrics, so faults go unseen. {problem}",
+        )
+        finding.node = None
+        return finding
+
     def silent(self, facts: NodeFacts | None, since_ms: int) -> Finding:
         name = self._node.name
         if self._node.at_ms is None:
