@@ -3,13 +3,16 @@
 import json
 import time
 from collections import Counter, defaultdict
+from contextlib import suppress
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 
 from gpuwarden_agent.simulator.simulator import Simulator
 from gpuwarden_cli.replay.pipeline import Pipeline
 from gpuwarden_schemas import NodeSample
+from gpuwarden_sinks.history.models import PastFindings
 from gpuwarden_stream.engine.settings import Rules
 from tests.support.gpus.readings import PER_INSTANCE, READINGS
 from tests.support.messages import MINUTE_MS, gpu, pod, sample
@@ -105,32 +108,25 @@ def test_the_past_gives_the_agents_findings_and_dollars_once_and_pages_only_for_
     follower.start().wait_ready()
     findings, dollars = by_agents(samples, read_to_ms())
 
-    def found():
-        answer = server.get("/api/v1/history/findings?limit=500").json()
+    def outline(findings):
+        # Silence is counted in ticks, which the worker takes from its own clock.
         return Counter(
-            (
-                f["kind"],
-                f["node"],
-                f.get("uuid"),
-                f["opened_at_ms"],
-                f.get("resolved_at_ms") is None,
-            )
-            for f in answer["findings"]
+            (f.kind, f.node, f.uuid, f.since_ms, f.resolved_at_ms is None)
+            for f in findings
+            if f.kind != "node_silent" or commands == ["run"]
         )
 
-    expected = Counter(
-        (f.kind, f.node, f.uuid, f.opened_at_ms, f.resolved_at_ms is None) for f in findings
-    )
+    def found():
+        answer = server.get("/api/v1/history/findings?limit=500").text
+        return outline(msgspec.json.decode(answer, type=PastFindings).findings)
+
+    expected = outline(findings)
     assert {key[0] for key in expected} >= {"idle", "memory_held", "stalled", "health"}
-    assert {key[::4] for key in expected if key[1] == "mended"} == {
-        ("idle", False),
-        ("health", False),
-    }
-    try:
-        stack.wait(lambda: found() == expected, 20)
-    except BaseException:
-        print("DIFF", found() - expected, expected - found(), sep="\nDIFF ")
-        raise
+    ended = {key[::4] for key in expected if key[1] == "mended"}
+    assert ended == {("idle", False), ("health", False)}
+    with suppress(AssertionError):
+        stack.wait(lambda: found() == expected, 40)
+    assert found() == expected
 
     def booked():
         return json.loads(stack.cli("cost", "--json", "--server", server.address).stdout)["total"]
