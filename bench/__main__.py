@@ -6,7 +6,7 @@ import json
 import resource
 from pathlib import Path
 
-from bench import agent, history, scale
+from bench import agent, history, replay, scale
 from bench.meters import machine, note
 
 OUTPUT = Path(__file__).parents[1] / "build" / "bench.json"
@@ -37,6 +37,8 @@ def headline(parts):
     if footprint := parts.get("agent"):
         figures["agent_rss_mb"] = footprint["rss_mb"]
         figures["agent_cpu_percent"] = footprint["cpu_percent"]
+    if replayed := parts.get("replay"):
+        figures["replay_cpu_us_per_gpu_sample"] = replayed["thinned"]["cpu_us_per_gpu_sample"]
     return figures
 
 
@@ -46,6 +48,7 @@ def main():
         "large": lambda seconds: asyncio.run(scale.alone(LARGE, seconds)),
         "agent": lambda seconds: agent.footprint(min(seconds, 100)),
         "history": lambda _: history.latencies(),
+        "replay": lambda _: replay.costs(),
     }
     parser = argparse.ArgumentParser(prog="make bench ARGS=...")
     parser.add_argument("--only", choices=runs, action="append", help="run just this part")

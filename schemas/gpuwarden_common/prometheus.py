@@ -48,8 +48,15 @@ class ResultSeries(msgspec.Struct, gc=False):
     values: list[tuple[float, str | float]] = []
 
 
-class _Data(msgspec.Struct):
-    result: list[ResultSeries]
+class UnparsedSeries(msgspec.Struct, gc=False):
+    """A series whose points are still JSON, for a caller that reads very many."""
+
+    metric: dict[str, str | None]
+    values: msgspec.Raw = msgspec.Raw(b"[]")
+
+
+class _Data(msgspec.Struct, Generic[_T]):
+    result: list[_T]
 
 
 class _Response(msgspec.Struct, Generic[_T]):
@@ -115,7 +122,11 @@ class PrometheusClient:
 
     def query(self, endpoint: str, **parameters: str) -> list[ResultSeries]:
         """Return the result from the endpoint `query` or `query_range`."""
-        return self._get(endpoint, parameters, _Response[_Data]).result
+        return self._get(endpoint, parameters, _Response[_Data[ResultSeries]]).result
+
+    def query_unparsed(self, **parameters: str) -> list[UnparsedSeries]:
+        """Return the result of an instant query for a range of points."""
+        return self._get("query", parameters, _Response[_Data[UnparsedSeries]]).result
 
     def metric_names(self, from_ms: int, to_ms: int) -> list[str]:
         """Return every metric's name. The server may add names from around this time."""
@@ -144,7 +155,7 @@ class PrometheusClient:
             ):
                 async for data in response.aiter_bytes():
                     self._append(body, data)
-        return self._result(response, body, _Response[_Data]).result
+        return self._result(response, body, _Response[_Data[ResultSeries]]).result
 
     def _request(self, endpoint: str, parameters: dict[str, str]) -> dict[str, Any]:
         token = "" if self._options["auth"] else self._token().strip().removeprefix("Bearer ")

@@ -69,7 +69,7 @@ class Prometheus(Process):
         }
         (self._folder / "prometheus.yml").write_text(json.dumps(settings))
         if backfill is not None:
-            self._backfill(backfill)
+            self.backfill(backfill)
         flags = [
             *flags,
             f"--config.file={self._folder / 'prometheus.yml'}",
@@ -80,7 +80,8 @@ class Prometheus(Process):
         ]
         super().__init__([executable, *flags])
 
-    def _backfill(self, openmetrics: str) -> None:
+    def backfill(self, openmetrics: str) -> None:
+        """Store more of the past, before the start. promtool reads it once for every two hours."""
         source = self._folder / "backfill.txt"
         source.write_text(openmetrics.rstrip().removesuffix("# EOF").rstrip() + "\n# EOF\n")
         promtool("tsdb", "create-blocks-from", "openmetrics", source, self._folder / "data")

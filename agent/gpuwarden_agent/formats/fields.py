@@ -98,16 +98,19 @@ class Field:
         if value >= readings.get(self.key, value):
             readings[self.key] = value
 
+    def are_ordinary(self, values: list[float]) -> bool:
+        """Tell whether `store` would keep every one of these values as it is."""
+        scale, least, most = self.scale, min(values), max(values)
+        return (
+            scale.low <= least <= most <= (scale.cap or scale.high)
+            and not (scale.is_sentinel(least) or scale.is_sentinel(most) or math.isnan(sum(values)))
+            and not (least < _INT32_BLANK < most and any(map(scale.is_sentinel, values)))
+        )
+
     def store_each(self, values: list[float], rows: list[Readings], dropped: Dropped) -> None:
         """Do as `store` for each row's value, but quicker for a long run of ordinary ones."""
-        scale, key = self.scale, self.key
-        least, most = min(values), max(values)
-        ordinary = (
-            scale.low <= least <= most <= min(scale.cap or scale.high, 2.1e9)
-            and (least > 0 or not scale.zero_is_missing)
-            and not math.isnan(sum(values))
-            and not any(key in row for row in rows)
-        )
+        key = self.key
+        ordinary = self.are_ordinary(values) and not any(key in row for row in rows)
         for value, row in zip(values, rows, strict=True):
             if ordinary:
                 row[key] = value

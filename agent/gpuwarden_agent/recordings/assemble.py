@@ -12,7 +12,14 @@ from gpuwarden_agent.formats.exporter import Scrape
 from gpuwarden_agent.formats.exporter_labels import SeriesLabels
 from gpuwarden_agent.formats.fields import Readings
 from gpuwarden_agent.formats.xid_counts import XidCounts
-from gpuwarden_agent.recordings.context import LOOP_ID, SPREAD_MS, UNNAMED_NODE, ReadContext, Row
+from gpuwarden_agent.recordings.context import (
+    INTERVAL,
+    LOOP_ID,
+    SPREAD_MS,
+    UNNAMED_NODE,
+    ReadContext,
+    Row,
+)
 from gpuwarden_common.limits import GPUS_PER_NODE_MAX
 from gpuwarden_common.text import duration
 from gpuwarden_schemas import GpuSample, NodeSample
@@ -24,7 +31,7 @@ _STALL_MS: Final = 60_000
 _LABELS_MISSING_MS: Final = 120_000
 _SERIES_LATE_MS: Final = 30_000
 """Metrics that were saved by separate queries start this far apart."""
-_ROUNDS_WITH_FREE_MIN: Final = 10
+ROUNDS_WITH_FREE_MIN: Final = 10
 _GAPS_KEPT: Final = 16
 _LOOKAHEAD_SAMPLES: Final = 50_000
 _INTERVAL_MS_USUAL: Final = 10_000
@@ -40,6 +47,7 @@ class _PendingSample:
     at_ms: int
     last_ms: int
     scrape: Scrape
+    interval_ms: int = 0
     stretches: dict[str, float | None] = field(default_factory=dict)
 
 
@@ -93,7 +101,8 @@ class Assembler:
         node.at_ms = round_.at_ms
         gpus = round_.scrape.gpus(node.xid_counts if is_exporter else None, round_.at_ms)
         usual_ms = _usual(node.gaps_ms or [context.interval_ms or _INTERVAL_MS_USUAL])
-        interval_ms = min(usual_ms, max(_INTERVAL_MS_MAX, context.interval_ms or 0))
+        most_ms = max(_INTERVAL_MS_MAX, context.interval_ms or 0)
+        interval_ms = round_.interval_ms or min(usual_ms, most_ms)
         lists_all = _lists_all(round_, node, interval_ms)
         if not is_exporter:
             gpus = _with_absent(gpus, node)
@@ -105,7 +114,7 @@ class Assembler:
             # One that maps pods may list only their GPUs, unless it keeps listing free ones too.
             if round_.scrape.names_holders and any(gpu.holders == () for gpu in gpus):
                 node.rounds_with_free += 1
-            lists_all &= node.rounds_with_free >= _ROUNDS_WITH_FREE_MIN
+            lists_all &= node.rounds_with_free >= ROUNDS_WITH_FREE_MIN
         return NodeSample(
             cluster=round_.node[0] or context.cluster,
             node=round_.node[1] or UNNAMED_NODE,
@@ -132,6 +141,7 @@ def _rounds(rows: Iterable[Row], by_metric: bool, context: ReadContext) -> Itera
             round_ = latest[key] = _PendingSample(key, at_ms, at_ms, Scrape(context.dropped))
             waiting.append(round_)
         round_.last_ms = at_ms
+        round_.interval_ms = int(readings.pop(INTERVAL, 0))
         round_.stretches[series.uuid] = 0 if by_metric else readings.pop(LOOP_ID, None)
         if by_metric and series.instance is None and not series.has_uuid:
             context.note_clash(series, round_.scrape.readings_of(series) or {}, readings)
@@ -156,6 +166,8 @@ def _look_ahead(
     gaps_ms = []
     for round_ in rounds:
         first.append(round_)
+        if round_.interval_ms:
+            return first, None
         if round_.node in seen_at_ms:
             gaps_ms.append(round_.at_ms - seen_at_ms[round_.node])
         seen_at_ms[round_.node] = round_.at_ms

@@ -13,6 +13,8 @@ from gpuwarden_schemas import Telemetry
 UNNAMED_NODE: Final = "recorded-host"
 LOOP_ID: Final = "stretch"
 """A key among a row's readings. Rows with the same value come from one unbroken nvidia-smi loop."""
+INTERVAL: Final = "interval_ms"
+"""A key among a thinned row's readings, as the gaps between such rows do not show the interval."""
 SPREAD_MS: Final = 2000
 """A tool reads GPUs one after another, so the rows of one round may be this far apart."""
 _VARYING: Final = ("gpu_util_percent", "engine_ratio", "power_watts", "temperature_celsius")
@@ -50,6 +52,8 @@ class ReadContext:
     skipped: dict[str, dict[str, Skips]] = field(default_factory=dict)
     dropped: Dropped = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
+    has_owners: bool = True
+    """Whether the input's facts, if it has any, name the owners of pods."""
     _first_names: dict[tuple[str, str], str] = field(default_factory=dict)
     _renamed: dict[tuple[str, str], str] = field(default_factory=dict)
 

@@ -6,15 +6,14 @@ is asked for by its exact name, as Google's service refuses a regular expression
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from operator import itemgetter
-from typing import Final
+from typing import Final, TypeVar
 
 from gpuwarden_agent.formats.metric_names import is_read
 from gpuwarden_agent.recordings.assemble import EXPORTER, Assembler
-from gpuwarden_agent.recordings.context import Delivery, ReadContext, Row
+from gpuwarden_agent.recordings.context import ReadContext, Row
 from gpuwarden_agent.recordings.prometheus_json import rows_of
-from gpuwarden_common.errors import UserError
 from gpuwarden_common.prometheus import (
     PrometheusClient,
     PrometheusError,
@@ -23,9 +22,8 @@ from gpuwarden_common.prometheus import (
     TemporaryFailure,
     seconds,
 )
-from gpuwarden_common.prometheus_settings import PrometheusSettings
 from gpuwarden_common.retry import Backoff
-from gpuwarden_common.text import duration, rfc3339
+from gpuwarden_common.text import duration
 from gpuwarden_common.times import HOUR_MS, MINUTE_MS
 from gpuwarden_schemas import NodeSample
 
@@ -34,7 +32,8 @@ _PAGE_MS_FIRST: Final = MINUTE_MS
 _PAGE_MS_MAX: Final = 2 * HOUR_MS
 _NAMES_KEPT_MS: Final = 5 * MINUTE_MS
 _NODES_KEPT_MS: Final = 24 * HOUR_MS
-_RETRIES: Final = 6  # Half a minute in all.
+RETRIES: Final = 6  # Half a minute in all.
+_T = TypeVar("_T")
 
 
 class PrometheusReader:
@@ -62,7 +61,8 @@ class PrometheusReader:
         A page is read whole or not at all. With an interval, only the last point of each is read.
         """
         if not self.names or to_ms > self._names_until_ms:
-            self.names = sorted(filter(is_read, self._client.metric_names(after_ms, to_ms)))
+            names = self._retrying(lambda: self._client.metric_names(after_ms, to_ms))
+            self.names = sorted(filter(is_read, names))
             self._names_until_ms = to_ms + _NAMES_KEPT_MS
         self._assembler.forget_nodes(after_ms - _NODES_KEPT_MS)
         step_ms = self._step_ms
@@ -101,8 +101,8 @@ class PrometheusReader:
     def _points(self, name: str, after_ms: int, end_ms: int) -> list[ResultSeries]:
         step_ms, end = self._context.interval_ms, seconds(end_ms)
         if step_ms is None:
-            return self._query("query", query=f"{name}[{(end_ms - after_ms) // 1000}s]", time=end)
-        return self._query(
+            return self.query("query", query=f"{name}[{(end_ms - after_ms) // 1000}s]", time=end)
+        return self.query(
             "query_range",
             query=f"last_over_time({name}[{step_ms}ms])",
             start=seconds(after_ms + step_ms),
@@ -110,33 +110,15 @@ class PrometheusReader:
             step=seconds(step_ms),
         )
 
-    def _query(self, endpoint: str, **parameters: str) -> list[ResultSeries]:
+    def query(self, endpoint: str, **parameters: str) -> list[ResultSeries]:
+        """Make one query, with retries."""
+        return self._retrying(lambda: self._client.query(endpoint, **parameters))
+
+    def _retrying(self, attempt: Callable[[], _T]) -> _T:
         backoff = Backoff()
         for _ in range(self._retries):
             try:
-                return self._client.query(endpoint, **parameters)
+                return attempt()
             except TemporaryFailure:
                 time.sleep(backoff.next_delay())
-        return self._client.query(endpoint, **parameters)
-
-
-def read_prometheus(
-    settings: PrometheusSettings, from_ms: int, to_ms: int, context: ReadContext
-) -> Iterator[Delivery]:
-    """Yield the samples of one range, which must have some."""
-    client = PrometheusClient.from_settings(settings, on_warning=context.note)
-    first_ms = None
-    for page in PrometheusReader(client, context, _RETRIES).pages(from_ms - 1, to_ms):
-        for sample in page:
-            first_ms = sample.at_ms if first_ms is None else first_ms
-            yield Delivery(sample)
-    if first_ms is None:
-        raise UserError(
-            f"{client.name} has no dcgm-exporter metrics, such as DCGM_FI_DEV_GPU_UTIL, from "
-            f"{rfc3339(from_ms // 1000 * 1000)} to {rfc3339(to_ms // 1000 * 1000)}. "
-            "Check that it scrapes dcgm-exporter, or reach further back with --since."
-        )
-    if first_ms - from_ms > (to_ms - from_ms) / 10:
-        context.note(
-            f"{client.name} has no GPU metrics for the first {duration(first_ms - from_ms)}."
-        )
+        return attempt()

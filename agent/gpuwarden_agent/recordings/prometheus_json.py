@@ -15,7 +15,7 @@ from gpuwarden_agent.recordings.assemble import EXPORTER
 from gpuwarden_agent.recordings.context import Row
 from gpuwarden_agent.recordings.sort_buffer import SortBuffer
 from gpuwarden_agent.recordings.text import TextFile
-from gpuwarden_common.prometheus import ResultSeries
+from gpuwarden_common.prometheus import ResultSeries, UnparsedSeries
 from gpuwarden_common.times import LATEST_MS
 
 _LIST_START: Final = re.compile(r'"result"\s*:\s*\[|\[(?=\s*\{\s*"metric")')
@@ -34,7 +34,7 @@ def rows_of(results: Iterable[ResultSeries], dropped: Dropped) -> Iterator[Row]:
         if points and (series := identify(result.metric)):
             times, values = zip(*points, strict=True)
             columns = tables[series, times]
-            if field := _field(result):
+            if field := field_of(result):
                 columns.append((field, list(map(float, values))))
     for (series, times), columns in tables.items():
         if not all(0 <= at < LATEST_MS / 1000 for at in times):
@@ -46,7 +46,7 @@ def rows_of(results: Iterable[ResultSeries], dropped: Dropped) -> Iterator[Row]:
             yield round(at * 1000), series, readings
 
 
-def _field(result: ResultSeries) -> Field | None:
+def field_of(result: ResultSeries | UnparsedSeries) -> Field | None:
     label = result.metric.get
     return field_named(label("__name__") or "", label("xid") or label("clock_event") or "")
 
@@ -62,7 +62,7 @@ def read_responses(text: TextFile, buffer: SortBuffer) -> None:
             name = result.metric.get("__name__")
             if name is None:
                 raise ValueError("the series has no __name__ to say what it measures")
-            if not (is_dcgm_field(name) or _field(result)):
+            if not (is_dcgm_field(name) or field_of(result)):
                 continue
             if identify(result.metric) is None:
                 raise ValueError("the series has no UUID or gpu label")

@@ -60,6 +60,12 @@ def command(
         str | None, _option("--since", "WHEN", "Such as 12h or 2026-03-01. Default: 7d.", _OTHER)
     ] = None,
     until: Annotated[str | None, _option("--until", "WHEN", "Default: now.", _OTHER)] = None,
+    every_point: Annotated[
+        bool,
+        Option(
+            "--every-point", help="With --prometheus: never thin the data.", rich_help_panel=_OTHER
+        ),
+    ] = False,
     columns: Annotated[
         str | None, _option("--columns", "A,B,C", "The fields of a CSV with no header.", _HINTS)
     ] = None,
@@ -85,7 +91,6 @@ def command(
     from gpuwarden_cli.replay import replaying
 
     _check_range("--price", price, 0, 1e6)
-    _check_range("--interval", interval, *((1, 300) if prometheus else (0.001, 86_400)))
     _check_range("--gpus", gpus, 1, 128)
     if kafka is not None and from_kafka is not None:
         raise UserError("--kafka publishes and --from-kafka reads. Give one of them.")
@@ -96,13 +101,33 @@ def command(
     settings = load_settings(
         config, kafka=from_kafka if kafka is None else kafka, prometheus=prometheus
     )
+    inputs = bool(files) + (prometheus is not None) + (from_kafka is not None)
+    # With no other input, a time range means the Prometheus in the settings.
+    if not inputs and (since or until) and settings.prometheus.url:
+        inputs, prometheus = 1, settings.prometheus.url
+    if inputs > 1 or (not inputs and sys.stdin.isatty()):
+        raise UserError("Give one input: FILE..., --prometheus URL or --from-kafka HOST:PORT.")
+    _check_range("--interval", interval, *((1, 300) if prometheus else (0.001, 86_400)))
     context = ReadContext(
         cluster=settings.cluster,
         columns=tuple(columns.removeprefix("--query-gpu=").split(",")) if columns else (),
         interval_ms=None if interval is None else round(interval * 1000),
         gpus=gpus,
     )
-    deliveries = _read(files or [], prometheus, from_kafka, (since, until), settings, context)
+    if prometheus is None:
+        deliveries = _read(files or [], from_kafka, (since, until), settings, context)
+    else:
+        from gpuwarden_cli.replay.prometheus import read_prometheus
+
+        # What is published must be whole, and old facts must not replace the live ones.
+        deliveries = read_prometheus(
+            settings,
+            _times(since, until),
+            context,
+            may_thin=kafka is None and interval is None and not every_point,
+            with_facts=kafka is None,
+            with_prices=price is None,
+        )
     deliveries = replaying.priced(deliveries, price, settings)
     if kafka is None:
         report = replaying.analyze(deliveries, settings, context)
@@ -120,19 +145,11 @@ def _check_range(flag: str, value: float | None, least: float, most: float) -> N
 
 def _read(
     files: list[str],
-    prometheus: str | None,
     from_kafka: str | None,
     span: tuple[str | None, str | None],
     settings: Settings,
     context: "ReadContext",
 ) -> Iterator["Delivery"]:
-    inputs = bool(files) + (prometheus is not None) + (from_kafka is not None)
-    if inputs > 1 or (not inputs and sys.stdin.isatty()):
-        raise UserError("Give one input: FILE..., --prometheus URL or --from-kafka HOST:PORT.")
-    if prometheus is not None:
-        from gpuwarden_agent.recordings.prometheus import read_prometheus
-
-        return read_prometheus(settings.prometheus, *_times(*span), context)
     if from_kafka is not None:
         from gpuwarden_agent.recordings.kafka import read_kafka
 

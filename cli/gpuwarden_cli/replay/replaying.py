@@ -51,6 +51,7 @@ def analyze(deliveries: Iterable[Delivery], settings: Settings, context: ReadCon
     samples = 0
     with report.collecting(), _progress(context):
         for message, broker_ms in deliveries:
+            report.has_owners = context.has_owners
             samples += isinstance(message, NodeSample)
             pipeline.feed(message, broker_ms)
         pipeline.finish()

@@ -32,6 +32,7 @@ class Report:
         self.notes: list[str] = []
         self.skipped: list[SkippedRows] = []
         self.dropped_values: dict[str, int] = {}
+        self.has_owners = True
         self._pipeline = pipeline
         self._fleet = pipeline.fleet
         self._waste = WasteAccumulator()
@@ -90,7 +91,8 @@ class Report:
     def _on_usage(self, usage: Usage) -> None:
         if isinstance(usage, NodeUsage):
             node = self._fleet.nodes.get(usage.key)
-            self._waste.add(usage, owners_known=node is not None and node.facts is not None)
+            known = self.has_owners and node is not None and node.facts is not None
+            self._waste.add(usage, owners_known=known)
             self._cover(usage.from_ms, usage.to_ms)
 
     def _on_incident(self, incident: Incident) -> None:

@@ -40,6 +40,7 @@ class EngineConfig:
         self.silent_ms = ms(rules.silent_seconds)
         self.default = self._resolve(Policy(name="default"))
         self._policies = [(policy, self._resolve(policy)) for policy in rules.policies]
+        self.all_thresholds = [self.default, *(thresholds for _, thresholds in self._policies)]
 
     def thresholds(self, workload: Workload, labels: Mapping[str, str]) -> Thresholds:
         for policy, thresholds in self._policies:

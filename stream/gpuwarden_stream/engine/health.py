@@ -19,7 +19,7 @@ LOADED_FROM_RATIO = 0.3
 GAUGE_WATCHED_MS = 65_000
 """Two of an exporter's collections. Until then, its XID series may merely be late."""
 
-_SLOWDOWNS = HARDWARE_SLOWDOWN | POWER_BRAKE | THERMAL_THROTTLING
+SLOWDOWNS = HARDWARE_SLOWDOWN | POWER_BRAKE | THERMAL_THROTTLING
 _LINK_ERRORS = {causes.XID[xid] for xid in xids.LINK_ERRORS}
 _NO_COUNTERS = Counters()
 
@@ -91,7 +91,7 @@ class GpuHealth(Stored):
             )
             and (nvlinks is None or nvlinks == self.nvlinks_expected)
             and not (sample.xids or sample.old_xids or sample.lost)
-            and not (sample.throttle_reasons or 0) & _SLOWDOWNS
+            and not (sample.throttle_reasons or 0) & SLOWDOWNS
         )
 
     def update(
