@@ -8,6 +8,7 @@ from gpuwarden_schemas.facts import (
     NodeFacts,
     PendingRequest,
     Requirement,
+    SlurmFacts,
     Taint,
     Toleration,
 )
@@ -81,6 +82,7 @@ __all__ = [
     "Requirement",
     "Secret",
     "Severity",
+    "SlurmFacts",
     "Taint",
     "Telemetry",
     "Tick",

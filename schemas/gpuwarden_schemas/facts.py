@@ -18,6 +18,15 @@ class Requirement(Value, kw_only=True, frozen=True):
     values: tuple[Text, ...] = ()
 
 
+class SlurmFacts(Record, kw_only=True):
+    """What decides whether a Slurm job may be cancelled. `opt_in` is what its comment says."""
+
+    partition: Text = ""
+    opt_in: bool | None = None
+    heterogeneous: bool = False
+    requeued: bool = False
+
+
 class HolderFacts(Record, kw_only=True):
     """A pod or job that was given GPUs on the node.
 
@@ -36,6 +45,7 @@ class HolderFacts(Record, kw_only=True):
     restartable: bool = False
     node_terms: tuple[tuple[Requirement, ...], ...] = ()
     owner_unread: bool = False
+    slurm: SlurmFacts | None = None
 
 
 class Taint(Value, kw_only=True, frozen=True):

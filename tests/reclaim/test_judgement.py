@@ -79,11 +79,14 @@ def test_a_pod_that_the_cluster_agent_has_not_confirmed():
     assert "unconfirmed" in codes(node, ("default", "ml/Pod/lone"))
 
 
-@pytest.mark.parametrize("kind", ["job", "process"])
-def test_slurm_jobs_and_processes_are_never_stopped(kind):
+@pytest.mark.parametrize(
+    ("kind", "expected"),
+    [("job", ["unconfirmed", "not_opted_in"]), ("process", ["not_kubernetes"])],
+)
+def test_processes_and_jobs_that_no_scheduler_describes_are_never_stopped(kind, expected):
     node = timeline().run(31, [gpu(0.0, Holder(kind=kind, name="7", uid="7"))])
     key = node.devices()[0].holdings[0].workload.key
-    assert codes(node, ("default", key)) == ["not_kubernetes"]
+    assert codes(node, ("default", key)) == expected
 
 
 def test_a_sibling_that_waits_for_gpus():

@@ -63,7 +63,9 @@ def node_facts(
             holder=job.holder,
             workload=job.workload,
             team=job.holder.namespace,
+            reapable=job.facts.opt_in is True,
             requests=_resources(job.gres_by_node[node.name]),
+            slurm=job.facts,
         )
         for job in sorted(jobs, key=lambda job: job.id)[:_HOLDERS_MAX]
     ]

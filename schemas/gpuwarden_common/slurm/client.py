@@ -1,5 +1,6 @@
 """Calls Slurm through its own commands, on this node or another."""
 
+import re
 import subprocess
 
 from gpuwarden_common.shell import Shell, ShellError
@@ -9,6 +10,7 @@ from gpuwarden_common.slurm.records import SlurmJob, SlurmNode
 _TIMEOUT_SECONDS = 60
 _NO_SUCH = ("Invalid job id", " not found")
 _NOT_FOUND = 127
+_EXACT_ID = re.compile(r"[0-9]+(_[0-9]+)?")
 _ENDED_STATES = "CD,F,CA,OOM,TO,NF,PR,BF,DL"
 
 # With no configuration, scontrol would search DNS for a controller.
@@ -20,10 +22,10 @@ for folder in /etc/slurm /etc/slurm-llnl /run/slurm/conf "${path%/*}/../etc"; do
 done
 exit 1
 """
-_IS_ADMINISTRATOR = """
+_HAS_LEVEL = """
 [ "$(id -u)" = 0 ] && exit 0
 scontrol show config | grep -q "^SlurmUser *= .*($(id -u))" && exit 0
-sacctmgr --noheader --parsable2 show user "$(id -un)" format=AdminLevel | grep -q Admin
+sacctmgr --noheader --parsable2 show user "$(id -un)" format=AdminLevel | grep -Eq "$1"
 """
 _LIST_CGROUPS = """
 cd /sys/fs/cgroup || exit 0
@@ -45,8 +47,11 @@ class Slurm:
         return (await self._shell.run(["sh", "-c", _IS_CONFIGURED], _TIMEOUT_SECONDS)).status == 0
 
     async def is_administrator(self) -> bool:
-        done = await self._shell.run(["sh", "-c", _IS_ADMINISTRATOR], _TIMEOUT_SECONDS)
-        return done.status == 0
+        return await self._has_level("Admin")
+
+    async def is_operator(self) -> bool:
+        """Whether this user may cancel other users' jobs."""
+        return await self._has_level("Admin|Operator")
 
     async def nodes(self, *name: str) -> list[SlurmNode]:
         return list(records.parse_nodes(await self._show("node", *name)))
@@ -78,6 +83,17 @@ class Slurm:
     async def update_node(self, name: str, *settings: str) -> None:
         """Change a node. This needs Slurm's administrator rights."""
         await self._run("scontrol", "update", f"NodeName={name}", *settings)
+
+    async def cancel(self, *exact_ids: str) -> None:
+        """Cancel those of these jobs that are running. Success does not show that any was."""
+        # With a filter and no id, scancel would cancel every job that the filter matches.
+        if not exact_ids or not all(map(_EXACT_ID.fullmatch, exact_ids)):
+            raise ShellError("Slurm gave a job id that gpuwarden does not understand.")
+        await self._run("scancel", "--state=RUNNING", *exact_ids)
+
+    async def _has_level(self, pattern: str) -> bool:
+        done = await self._shell.run(["sh", "-c", _HAS_LEVEL, "sh", pattern], _TIMEOUT_SECONDS)
+        return done.status == 0
 
     async def _show(self, *what: str) -> str:
         return await self._run("scontrol", "--all", "--details", "show", *what)

@@ -1,7 +1,7 @@
 """Jobs and nodes as `scontrol --details show` and `sacct` print them.
 
-Slurm prints users' text as it is, line breaks included. So a job's name is read only from its
-first line, the first value of each key counts, and allocations are read only where they belong.
+Slurm prints users' text as it is, line breaks included. So a job's name and ids are read only from
+its first line, the first value of each key counts, and allocations are read only where they belong.
 """
 
 import re
@@ -12,12 +12,17 @@ from functools import cached_property
 from gpuwarden_common.slurm import gres
 from gpuwarden_common.slurm.hostlist import expand
 from gpuwarden_common.text import bounded
-from gpuwarden_schemas import Holder, Workload
+from gpuwarden_schemas import Holder, SlurmFacts, Workload
 
 SACCT_FIELDS = "JobIDRaw,JobID,State,End,User,Account,NodeList,AllocTRES,JobName"
 REASON_PREFIX = "gpuwarden: "
 """It starts the Reason of a node that gpuwarden has drained."""
+OPT_IN = "gpuwarden.io/reapable"
+"""In a job's comment, with `=true` or `=false`."""
 
+_COMMENT = re.compile(r"^   Comment=(.*?)(?=^   \w+=|\Z)", re.MULTILINE | re.DOTALL)
+_OPT_IN = re.compile(rf"{re.escape(OPT_IN)}=(\w*)")
+_GROUP_KEYS = ("ArrayJobId", "ArrayTaskId", "HetJobId")
 _REASON = re.compile(r"^ +Reason=(.*)", re.MULTILINE)
 _FIELD = re.compile(r"(?<!\S)([A-Za-z_/:]+)=(\S*)")
 _JOB_START = re.compile(r"(?:\A|\n[ \t]*\n)(?=JobId=\d)")
@@ -61,6 +66,21 @@ class SlurmJob:
         """The tasks of an array are one workload, so that an idle sweep is one alert."""
         name = self["ArrayJobId"] or self["HetJobId"] or self.id
         return Workload(kind="SlurmJob", name=bounded(name), namespace=bounded(self["Account"]))
+
+    @property
+    def exact_id(self) -> str:
+        """The id that means this job alone. One task's JobId is also that of its whole array."""
+        return f"{self['ArrayJobId']}_{self['ArrayTaskId']}" if self["ArrayJobId"] else self.id
+
+    @property
+    def facts(self) -> SlurmFacts:
+        choices = set(_OPT_IN.findall(self["Comment"]))
+        return SlurmFacts(
+            partition=bounded(self["Partition"]),
+            opt_in=choices == {"true"} if choices else None,
+            heterogeneous=bool(self["HetJobId"]),
+            requeued=self["Restarts"] not in ("", "0"),
+        )
 
     @property
     def holds_resources(self) -> bool:
@@ -111,7 +131,8 @@ def parse_jobs(text: str) -> Iterator[SlurmJob]:
     for record in _JOB_START.split(text)[1:]:
         head, _, body = record.partition("\n")
         ids, _, name = head.partition(" JobName=")
-        fields = _fields(body) | _fields(ids) | {"JobName": name}
+        texts = {"JobName": name, "Comment": " ".join(_COMMENT.findall(body)).strip()}
+        fields = _fields(body) | dict.fromkeys(_GROUP_KEYS, "") | _fields(ids) | texts
         # Everything that a user writes, but for the name, comes after MinCPUsNode.
         details = body.partition("\n   NumNodes=")[2].partition("\n   MinCPUsNode=")[0]
         yield SlurmJob(fields, tuple(_ALLOCATION.findall(details)))

@@ -90,6 +90,9 @@ class Announcer:
 
     def _is_open(self, key: str) -> bool:
         last = self._context.store.latest.get(key)
+        if last and last.verifying and last.jobs:
+            # The other tasks of an array need not wait for the verification to end.
+            return not self._context.judge.held((last.cluster, key), last.job_ids)
         return last is None or not (last.in_progress or last.verifying or last.blocked_by_revert)
 
     async def _needed(self, ready: list[Judgement]) -> Collection[str]:
@@ -139,16 +142,18 @@ class Announcer:
             unpriced_gpus=judgement.unpriced_gpus,
             announced_at_ms=now_ms,
             due_at_ms=due_at_ms,
-            warning=wording.warning(judgement, due_at_ms, now_ms),
+            warning=wording.warning(judgement, preflight.jobs, due_at_ms, now_ms),
+            jobs=preflight.jobs,
         )
         # Recording first means that a full disk warns nobody, and a crash leaves no stray warning.
         context.store.write(record)
         try:
-            await context.cluster.warn(preflight, record)
+            await context.cluster_for(record.workload).warn(preflight, record)
         except UserError as error:
             context.store.write(drop=record)
             await context.remove_warning(record)
-            return None if isinstance(error, Conflict) else Veto("kubernetes", str(error))
+            code: VetoCode = "unwarned" if record.jobs else "kubernetes"
+            return None if isinstance(error, Conflict) else Veto(code, str(error))
         record = replace(
             record, phase="announced", due_at_ms=context.now_ms() + context.settings.grace_ms
         )
@@ -171,5 +176,5 @@ class Announcer:
             self._context.store.write(entries=entries)
         for judgement, veto in unlogged:
             self._logged.setdefault(judgement.id[1], set()).add(veto.code)
-            if veto.code in ("kubernetes", "unknown_kind"):
+            if veto.code in ("kubernetes", "slurm", "unwarned", "unknown_kind"):
                 log.warning("Cannot reclaim %s. %s", judgement.workload.key, veto.reason)

@@ -7,15 +7,15 @@ from typing import Any, Literal, NamedTuple, Protocol
 from gpuwarden_schemas import Workload
 from gpuwarden_sinks.reclaim.judgement import Judgement
 from gpuwarden_sinks.reclaim.models import Reclaim, Veto
-from gpuwarden_sinks.reclaim.store import ReclaimRecord
+from gpuwarden_sinks.reclaim.store import JobRun, ReclaimRecord
 
 
 @dataclass(frozen=True)
 class Preflight:
     """A workload as its scheduler showed it. What is written next is conditional on this.
 
-    `holders` has the UIDs of its running pods or jobs, and `warning` is the warning that has
-    reached its owner. Only the cluster that made it reads `seen`.
+    `holders` has the UIDs of its running pods, `jobs` the Slurm jobs to cancel, and `warning` the
+    warning that is on its owner. Only the cluster that made it reads `seen`.
     """
 
     workload: Workload
@@ -23,6 +23,7 @@ class Preflight:
     holders: tuple[str, ...] = ()
     warning: str = ""
     seen: Any = None
+    jobs: tuple[JobRun, ...] = ()
 
 
 class Restart(NamedTuple):
@@ -47,7 +48,7 @@ class Cluster(Protocol):
     async def stop(self, preflight: Preflight, reclaim_id: str) -> None:
         """Stop the workload and record the undo, unless it has changed since the preflight."""
 
-    async def was_stopped(self, reclaim: Reclaim) -> bool:
+    async def was_stopped(self, reclaim: ReclaimRecord) -> bool:
         """Find out whether an interrupted stop took effect, and keep it from doing so later."""
 
     async def find_restart(self, reclaim: Reclaim) -> Restart | None:

@@ -19,6 +19,7 @@ from gpuwarden_sinks.server.store import StoreError
 log = logging.getLogger(__name__)
 
 _NAME = re.compile(r"([a-z0-9][a-z0-9-]*)/(?:(\w+)/)?([a-z0-9][a-z0-9.-]*)", re.ASCII)
+_JOB_NAME = re.compile(r"([^/]*)/SlurmJob/([0-9]+)")
 
 
 class Commands:
@@ -29,9 +30,10 @@ class Commands:
 
     async def undo(self, name: str, by: str = "") -> str:
         context, workload = self._context, self._find(name)
+        cluster = context.cluster_for(workload)
         until_ms = context.now_ms() + round(context.settings.undo_snooze_seconds * 1000)
         async with context.lock:
-            restored = await retry_on_conflict(lambda: context.cluster.undo(workload, until_ms))
+            restored = await retry_on_conflict(lambda: cluster.undo(workload, until_ms))
             text = (
                 f"Restored {workload_label(workload)}: {restored}. Lost progress is not restored. "
                 f"It is snoozed until at least {moment(until_ms)}."
@@ -49,11 +51,12 @@ class Commands:
 
     async def snooze(self, name: str, hours: float, by: str = "") -> str:
         context, workload = self._context, self._find(name)
+        cluster = context.cluster_for(workload)
         until_ms = context.now_ms() + round(hours * HOUR_MS) if hours else None
         state = f"snoozed until {moment(until_ms)}" if until_ms else "no longer snoozed"
         text = f"{workload_label(workload)} is {state}."
         async with context.lock:
-            await retry_on_conflict(lambda: context.cluster.snooze(workload, until_ms))
+            await retry_on_conflict(lambda: cluster.snooze(workload, until_ms))
             self._note_snooze(workload, until_ms)
             entry = context.entry("snoozed", text, workload, by=by)
             last = context.store.latest.get(workload.key)
@@ -95,8 +98,18 @@ class Commands:
 
     def _find(self, name: str) -> Workload:
         """A name that includes the kind works even for a workload that this server never saw."""
+        if match := _JOB_NAME.fullmatch(name):
+            job = Workload(kind="SlurmJob", namespace=match[1], name=match[2])
+            if self._known_workload(job) is None:
+                raise UserError(
+                    f"{name} holds no GPU. Check the account, and the job's or array's id."
+                )
+            return job
         if (match := _NAME.fullmatch(name)) is None:
-            raise UserError("Name the workload as NAMESPACE/KIND/NAME, such as ml/Deployment/chat.")
+            raise UserError(
+                "Name the workload as NAMESPACE/KIND/NAME, such as ml/Deployment/chat, "
+                "or a Slurm job as ACCOUNT/SlurmJob/ID."
+            )
         namespace, kind, short = match.groups()
         owners = self._context.judge.owners
         possible = [

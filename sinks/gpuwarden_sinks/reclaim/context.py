@@ -11,10 +11,12 @@ from gpuwarden_schemas import Workload
 from gpuwarden_sinks.actions.leadership import Election, Leadership
 from gpuwarden_sinks.reclaim.breaker import breaker_limit
 from gpuwarden_sinks.reclaim.cluster import Cluster, Preflight
-from gpuwarden_sinks.reclaim.judgement import Judge, Judgement, Unblocking
+from gpuwarden_sinks.reclaim.judgement import Judge, Judgement, Unblocking, failed
 from gpuwarden_sinks.reclaim.metrics import ReclaimMetrics
 from gpuwarden_sinks.reclaim.models import Action, LogEntry, Veto, VetoCode
 from gpuwarden_sinks.reclaim.settings import ReclaimSettings
+from gpuwarden_sinks.reclaim.slurm.cluster import SlurmCluster
+from gpuwarden_sinks.reclaim.slurm.vetoes import is_job
 from gpuwarden_sinks.reclaim.snoozes import Snoozes
 from gpuwarden_sinks.reclaim.store import ReclaimRecord, ReclaimStore
 from gpuwarden_sinks.server.service import ServerContext
@@ -47,9 +49,14 @@ class ReclaimContext:
         self.lock = asyncio.Lock()
         self._cluster = cluster
 
-    @property
-    def cluster(self) -> Cluster:
-        if self._cluster is None:
+    def cluster_for(self, workload: Workload) -> Cluster:
+        """A server acts on one scheduler, and a workload of the other gets a UserError."""
+        if is_job(workload) and not isinstance(self._cluster, SlurmCluster):
+            raise UserError(
+                "This server cancels no Slurm job. That takes a server where scontrol works, "
+                "and which has no Kubernetes configured."
+            )
+        if self._cluster is None or is_job(workload) != isinstance(self._cluster, SlurmCluster):
             raise UserError(
                 "This server cannot reach Kubernetes, which reclaiming needs. "
                 "Set kubernetes.kubeconfig, or run it in a pod."
@@ -99,9 +106,9 @@ class ReclaimContext:
         """Check against the live API. A check that fails to run is a veto."""
         leaving = {uid for record in self.store.records.values() for uid in record.pods}
         try:
-            return await self.cluster.preflight(judgement, leaving)
+            return await self.cluster_for(judgement.workload).preflight(judgement, leaving)
         except UserError as error:
-            return Preflight(judgement.workload, [Veto("kubernetes", str(error))])
+            return Preflight(judgement.workload, [failed(judgement.workload, error)])
 
     async def cancel(self, record: ReclaimRecord, veto: Veto) -> None:
         """Cancel a warning. Its record goes first, so that no stop can follow a failure here."""
@@ -111,12 +118,12 @@ class ReclaimContext:
         # The phases after a stop get their Events from findings. A cancellation does not.
         with suppress(UserError):
             text = f"It will not be stopped. {veto.reason}"
-            await self.cluster.record_event(record.workload, "ReclaimCancelled", text)
+            cluster = self.cluster_for(record.workload)
+            await cluster.record_event(record.workload, "ReclaimCancelled", text)
 
     async def remove_warning(self, record: ReclaimRecord) -> None:
         try:
-            await retry_on_conflict(
-                lambda: self.cluster.remove_warning(record.workload, record.warning)
-            )
+            cluster = self.cluster_for(record.workload)
+            await retry_on_conflict(lambda: cluster.remove_warning(record.workload, record.warning))
         except UserError as error:
             log.warning("A cancelled warning may still be on the workload. %s", error)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from math import fsum
 
 from msgspec import Struct
@@ -14,6 +15,7 @@ from gpuwarden_sinks.fleet.view import Fleet
 from gpuwarden_sinks.fleet.workloads import WorkloadId
 from gpuwarden_sinks.reclaim.breaker import AT_LIMIT, TRIPPED, breaker_limit
 from gpuwarden_sinks.reclaim.judgement import (
+    ASSUMED_IN_DRY_RUN,
     LAPSED,
     NO_DEMAND,
     WARNING_LAPSES_MS,
@@ -21,13 +23,13 @@ from gpuwarden_sinks.reclaim.judgement import (
     Judgement,
     Unblocking,
     has_worked,
+    is_among,
 )
 from gpuwarden_sinks.reclaim.models import DryRunTotals, Spared, Veto, WouldReclaim
 from gpuwarden_sinks.reclaim.owners import is_bare_pod
 from gpuwarden_sinks.reclaim.settings import ReclaimSettings
 
 _SPARED_MAX = 10_000
-_ASSUMED_AWAY = ("not_opted_in", "unconfirmed")
 _POD_GONE_MS = 180_000
 """A pod that is missing for longer has ended. A later pod with its name is a new one."""
 
@@ -61,7 +63,7 @@ class DryRun:
         self._unblocking = unblocking
         self._considers = considers
         self._breakers: defaultdict[str, Breaker] = defaultdict(Breaker)
-        self._announced: dict[WorkloadId, tuple[int, Workload]] = {}
+        self._announced: dict[WorkloadId, tuple[int, Workload, tuple[str, ...]]] = {}
         self._stopped: dict[WorkloadId, _Stopped] = {}
         self._review_at_ms = 0
         fleet.on_node.append(self._notice_work)
@@ -93,7 +95,8 @@ class DryRun:
         """Add what stopped workloads have held since the last count."""
         for id_, stopped in list(self._stopped.items()):
             self._count(id_, stopped, now_ms, now_ms)
-            if is_bare_pod(stopped.reclaim.workload) and now_ms - stopped.seen_at_ms > _POD_GONE_MS:
+            ends = stopped.reclaim.jobs or is_bare_pod(stopped.reclaim.workload)
+            if ends and now_ms - stopped.seen_at_ms > _POD_GONE_MS:
                 del self._stopped[id_]
 
     def _announce(self, now_ms: int) -> None:
@@ -112,14 +115,18 @@ class DryRun:
             else:
                 self.announcements += 1
                 self.spared.pop(judgement.id, None)
-                self._announced[judgement.id] = now_ms, judgement.workload
+                self._announced[judgement.id] = now_ms, judgement.workload, judgement.job_ids
 
     def _judged(
-        self, id_: WorkloadId, announced_at_ms: int | None = None, uid: str = ""
+        self,
+        id_: WorkloadId,
+        announced_at_ms: int | None = None,
+        uid: str = "",
+        jobs: Sequence[str] = (),
     ) -> Judgement:
-        judgement = self._judge.judge(id_, announced_at_ms, uid)
-        vetoes = [veto for veto in judgement.vetoes if veto.code not in _ASSUMED_AWAY]
-        return Judgement(id_, judgement.held, vetoes)
+        judgement = self._judge.judge(id_, announced_at_ms, uid, jobs)
+        vetoes = [veto for veto in judgement.vetoes if veto.code not in ASSUMED_IN_DRY_RUN]
+        return replace(judgement, vetoes=vetoes)
 
     def _needless(self, ids: Sequence[WorkloadId], now_ms: int) -> set[WorkloadId]:
         """Return those that `only_for_demand` spares."""
@@ -135,9 +142,9 @@ class DryRun:
         return needless
 
     def _advance(self, id_: WorkloadId, now_ms: int) -> None:
-        announced_at_ms, workload = self._announced[id_]
+        announced_at_ms, workload, jobs = self._announced[id_]
         due_at_ms = announced_at_ms + self._settings.grace_ms
-        judgement = self._judged(id_, announced_at_ms, workload.uid)
+        judgement = self._judged(id_, announced_at_ms, workload.uid, jobs)
         veto = judgement.cancelling_veto or (
             LAPSED if now_ms > due_at_ms + WARNING_LAPSES_MS else None
         )
@@ -167,6 +174,7 @@ class DryRun:
             reclaimed_at_ms=now_ms,
             after_reset=self.trips[cluster] > 0,
             cost_usd=None if judgement.cost_usd_per_hour is None else 0.0,
+            jobs=judgement.job_ids,
         )
         self.done.append(reclaim)
         self._stopped[judgement.id] = _Stopped(reclaim, now_ms, now_ms)
@@ -180,7 +188,7 @@ class DryRun:
         until_ms = min(until_ms, reclaim.reclaimed_at_ms + int(self._settings.verify_seconds * 1e3))
         span_ms = min(max(0, until_ms - stopped.counted_to_ms), _POD_GONE_MS)
         stopped.counted_to_ms = max(stopped.counted_to_ms, until_ms)
-        for held in self._judge.index.held(id_):
+        for held in self._judge.held(id_, reclaim.jobs):
             stopped.seen_at_ms = now_ms
             if is_fresh(held.node, now_ms):
                 reclaim.gpu_hours += held.gpus * span_ms / HOUR_MS
@@ -196,7 +204,8 @@ class DryRun:
         for device in node.devices:
             for holding in device.holdings:
                 id_ = node.cluster, holding.workload.key
-                if (stopped := self._stopped.get(id_)) is None:
+                stopped = self._stopped.get(id_)
+                if stopped is None or not is_among(holding, stopped.reclaim.jobs):
                     continue
                 reclaim = stopped.reclaim
                 if reclaim.workload.uid not in ("", holding.workload.uid) and holding.workload.uid:

@@ -1,22 +1,32 @@
 """Whether a workload may be reclaimed, as far as the fleet view can tell. No I/O."""
 
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 
+from gpuwarden_common.errors import UserError
 from gpuwarden_common.kubernetes.pods import cannot_read
 from gpuwarden_common.text import counted, duration, workload_label
-from gpuwarden_schemas import DeviceState, Finding, Holder, NodeState, Workload
+from gpuwarden_schemas import (
+    DeviceState,
+    Finding,
+    Holder,
+    HolderFacts,
+    Holding,
+    NodeState,
+    Workload,
+)
 from gpuwarden_sinks.actions.freshness import TRANSIT_MS, is_fresh, transit_ms
 from gpuwarden_sinks.fleet.view import Fleet
 from gpuwarden_sinks.fleet.workloads import Held, WorkloadId, WorkloadIndex
 from gpuwarden_sinks.reclaim.models import Veto, VetoCode
 from gpuwarden_sinks.reclaim.owners import OwnerKinds, cannot_stop
 from gpuwarden_sinks.reclaim.settings import ReclaimSettings
+from gpuwarden_sinks.reclaim.slurm.vetoes import is_job, job_vetoes
 
 WARNING_LAPSES_MS = 900_000
 """A warning that could not be carried out this long after its time is withdrawn."""
-STOPPABLE_HOLDERS = ("pod",)
+ASSUMED_IN_DRY_RUN = ("not_opted_in", "unconfirmed")
 INFORMING = Veto("mode", "reclaim.mode is inform, so gpuwarden stops nothing.")
 LAPSED = Veto("stale", "The warning lapsed, because no complete check on fresh data was possible.")
 REPLACED = Veto("replaced", "It was deleted and created again since it was found idle.")
@@ -45,6 +55,7 @@ class Judgement:
     id: WorkloadId
     held: list[Held]
     vetoes: list[Veto]
+    opted_in: bool
 
     @property
     def workload(self) -> Workload:
@@ -55,8 +66,8 @@ class Judgement:
         return self.held[0].holding.team
 
     @property
-    def opted_in(self) -> bool:
-        return all(held.holding.reapable for held in self.held)
+    def job_ids(self) -> tuple[str, ...]:
+        return tuple(by_holder(held for held in self.held if held.holding.holder.kind == "job"))
 
     @property
     def gpus(self) -> float:
@@ -102,7 +113,7 @@ class Judge:
         self.index = WorkloadIndex(fleet)
         self.owners = OwnerKinds(settings.owners)
         self._fleet = fleet
-        self._grace_ms = settings.grace_ms
+        self._settings = settings
         self._idle_warnings: dict[str, WorkloadId] = {}
         for finding in fleet.open.values():
             self._follow_finding(finding)
@@ -112,17 +123,50 @@ class Judge:
         """Return the workloads with at least one `idle` finding at `warning`."""
         return set(self._idle_warnings.values())
 
+    def held(self, id_: WorkloadId, jobs: Collection[str] = ()) -> list[Held]:
+        return [each for each in self.index.held(id_) if is_among(each.holding, jobs)]
+
     def judge(
-        self, id_: WorkloadId, announced_at_ms: int | None = None, uid: str = ""
+        self,
+        id_: WorkloadId,
+        announced_at_ms: int | None = None,
+        uid: str = "",
+        jobs: Collection[str] = (),
     ) -> Judgement:
-        """After a warning, give its time and the UID of the owner that it reached."""
-        held = self.index.held(id_)
+        """After a warning, give its time, and the owner's UID or the jobs that it named."""
+        held = self.held(id_, jobs)
+        if held and all(each.holding.holder.kind == "job" for each in held):
+            held, vetoes = self._judge_tasks(id_, held, announced_at_ms)
+        else:
+            vetoes = list(self._vetoes(id_, held, announced_at_ms, self.index.nodes(id_)))
         first: dict[VetoCode, Veto] = {}
         if uid and any(each.holding.workload.uid != uid for each in held):
             first["replaced"] = REPLACED
-        for veto in self._vetoes(id_, held, announced_at_ms):
+        for veto in vetoes:
             first.setdefault(veto.code, veto)
-        return Judgement(id_, held, list(first.values()))
+        return Judgement(id_, held, list(first.values()), opted_in="not_opted_in" not in first)
+
+    def _judge_tasks(
+        self, id_: WorkloadId, held: list[Held], announced_at_ms: int | None
+    ) -> tuple[list[Held], list[Veto]]:
+        """Each task of an array is a job of its own. Keep only those that may go, if any may."""
+        if len({each.holding.holder.user for each in held}) > 1:
+            return held, [Veto("replaced", "Its GPUs belong to two users' jobs with the same id.")]
+        nodes_of: defaultdict[str, list[NodeState]] = defaultdict(list)
+        for node in self.index.nodes(id_):
+            given = {each.holder.name for each in node.facts.holders} if node.facts else set()
+            for name in given | {h.holder.name for d in node.devices for h in d.holdings}:
+                nodes_of[name].append(node)
+        tasks = [
+            (own, list(self._vetoes(id_, own, announced_at_ms, nodes_of[name])))
+            for name, own in by_holder(held).items()
+        ]
+        chosen = (
+            [(own, vetoes) for own, vetoes in tasks if not vetoes]
+            or [task for task in tasks if all(v.code in ASSUMED_IN_DRY_RUN for v in task[1])]
+            or tasks
+        )
+        return [each for own, _ in chosen for each in own], [v for _, own in chosen for v in own]
 
     def _follow_finding(self, finding: Finding) -> None:
         if finding.kind != "idle":
@@ -133,7 +177,7 @@ class Judge:
             self._idle_warnings.pop(finding.id, None)
 
     def _vetoes(
-        self, id_: WorkloadId, held: list[Held], announced_at_ms: int | None
+        self, id_: WorkloadId, held: list[Held], announced_at_ms: int | None, nodes: list[NodeState]
     ) -> Iterator[Veto]:
         if not held:
             yield Veto("no_gpus", "It holds no GPU.")
@@ -141,17 +185,21 @@ class Judge:
         if any(each.holding.holder.kind == "unknown" for each in held):
             yield Veto("not_kubernetes", "Its holder is only a guess, and so is never stopped.")
             return
-        if any(each.holding.holder.kind not in STOPPABLE_HOLDERS for each in held):
-            yield Veto(
-                "not_kubernetes", "Only pods are ever stopped, never Slurm jobs or processes."
-            )
+        if {each.holding.holder.kind for each in held} not in ({"pod"}, {"job"}):
+            yield Veto("not_kubernetes", "Only pods and Slurm jobs are stopped, never processes.")
             return
         if incident := self._fleet.incident_hurting(*id_):
             yield Veto("faulty", f"A hardware fault on {incident.node} stopped it ({incident.id}).")
-        if held[0].holding.holder.kind == "pod":
+        holder = held[0].holding.holder
+        jobs = (holder.name,) if holder.kind == "job" else ()
+        if jobs:
+            given = held[0].node.facts.holders if held[0].node.facts else ()
+            facts = next((each.slurm for each in given if is_among(each, jobs)), None)
+            yield from job_vetoes(holder, facts, self._settings)
+        else:
             yield from self._pod_vetoes(id_, held)
-        for node in self.index.nodes(id_):
-            yield from self._node_vetoes(node, id_[1])
+        for node in nodes:
+            yield from self._node_vetoes(node, id_[1], jobs)
         for each in held:
             yield from self._device_vetoes(each)
             yield from self._activity_vetoes(each, announced_at_ms)
@@ -179,7 +227,7 @@ class Judge:
         if pod := self.index.pending_pod(id_):
             yield pending(pod)
 
-    def _node_vetoes(self, node: NodeState, key: str) -> Iterator[Veto]:
+    def _node_vetoes(self, node: NodeState, key: str, jobs: Collection[str]) -> Iterator[Veto]:
         now_ms = self._fleet.now_ms()
         if node.sampled_at_ms is None:
             yield Veto("no_sample", f"Node {node.node} has sent no sample.")
@@ -198,7 +246,11 @@ class Judge:
         )
         for facts in node.facts.holders:
             asked = max(1, sum(facts.requests.values()))
-            if facts.workload.key == key and seen[facts.holder.name] < asked:
+            if (
+                facts.workload.key == key
+                and is_among(facts, jobs)
+                and seen[facts.holder.name] < asked
+            ):
                 yield unsampled(facts.holder, asked, seen[facts.holder.name])
 
     def _device_vetoes(self, held: Held) -> Iterator[Veto]:
@@ -211,7 +263,8 @@ class Judge:
         if device.holders_stale:
             yield Veto("stale", f"Node {node.node} cannot currently tell who holds its GPUs.")
         for other in device.holdings:
-            if other.workload.key != holding.workload.key:
+            other_task = holding.holder.kind == "job" and other.holder != holding.holder
+            if other_task or other.workload.key != holding.workload.key:
                 sharer = workload_label(other.workload)
                 yield Veto("shared", f"{_gpu(held)} is shared with {sharer}.")
         if device.verdict != "idle":
@@ -232,10 +285,10 @@ class Judge:
     def _activity_vetoes(self, held: Held, announced_at_ms: int | None) -> Iterator[Veto]:
         now_ms = self._fleet.now_ms()
         if announced_at_ms is not None and held.holding.since_ms > announced_at_ms:
-            yield Veto("changing", f"{_named(held.holding.holder)} began after the warning.")
+            yield Veto("changing", f"{named(held.holding.holder)} began after the warning.")
         # Work shortly before a warning counts too. A service that answers now and then would
         # otherwise be warned for ever, and clocks would have to agree to the second.
-        quiet_from_ms = (announced_at_ms or now_ms) - self._grace_ms
+        quiet_from_ms = (announced_at_ms or now_ms) - self._settings.grace_ms
         active_at_ms = held.device.last_active_at_ms
         if held.device.verdict == "idle" and active_at_ms and active_at_ms >= quiet_from_ms:
             ago = duration(max(0, now_ms - active_at_ms))
@@ -262,6 +315,22 @@ def has_worked(device: DeviceState, since_ms: int) -> bool:
     return (device.last_active_at_ms or 0) >= since_ms
 
 
+def is_among(holding: Holding | HolderFacts, jobs: Collection[str]) -> bool:
+    """No `jobs` means the whole workload."""
+    return not jobs or holding.holder.name in jobs
+
+
+def by_holder(held: Iterable[Held]) -> dict[str, list[Held]]:
+    found: defaultdict[str, list[Held]] = defaultdict(list)
+    for each in held:
+        found[each.holding.holder.name].append(each)
+    return dict(sorted(found.items(), key=lambda item: (len(item[0]), item[0])))
+
+
+def failed(workload: Workload, error: UserError) -> Veto:
+    return Veto("slurm" if is_job(workload) else "kubernetes", str(error))
+
+
 def pending(pod: str) -> Veto:
     return Veto("pending", f"Pod {pod} is Pending, and the others may be waiting for it.")
 
@@ -280,11 +349,11 @@ def reverted(workload: Workload, by: str) -> Veto:
 
 def unsampled(holder: Holder, asked: int, seen: int) -> Veto:
     return Veto(
-        "no_sample", f"{_named(holder)} has {counted(asked, 'GPU')}, and samples show {seen}."
+        "no_sample", f"{named(holder)} has {counted(asked, 'GPU')}, and samples show {seen}."
     )
 
 
-def _named(holder: Holder) -> str:
+def named(holder: Holder) -> str:
     return f"{holder.kind.capitalize()} {holder.name}"
 
 

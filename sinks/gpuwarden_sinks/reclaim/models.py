@@ -45,6 +45,10 @@ VetoCode = Literal[
     "breaker",
     "standby",
     "kubernetes",
+    "slurm",
+    "heterogeneous",
+    "unwarned",
+    "replayed",
 ]
 Phase = Literal["warning", "announced", "stopping", "reclaimed", "undone", "reverted", "resumed"]
 """`warning` and `stopping` are intents: recorded, and perhaps not yet carried out."""
@@ -112,6 +116,7 @@ class WouldReclaim(Struct, kw_only=True):
     It is a regret if it has `worked_at_ms`. `gpu_hours` and `cost_usd` are what it went on to hold
     unused until then: the most that could have been saved, as a free GPU is still billed. With
     `after_reset`, the breaker had tripped earlier, and a person is assumed to have reset it.
+    `jobs` has the ids of the Slurm jobs, which may be only some tasks of an array.
     """
 
     cluster: str
@@ -127,6 +132,7 @@ class WouldReclaim(Struct, kw_only=True):
     unpriced_gpu_hours: float = 0.0
     cost_usd: float | None = None
     worked_at_ms: int | None = None
+    jobs: tuple[str, ...] = ()
 
 
 class Spared(Struct, kw_only=True):

@@ -145,12 +145,14 @@ class Reclaimer(Service):
         return self._informer.status(slice(offset, offset + limit))
 
     def explain(self, cluster: str, key: str) -> Reclaimability:
-        """Say why a workload is or is not reclaimable, without asking Kubernetes."""
+        """Say why a workload is or is not reclaimable, without asking its scheduler."""
         context = self._context
         last = context.store.latest.get(key) if cluster == context.cluster_name else None
         warned = last if last and last.in_progress else None
         vetoes = context.judge.judge(
-            (cluster, key), warned.announced_at_ms if warned else None
+            (cluster, key),
+            warned.announced_at_ms if warned else None,
+            jobs=warned.job_ids if warned else (),
         ).vetoes
         if cluster == context.cluster_name and (snooze := context.snoozes.get(key)):
             vetoes.insert(0, Veto("snoozed", snooze.reason))
@@ -173,7 +175,7 @@ class Reclaimer(Service):
         elif vetoes:
             summary = f"Not reclaimable. {vetoes[0].reason}"
         else:
-            summary = warned.warning if warned else "Reclaimable, if the checks in Kubernetes pass."
+            summary = warned.warning if warned else "Reclaimable, if the scheduler's checks pass."
         return Reclaimability(
             reclaimable=not (vetoes or (last and last.verifying)),
             summary=summary,

@@ -42,6 +42,12 @@ class ReclaimSettings(Section, frozen=True):
     only_for_demand: Annotated[
         bool, about("Stop a workload only if that lets a waiting request start.")
     ] = False
+    slurm_partitions: Annotated[
+        tuple[str, ...], about("Slurm partitions whose jobs have opted in, by exact name.")
+    ] = ()
+    slurm_accounts: Annotated[
+        tuple[str, ...], about("Slurm accounts whose jobs have opted in, by exact name.")
+    ] = ()
     grace_seconds: Annotated[
         float, about("The time between the warning and the stop.", ge=1, le=_MONTH_SECONDS)
     ] = 900

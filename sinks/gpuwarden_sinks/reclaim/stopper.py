@@ -16,8 +16,10 @@ from gpuwarden_sinks.reclaim.judgement import (
     NO_DEMAND,
     WARNING_LAPSES_MS,
     Judgement,
+    failed,
 )
 from gpuwarden_sinks.reclaim.models import Veto
+from gpuwarden_sinks.reclaim.slurm.vetoes import ANOTHER_RUN
 from gpuwarden_sinks.reclaim.store import ReclaimRecord, ReleasedGpu
 
 log = logging.getLogger(__name__)
@@ -57,14 +59,18 @@ class Stopper:
 
     def _judge(self, record: ReclaimRecord) -> Judgement:
         id_ = record.cluster, record.workload.key
-        return self._context.judge.judge(id_, record.announced_at_ms, record.workload.uid)
+        judge = self._context.judge.judge
+        return judge(id_, record.announced_at_ms, record.workload.uid, record.job_ids)
 
     async def _check_again(self, record: ReclaimRecord, judgement: Judgement) -> None:
         context = self._context
         preflight = await context.preflight(judgement)
         if preflight.vetoes:
             await context.cancel(record, preflight.vetoes[0])
-        elif preflight.warning != record.warning:
+        elif not set(preflight.jobs) <= set(record.jobs):
+            await context.cancel(record, ANOTHER_RUN)
+        # A job's warning was delivered before it counted as announced, and nobody can remove it.
+        elif not record.jobs and preflight.warning != record.warning:
             await context.cancel(record, _UNWARNED)
         elif context.settings.only_for_demand and record.workload.key not in await context.needed():
             await context.cancel(record, NO_DEMAND)
@@ -86,6 +92,15 @@ class Stopper:
             devices=_devices(judgement),
             saved_usd=None if judgement.cost_usd_per_hour is None else 0.0,
         )
+        if preflight.jobs:
+            # Some of the tasks that were warned may have ended, or gone back to work.
+            record = replace(
+                record,
+                jobs=preflight.jobs,
+                gpus=judgement.gpus,
+                cost_usd_per_hour=judgement.cost_usd_per_hour,
+                unpriced_gpus=judgement.unpriced_gpus,
+            )
         breaker = context.store.breaker.with_stop(
             record.id, context.breaker_limit(), now_ms, context.settings
         )
@@ -95,16 +110,17 @@ class Stopper:
         await context.leadership.save_breaker(breaker)
         # 3. Samples kept coming during those calls. Nothing is awaited between this and the stop.
         latest = self._judge(record)
-        if not (context.fleet.caught_up and latest.allows_stop(record.due_at_ms, context.now_ms())):
+        allowed = latest.allows_stop(record.due_at_ms, context.now_ms())
+        if not (context.fleet.caught_up and allowed and latest.job_ids == judgement.job_ids):
             await self._roll_back(announced)
             return
         try:
-            await context.cluster.stop(preflight, record.id)
+            await context.cluster_for(record.workload).stop(preflight, record.id)
         except Conflict:
             await self._roll_back(announced)
         except UserError as error:
             log.warning("%s", error)
-            await self._recover(record, Veto("kubernetes", str(error)), leading=True)
+            await self._recover(record, failed(record.workload, error), leading=True)
         else:
             self._finish(record)
 
@@ -117,7 +133,8 @@ class Stopper:
     async def _recover(self, record: ReclaimRecord, veto: Veto, *, leading: bool) -> None:
         """If this raises, the record stays `stopping` on disk, and the next step tries again."""
         context = self._context
-        if await retry_on_conflict(lambda: context.cluster.was_stopped(record)):
+        cluster = context.cluster_for(record.workload)
+        if await retry_on_conflict(lambda: cluster.was_stopped(record)):
             self._finish(record)
             return
         breaker = context.store.breaker.without(record.id)

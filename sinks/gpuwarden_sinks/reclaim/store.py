@@ -30,6 +30,14 @@ class ReleasedGpu(Struct, kw_only=True, omit_defaults=True):
     node_gone: bool = False
 
 
+class JobRun(Struct, frozen=True):
+    """One run of a Slurm job. Its id alone may come to mean another run, or another job."""
+
+    id: str
+    exact_id: str
+    started_at_ms: int | None
+
+
 class ReclaimRecord(Reclaim, kw_only=True):
     """A reclaim with what only the server needs. `forgiven` lifts the veto of a revert."""
 
@@ -39,6 +47,11 @@ class ReclaimRecord(Reclaim, kw_only=True):
     verified_at_ms: int = 0
     found_stuck: bool = False
     forgiven: bool = False
+    jobs: tuple[JobRun, ...] = ()
+
+    @property
+    def job_ids(self) -> tuple[str, ...]:
+        return tuple(job.id for job in self.jobs)
 
     @property
     def in_progress(self) -> bool:

@@ -13,7 +13,7 @@ from gpuwarden_schemas import DeviceState, NodeState
 from gpuwarden_sinks.actions.freshness import is_fresh
 from gpuwarden_sinks.reclaim import wording
 from gpuwarden_sinks.reclaim.context import ReclaimContext
-from gpuwarden_sinks.reclaim.judgement import has_worked
+from gpuwarden_sinks.reclaim.judgement import has_worked, is_among, named
 from gpuwarden_sinks.reclaim.models import LogEntry
 from gpuwarden_sinks.reclaim.savings import Accrual
 from gpuwarden_sinks.reclaim.store import ReclaimRecord, ReleasedGpu
@@ -47,7 +47,9 @@ class Verifier:
 
     async def _check_for_restart(self, record: ReclaimRecord) -> None:
         context = self._context
-        if not record.verifying or (restart := await context.cluster.find_restart(record)) is None:
+        if not record.verifying:
+            return
+        if (restart := await context.cluster_for(record.workload).find_restart(record)) is None:
             return
         record = replace(record, phase=restart.phase, brought_back_by=restart.by)
         text = wording.ended(record)
@@ -82,7 +84,9 @@ class Verifier:
         context = self._context
         end_ms = (record.reclaimed_at_ms or 0) + round(context.settings.verify_seconds * 1000)
         held = context.judge.index.held((record.cluster, record.workload.key))
-        is_back = any(each.holding.holder.uid not in record.pods for each in held)
+        is_back = not record.jobs and any(
+            each.holding.holder.uid not in record.pods for each in held
+        )
         devices = tuple(
             replace(gpu, released=False, saving=False)
             if is_back
@@ -104,13 +108,14 @@ class Verifier:
         waited_ms = now_ms - (record.reclaimed_at_ms or 0)
         if waited_ms < STUCK_AFTER_MS:
             return None
-        for node, _, holding in self._context.judge.index.held(
-            (record.cluster, record.workload.key)
+        for node, _, holding in self._context.judge.held(
+            (record.cluster, record.workload.key), record.job_ids
         ):
             if is_fresh(node, now_ms):
+                remedy = f"its finalizers, and the controller of {record.workload.kind}"
                 text = (
-                    f"Pod {holding.holder.name} still holds a GPU {duration(waited_ms)} after the "
-                    f"stop. Check its finalizers, and the controller of {record.workload.kind}."
+                    f"{named(holding.holder)} still holds a GPU {duration(waited_ms)} after the "
+                    f"stop. Check {'it with squeue' if record.jobs else remedy}."
                 )
                 return self._context.entry("not_released", text, record.workload)
         return None
@@ -126,7 +131,10 @@ def _check_device(
     device = next((d for d in devices if (d.uuid, d.instance) == (gpu.uuid, gpu.instance)), None)
     if device is None or device.holders_stale:
         return replace(gpu, released=False, saving=False, node_gone=False)
-    released = all(holding.workload.key != record.workload.key for holding in device.holdings)
+    released = not any(
+        holding.workload.key == record.workload.key and is_among(holding, record.job_ids)
+        for holding in device.holdings
+    )
     return replace(
         gpu,
         released=released,

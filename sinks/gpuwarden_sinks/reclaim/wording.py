@@ -1,30 +1,39 @@
 """What a workload's owners read about a reclaim, and the findings that carry it."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from gpuwarden_common.findings import finding_id
+from gpuwarden_common.slurm.records import OPT_IN
 from gpuwarden_common.text import counted, dollars, duration, moment, workload_label
 from gpuwarden_schemas import Finding, Severity
 from gpuwarden_sinks.actions.breaker import Breaker
 from gpuwarden_sinks.reclaim.judgement import Judgement, reverted
 from gpuwarden_sinks.reclaim.models import Reclaim
 from gpuwarden_sinks.reclaim.owners import is_bare_pod
-from gpuwarden_sinks.reclaim.store import ReclaimRecord
+from gpuwarden_sinks.reclaim.store import JobRun, ReclaimRecord
 
 NOTICE_OPEN_MS = 3_600_000
 """How long the finding about a stop, undo or revert stays open."""
+_JOBS_NAMED_MAX = 20
 
 
-def warning(judgement: Judgement, due_at_ms: int, now_ms: int) -> str:
+def warning(judgement: Judgement, jobs: Sequence[JobRun], due_at_ms: int, now_ms: int) -> str:
     """What matters most comes first, because an Event cuts the text at 1 KiB."""
     workload = judgement.workload
     idle_ms = now_ms - max(held.device.verdict_since_ms for held in judgement.held)
+    held = f"{counted(judgement.gpus, 'GPU')} idle for over {duration(max(0, idle_ms))}"
+    if jobs:
+        return (
+            f"gpuwarden will cancel {_jobs(jobs)} after {moment(due_at_ms)}. "
+            f"Save your work: a cancel cannot be undone. It has held {held}{_price(judgement)}. "
+            "To keep it, use the GPUs, or run: "
+            f"scontrol update JobId={workload.name} Comment={OPT_IN}=false"
+        )
     verb = "evict" if is_bare_pod(workload) else "stop"
     return (
         f"gpuwarden will {verb} {workload_label(workload)} after {moment(due_at_ms)}. "
         "Save your work: an undo cannot bring back lost progress or an evicted pod. "
-        f"It has held {counted(judgement.gpus, 'GPU')} idle for over {duration(max(0, idle_ms))}"
-        f"{_price(judgement)}. "
+        f"It has held {held}{_price(judgement)}. "
         f"To keep it, use the GPUs, or run: gpuwarden reclaim snooze {workload.key}"
     )
 
@@ -34,9 +43,13 @@ def is_warning(finding: Finding) -> bool:
     return finding.reclaim_phase == "announced"
 
 
-def reclaimed(reclaim: Reclaim) -> str:
+def reclaimed(reclaim: ReclaimRecord) -> str:
     workload = reclaim.workload
     held = f"which held {counted(reclaim.gpus, 'GPU')} idle{_price(reclaim)}"
+    if reclaim.jobs:
+        return (
+            f"Cancelled {_jobs(reclaim.jobs)}, {held}. This cannot be undone, so submit it again."
+        )
     if is_bare_pod(workload):
         return f"Evicted {workload_label(workload)}, {held}. It has no owner to restore it."
     return (
@@ -100,6 +113,12 @@ def _finding(
         cost_usd_per_hour=record.cost_usd_per_hour if record else None,
         reclaim_phase=phase,
     )
+
+
+def _jobs(jobs: Sequence[JobRun]) -> str:
+    ids = ", ".join(job.exact_id for job in jobs[:_JOBS_NAMED_MAX])
+    more = len(jobs) - _JOBS_NAMED_MAX
+    return f"Slurm job {ids} and {counted(more, 'more task')}" if more > 0 else f"Slurm job {ids}"
 
 
 def _price(held: Judgement | Reclaim) -> str:
