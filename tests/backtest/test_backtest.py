@@ -86,10 +86,10 @@ def test_the_breaker_holds_the_rest_back_for_its_window():
     assert [(each.workload.name, each.code) for each in result.spared] == [("c", "breaker")]
 
 
-def test_a_slurm_job_pages_but_is_spared():
+def test_a_slurm_job_pages_and_would_be_cancelled_if_it_opted_in():
     result = backtest(60, [gpu(0.0, Holder(kind="job", name="7"))])
-    assert (result.totals.pages, result.reclaims) == (1, [])
-    assert [each.code for each in result.spared] == ["not_kubernetes"]
+    assert result.totals.pages == 1
+    assert [(each.jobs, each.opted_in) for each in result.reclaims] == [(("7",), False)]
 
 
 def test_pages_follow_each_receivers_route_and_no_secret_is_read():

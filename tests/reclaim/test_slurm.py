@@ -8,6 +8,7 @@ from gpuwarden_common.errors import UserError
 from gpuwarden_common.shell import Completed, ShellError
 from gpuwarden_sinks.alerts.settings import AlertSettings
 from gpuwarden_sinks.backtest.backtest import Backtest
+from gpuwarden_sinks.quarantine.slurm import SlurmNodes
 from gpuwarden_sinks.reclaim.settings import ReclaimSettings
 from tests.reclaim.slurm_world import SlurmWorld
 
@@ -248,6 +249,12 @@ async def test_a_crash_around_the_cancel_neither_repeats_nor_loses_it(slurm, wor
     assert (slurm.cancels, len(world.log("reclaimed"))) == (["--state=RUNNING 5"], 1)
     assert len(slurm.warnings) == (2 if dies == "before" else 1)
     assert world.reclaimer.status().breaker.reclaimed == 1
+
+
+async def test_quarantine_too_reports_a_controller_that_is_down(slurm, world):
+    slurm.controller_error = "Unable to contact slurm controller"
+    with pytest.raises(UserError, match="Unable to contact"):
+        await SlurmNodes(world.slurm).read("node51")
 
 
 async def test_an_scancel_without_effect_is_no_reclaim(slurm, world):

@@ -1,6 +1,7 @@
 """What these settings may do in Kubernetes, or can see of Slurm."""
 
 import asyncio
+import shutil
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from gpuwarden_common.text import counted
 from gpuwarden_sinks.quarantine import settings as quarantine
 from gpuwarden_sinks.reclaim.owners import READ_ONLY, OwnerKinds, cannot_stop
 from gpuwarden_sinks.reclaim.settings import LEASE_NAME
+from gpuwarden_sinks.reclaim.slurm.cluster import NO_RIGHTS
 
 _TIMEOUT_SECONDS = 20
 _ACCESS_REVIEWS = json_resource(
@@ -155,6 +157,19 @@ async def _may_drain(slurm: Slurm) -> Check:
     return Check("slurm", "quarantine", "warning", detail)
 
 
+async def _cancelling(settings: Settings, slurm: Slurm) -> list[Check]:
+    problems = [] if await slurm.is_operator() else [NO_RIGHTS]
+    if not shutil.which("scancel"):
+        problems.append("scancel is not on PATH. Add the folder of Slurm's commands.")
+    known = {name for node in await slurm.nodes() for name in node.partitions}
+    if unknown := sorted(set(settings.reclaim.slurm_partitions) - known):
+        problems.append(
+            f"Slurm has no partition {', '.join(unknown)}. Check reclaim.slurm_partitions."
+        )
+    checks = [Check("slurm", "reclaiming", "warning", problem) for problem in problems]
+    return checks or [Check("slurm", "reclaiming", "ok", "This user may cancel jobs.")]
+
+
 async def check_slurm(settings: Settings) -> list[Check]:
     shell = LocalShell()
     slurm = Slurm(shell)
@@ -168,6 +183,8 @@ async def check_slurm(settings: Settings) -> list[Check]:
         checks.append(Check("slurm", "controller", "ok" if count else "warning", detail))
         if settings.quarantine.cordon and not settings.kubernetes.configured:
             checks.append(await _may_drain(slurm))
+        if settings.reclaim.mode == "enforce" and not settings.kubernetes.configured:
+            checks += await _cancelling(settings, slurm)
         await slurm.ended_jobs(within_seconds=60)
         checks.append(Check("slurm", "accounting", "ok", "sacct answers."))
     except ShellError as error:

@@ -2,7 +2,10 @@
 
 import re
 import subprocess
+from collections.abc import Awaitable
+from typing import TypeVar
 
+from gpuwarden_common.errors import UserError
 from gpuwarden_common.shell import Shell, ShellError
 from gpuwarden_common.slurm import records
 from gpuwarden_common.slurm.records import SlurmJob, SlurmNode
@@ -31,6 +34,16 @@ _LIST_CGROUPS = """
 cd /sys/fs/cgroup || exit 0
 printf '%s\\n' system.slice/*slurmstepd.scope/job_* freezer/slurm*/uid_*/job_*
 """
+
+T = TypeVar("T")
+
+
+async def for_user(call: Awaitable[T]) -> T:
+    """Turn a call's ShellError into a UserError, which the server logs or answers with."""
+    try:
+        return await call
+    except ShellError as error:
+        raise UserError(str(error)) from error
 
 
 def is_configured_here() -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from gpuwarden_common.slurm.client import Slurm
+from gpuwarden_common.slurm.client import Slurm, for_user
 from gpuwarden_common.slurm.records import REASON_PREFIX
 from gpuwarden_schemas import Holder
 from gpuwarden_sinks.quarantine.nodes import LiveNode
@@ -19,7 +19,7 @@ class SlurmNodes:
 
     async def read(self, name: str) -> LiveNode | None:
         # scontrol takes a name such as node[1-9] for a list, and one such as -o for an option.
-        found = await self._slurm.nodes(name) if name[:1].isalnum() else []
+        found = await for_user(self._slurm.nodes(name)) if name[:1].isalnum() else []
         if [node.name for node in found] != [name]:
             return None
         return LiveNode(
@@ -31,7 +31,7 @@ class SlurmNodes:
         )
 
     async def cordon(self, node: LiveNode, reason: str) -> None:
-        await self._slurm.update_node(node.name, "State=DRAIN", f"Reason={REASON_PREFIX}{reason}")
+        await self._update(node, "State=DRAIN", f"Reason={REASON_PREFIX}{reason}")
 
     async def set_condition(self, node: LiveNode, message: str, now_ms: int) -> None:
         """Slurm has no conditions, so the server refuses to start with this step."""
@@ -43,6 +43,9 @@ class SlurmNodes:
     async def restore(self, node: LiveNode, *, uncordon: bool) -> None:
         if node.ours and uncordon:
             # RESUME would also lift a DOWN, which gpuwarden did not set.
-            await self._slurm.update_node(node.name, "State=UNDRAIN")
+            await self._update(node, "State=UNDRAIN")
         elif node.ours:
-            await self._slurm.update_node(node.name, "Reason=GPU fault, left to a person")
+            await self._update(node, "Reason=GPU fault, left to a person")
+
+    async def _update(self, node: LiveNode, *settings: str) -> None:
+        await for_user(self._slurm.update_node(node.name, *settings))

@@ -1,13 +1,12 @@
 """Warns a job's user, and cancels the job."""
 
 from collections import defaultdict
-from collections.abc import Awaitable, Collection, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Collection, Iterator, Sequence
 
 from gpuwarden_common.errors import UserError
 from gpuwarden_common.shell import ShellError
 from gpuwarden_common.slurm import gres
-from gpuwarden_common.slurm.client import Slurm
+from gpuwarden_common.slurm.client import Slurm, for_user
 from gpuwarden_common.slurm.records import SlurmJob, names_in
 from gpuwarden_schemas import Workload
 from gpuwarden_sinks.actions.freshness import TRANSIT_MS
@@ -31,8 +30,6 @@ _CANCEL_ARRIVES_MS = 120_000
 # Slurm shows a cancelled job as COMPLETING until its processes have ended.
 _CANCELLED = ("CANCELLED", "COMPLETING")
 
-T = TypeVar("T")
-
 
 class SlurmCluster:
     """See `Cluster` for what each call promises."""
@@ -54,7 +51,7 @@ class SlurmCluster:
             return Preflight(workload, [Veto("snoozed", snooze.reason)])
         if reason := self._notifier.why_unreachable(self._name, workload):
             return Preflight(workload, [Veto("unwarned", f"Its user cannot be warned. {reason}")])
-        if not await _answer(self._slurm.is_operator()):
+        if not await for_user(self._slurm.is_operator()):
             raise UserError(NO_RIGHTS)
         live = await self._read(workload)
         vetoes: list[Veto] = []
@@ -78,7 +75,7 @@ class SlurmCluster:
         """A message that was sent cannot be taken back."""
 
     async def stop(self, preflight: Preflight, reclaim_id: str) -> None:
-        await _answer(self._slurm.cancel(*(job.exact_id for job in preflight.jobs)))
+        await for_user(self._slurm.cancel(*(job.exact_id for job in preflight.jobs)))
         if not _cancelled(preflight.jobs, await self._read(preflight.workload)):
             raise UserError("scancel had no effect. Check the job, and this user's rights.")
 
@@ -117,7 +114,7 @@ class SlurmCluster:
         """Return the records of a job, or of all tasks of an array, by their ids."""
         found: defaultdict[str, list[SlurmJob]] = defaultdict(list)
         if workload.name.isdecimal():
-            for job in await _answer(self._slurm.jobs(workload.name)):
+            for job in await for_user(self._slurm.jobs(workload.name)):
                 found[job.id].append(job)
         return found
 
@@ -140,13 +137,6 @@ class SlurmCluster:
                 yield Veto("no_sample", f"Job {job.id} also runs on {node}, where it is not seen.")
             elif seen < given:
                 yield unsampled(job.holder, given, seen)
-
-
-async def _answer(call: Awaitable[T]) -> T:
-    try:
-        return await call
-    except ShellError as error:
-        raise UserError(str(error)) from error
 
 
 def _run(job: SlurmJob) -> JobRun:
