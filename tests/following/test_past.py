@@ -2,8 +2,9 @@
 
 import json
 import time
+from bisect import bisect
 from collections import Counter, defaultdict
-from contextlib import suppress
+from functools import cache
 
 import msgspec
 import pytest
@@ -62,23 +63,22 @@ def as_exported(samples):
 
 @pytest.fixture(scope="module")
 def samples():
-    return list(seeded_samples(int(time.time() + 240) * 1000))
+    return list(seeded_samples(int(time.time() + 600) * 1000))
 
 
 @pytest.fixture(scope="module")
 def prometheus(samples):
-    """Its samples reach a few minutes ahead, so that it stays current while the tests run."""
+    """Its samples reach ten minutes ahead, so that it stays current while the tests run."""
     with Prometheus(backfill=as_exported(samples)) as server:
         yield server
 
 
-def by_agents(samples, to_ms):
+def by_agents(samples):
     """Return the findings and the dollars of the samples, when agents send them."""
     pipeline, usage = Pipeline(Rules()), []
     pipeline.on_usage.append(usage.append)
     for each in samples:
-        if each.at_ms <= to_ms:
-            pipeline.feed(each)
+        pipeline.feed(each)
     pipeline.flush()
     dollars = Counter()
     for row in (row for span in usage for row in span.holdings):
@@ -86,7 +86,11 @@ def by_agents(samples, to_ms):
     return [*pipeline.fleet.open.values(), *pipeline.fleet.resolved.values()], dollars
 
 
-@pytest.mark.parametrize("commands", [["run"], ["serve", "stream", "agent"]], ids=["run", "kafka"])
+@pytest.mark.parametrize(
+    "commands",
+    [["run"], pytest.param(["serve", "stream", "agent"], marks=pytest.mark.long)],
+    ids=["run", "kafka"],
+)
 def test_the_past_gives_the_agents_findings_and_dollars_once_and_pages_only_for_what_is_open(
     request, tmp_path, pagerduty, samples, prometheus, commands
 ):
@@ -106,7 +110,11 @@ def test_the_past_gives_the_agents_findings_and_dollars_once_and_pages_only_for_
     stack.wait(lambda: read_to_ms() > samples[0].at_ms + 30 * MINUTE_MS)
     follower.kill()
     follower.start().wait_ready()
-    findings, dollars = by_agents(samples, read_to_ms())
+    by_count = cache(lambda count: by_agents(samples[:count]))
+
+    def agents():
+        """Another minute of samples may be read at any moment."""
+        return by_count(bisect(samples, read_to_ms(), key=lambda each: each.at_ms))
 
     def outline(findings):
         # Silence is counted in ticks, which the worker takes from its own clock.
@@ -120,20 +128,18 @@ def test_the_past_gives_the_agents_findings_and_dollars_once_and_pages_only_for_
         answer = server.get("/api/v1/history/findings?limit=500").text
         return outline(msgspec.json.decode(answer, type=PastFindings).findings)
 
-    expected = outline(findings)
+    expected = outline(agents()[0])
     assert {key[0] for key in expected} >= {"idle", "memory_held", "stalled", "health"}
     ended = {key[::4] for key in expected if key[1] == "mended"}
     assert ended == {("idle", False), ("health", False)}
-    with suppress(AssertionError):
-        stack.wait(lambda: found() == expected, 40)
-    assert found() == expected
+    stack.wait(lambda: found() == outline(agents()[0]))
 
-    def booked():
-        return json.loads(stack.cli("cost", "--json", "--server", server.address).stdout)["total"]
+    def dollars_agree():
+        booked, dollars = server.get("/api/v1/history/fleet").json()["total"], agents()[1]
+        expected = pytest.approx([dollars.total(), dollars["idle"]], rel=0.01)
+        return [booked["cost_usd"], booked["idle_cost_usd"]] == expected
 
-    print("DIFF", booked(), dollars)
-    stack.wait(lambda: booked()["cost_usd"] == pytest.approx(dollars.total(), rel=0.01), 20)
-    assert booked()["idle_cost_usd"] == pytest.approx(dollars["idle"], rel=0.01)
+    stack.wait(dollars_agree)
 
     stack.wait(lambda: len(pagerduty.alerts) > 5)
     assert "mended" not in json.dumps(pagerduty.accepted)

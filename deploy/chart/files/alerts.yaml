@@ -17,7 +17,7 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: The server has not caught up with Kafka, so it sends no alerts and reclaims nothing.
+          summary: The server has not caught up with Kafka or Prometheus, so it sends no alerts and reclaims nothing.
           description: The server's /readyz gives the reason, which is usually a problem with Kafka.
       - alert: GpuwardenTelemetryStopped
         # A fleet that was scaled down to zero nodes has nothing to send.
@@ -28,7 +28,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The newest GPU sample is {{ $value | humanizeDuration }} old.
-          description: The workers or all agents have stopped, or cannot reach Kafka. Read their /readyz.
+          description: The workers or all agents have stopped, or cannot reach Kafka or Prometheus. Read their /readyz.
       - alert: GpuwardenAlertsDelayed
         expr: gpuwarden_alert_delay_seconds > 300
         for: 1m

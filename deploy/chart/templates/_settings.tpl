@@ -1,3 +1,8 @@
+{{/* Not empty if a Prometheus takes the place of the node agents. Without Kafka, one pod does it all. */}}
+{{- define "gpuwarden.follows" -}}
+{{ dig "prometheus" "url" "" .Values.settings }}
+{{- end -}}
+
 {{/*
 Fills `.out` from the values of `.root`: `files`, the settings files by name, and `secrets`, the
 keys of Secrets that each table names. Agents read only their part of the settings, so that a new
@@ -6,7 +11,8 @@ threshold or receiver does not restart a pod on every node.
 {{- define "gpuwarden.resolve" -}}
 {{- $values := .root.Values -}}
 {{- $settings := deepCopy $values.settings -}}
-{{- $_ := required "Set settings.kafka.bootstrap to your brokers, as HOST:PORT." $settings.kafka.bootstrap -}}
+{{- $_ := required "Set settings.kafka.bootstrap to your brokers, as HOST:PORT, or settings.prometheus.url to the Prometheus that scrapes dcgm-exporter." (or $settings.kafka.bootstrap (include "gpuwarden.follows" .root)) -}}
+{{- if not $settings.kafka.bootstrap }}{{ $_ = unset $settings "kafka" }}{{ end -}}
 {{- $_ = set $settings "state_dir" "/var/lib/gpuwarden" -}}
 {{- /* exporter_url differs by node, so the agents get it through their environment. */ -}}
 {{- $_ = unset ($settings.sources | default dict) "exporter_url" -}}

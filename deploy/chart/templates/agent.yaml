@@ -81,7 +81,7 @@ volumes:
   {{- end }}
 {{- end -}}
 
-{{- range $name := list "agent" "agent-operator" }}
+{{- range $name := empty (include "gpuwarden.follows" .) | ternary (list "agent" "agent-operator") (list) }}
 {{- $pod := include "gpuwarden.agent" $ | fromYaml }}
 {{- $values := $pod.values }}
 {{- $selector := include "gpuwarden.selector" (list $ "agent") | fromYaml }}

@@ -1,5 +1,17 @@
 {{- $who := list . "cluster-agent" -}}
+{{- if .Values.settings.kafka.bootstrap -}}
 {{ include "gpuwarden.account" $who }}
+{{- else -}}
+# With no Kafka, the server does the cluster agent's work.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {{- include "gpuwarden.globalMetadata" $who | nindent 2 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: {{ include "gpuwarden.globalName" $who }}
+subjects: {{- include "gpuwarden.subjects" (list . "server") | nindent 2 }}
+{{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

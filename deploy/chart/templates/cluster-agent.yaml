@@ -1,3 +1,4 @@
+{{- if .Values.settings.kafka.bootstrap -}}
 {{- $pod := dict "root" . "component" "cluster-agent" "values" .Values.clusterAgent "command" "cluster-agent" "port" 9473 }}
 {{- $pod = merge $pod (dict "secretsOf" (list "kafka" "prices") "callsKubernetes" true) -}}
 apiVersion: apps/v1
@@ -10,3 +11,4 @@ spec:
   selector:
     matchLabels: {{- include "gpuwarden.selector" (list . "cluster-agent") | nindent 6 }}
   template: {{- include "gpuwarden.pod" $pod | nindent 4 }}
+{{- end }}

@@ -2,6 +2,10 @@
 {{- $volume := .Values.server.volume }}
 {{- $pod := dict "root" . "component" "server" "values" .Values.server "command" "serve" "port" 9470 }}
 {{- $pod = merge $pod (dict "secretsOf" (list "kafka" "http" "alerts") "callsKubernetes" true) }}
+{{- if not .Values.settings.kafka.bootstrap }}
+{{- $_ := set $pod "command" "run" }}
+{{- $_ = set $pod "secretsOf" (concat (without $pod.secretsOf "kafka") (list "prometheus" "prices")) }}
+{{- end }}
 {{- $_ := set $pod "mounts" (list (dict "name" "state" "mountPath" "/var/lib/gpuwarden")) }}
 {{- $claim := dict "claimName" ($volume.existingClaim | default $name) }}
 {{- $_ = set $pod "volumes" (list (dict "name" "state" "persistentVolumeClaim" $claim)) -}}

@@ -1,3 +1,4 @@
+{{- if .Values.settings.kafka.bootstrap -}}
 {{- $pod := dict "root" . "component" "worker" "values" .Values.worker "command" "stream" "port" 9472 "secretsOf" (list "kafka") -}}
 apiVersion: apps/v1
 kind: Deployment
@@ -7,3 +8,4 @@ spec:
   selector:
     matchLabels: {{- include "gpuwarden.selector" (list . "worker") | nindent 6 }}
   template: {{- include "gpuwarden.pod" $pod | nindent 4 }}
+{{- end }}

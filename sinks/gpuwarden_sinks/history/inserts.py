@@ -7,6 +7,7 @@ from typing import Any, Final, get_args
 import msgspec
 import orjson
 
+from gpuwarden_common.limits import PROMETHEUS_SOURCE
 from gpuwarden_common.waste import NEVER_USED
 from gpuwarden_schemas import Finding, JobOutcome, NodeUsage, Verdict, WorkloadClass
 from gpuwarden_sinks.history.database import Connection
@@ -120,6 +121,12 @@ _STORED_SPANS = f"""
     SELECT cluster, node, from_ms FROM spans
     SEMI JOIN {json_rows(_SPAN)} USING (cluster, node, from_ms) WHERE from_ms BETWEEN $2 AND $3
 """
+_OVERLAPPING_SPANS = f"""
+    SELECT new.cluster, new.node, new.from_ms FROM {json_rows(_SPAN)} AS new
+    SEMI JOIN (FROM spans WHERE to_ms > $2 AND from_ms < $3) AS old
+    ON (old.cluster, old.node) = (new.cluster, new.node)
+        AND old.from_ms < new.to_ms AND new.from_ms < old.to_ms
+"""
 
 _OUTCOME = _OWNER | fields("TEXT", "cluster node result") | {"ended_at_ms": "BIGINT"}
 _JOB_KEY = "ended_at_ms, cluster, node, namespace, holder_name, holder_uid"
@@ -156,6 +163,9 @@ def insert_usage(db: Connection, spans: Sequence[NodeUsage]) -> list[NodeUsage]:
         return []
     starts = [span.from_ms for span in spans]
     stored = set(run(db, _STORED_SPANS, map(_head, spans), min(starts), max(starts)))
+    # A first start reads Prometheus's past, which another deployment may have booked in other cuts.
+    followed = (_head(span) for span in spans if span.source == PROMETHEUS_SOURCE)
+    stored.update(run(db, _OVERLAPPING_SPANS, followed, min(starts), max(s.to_ms for s in spans)))
     new = [span for span in spans if (span.cluster, span.node, span.from_ms) not in stored]
     run(db, _INSERT_SPANS, map(_head, new))
     run(db, _INSERT_USAGE, (row for span in new for row in _holding_rows(span)))
