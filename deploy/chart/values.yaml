@@ -27,6 +27,7 @@ image:
 #       key_file: {secret: kafka-client, key: tls.key}
 #     http:
 #       token: {secret: gpuwarden-api, key: token}
+#       read_token: {secret: gpuwarden-api, key: read-token}
 #     alerts:
 #       pagerduty:
 #         oncall:

@@ -98,7 +98,14 @@ def test_search_finds_parts_of_names_in_any_case(filled):
     assert names("hog-1") == [("holder", "hog-1")]
     assert names("n2") == [("node", "n2")]
     assert names("gpu-rese") == [("gpu", "GPU-reset")]
-    assert len(names("vision")) == 4
+    assert names("vision")[0] == ("team", "vision")
+    assert len(names("vision")) == 5
+    assert names("hog  Vision") == names("Deployment ml/hog") == [("workload", "ml/hog")]
+    assert names("n2:1") == names("N2 1") == [("gpu", "GPU-reset")]
+    assert names("rem") == names("gpu-rem") == [("gpu", "GPU-remap")]
+    [hit] = filled.get("search", q="n2:1")["hits"]
+    assert hit["detail"] == "GPU 1 on n2, Tesla T4"
+    assert hit["page"].endswith("&device=n2%2FGPU-reset%2F")
     assert names(" ") == []
 
 
@@ -108,6 +115,7 @@ def test_search_finds_parts_of_names_in_any_case(filled):
         ("node", {}, 400, "node is missing"),
         ("node", {"node": "gone"}, 404, "has no node gone"),
         ("workload", {"name": "x"}, 400, "kind is missing"),
+        ("search", {"offset": -1}, 400, "Give offset"),
         ("status", {"limit": "nan"}, 400, "Give limit"),
         ("status", {"limit": 1001}, 400, "at most 1,000"),
         ("findings", {"kind": "lazy"}, 400, "one of idle,"),

@@ -8,8 +8,8 @@ import typer
 from aiohttp import web
 from aiohttp.test_utils import make_mocked_request
 
-from gpuwarden_cli.config.settings import Settings
-from gpuwarden_cli.daemons.access import is_loopback, may_call
+from gpuwarden_cli.config.settings import HttpSettings, Settings
+from gpuwarden_cli.daemons.access import Access, AccessDenied, is_loopback
 from gpuwarden_cli.daemons.runtime import new_registry, serving
 from gpuwarden_cli.daemons.tokens import client_token, server_token
 from gpuwarden_cli.main import build_app
@@ -36,7 +36,8 @@ async def call(token):
         return web.json_response({})
 
     routes = [web.route("*", "/api/v1/thing", answer)]
-    async with serving("127.0.0.1:0", new_registry(), lambda: None, routes, token) as url:
+    access = Access(token, HttpSettings())
+    async with serving("127.0.0.1:0", new_registry(), lambda: None, routes, access) as url:
 
         async def call(method, path="/api/v1/thing", **headers):
             return await asyncio.to_thread(loopback.request, method, url + path, headers=headers)
@@ -99,10 +100,11 @@ async def test_probes_and_metrics_need_no_token(call, path):
 def test_a_server_bound_beyond_loopback_trusts_no_host_header(token):
     def allowed(**headers):
         request = make_mocked_request("GET", "/api/v1/status", {"Host": "localhost", **headers})
-        return may_call(request, token, bound_to_loopback=False)
+        return Access(token, HttpSettings()).admit(request, bound_to_loopback=False).may_write
 
     assert not any(map(is_loopback, ["0.0.0.0", "::", "", "192.0.2.1", "node1"]))
-    assert not allowed()
+    with pytest.raises(AccessDenied):
+        allowed()
     assert allowed(**BEARER)
 
 

@@ -21,6 +21,7 @@ PAGES = {
     "reclaims": "staging/preview-api",
     "node?cluster=simulated&node=a100-mig-01": "MIG 1 (3g.40gb)",
     "workload?cluster=simulated&namespace=research&kind=PyTorchJob&name=pretrain-30b": "HOT",
+    "workload?cluster=simulated&namespace=research&kind=Job&name=big-batch": "filling a GPU",
     "search?q=chat": "serving/chat-70b",
 }
 
@@ -71,6 +72,17 @@ def test_every_finding_kind_class_and_insight_can_be_seen_while_it_runs(demo):
     assert classes >= set(get_args(WorkloadClass))
     assert {each["signal"] for each in ask(demo, "insights")["insights"]} == set(get_args(Signal))
     assert ask(demo, "reclaims")["done"][0]["saved_usd"] > 0
+
+
+def test_it_has_finished_jobs_of_each_sort(demo):
+    for name, advice in {
+        "distill-3b": "nothing to change",
+        "train-detector": "read its log",
+        "big-batch": "filling a GPU's memory",
+        "unpack-data": "never used its GPUs",
+    }.items():
+        [job] = ask(demo, f"history/jobs?subject={name}")["jobs"]
+        assert advice in job["advice"]
 
 
 def test_every_command_says_that_its_figures_are_made_up(demo):

@@ -9,6 +9,8 @@ import pytest
 from rich.text import Text
 
 from gpuwarden_cli.commands.reclaim import list_reclaims
+from gpuwarden_cli.config.settings import HttpSettings
+from gpuwarden_cli.daemons.access import Access
 from gpuwarden_cli.daemons.runtime import serving
 from gpuwarden_schemas import Secret
 from tests.support import loopback
@@ -22,8 +24,9 @@ async def server(add_node, objects, world, monkeypatch):
     server = world.serve()
     await world.until(lambda: server.status().done)
     monkeypatch.setenv("GPUWARDEN_HTTP__TOKEN", "a-token-for-tests")
-    routes, token = server.reclaimer.routes(), Secret(env="GPUWARDEN_HTTP__TOKEN")
-    async with serving("127.0.0.1:0", server.registry, lambda: None, routes, token) as server.url:
+    routes = server.reclaimer.routes()
+    access = Access(Secret(env="GPUWARDEN_HTTP__TOKEN"), HttpSettings())
+    async with serving("127.0.0.1:0", server.registry, lambda: None, routes, access) as server.url:
         yield server
 
 

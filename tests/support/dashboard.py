@@ -54,6 +54,10 @@ class Site:
     def store_history(self):
         self._call(self.server.history.flush())
 
+    def close_history(self):
+        """Let commands open the file, as they can once a server has stopped."""
+        self._call(self.server.history._history.close())
+
     def start_listening(self):
         listening = self.server.listening(self._address, lambda: None)
         self._call(self._listening.enter_async_context(listening))

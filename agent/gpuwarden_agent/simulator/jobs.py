@@ -32,8 +32,8 @@ class SimulatedJob:
     """A workload that does `profile`, and from each minute in `changes` something else.
 
     With `run_minutes` it ends and starts again for ever, and its runs end as `results` say in
-    turn. A Job gets a new name each time. Set `stopped` to take its pods away; a job that
-    `waits_for` it then runs.
+    turn. A Job gets a new name each time. With `once`, it runs only between those two minutes.
+    Set `stopped` to take its pods away; a job that `waits_for` it then runs.
     """
 
     kind: str
@@ -43,6 +43,7 @@ class SimulatedJob:
     profile: Profile
     changes: dict[float, Profile] = field(default_factory=dict)
     run_minutes: float | None = None
+    once: tuple[float, float] | None = None
     results: tuple[JobResult, ...] = ("succeeded",)
     reapable: bool = False
     stopped: bool = False
@@ -56,6 +57,8 @@ class SimulatedJob:
         """Return the number of the run that holds GPUs at that time, if any does."""
         if self.stopped or (self.waits_for and not self.waits_for.stopped):
             return None
+        if self.once:
+            return 0 if self.once[0] <= minute < self.once[1] else None
         if self.run_minutes is None:
             return 0
         run, age = divmod(minute + self._phase, self.run_minutes + _REST_MINUTES)

@@ -110,7 +110,8 @@ class SimulatedNode:
             run = pod.job.run_at(minute)
             if run == pod.run:
                 continue
-            if pod.facts is not None and pod.run is not None and pod.job.run_minutes:
+            ends_by_itself = pod.job.run_minutes or pod.job.once
+            if pod.facts is not None and pod.run is not None and ends_by_itself:
                 yield JobOutcome(
                     cluster=CLUSTER,
                     node=self._name_now,

@@ -7,6 +7,7 @@ from gpuwarden_agent.simulator.hardware import A100, H100, L4, L40S, PRODUCT_LAB
 from gpuwarden_agent.simulator.jobs import SimulatedJob
 from gpuwarden_agent.simulator.nodes import SimulatedNode, SimulatedPod
 from gpuwarden_schemas import PendingRequest, Requirement
+from gpuwarden_schemas.facts import JobResult
 
 _TEAMS = {
     "research": "foundation-models",
@@ -67,11 +68,31 @@ def _training_nodes() -> list[SimulatedNode]:
             "h100-04",
             H100,
             8,
-            [SimulatedPod(forgotten, [0, 1]), SimulatedPod(forgotten, [2, 3], 1)],
+            [
+                SimulatedPod(forgotten, [0, 1]),
+                SimulatedPod(forgotten, [2, 3], 1),
+                *_finished_pods(),
+            ],
         ),
         SimulatedNode(
             "h100-05", H100, 8, [SimulatedPod(hung, range(4)), SimulatedPod(chat, [4], 1)]
         ),
+    ]
+
+
+def _finished_pods() -> list[SimulatedPod]:
+    """Four jobs that used GPUs 4 to 7 of one node in turn, hours ago."""
+
+    def ran(each: SimulatedJob, minutes: tuple[float, float], result: JobResult) -> SimulatedPod:
+        each.once, each.results = minutes, (result,)
+        return SimulatedPod(each, range(4, 8))
+
+    too_big = job("research/Job/big-batch", p.TENSOR, {-305: p.MEMORY_FULL})
+    return [
+        ran(job("research/Job/distill-3b", p.TENSOR_HEAVY), (-470, -380), "succeeded"),
+        ran(job("vision/Job/train-detector", p.TENSOR), (-370, -340), "failed"),
+        ran(too_big, (-330, -300), "failed"),
+        ran(job("science/Job/unpack-data", p.UNTOUCHED), (-290, -245), "succeeded"),
     ]
 
 

@@ -1,4 +1,4 @@
-"""`gpuwarden explain`: why a GPU is or is not flagged, and its workload reclaimable."""
+"""`gpuwarden explain`: why a GPU is or is not flagged, and how an ended job used its GPUs."""
 
 import os
 import socket
@@ -7,17 +7,21 @@ from typing import Annotated, Final
 from msgspec import Struct
 from typer import Argument
 
-from gpuwarden_cli.client.server import Client
+from gpuwarden_cli.client.history import HistoryClient
+from gpuwarden_cli.client.server import Client, ServerUnreachable
 from gpuwarden_cli.client.visible_devices import deciding_variable, listed_uuids, visible
 from gpuwarden_cli.config.loader import load_settings
 from gpuwarden_cli.config.options import Config, Json, Server
 from gpuwarden_cli.output.fleet import gpu_name, health_cell, print_caveats, print_findings
+from gpuwarden_cli.output.jobs import print_jobs
 from gpuwarden_cli.output.terminal import print_json, print_table, say, say_more
 from gpuwarden_common.errors import UserError
 from gpuwarden_common.text import dollars, duration, percent, workload_label
 from gpuwarden_schemas import Workload
 from gpuwarden_sinks.api.evidence import began_ms, caveats_of
 from gpuwarden_sinks.api.models import Explanation, Findings, Selection, ServerState
+from gpuwarden_sinks.history.jobs.models import PastJobs
+from gpuwarden_sinks.history.requests import JobsRequest
 from gpuwarden_sinks.reclaim.models import ROUTE as RECLAIMS_ROUTE
 from gpuwarden_sinks.reclaim.models import Reclaimability
 
@@ -31,14 +35,18 @@ class _Reclaiming(Struct):
 
 
 class _ExplainOutput(Struct):
-    """`narrowed_by` is the environment variable that chose the devices."""
+    """`narrowed_by` is the environment variable that chose the devices.
 
-    server: ServerState
+    `ended` is set if the subject holds no GPU now. `server` is null if the file was read.
+    """
+
+    server: ServerState | None
     narrowed_by: str | None
     devices: list[Explanation]
     omitted: int
     findings: Findings
     reclaiming: list[_Reclaiming]
+    ended: PastJobs | None = None
 
 
 def command(
@@ -53,11 +61,24 @@ def command(
     server: Server = None,
     config: Config = None,
 ) -> None:
-    """Show why a GPU is or is not flagged or reclaimable, with the evidence."""
-    client = Client(load_settings(config), server)
-    state = client.get("/api/v1/server", ServerState)
+    """Show why a GPU is or is not flagged or reclaimable, or how an ended job used it."""
+    settings = load_settings(config)
+    client, history = Client(settings, server), HistoryClient(settings, server)
+    try:
+        state = client.get("/api/v1/server", ServerState)
+    except ServerUnreachable:
+        if subject and _explain_ended(history, subject, None, as_json=as_json):
+            return
+        raise
     variable = None if subject else deciding_variable(os.environ)
     found = _named(client, subject) if subject else _here(client, variable)
+    if subject and not found.devices:
+        if _explain_ended(history, subject, state, as_json=as_json):
+            return
+        raise UserError(
+            f"No GPU, node or holder of a GPU is called {subject}, now or in history. Give a pod, "
+            "job id, job name, workload, node, NODE:INDEX or UUID."
+        )
     cases = _cases(found.devices)[:_CASES_MAX]
     reclaiming = _reclaiming(client, cases)
     output = _ExplainOutput(
@@ -66,7 +87,20 @@ def command(
     if as_json:
         print_json(output)
     else:
-        _print(output, cases)
+        _print(state, output, cases)
+
+
+def _explain_ended(
+    history: HistoryClient, subject: str, state: ServerState | None, *, as_json: bool
+) -> bool:
+    """Print the jobs of that name in history, and return whether there are any."""
+    ended = history.query(JobsRequest(subject=subject, running=True), PastJobs)
+    if ended.jobs and as_json:
+        print_json(_ExplainOutput(state, None, [], 0, Findings([], 0), [], ended))
+    elif ended.jobs:
+        history.print_caveats()
+        print_jobs(ended)
+    return bool(ended.jobs)
 
 
 def _select(client: Client, subject: str | None) -> Selection:
@@ -82,11 +116,6 @@ def _named(client: Client, subject: str) -> Selection:
     found = _select(client, subject)
     if not found.devices and subject.isdecimal():
         found = _select(client, f"{_host()}:{subject}")
-    if not found.devices:
-        raise UserError(
-            f"No GPU, node or holder of a GPU is called {subject} now. Give a pod, job id, "
-            "workload, node, NODE:INDEX or UUID; `gpuwarden cost --by workload` has past ones."
-        )
     return found
 
 
@@ -141,8 +170,8 @@ def _reclaiming(client: Client, cases: list[list[Explanation]]) -> list[_Reclaim
     ]
 
 
-def _print(output: _ExplainOutput, cases: list[list[Explanation]]) -> None:
-    print_caveats(output.server)
+def _print(state: ServerState, output: _ExplainOutput, cases: list[list[Explanation]]) -> None:
+    print_caveats(state)
     if output.narrowed_by:
         setting = f"{output.narrowed_by}={os.environ[output.narrowed_by]}"
         say(f"Narrowed by {setting}{'.' if output.devices else ', which leaves no GPU.'}")
@@ -152,7 +181,7 @@ def _print(output: _ExplainOutput, cases: list[list[Explanation]]) -> None:
         return
     _print_devices(output)
     for case in cases:
-        _print_case(case, output.server.at_ms)
+        _print_case(case, state.at_ms)
     if len(_cases(output.devices)) > len(cases):
         say()
         say("Name a pod, job or GPU to see the evidence for the others.", "dim")

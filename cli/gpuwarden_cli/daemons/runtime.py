@@ -18,10 +18,10 @@ from prometheus_client import (
 )
 
 from gpuwarden_cli.config.settings import Settings
-from gpuwarden_cli.daemons.access import is_loopback, may_call
+from gpuwarden_cli.daemons.access import Access, AccessDenied, is_loopback
 from gpuwarden_cli.daemons.logs import log_to_stderr
 from gpuwarden_common.errors import UserError
-from gpuwarden_schemas import Secret
+from gpuwarden_sinks.server.caller import current_caller
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ async def serving(
     registry: CollectorRegistry,
     not_ready: Callable[[], str | None],
     routes: Iterable[web.AbstractRouteDef] = (),
-    token: Secret | None = None,
+    access: Access | None = None,
     needs_restart: Callable[[], str | None] = lambda: None,
 ) -> AsyncIterator[str]:
     """Serve /healthz, /readyz, /metrics and `routes`, and yield the URL.
@@ -102,12 +102,13 @@ async def serving(
 
     @web.middleware
     async def guard(request: web.Request, handler: _Handler) -> web.StreamResponse:
-        if token and not may_call(request, token, bound_to_loopback=is_loopback(host)):
-            remedy = "This needs the server's token. Give it in $GPUWARDEN_HTTP__TOKEN."
-            challenge = {"WWW-Authenticate": "Bearer"}
-            return web.json_response({"error": remedy}, status=401, headers=challenge)
         try:
+            if access:
+                current_caller.set(access.admit(request, bound_to_loopback=is_loopback(host)))
             return await handler(request)
+        except AccessDenied as error:
+            challenge = {"WWW-Authenticate": "Bearer"}
+            return web.json_response({"error": str(error)}, status=error.status, headers=challenge)
         except UserError as error:
             return web.json_response({"error": str(error)}, status=400)
 

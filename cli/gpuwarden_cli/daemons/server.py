@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 from gpuwarden_cli.config.settings import Settings
+from gpuwarden_cli.daemons.access import Access
 from gpuwarden_cli.daemons.quarantine import scheduler_nodes
 from gpuwarden_cli.daemons.runtime import new_registry, serving
 from gpuwarden_cli.daemons.tokens import server_token
@@ -51,7 +52,7 @@ class Server:
         from_kafka: bool = False,
         simulated: Cluster | None = None,
     ) -> None:
-        self._token = server_token(settings)
+        self._access = Access(server_token(settings), settings.http)
         self._send_ack = acknowledge
         self._lock_state_dir(settings)
         self.context = context = ServerContext(
@@ -93,7 +94,7 @@ class Server:
             self.reclaimer,
             quarantine,
             self.fragmentation,
-            ApiRoutes(context, settings.rules),
+            ApiRoutes(context, settings.rules, self.history.workloads),
             DashboardRoutes(),
             GcTuning(),
         ]
@@ -108,7 +109,7 @@ class Server:
     ) -> AsyncIterator[str]:
         """Serve every service's routes, and yield the URL."""
         routes = [route for service in self.services for route in service.routes()]
-        async with serving(listen, self.context.registry, not_ready, routes, self._token) as url:
+        async with serving(listen, self.context.registry, not_ready, routes, self._access) as url:
             self._write_address(url.replace("//0.0.0.0", "//127.0.0.1").replace("[::]", "[::1]"))
             try:
                 yield url

@@ -18,6 +18,8 @@ from gpuwarden_sinks.fleet.totals import Totals, WasteRate
 
 LIST_LENGTH_MAX = 1000
 
+HitKind = Literal["team", "node", "workload", "holder", "gpu"]
+
 
 class ServerState(Struct):
     at_ms: int
@@ -150,16 +152,29 @@ class NodeDetail(Selection):
     facts: NodeFacts | None
 
 
+class WorkloadDetail(Selection):
+    """It is not `known` if it holds no GPU, waits for none, and history does not have it."""
+
+    known: bool
+
+
 class Hit(Struct):
-    kind: Literal["node", "workload", "holder", "gpu"]
+    """An `ended` workload comes from history."""
+
+    kind: HitKind
     name: str
     detail: str
     page: str
+    ended: bool = False
 
 
 class Hits(Struct):
+    """With `history_missing`, history did not answer in time, so nothing that ended is listed."""
+
     hits: list[Hit]
     more: bool
+    omitted: int = 0
+    history_missing: bool = False
 
 
 class AckRequest(Struct, forbid_unknown_fields=True):

@@ -1,9 +1,9 @@
 """The routes over the fleet view."""
 
+import asyncio
 from collections.abc import Iterable, Sequence
 from typing import Final, get_args
 
-import msgspec
 from aiohttp import web
 from msgspec.structs import asdict, replace
 
@@ -19,13 +19,16 @@ from gpuwarden_sinks.api.models import (
     NodeDetail,
     Selection,
     ServerState,
+    WorkloadDetail,
 )
-from gpuwarden_sinks.api.subjects import Located, devices_named, search
+from gpuwarden_sinks.api.search import HISTORY_WAIT_SECONDS, PastWorkloads, search
+from gpuwarden_sinks.api.subjects import Located, devices_named
 from gpuwarden_sinks.api.summary import Summarizer
 from gpuwarden_sinks.api.yielding import cooperatively
 from gpuwarden_sinks.fleet.totals import totals_of
+from gpuwarden_sinks.server.caller import current_caller
 from gpuwarden_sinks.server.service import ServerContext, Service
-from gpuwarden_sinks.server.web import json_response, number
+from gpuwarden_sinks.server.web import json_body, json_response, number, offset
 
 _DEMO_CLUSTER: Final = "simulated"
 _DEVICES_MAX: Final = 256
@@ -35,7 +38,8 @@ _VERDICTS_WORST_FIRST: Final = ("stalled", "idle", "unknown", "warming", "busy",
 class ApiRoutes(Service):
     name = "api"
 
-    def __init__(self, context: ServerContext, rules: FixedThresholds) -> None:
+    def __init__(self, context: ServerContext, rules: FixedThresholds, past: PastWorkloads) -> None:
+        self._past = past
         self._context = context
         self._fleet = context.fleet
         self._rules = rules
@@ -44,6 +48,7 @@ class ApiRoutes(Service):
     def routes(self) -> Sequence[web.AbstractRouteDef]:
         return [
             web.get("/api/v1/server", self._server),
+            web.get("/api/v1/whoami", self._whoami),
             web.get("/api/v1/status", self._status),
             web.get("/api/v1/map", self._map),
             web.get("/api/v1/node", self._node),
@@ -56,6 +61,9 @@ class ApiRoutes(Service):
 
     async def _server(self, _: web.Request) -> web.Response:
         return json_response(self._server_state())
+
+    async def _whoami(self, _: web.Request) -> web.Response:
+        return json_response(current_caller.get())
 
     async def _status(self, request: web.Request) -> web.Response:
         limit, server = _limit(request, 10), self._server_state()
@@ -85,7 +93,8 @@ class ApiRoutes(Service):
     async def _workload(self, request: web.Request) -> web.Response:
         cluster = request.query.get("cluster") or self._context.cluster
         name, kind = _required(request, "name"), _required(request, "kind")
-        key = Workload(kind=kind, name=name, namespace=request.query.get("namespace", "")).key
+        wanted = Workload(kind=kind, name=name, namespace=request.query.get("namespace", ""))
+        key = wanted.key
 
         def is_it(workload: Workload | None) -> bool:
             return workload is not None and workload.name == name and workload.key == key
@@ -99,7 +108,21 @@ class ApiRoutes(Service):
                     shares.append((node, _share(device, len(own))))
         findings = [f for f in self._fleet.open.values() if is_it(f.workload)]
         selection = await self._selection(located, [f for f in findings if f.cluster == cluster])
-        return json_response(replace(selection, totals=totals_of(self._fleet, shares)))
+        selection.totals = totals_of(self._fleet, shares)
+        known = bool(located or selection.findings.groups) or await self._is_known(cluster, wanted)
+        return json_response(WorkloadDetail(**asdict(selection), known=known))
+
+    async def _is_known(self, cluster: str, workload: Workload) -> bool:
+        """Whether a workload that holds no GPU waits for one, or had one. In doubt, it is known."""
+        demand = self._fleet.demand.get(cluster)
+        if demand and any(each.workload.key == workload.key for each in demand.requests):
+            return True
+        try:
+            in_history = self._past.has(cluster, workload)
+            found = await asyncio.wait_for(in_history, HISTORY_WAIT_SECONDS)
+        except (UserError, TimeoutError):
+            return True
+        return found or not self._fleet.caught_up
 
     async def _findings(self, request: web.Request) -> web.Response:
         limit = _limit(request, 200)
@@ -111,7 +134,8 @@ class ApiRoutes(Service):
         return json_response(await grouped((f for f in findings if kind in ("", f.kind)), limit))
 
     async def _search(self, request: web.Request) -> web.Response:
-        return json_response(await search(self._fleet, request.query.get("q", "")))
+        text, limit = request.query.get("q", ""), _limit(request, 50)
+        return json_response(await search(self._fleet, self._past, text, offset(request), limit))
 
     async def _explain(self, request: web.Request) -> web.Response:
         if subject := request.query.get("subject"):
@@ -128,10 +152,7 @@ class ApiRoutes(Service):
         return json_response(await self._selection(located, findings.values()))
 
     async def _ack(self, request: web.Request) -> web.Response:
-        try:
-            ack = msgspec.json.decode(await request.read(), type=AckRequest)
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise UserError(f'Cannot read the request: {error}. Send {{"subject": …}}.') from None
+        ack = await json_body(request, AckRequest)
         return json_response(await acknowledge(self._context, ack))
 
     def _server_state(self) -> ServerState:

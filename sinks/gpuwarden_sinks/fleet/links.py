@@ -2,12 +2,18 @@
 
 from urllib.parse import urlencode
 
-from gpuwarden_schemas import Finding, Workload
+from gpuwarden_schemas import DeviceState, Finding, Workload
 from gpuwarden_sinks.fleet.kinds import KINDS
 
 
 def node_page(cluster: str, node: str) -> str:
     return "/#/node?" + urlencode({"cluster": cluster, "node": node})
+
+
+def device_page(cluster: str, node: str, device: DeviceState) -> str:
+    """Return the node's page with this device chosen."""
+    key = f"{node}/{device.uuid}/{'' if device.instance is None else device.instance}"
+    return f"{node_page(cluster, node)}&{urlencode({'device': key})}"
 
 
 def workload_page(cluster: str, workload: Workload) -> str:

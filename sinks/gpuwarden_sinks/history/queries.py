@@ -7,6 +7,7 @@ from gpuwarden_sinks.history.cost import Saved, cost_report
 from gpuwarden_sinks.history.database import Connection
 from gpuwarden_sinks.history.diag import diag
 from gpuwarden_sinks.history.insights.report import insights
+from gpuwarden_sinks.history.jobs.report import past_jobs
 from gpuwarden_sinks.history.scope import Scope, bounds
 from gpuwarden_sinks.history.series import (
     device_series,
@@ -36,6 +37,11 @@ def _run(db: Connection, request: q.HistoryRequest, now_ms: int) -> object:
             return device_series(scope(node=node))
         case q.WorkloadRequest(namespace=namespace, kind=kind, name=name):
             return device_series(scope(namespace=namespace, workload_kind=kind, workload_name=name))
+        case q.JobsRequest():
+            found = scope(
+                namespace=request.namespace, workload_kind=request.kind, workload_name=request.name
+            )
+            return past_jobs(found, request)
         case q.FindingsRequest():
             found = scope(
                 node=request.node,

@@ -42,6 +42,27 @@ class WorkloadRequest(HistoryRequest, kw_only=True, frozen=True):
     name: Text
 
 
+class JobsRequest(HistoryRequest, kw_only=True, frozen=True):
+    """The ended jobs that `subject` names, or those of one workload.
+
+    With `running`, also those that history has not yet seen end.
+    """
+
+    path: ClassVar[str] = "/api/v1/history/jobs"
+    hours: Hours = HOURS_MAX
+    subject: Annotated[str, Meta(min_length=1, max_length=2048)] | None = None
+    namespace: Text | None = None
+    kind: Text | None = None
+    name: Text | None = None
+    running: bool = False
+    limit: Annotated[int, Meta(ge=1, le=1000)] = 20
+    offset: Annotated[int, Meta(ge=0, le=10**9)] = 0
+
+    def __post_init__(self) -> None:
+        if self.subject is None and self.name is None:
+            raise ValueError("give `subject`, or a workload's `name`")
+
+
 class FindingsRequest(HistoryRequest, kw_only=True, frozen=True):
     """`namespace`, `kind` and `name` are the workload's."""
 

@@ -27,6 +27,7 @@ _REQUESTS: Final = (
     q.FleetRequest,
     q.NodeRequest,
     q.WorkloadRequest,
+    q.JobsRequest,
     q.FindingsRequest,
     q.IncidentsRequest,
     q.CostRequest,

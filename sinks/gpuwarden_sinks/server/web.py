@@ -33,3 +33,11 @@ def number(request: web.Request, name: str, default: float, *, most: float) -> f
     if not 0 < value <= most:
         raise UserError(f"Give {name} as a number above 0 and at most {most:,.10g}.")
     return value
+
+
+def offset(request: web.Request) -> int:
+    """Return how many items of a list the caller wants to skip."""
+    text = request.query.get("offset", "0")
+    if not (text.isdecimal() and len(text) < 10):
+        raise UserError("Give offset as a whole number from 0 to 999,999,999.")
+    return int(text)

@@ -59,6 +59,14 @@ export const code = (text) => h("code", null, text);
 
 export const more = (omitted, noun) => omitted > 0 && note(`And ${counted(omitted, `more ${noun}`)}.`);
 
+/** Links to the previous and the next part of a list that the parameter `offset` pages. */
+export function pager(offset, length, omitted) {
+  const link = (to, text) => h("a", { href: changed({ offset: to || "" }) }, text);
+  const previous = offset > 0 && link(Math.max(0, offset - length), "Previous");
+  const next = omitted > 0 && link(Number(offset) + length, `Next (${number(omitted)} more)`);
+  return (previous || next) && note(previous, previous && next && " · ", next);
+}
+
 /** Show `answer`, or the reason why the server refused the request. */
 export const unlessRefused = (answer, show) => (answer.error ? empty(answer.error) : show(answer));
 

@@ -3,13 +3,21 @@ import { h } from "../dom.js";
 import { served } from "../links.js";
 import * as ui from "../components.js";
 
-export async function search({ q = "" }) {
-  const { hits, more } = await get("search", { q });
-  const item = ({ kind, name, detail, page }) =>
-    h("li", { key: `${page} ${name}` }, h("span.badge", null, kind), h("p", null, h("a", { href: served(page) }, name), " ", h("span.second", null, detail)));
-  const none = q ? "No node, workload, pod, job, user, team or GPU has that in its name now." : "Type a name above.";
+const HITS_PER_PAGE = 50;
+
+export async function search({ q = "", offset = 0 }) {
+  const { hits, omitted, history_missing: historyMissing } = await get("search", { q, offset, limit: HITS_PER_PAGE });
+  const item = ({ kind, name, detail, page, ended }) =>
+    h("li", { key: `${page} ${name}` }, h("span.badge", null, ended ? "ended" : kind), h("p", null, h("a", { href: served(page) }, name), " ", h("span.second", null, detail)));
+  const none = q ? "No node, workload, pod, job, user, team or GPU has that in its name." : "Type a name above.";
   return [
     ui.heading(q ? `Search: ${q}` : "Search"),
-    ui.card("Matches", {}, hits.length ? h("ul.items", null, hits.map(item)) : ui.empty(none), more && ui.note("There are more. Type more of the name.")),
+    ui.card(
+      "Matches",
+      {},
+      hits.length ? h("ul.items", null, hits.map(item)) : ui.empty(none),
+      ui.pager(offset, HITS_PER_PAGE, omitted),
+      historyMissing && ui.note("History did not answer, so workloads that have ended are not listed."),
+    ),
   ];
 }
