@@ -65,7 +65,7 @@ def test_only_the_thinned_report_says_so(reports):
 @pytest.mark.parametrize("cause", ["idle", "stalled", "never_used", "hardware"])
 def test_waste_is_within_two_percent(reports, cause):
     thinned, whole = (each["totals"]["waste_by_cause"][cause] for each in reports)
-    assert thinned == pytest.approx(whole, rel=0.02, abs=0.01)
+    assert whole["gpu_hours"] and thinned == pytest.approx(whole, rel=0.02)
 
 
 def test_an_ended_pod_is_not_charged(reports):

@@ -83,6 +83,9 @@ class PrometheusReader:
                     ) from None
                 self._steps = self._steps_max = (end_ms - done_ms) // step_ms // 2
                 continue
+            except ValueError as error:
+                cause = f"{self._client.name} sent a broken result: {error}"
+                raise PrometheusError(cause, "Check the URL") from None
             start_ms = max(done_ms, after_ms)
             self.read_to_ms = done_ms = end_ms
             yield list(self._assembler.samples(row for row in rows if row[0] > start_ms))
@@ -92,11 +95,7 @@ class PrometheusReader:
         points = sum(len(result.values) for result in results)
         fitting = (end_ms - after_ms) // self._step_ms * _POINTS_PER_PAGE // max(points, 1)
         self._steps = max(1, min(self._steps_max, self._steps * 4, fitting))
-        try:
-            return sorted(rows_of(results, self._context.dropped), key=itemgetter(0))
-        except ValueError as error:
-            cause = f"{self._client.name} sent a broken result: {error}"
-            raise PrometheusError(cause, "Check the URL") from None
+        return sorted(rows_of(results, self._context.dropped), key=itemgetter(0))
 
     def _points(self, name: str, after_ms: int, end_ms: int) -> list[ResultSeries]:
         step_ms, end = self._context.interval_ms, seconds(end_ms)

@@ -20,6 +20,8 @@ from gpuwarden_schemas import Tick
 
 THINNED_FROM_SAMPLES = 250_000
 _COUNTED_KEYS: Final = ("gpu_util_percent", "engine_ratio", "memory_used_mib", "power_watts")
+_TICK_MS: Final = 2 * MINUTE_MS
+"""With rarer ticks, a node between two thinned samples could pass for silent."""
 _DAY_MS: Final = 24 * HOUR_MS
 
 
@@ -101,18 +103,18 @@ def _count(
 
 
 class _Ticks:
-    """Ticks each minute while there are samples, and less and less often between them."""
+    """Ticks steadily while there are samples, and less and less often between them."""
 
     def __init__(self) -> None:
         self._last_ms: int | None = None
 
     def before(self, at_ms: int) -> Iterator[Tick]:
-        minute_ms = at_ms - 1 - (at_ms - 1) % MINUTE_MS
-        step_ms = MINUTE_MS
+        due_ms = at_ms - 1 - (at_ms - 1) % _TICK_MS
+        step_ms = _TICK_MS
         if self._last_ms is None:
-            self._last_ms = minute_ms - step_ms
-        while self._last_ms < minute_ms:
-            step_ms = min(step_ms, minute_ms - self._last_ms)
+            self._last_ms = due_ms - step_ms
+        while self._last_ms < due_ms:
+            step_ms = min(step_ms, due_ms - self._last_ms)
             self._last_ms += step_ms
             yield Tick(at_ms=self._last_ms, interval_ms=step_ms)
             step_ms = min(2 * step_ms, HOUR_MS)
