@@ -12,8 +12,6 @@ from gpuwarden_schemas._base import (
     TimeMs,
 )
 
-REPLAY_SOURCE = "replay of "
-"""It starts the `source` of the samples that `replay --kafka` sends. They quarantine no node."""
 PROMETHEUS_SOURCE = "prometheus"
 """The `source` of the samples that `run` and `agent` read from a Prometheus."""
 
@@ -25,7 +23,6 @@ __all__ = [
     "MESSAGE_BYTES_MAX",
     "NAME_LENGTH_MAX",
     "PROMETHEUS_SOURCE",
-    "REPLAY_SOURCE",
     "USAGE_SPAN_MS",
     "Text",
     "TimeMs",

@@ -151,7 +151,8 @@ class NodeState(NodeRecord, kw_only=True):
     silent too. `sampled_at_ms` is absent until the first sample. `offset` is the last telemetry
     offset that this state includes: drop a record whose offset is below the one you have for its
     key. `open_findings` has the ids of the node's open findings. A finding that it omits is
-    resolved, unless the finding's own offset is higher than this one.
+    resolved, unless the finding's own offset is higher than this one. It is `replayed` if its
+    latest sample was.
     """
 
     offset: int
@@ -162,3 +163,4 @@ class NodeState(NodeRecord, kw_only=True):
     devices: tuple[DeviceState, ...] = ()
     facts: NodeFacts | None = None
     open_findings: tuple[str, ...] = ()
+    replayed: bool = False

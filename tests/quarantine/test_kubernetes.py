@@ -225,7 +225,7 @@ async def test_the_breaker_caps_the_share_even_after_a_lost_disk(world, add_node
 async def test_evidence_that_is_not_live_touches_nothing(world, node, admin, why):
     world.serve(**ALL_STEPS)
     world.fields = {
-        "replayed": {"source": "replay of nvml"},
+        "replayed": {"replayed": True},
         "other cluster": {"cluster": "b"},
     }.get(why, {})
     world.fail(node)

@@ -190,6 +190,15 @@ async def test_a_change_that_only_slurm_knows_of_withdraws_the_warning(slurm, wo
     assert (slurm.cancels, world.log("cancelled")[0].code) == ([], code)
 
 
+async def test_replayed_samples_withdraw_a_warning_and_start_none(slurm, world):
+    slurm.add(5)
+    await world.until("announced")
+    world.fields = {"replayed": True}
+    await world.run(300)
+    assert (len(slurm.warnings), slurm.cancels, world.codes(5)) == (1, [], ["replayed"])
+    assert world.fleet.nodes["default/node51"].source == "test"
+
+
 async def test_users_text_names_no_other_job(slurm, world):
     text = "ArrayJobId=4 ArrayTaskId=1 --user=root; $(id)"
     slurm.add(5, name=text, comment=text)

@@ -118,7 +118,7 @@ def test_ticks_acknowledgements_and_sending_times_are_not_published_again(kafka,
     dump = b"".join(b"default/n1\t" + encode(message) + b"\n" for message in (old, *others))
     replay(write(tmp_path, dump), "--kafka", kafka.bootstrap)
     (record,) = read_topic(kafka.bootstrap, topic)
-    assert TELEMETRY.decode(record.value) == sample(START_MS, [gpu(0.5)], source="replay of test")
+    assert TELEMETRY.decode(record.value) == sample(START_MS, [gpu(0.5)], replayed=True)
 
 
 def test_nothing_is_published_unless_every_file_can_be_read(kafka, topic, tmp_path):

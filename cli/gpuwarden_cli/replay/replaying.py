@@ -17,8 +17,7 @@ from gpuwarden_cli.replay.caveats import CaveatNotes
 from gpuwarden_cli.replay.pipeline import Pipeline
 from gpuwarden_cli.replay.report import Report
 from gpuwarden_common.errors import UserError
-from gpuwarden_common.limits import REPLAY_SOURCE
-from gpuwarden_common.text import bounded, counted, printable, rfc3339
+from gpuwarden_common.text import counted, printable, rfc3339
 from gpuwarden_schemas import TELEMETRY, Acknowledgement, NodeSample, Tick
 from gpuwarden_sinks.backtest.backtest import Backtest
 from gpuwarden_sinks.backtest.report_models import SkippedRows
@@ -93,8 +92,7 @@ async def _send(deliveries: Iterable[Delivery], settings: Settings, context: Rea
                 if message.at_ms <= latest_ms.get(message.key, -1):
                     too_old[message.key] += 1
                 # A past sending time would be taken for a wrong clock.
-                source = bounded(REPLAY_SOURCE + message.source.removeprefix(REPLAY_SOURCE))
-                await publisher.publish(replace(message, sent_at_ms=None, source=source))
+                await publisher.publish(replace(message, sent_at_ms=None, replayed=True))
             elif not isinstance(message, Tick | Acknowledgement):
                 # Ticks are the worker's own, and an old acknowledgement must clear no new fault.
                 await publisher.publish(message)

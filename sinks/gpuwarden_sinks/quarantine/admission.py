@@ -6,7 +6,7 @@ from gpuwarden_common.text import counted
 from gpuwarden_schemas import Incident, NodeState
 from gpuwarden_sinks.actions.breaker import share_limit
 from gpuwarden_sinks.actions.leadership import Leadership
-from gpuwarden_sinks.quarantine.evidence import fault_of, is_replayed, live_state
+from gpuwarden_sinks.quarantine.evidence import fault_of, live_state
 from gpuwarden_sinks.quarantine.nodes import Nodes
 from gpuwarden_sinks.quarantine.settings import QuarantineSettings
 from gpuwarden_sinks.quarantine.store import NodeRecord, QuarantineStore
@@ -135,5 +135,5 @@ class Admission:
             return
         if node.facts and node.facts.cordoned_by == "gpuwarden":
             self._marked.add(node.node)
-        if is_replayed(node) or node.node in self._replayed:
+        if node.replayed or node.node in self._replayed:
             (self._replayed.add if fault_of(node) else self._replayed.discard)(node.node)

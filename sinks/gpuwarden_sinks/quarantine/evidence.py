@@ -1,6 +1,5 @@
 """What the fleet view says about a node's faults and victims. No I/O."""
 
-from gpuwarden_common.limits import REPLAY_SOURCE
 from gpuwarden_schemas import Holder, Incident, NodeState
 from gpuwarden_sinks.actions.freshness import TRANSIT_MS, is_fresh
 from gpuwarden_sinks.fleet.incident_index import device_name
@@ -10,13 +9,9 @@ from gpuwarden_sinks.fleet.view import Fleet
 def live_state(fleet: Fleet, key: str) -> NodeState | None:
     """Return a node's state, unless it is old, replayed, or dated ahead of this server."""
     node, now_ms = fleet.nodes.get(key), fleet.now_ms()
-    if not (node and fleet.caught_up and is_fresh(node, now_ms)) or is_replayed(node):
+    if not (node and fleet.caught_up and is_fresh(node, now_ms)) or node.replayed:
         return None
     return node if node.devices and (node.sampled_at_ms or 0) <= now_ms + TRANSIT_MS else None
-
-
-def is_replayed(node: NodeState) -> bool:
-    return node.source.startswith(REPLAY_SOURCE)
 
 
 def fault_of(node: NodeState | None) -> str:

@@ -229,6 +229,8 @@ class Judge:
 
     def _node_vetoes(self, node: NodeState, key: str, jobs: Collection[str]) -> Iterator[Veto]:
         now_ms = self._fleet.now_ms()
+        if node.replayed:
+            yield Veto("replayed", f"The latest sample of {node.node} comes from a replay.")
         if node.sampled_at_ms is None:
             yield Veto("no_sample", f"Node {node.node} has sent no sample.")
         elif node.sampled_at_ms > now_ms + TRANSIT_MS:

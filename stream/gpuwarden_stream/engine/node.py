@@ -70,6 +70,7 @@ class Node(Stored):
     """Whether its sender has later samples to come."""
     source_problem: str = ""
     """Why Prometheus gives no samples. Only one node has this for the whole fleet."""
+    replayed: bool = False
 
     def facts(self) -> NodeFacts | None:
         return _FACTS.decode(zlib.decompress(self.packed_facts)) if self.packed_facts else None
@@ -95,7 +96,8 @@ class Node(Stored):
         )
         if self.booked_ahead and (self.at_ms or 0) <= self.booked_ahead[0] < at_ms:
             usage += self.close_usage(offset)
-        if sample.source != self.source:
+        if sample.source != self.source or sample.replayed != self.replayed:
+            self.replayed = sample.replayed
             self.source, self.steady_since_ms, context.changed = shared(sample.source), at_ms, True
         span_ms = at_ms - (self.at_ms or 0)
         if self.at_ms is None or span_ms > context.gap_ms:

@@ -21,6 +21,7 @@ def node_state(node: Node, offset: int) -> NodeState:
         sampled_at_ms=node.at_ms,
         interval_ms=node.interval_ms or None,
         source=node.source,
+        replayed=node.replayed,
         silent=node.silent,
         devices=tuple([_device_state(gpu, device) for gpu, device in node.devices()]),
         facts=node.facts(),
