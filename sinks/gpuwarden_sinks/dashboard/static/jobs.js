@@ -21,6 +21,7 @@ const money = (job, usd) => (job.devices.length ? f.cents(usd) : f.MISSING);
 
 export function jobCards(job) {
   const { holder, total } = job;
+  const gpus = job.devices.length + job.devices_omitted;
   const row = (device) => ({
     cells: [
       ui.nodeAnchor(job.cluster, device.node),
@@ -36,14 +37,14 @@ export function jobCards(job) {
   return [
     ui.stats(
       ui.stat("Result", job.result ? f.words(job.result) : "unknown", `${job.result ? "at" : "no outcome recorded; last seen"} ${f.moment(job.ended_at_ms)}`),
-      ui.stat("Duration", lasted(job), `on ${f.counted(job.devices.length + job.devices_omitted, "GPU")}`),
-      ui.stat("Cost", money(job, total.cost_usd), `${f.number(total.gpu_hours, 1)} GPU-hours`),
+      ui.stat("Duration", lasted(job), gpus ? `on ${f.counted(gpus, "GPU")}` : "no readings"),
+      ui.stat("Cost", money(job, total.cost_usd), gpus > 0 && `${f.number(total.gpu_hours, 1)} GPU-hours of this ${holder.kind}`),
       ui.stat("Wasted", money(job, total.waste_cost_usd), f.byCause(total.waste_by_cause, f.wasted)),
     ),
     ui.card(
       `Ended ${holder.kind} ${holder.name}`,
       { aside: holder.user && `user ${holder.user}` },
-      h("p", null, job.advice),
+      h("p.advice", null, job.advice),
       job.devices.length > 0 && ui.table(["Node", "Device", "Mean activity", "Peak memory"], job.devices.map(row)),
       ui.more(job.devices_omitted, "device"),
       job.partial && ui.note("Its last few minutes are not in history yet."),
@@ -65,7 +66,7 @@ export function jobList({ jobs, omitted, count, total }, offset) {
   });
   return ui.card(
     "Ended jobs",
-    { aside: `${f.number(count)} cost ${f.cents(total.cost_usd)} and wasted ${f.cents(total.waste_cost_usd)}` },
+    { aside: `${f.counted(count, "job")} cost ${f.cents(total.cost_usd)} and wasted ${f.cents(total.waste_cost_usd)}` },
     ui.table(["Name", "Ended", "Result", ">Duration", ">Cost", ">Wasted"], jobs.map(row)),
     ui.pager(offset, JOBS_PER_PAGE, omitted),
   );
