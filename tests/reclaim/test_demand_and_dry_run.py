@@ -1,11 +1,14 @@
 """Reclaiming only for waiting requests, the dry run of inform mode, and what the server lists."""
 
+import asyncio
 from functools import partial
 from pathlib import Path
 
 import pytest
 from prometheus_client import CollectorRegistry
 
+from gpuwarden_cli.commands.reclaim import dry_run
+from gpuwarden_cli.daemons.runtime import serving
 from gpuwarden_common.errors import UserError
 from gpuwarden_schemas import Demand, PendingRequest, Workload
 from gpuwarden_sinks.actions.leadership import SoleServer
@@ -134,3 +137,14 @@ async def test_an_undone_reclaim_is_snoozed_and_no_longer_stopped():
     status = site.server.status()
     assert [each.workload.name for each in status.stopped] == ["other"]
     assert [each.workload.name for each in status.snoozed] == ["hog"]
+
+
+async def test_the_command_shows_what_would_have_been_saved(capsys):
+    site = Site(other_opts_in=False)
+    await site.until_minute(76)
+    routes = site.server.routes()
+    async with serving("127.0.0.1:0", CollectorRegistry(), lambda: None, routes) as url:
+        await asyncio.to_thread(dry_run, server=url)
+    said = " ".join(capsys.readouterr().out.split())
+    assert "Opted in: 1 workload would have been stopped." in said
+    assert "ml/Deployment/other: 1 GPU, not opted in. That would have released 0.5" in said
