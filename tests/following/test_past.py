@@ -18,6 +18,7 @@ from gpuwarden_stream.engine.settings import Rules
 from tests.support.gpus.readings import PER_INSTANCE, READINGS
 from tests.support.messages import MINUTE_MS, gpu, pod, sample
 from tests.support.prometheus import Prometheus
+from tests.support.replay import series
 from tests.support.stack import metric
 
 HOURS = 3
@@ -144,3 +145,31 @@ def test_the_past_gives_the_agents_findings_and_dollars_once_and_pages_only_for_
     stack.wait(lambda: len(pagerduty.alerts) > 5)
     assert "mended" not in json.dumps(pagerduty.accepted)
     assert len({alert.payload["summary"] for alert in pagerduty.alerts}) == len(pagerduty.alerts)
+
+
+def test_a_pod_that_ended_on_a_node_that_is_gone_keeps_its_owner_and_pages_nobody(
+    alone, pagerduty, kubernetes
+):
+    now = int(time.time())
+    times = range(now - 3000, now - 420, 60)
+    pod = {"namespace": "ml", "pod": "train-x7k2p"}
+    owner = 'namespace="ml",pod="train-x7k2p",owner_kind="Job",owner_name="train"'
+    lines = [series("DEV_GPU_UTIL", 0, at, Hostname="gone", **pod) for at in times]
+    lines += [
+        series("DEV_GPU_UTIL", 0, at, gpu=1, Hostname="stays")
+        for at in range(now - 3000, now + 600, 60)
+    ]
+    lines += [f"kube_pod_owner{{{owner}}} 1 {at}\n" for at in times]
+    with Prometheus(backfill="".join(lines)) as prometheus:
+        alone.page(pagerduty).set(
+            prometheus__url=prometheus.url, kubernetes__kubeconfig=kubernetes.kubeconfig
+        )
+        (daemon,) = alone.up("run")
+        path = "/api/v1/history/findings?finding_kind=idle"
+        (finding,) = alone.wait(lambda: daemon.get(path).json()["findings"])
+        assert (finding["workload"]["kind"], finding["workload"]["name"]) == ("Job", "train")
+        assert finding["peak_severity"] == "warning"
+        assert finding["resolved_at_ms"]
+        assert metric(daemon, "gpuwarden_findings", kind="node_silent", severity="notice") == 1
+        assert daemon.stop() == 0
+    assert not pagerduty.requests
