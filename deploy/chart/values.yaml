@@ -7,7 +7,10 @@ image:
   # The names of image pull Secrets.
   pullSecrets: []
 
-# gpuwarden's settings file (see docs/settings.md), written as YAML. Only kafka.bootstrap is required.
+# gpuwarden's settings file (see docs/settings.md), written as YAML. It needs one of these, or both:
+#   prometheus.url    Read the GPUs from this Prometheus. Alone, it gives one pod, with the values
+#                     of `server`. See docs/prometheus.md.
+#   kafka.bootstrap   Use Kafka and workers. Alone, it puts an agent on each GPU node.
 #
 # For a secret, or for one of Kafka's TLS files, write {secret: NAME, key: KEY} to refer to a Secret
 # in this namespace. The chart mounts it only in the pods that need it.

@@ -156,12 +156,10 @@ def test_a_wrong_url_token_or_empty_store_is_one_line_and_it_keeps_trying(alone,
             assert daemon.log.count(line) == 1
             assert "Traceback" not in daemon.log
 
-        checks = json.loads(alone.cli("doctor", "--json").stdout)["checks"]
-    details = {
-        check["subject"]: check["detail"] for check in checks if check["area"] == "prometheus"
-    }
-    assert "has 2 GPUs on 1 node" in details["metrics"]
-    assert "Real Util is estimated" in details["SM activity"]
-    assert details["SM activity"].endswith("\nDCGM_FI_PROF_SM_ACTIVE, gauge, SM activity")
-    assert details["ECC"].endswith("\nDCGM_FI_DEV_ECC_DBE_VOL_TOTAL, counter, ECC")
-    assert "temperature" not in details
+        report = alone.cli("doctor").stdout
+    words = " ".join(report.split())
+    assert "has 2 GPUs on 1 node" in words
+    assert "Real Util is estimated" in words
+    assert "\nDCGM_FI_PROF_SM_ACTIVE, gauge, SM activity\n" in report
+    assert "\nDCGM_FI_DEV_ECC_DBE_VOL_TOTAL, counter, ECC\n" in report
+    assert "DCGM_FI_DEV_GPU_TEMP," not in report

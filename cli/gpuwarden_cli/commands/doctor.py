@@ -42,6 +42,11 @@ def command(
                 (terminal.styled(c.status, _STYLES[c.status]), c.subject, c.detail) for c in group
             ]
             terminal.print_table(area[0].upper() + area[1:], ("Status", "Check", "Result"), rows)
+        if lines := [line for check in checks for line in check.exporter_lines]:
+            terminal.say()
+            terminal.say("Add what your GPUs support to dcgm-exporter's metrics file:", "bold")
+            for line in lines:
+                terminal.say(line)
         terminal.say()
         terminal.say(f"{counted(problems, 'problem')}, {counted(warnings, 'warning')}.", "bold")
     raise typer.Exit(1 if problems else 0)

@@ -10,13 +10,15 @@ Status = Literal["ok", "note", "warning", "problem"]
 _SKEW_SECONDS_MAX = 5
 
 
-class Check(Struct, frozen=True):
+class Check(Struct, frozen=True, omit_defaults=True):
     """A `problem` is something that the settings ask for, and that does not work."""
 
     area: str
     subject: str
     status: Status
     detail: str
+    exporter_lines: tuple[str, ...] = ()
+    """The lines of dcgm-exporter's metrics file that would mend it."""
 
 
 def clock_check(peer: str, ahead_seconds: float) -> Check:

@@ -60,9 +60,8 @@ def _missing_fields(latest: list[NodeSample]) -> Iterator[Check]:
     readings = [NodeReading(each.source, list(each.gpus), each.lists_all_gpus) for each in latest]
     needs = [need for need in lacking(readings) if need.fields]
     for need in needs:
-        lines = "\n".join(_line(number, need.reading) for number in need.fields)
-        remedy = "If the GPUs support it, add to dcgm-exporter's metrics file:"
-        yield Check(AREA, need.reading, "warning", f"{need.without} {remedy}\n{lines}")
+        lines = tuple(_line(number, need.reading) for number in need.fields)
+        yield Check(AREA, need.reading, "warning", need.without, lines)
     if not needs:
         yield Check(AREA, "readings", "ok", "Every field that the rules use is there.")
 
