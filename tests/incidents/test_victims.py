@@ -4,7 +4,7 @@ import pytest
 from pytest import approx
 
 from gpuwarden_schemas import Holder, encode
-from gpuwarden_sinks.reclaim.judgement import Judge
+from gpuwarden_sinks.reclaim.judge import Judge
 from gpuwarden_sinks.reclaim.settings import ReclaimSettings
 from tests.incidents.cluster import SPINS, WORKS, Cluster, free, hung, minute, node
 from tests.support.messages import MINUTE_MS, START_MS, owned, pod, sample
@@ -169,7 +169,7 @@ def test_a_victim_with_only_healthy_gpus_left_is_not_reclaimed():
     cluster.tell("n1").step(node("n0", SPINS, pods["n0"]) | free("n1", gpu3=XID_74))
     cluster.run(3, node("n0", SPINS, pods["n0"]) | free("n1"))
 
-    judge = Judge(cluster.fleet, ReclaimSettings(), hypothetical=True)
+    judge = Judge(cluster.fleet, ReclaimSettings())
 
     veto = judge.judge(("default", "ml/Job/train")).vetoes[0]
     assert (veto.code, cluster.incident().id in veto.reason) == ("faulty", True)

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from gpuwarden_schemas import Counters, Demand, Holder, PendingRequest
-from gpuwarden_sinks.reclaim.judgement import Judge
+from gpuwarden_sinks.reclaim.judge import Judge
 from gpuwarden_sinks.reclaim.settings import ReclaimSettings
 from tests.support.messages import START_MS, Timeline, facts, gpu, owned, pod
 

@@ -78,7 +78,7 @@ def dry_run(
 
 @app.command()
 def undo(workload: Name, server: Server = None, config: Config = None) -> None:
-    """Restore a stopped workload's spec, and snooze it. Lost progress is not restored."""
+    """Restore a stopped workload's spec, and snooze it. A cancelled Slurm job has no undo."""
     _send_command(config, server, "undo", UndoRequest(workload, by=user_name()))
 
 
@@ -153,7 +153,10 @@ def _saving(held: DryRunTotals | WouldReclaim) -> str:
 
 def _would_stop(reclaim: WouldReclaim) -> tuple[int, str]:
     opt_in = "" if reclaim.opted_in else ", not opted in"
-    text = f"{reclaim.workload.key}: {counted(reclaim.gpus, 'GPU')}{opt_in}. {_saving(reclaim)}"
+    held = counted(reclaim.gpus, "GPU")
+    if reclaim.jobs not in ((), (reclaim.workload.name,)):
+        held += f" in {counted(len(reclaim.jobs), 'task')}"
+    text = f"{reclaim.workload.key}: {held}{opt_in}. {_saving(reclaim)}"
     if reclaim.worked_at_ms is not None:
         text += f" It did work again at {moment(reclaim.worked_at_ms)}."
     return reclaim.reclaimed_at_ms, text

@@ -21,7 +21,7 @@ from gpuwarden_sinks.fleet.view import Fleet
 from gpuwarden_sinks.fragmentation.plans import unblocking
 from gpuwarden_sinks.incidents.decider import Decider
 from gpuwarden_sinks.reclaim.dry_run import DryRun, totals_of
-from gpuwarden_sinks.reclaim.judgement import Judge
+from gpuwarden_sinks.reclaim.judge import Judge
 from gpuwarden_sinks.reclaim.models import WouldReclaim
 from gpuwarden_sinks.reclaim.settings import ReclaimSettings
 from gpuwarden_sinks.server.store import Store

@@ -11,7 +11,8 @@ from gpuwarden_schemas import Workload
 from gpuwarden_sinks.actions.leadership import Election, Leadership
 from gpuwarden_sinks.reclaim.breaker import breaker_limit
 from gpuwarden_sinks.reclaim.cluster import Cluster, Preflight
-from gpuwarden_sinks.reclaim.judgement import Judge, Judgement, Unblocking, failed
+from gpuwarden_sinks.reclaim.judge import Judge
+from gpuwarden_sinks.reclaim.judgement import Judgement, Unblocking, failed
 from gpuwarden_sinks.reclaim.metrics import ReclaimMetrics
 from gpuwarden_sinks.reclaim.models import Action, LogEntry, Veto, VetoCode
 from gpuwarden_sinks.reclaim.settings import ReclaimSettings

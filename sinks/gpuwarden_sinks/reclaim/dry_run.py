@@ -14,12 +14,12 @@ from gpuwarden_sinks.actions.freshness import is_fresh
 from gpuwarden_sinks.fleet.view import Fleet
 from gpuwarden_sinks.fleet.workloads import WorkloadId
 from gpuwarden_sinks.reclaim.breaker import AT_LIMIT, TRIPPED, breaker_limit
+from gpuwarden_sinks.reclaim.judge import Judge
 from gpuwarden_sinks.reclaim.judgement import (
     ASSUMED_IN_DRY_RUN,
     LAPSED,
     NO_DEMAND,
     WARNING_LAPSES_MS,
-    Judge,
     Judgement,
     Unblocking,
     has_worked,
