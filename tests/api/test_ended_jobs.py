@@ -141,3 +141,23 @@ def test_explain_answers_from_the_server_and_then_from_the_file(tmp_path):
     assert run_cli("explain", "unused", env=env).stdout == served
     output = json.loads(run_cli("explain", "4711_3", "--json", env=env).stdout)
     assert (output["server"], output["ended"]["jobs"][0]["holder"]["name"]) == (None, "4714")
+
+
+def test_a_pod_that_failed_through_another_nodes_gpu_is_not_blamed(site):
+    def hang_and_fail():
+        timeline, pods = site.timeline, {"n1": pod("ranks-0"), "n2": pod("ranks-1")}
+        held = {node: owned(each, "ranks", "Job") for node, each in pods.items()}
+        timeline.pipeline.on_tick.append(site.server.incidents.decider.step)
+        timeline.feed(*(facts(each, node=node) for node, each in held.items()))
+        working = {node: [gpu(0.9, each, uuid=f"GPU-{node}")] for node, each in pods.items()}
+        timeline.run(20, working)
+        timeline.step(working | {"n2": [gpu(0.9, pods["n2"], uuid="GPU-n2", xids=(119,))]})
+        timeline.run(1, working).feed(outcome(held["n1"], "failed", timeline.now_ms))
+        timeline.run(10, {node: [gpu(0.0, uuid=f"GPU-{node}")] for node in pods})
+
+    site.change(hang_and_fail)
+    site.store_history()
+    [incident] = site.get("history/incidents")["incidents"]
+    [job] = site.get("history/jobs", subject="ranks-0")["jobs"]
+    assert f"not its owner's doing. See `gpuwarden incidents {incident['id']}`" in job["advice"]
+    assert site.cli("incidents", incident["id"]).returncode == 0

@@ -50,7 +50,7 @@ def test_a_hostile_name_stays_text_on_every_page_and_its_links_work(site, page):
         expect(main).to_contain_text(HOSTILE)
         assert main.locator("img").count() == 0
     page.get_by_role("searchbox").fill(HOSTILE)
-    expect(region(page, "Matches").get_by_role("listitem")).to_have_count(2)
+    expect(region(page, "Matches").get_by_role("listitem")).to_have_count(3)
 
     for finding in site.timeline.fleet.open.values():
         page.goto(site.url + finding_page(finding))

@@ -20,7 +20,7 @@ EVERY_SHAPE = yaml.safe_load("""
       username: "007"
       password: {secret: all, key: kafka}
       ca_file: {secret: authority, key: ca.crt}
-    http: {token: {secret: all, key: token}}
+    http: {token: {secret: all, key: token}, read_token: {secret: all, key: reader}}
     prices: {prometheus_url: "http://prometheus", prometheus_token: {secret: all, key: prices}}
     alerts:
       pagerduty: {secret: {routing_key: {secret: all, key: pager}}}
@@ -72,7 +72,7 @@ def test_each_pod_gets_only_the_keys_of_secrets_that_it_needs(objects):
         "agent": {"kafka", "ca.crt"},
         "worker": {"kafka", "ca.crt"},
         "cluster-agent": {"kafka", "ca.crt", "prices"},
-        "server": {"kafka", "ca.crt", "token", "pager"},
+        "server": {"kafka", "ca.crt", "token", "reader", "pager"},
     }
 
 

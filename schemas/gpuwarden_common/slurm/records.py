@@ -148,6 +148,7 @@ def parse_accounting(text: str) -> Iterator[SlurmJob]:
                 {
                     "JobId": id,
                     "ArrayJobId": re.split(r"[_+]", spelled)[0],
+                    "ArrayTaskId": spelled.partition("_")[2],
                     "JobState": state.partition(" ")[0],
                     "EndTime": end,
                     "UserId": user,
