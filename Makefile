@@ -42,6 +42,8 @@ faults: programs ## Run the long tests, which `make test` leaves out
 
 programs: $(DEV) ## Install the servers and tools that the tests run
 	$(BIN)/python -m tests.support.programs
+	@# An installed copy has bytecode. Under PYTHONDONTWRITEBYTECODE, each start would compile it anew.
+	@$(BIN)/python -m compileall -q schemas agent stream sinks cli
 
 constraints: | $(BIN)/pip ## Pin the newest versions that pyproject.toml allows
 	$(INSTALL) --upgrade --upgrade-strategy=eager --editable '.[dev]'
