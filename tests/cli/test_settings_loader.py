@@ -219,3 +219,8 @@ def test_a_command_says_what_is_wrong_in_one_line(file):
         f"gpuwarden: Cannot read the settings file {file}: No such file or directory. "
         "Check --config.\n"
     )
+
+
+def test_a_scripts_own_prometheus_variables_are_not_mistyped_settings():
+    env = {"GPUWARDEN_PROMETHEUS_URL": "http://127.0.0.1:1", "GPUWARDEN_PROMETHEUS_TOKEN": "t"}
+    assert load_settings(env=env) == load_settings(env={})

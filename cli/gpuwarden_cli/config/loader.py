@@ -19,6 +19,8 @@ from gpuwarden_common.toml import read_toml
 from gpuwarden_schemas import Secret
 
 ENV_PREFIX = "GPUWARDEN_"
+_NOT_SETTINGS = ("GPUWARDEN_PROMETHEUS_TOKEN", "GPUWARDEN_PROMETHEUS_URL")
+"""Scripts around `replay` had these before there was a `[prometheus]` table to mistype."""
 _SCHEMA = inspect.type_info(Settings)
 
 
@@ -85,7 +87,7 @@ def _with_entry_named(place: str, values: dict[str, Any]) -> str:
 
 def _keys_of(variable: str) -> list[str] | None:
     """Return the setting that a variable names, as in GPUWARDEN_KAFKA__BOOTSTRAP."""
-    if not variable.startswith(ENV_PREFIX) or variable == "GPUWARDEN_PROMETHEUS_TOKEN":
+    if not variable.startswith(ENV_PREFIX) or variable in _NOT_SETTINGS:
         return None
     keys = variable.removeprefix(ENV_PREFIX).lower().split("__")
     if len(keys) > 1 or keys[0] in Settings.__struct_fields__:
