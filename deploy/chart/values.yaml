@@ -35,6 +35,12 @@ image:
 #       pagerduty:
 #         oncall:
 #           routing_key: {secret: pagerduty, key: routing-key}
+#           kinds: [health, node_silent]
+#       email:
+#         relay: {host: smtp.example.com, sender: gpus@example.com}
+#     owners:
+#       email: relay
+#       domains: [example.com]
 #     sources:
 #       # This is the default. It must reach the node's own exporter; $(HOST_IP) is the node's IP.
 #       exporter_url: http://$(HOST_IP):9400/metrics

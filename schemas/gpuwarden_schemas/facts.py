@@ -34,6 +34,8 @@ class HolderFacts(Record, kw_only=True):
     nvidia.com/gpu. A `restartable` holder is started again elsewhere by its controller, on a node
     that meets its `node_terms`. With `owner_unread`, the cluster agent could not read `workload`,
     so its labels and its own owners are unknown.
+    `notify` and `snoozed_until` are the annotations that say who to tell about it, and until when
+    not to. They are as a user wrote them, and so are unchecked.
     """
 
     holder: Holder
@@ -46,6 +48,8 @@ class HolderFacts(Record, kw_only=True):
     node_terms: tuple[tuple[Requirement, ...], ...] = ()
     owner_unread: bool = False
     slurm: SlurmFacts | None = None
+    notify: Text = ""
+    snoozed_until: Text = ""
 
 
 class Taint(Value, kw_only=True, frozen=True):

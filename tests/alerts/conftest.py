@@ -12,6 +12,7 @@ from gpuwarden_sinks.alerts.receivers.webhook import Webhook, WebhookSettings
 from gpuwarden_sinks.alerts.service import Alerts
 from gpuwarden_sinks.alerts.settings import AlertSettings
 from gpuwarden_sinks.silences.service import Silences
+from tests.support.mail import MailServer
 from tests.support.processes import eventually_async as until
 from tests.support.sinks import Server
 
@@ -98,3 +99,10 @@ def quiet():
         await until(lambda: not any(s.changed or any(s.due(math.inf)) for s in schedules))
 
     return wait
+
+
+@pytest.fixture
+async def mail(tmp_path, monkeypatch):
+    async with MailServer(tmp_path) as server:
+        monkeypatch.setenv("SSL_CERT_FILE", str(server.ca_file))
+        yield server

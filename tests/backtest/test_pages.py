@@ -10,9 +10,11 @@ from msgspec.structs import replace
 from gpuwarden_schemas import Secret
 from gpuwarden_sinks.alerts import dispatcher
 from gpuwarden_sinks.alerts.index import AlertIndex
+from gpuwarden_sinks.alerts.outbox import Outbox
 from gpuwarden_sinks.alerts.receivers.base import DeliveryResult, Limits, Receiver
 from gpuwarden_sinks.alerts.receivers.webhook import WebhookSettings
 from gpuwarden_sinks.alerts.routing import Route
+from gpuwarden_sinks.alerts.schedule import Schedule
 from gpuwarden_sinks.alerts.sent import Address
 from gpuwarden_sinks.alerts.settings import AlertSettings
 from gpuwarden_sinks.backtest.pages import Pages
@@ -83,9 +85,10 @@ async def test_the_live_dispatcher_sends_the_same(settle_seconds, tmp_path, monk
     fleet = Fleet(lambda: T0 + now * 1000)
     fleet.set_caught_up(True)
     findings, store = AlertIndex(fleet), Store(tmp_path / FILE_NAME)
-    context = SimpleNamespace(fleet=fleet, store=store)
     receiver = Recorder(Address("recorder.a"), "", "nowhere")
-    live = dispatcher.Dispatcher(context, findings, receiver, settle_seconds, Counter())
+    outbox = Outbox(store, receiver.destination, receiver.address)
+    schedule = Schedule(findings, outbox, Recorder, settle_seconds)
+    live = dispatcher.Dispatcher(fleet, receiver, outbox, schedule, Counter())
     live.schedule.set_routes([Route()])
     findings.on_change.append(live.mark_changed)
     running = asyncio.create_task(live.run())

@@ -20,6 +20,7 @@ _KEEP_MARKS = {
     "karpenter.sh/do-not-evict": "true",
     "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
 }
+_ANNOTATION_KEYS = (*pods.OPT_IN_KEYS, pods.NOTIFY, pods.SNOOZE)
 _REPLACING_KINDS = ("ReplicaSet", "StatefulSet", "ReplicationController")
 
 
@@ -95,13 +96,13 @@ class PodReader:
         )
 
     def trimmed(self, metadata: Json) -> Json:
-        """Return the `metadata` that the owner walk, teams, policies and opt-in need."""
+        """Return the `metadata` that the owner walk, teams, policies, opt-in and notices need."""
         kept: dict[str, Any] = {
             k: metadata[k] for k in ("name", "namespace", "uid") if k in metadata
         }
         parts = {
             "labels": _only(metadata.get("labels"), self._label_keys),
-            "annotations": _only(metadata.get("annotations"), pods.OPT_IN_KEYS),
+            "annotations": _only(metadata.get("annotations"), _ANNOTATION_KEYS),
             "ownerReferences": [
                 owner for owner in metadata.get("ownerReferences") or () if owner.get("controller")
             ],

@@ -1,5 +1,6 @@
 """Turns the view into messages."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import msgspec
@@ -11,7 +12,15 @@ from gpuwarden_agent.kubernetes.pods import GpuUse, Pod
 from gpuwarden_agent.kubernetes.view import ClusterView, Ended
 from gpuwarden_agent.prices.file import PriceFile
 from gpuwarden_agent.prices.karpenter import KarpenterPrices
-from gpuwarden_common.kubernetes.pods import Json, opted_in, owner_chain, top_workload
+from gpuwarden_common.kubernetes.pods import (
+    NOTIFY,
+    SNOOZE,
+    Json,
+    has_copied_annotations,
+    opted_in,
+    owner_chain,
+    top_workload,
+)
 from gpuwarden_schemas import (
     HolderFacts,
     JobOutcome,
@@ -32,6 +41,13 @@ class _Lineage(NamedTuple):
     team: str
     metadatas: list[Json]
     owner_unread: bool
+    notify: str
+
+
+def _annotation(places: Iterable[Json], key: str) -> str:
+    """Return the first value, leaving out the copies that a ReplicaSet keeps for ever."""
+    own = (place.get("annotations", {}) for place in places if not has_copied_annotations(place))
+    return next(filter(None, (annotations.get(key) for annotations in own)), "")
 
 
 class Reports:
@@ -122,6 +138,8 @@ class Reports:
             restartable=restartable,
             node_terms=gpu.node_terms if restartable else (),
             owner_unread=lineage.owner_unread,
+            notify=lineage.notify,
+            snoozed_until=_annotation(reversed(lineage.metadatas), SNOOZE),
         )
 
     async def _lineage(self, gpu: GpuUse) -> _Lineage:
@@ -131,7 +149,8 @@ class Reports:
         places = [*metadatas, namespace.metadata] if namespace else metadatas
         teams = (place.get("labels", {}).get(key) for place in places for key in self._team_labels)
         team, unread = next(filter(None, teams), ""), bool(chain) and chain[-1].body is None
-        return _Lineage(top_workload(gpu.metadata, chain), team, metadatas, unread)
+        notify = _annotation(places, NOTIFY)
+        return _Lineage(top_workload(gpu.metadata, chain), team, metadatas, unread, notify)
 
     def _price(self, node: KubernetesNode) -> tuple[float | None, str]:
         if price := node.annotated_price:

@@ -173,7 +173,8 @@ class ClusterView:
 
     def _compact_namespace(self, body: Json, _: Namespace | None) -> Namespace | None:
         metadata = self._reader.trimmed(body["metadata"])
-        return Namespace(metadata["name"], metadata) if "labels" in metadata else None
+        marked = "labels" in metadata or "annotations" in metadata
+        return Namespace(metadata["name"], metadata) if marked else None
 
     def _namespace_changed(self, old: Namespace | None, new: Namespace | None) -> None:
         if namespace := old or new:

@@ -20,6 +20,7 @@ from gpuwarden_sinks.events.settings import EventSettings
 from gpuwarden_sinks.fragmentation.settings import FragmentationSettings
 from gpuwarden_sinks.history.settings import HistorySettings
 from gpuwarden_sinks.metrics.settings import MetricSettings
+from gpuwarden_sinks.owners.settings import OwnerSettings
 from gpuwarden_sinks.quarantine.settings import QuarantineSettings
 from gpuwarden_sinks.reclaim.settings import ReclaimSettings
 from gpuwarden_stream.engine.settings import Rules
@@ -84,12 +85,16 @@ class Settings(Section, frozen=True):
     stream: StreamSettings = StreamSettings()
     rules: Rules = Rules()
     alerts: AlertSettings = AlertSettings()
+    owners: OwnerSettings = OwnerSettings()
     events: EventSettings = EventSettings()
     metrics: MetricSettings = MetricSettings()
     history: HistorySettings = HistorySettings()
     reclaim: ReclaimSettings = ReclaimSettings()
     quarantine: QuarantineSettings = QuarantineSettings()
     fragmentation: FragmentationSettings = FragmentationSettings()
+
+    def __post_init__(self) -> None:
+        self.owners.receivers(self.alerts)
 
     def over_ssh(self, nodes: str | None, user: str | None) -> "Settings":
         """Return these settings with `--nodes` and `--ssh-user` applied."""

@@ -10,6 +10,7 @@ from functools import partial
 from gpuwarden_cli.config.settings import Settings
 from gpuwarden_cli.daemons.access import Access
 from gpuwarden_cli.daemons.quarantine import scheduler_nodes
+from gpuwarden_cli.daemons.reclaim import scheduler_cluster
 from gpuwarden_cli.daemons.runtime import new_registry, serving
 from gpuwarden_cli.daemons.tokens import server_token
 from gpuwarden_common.errors import UserError
@@ -24,6 +25,7 @@ from gpuwarden_sinks.fragmentation.service import FragmentationService
 from gpuwarden_sinks.history.service import HistoryService
 from gpuwarden_sinks.incidents.service import IncidentService
 from gpuwarden_sinks.metrics.service import FleetMetrics
+from gpuwarden_sinks.owners.service import Owners
 from gpuwarden_sinks.quarantine import settings as quarantine_settings
 from gpuwarden_sinks.quarantine.service import Quarantine
 from gpuwarden_sinks.reclaim.cluster import Cluster
@@ -69,15 +71,17 @@ class Server:
         kafka = settings.kafka if from_kafka else None
         self.history = HistoryService(context, settings.history, kafka)
         self.fragmentation = FragmentationService(context, settings.fragmentation)
+        # A simulated server has the routes, but tells no owner and has no step turned on.
+        acting = Settings() if simulated else settings
+        silences = Silences(context)
+        self.owners = Owners(context, acting.owners, acting.alerts, silences)
         self.reclaimer = Reclaimer(
             context,
             settings.reclaim,
-            simulated or _kubernetes_cluster(settings, fleet),
+            simulated or scheduler_cluster(settings, context, self.owners),
             SoleServer() if simulated else _election(settings, fleet, LEASE_NAME),
             partial(unblocking, fleet),
         )
-        # A simulated server has the routes, but no step is turned on.
-        acting = Settings() if simulated else settings
         quarantine = Quarantine(
             context,
             acting.quarantine,
@@ -85,10 +89,10 @@ class Server:
             _election(acting, fleet, quarantine_settings.LEASE_NAME),
             self.incidents.note,
         )
-        silences = Silences(context)
         self.services: list[Service] = [
             self.incidents,
             silences,
+            self.owners,
             self.history,
             FleetMetrics(context, settings.metrics),
             self.reclaimer,
@@ -99,7 +103,7 @@ class Server:
             GcTuning(),
         ]
         if simulated is None:
-            self.services += _external_services(context, settings, silences)
+            self.services += _external_services(context, settings, silences, self.owners)
             fleet.on_finding.append(self._log)
         self._logged: dict[str, str] = {}
 
@@ -155,10 +159,10 @@ class Server:
 
 
 def _external_services(
-    context: ServerContext, settings: Settings, silences: Silences
+    context: ServerContext, settings: Settings, silences: Silences, owners: Owners
 ) -> list[Service]:
     """Return the services that write to other systems. A simulated server has none of them."""
-    services: list[Service] = [Alerts(context, settings.alerts, silences)]
+    services: list[Service] = [Alerts(context, settings.alerts, silences, owners.dispatchers)]
     if settings.events.enabled and settings.kubernetes.configured:
         # The Kubernetes client is slow to load, and a server outside Kubernetes never needs it.
         from gpuwarden_sinks.events.reporter import Reporter
@@ -175,16 +179,3 @@ def _election(settings: Settings, fleet: Fleet, lease_name: str) -> Election:
 
     api = KubernetesApi(settings.kubernetes.client())
     return Lease(api, settings.reclaim.lease_namespace, lease_name, fleet.now_ms)
-
-
-def _kubernetes_cluster(settings: Settings, fleet: Fleet) -> Cluster | None:
-    if settings.kubernetes.configured:
-        from gpuwarden_sinks.reclaim.kubernetes.cluster import KubernetesCluster
-
-        return KubernetesCluster(settings.kubernetes.client(), settings.reclaim, fleet.now_ms)
-    if settings.reclaim.mode == "enforce":
-        raise UserError(
-            "reclaim.mode is enforce, but there is no Kubernetes to act on. "
-            "Set kubernetes.kubeconfig, run in a pod, or set the mode to inform."
-        )
-    return None

@@ -11,6 +11,7 @@ from gpuwarden_common.errors import UserError
 from gpuwarden_common.settings import Section
 from gpuwarden_common.text import counted
 from gpuwarden_schemas import Secret
+from gpuwarden_sinks.alerts.receivers.email import failure_cause
 from gpuwarden_sinks.alerts.receivers.http import is_http_url
 
 _FREE_GIB_MIN = 1
@@ -32,10 +33,33 @@ async def check_state(settings: Settings) -> list[Check]:
 
 
 async def check_alerts(settings: Settings) -> list[Check]:
+    mail = [await _mail_check(name, settings) for name in settings.alerts.email]
     if names := settings.alerts.receivers:
-        return [Check("server", "alerts", "ok", f"Set, and not contacted: {', '.join(names)}.")]
+        detail = f"Set, and not contacted: {', '.join(names)}."
+        if mail:
+            detail = f"Set, and sent nothing: {', '.join(names)}."
+        return [Check("server", "alerts", "ok", detail), *mail]
     detail = "Nobody is paged. Add a receiver, such as [alerts.pagerduty.oncall]."
-    return [Check("server", "alerts", "note", detail)]
+    return [Check("server", "alerts", "note", detail), *mail]
+
+
+async def _mail_check(name: str, settings: Settings) -> Check:
+    """Connect and log in, but send nothing."""
+    from aiosmtplib import SMTPException
+
+    email, subject = settings.alerts.email[name], f"alerts.email.{name}"
+    try:
+        async with email.client():
+            pass
+    except (SMTPException, OSError, UserError) as error:
+        return Check(
+            "server", subject, "problem", f"Cannot use {email.host}: {failure_cause(error)}."
+        )
+    if not email.to and settings.owners.email != name:
+        detail = f'It works, but mails nobody. Set its `to`, or owners.email = "{name}".'
+        return Check("server", subject, "warning", detail)
+    done = "Logged in to" if email.password else "Connected to"
+    return Check("server", subject, "ok", f"{done} {email.host}. No mail was sent.")
 
 
 async def check_secrets(settings: Settings) -> list[Check]:

@@ -18,6 +18,8 @@ GPU_RESOURCE: Final = "nvidia.com/gpu"
 GPU_DEVICE_CLASS: Final = "gpu.nvidia.com"
 MIG_PREFIX: Final = "nvidia.com/mig-"
 NEEDS_NVLINK: Final = "gpuwarden.io/needs-nvlink"
+NOTIFY: Final = "gpuwarden.io/notify"
+SNOOZE: Final = "gpuwarden.io/snooze-until"
 OPT_IN_KEYS: Final = ("gpuwarden.io/reapable", "gpu-cost.io/reapable")
 
 _CHAIN_LENGTH_MAX: Final = 16

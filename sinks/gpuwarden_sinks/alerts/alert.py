@@ -26,6 +26,7 @@ class Alert(Struct, frozen=True, kw_only=True):
     `names` say what it is about. `size` counts its devices, or its silent nodes. `page` is a
     path on the dashboard. The cost is None when nothing that it covers has a price.
     `labels` say more, and never change once sent. They are None if release 1.0 sent the alert.
+    Only a notice to a workload's owner has `recipient` and `sent_at_ms`.
     """
 
     key: str
@@ -44,6 +45,8 @@ class Alert(Struct, frozen=True, kw_only=True):
     labels: dict[str, str] | None = None
     stopped_gpus: float = 0.0
     out_of_work_gpus: float = 0.0
+    recipient: str = ""
+    sent_at_ms: int = 0
 
     @property
     def extent(self) -> tuple[int, float, float]:

@@ -1,7 +1,6 @@
 """Delivers one destination's alerts, with rate limits and retries."""
 
 import asyncio
-import heapq
 import logging
 import time
 from collections import Counter
@@ -13,12 +12,11 @@ from typing import Final
 from gpuwarden_common.problem_log import ProblemLog
 from gpuwarden_common.retry import Backoff, RateWindow
 from gpuwarden_common.text import counted
-from gpuwarden_sinks.alerts.index import AlertIndex
 from gpuwarden_sinks.alerts.outbox import Outbox
 from gpuwarden_sinks.alerts.plan import Change
 from gpuwarden_sinks.alerts.receivers.base import DeliveryResult, Message, Receiver
 from gpuwarden_sinks.alerts.schedule import Delivery, Schedule
-from gpuwarden_sinks.server.service import ServerContext
+from gpuwarden_sinks.fleet.view import Fleet
 
 log = logging.getLogger(__name__)
 
@@ -35,17 +33,17 @@ class Dispatcher:
 
     def __init__(
         self,
-        context: ServerContext,
-        index: AlertIndex,
+        fleet: Fleet,
         receiver: Receiver,
-        settle_seconds: float,
+        outbox: Outbox,
+        schedule: Schedule,
         results: Counter[tuple[str, str]],
     ) -> None:
         self.receiver = receiver
-        self.outbox = Outbox(context.store, receiver.destination, receiver.address)
-        self.schedule = Schedule(index, self.outbox, type(receiver), settle_seconds)
-        self._fleet = context.fleet
-        self._results = results
+        self.outbox = outbox
+        self.schedule = schedule
+        self._fleet = fleet
+        self.results = results
         self._routine_in_flight = 0
         self._resend_at = 0.0
         self._window = RateWindow(receiver.limits.window_seconds)
@@ -99,9 +97,7 @@ class Dispatcher:
         limits = self.receiver.limits
         if self._window.used(now) >= limits.requests_max:
             return
-        waiting = sorted(self.schedule.due_urgently(), key=lambda change: change.order)
-        for start in range(0, len(waiting), limits.batch_max):
-            batch = waiting[start : start + limits.batch_max]
+        for batch in self.schedule.batches(self.schedule.due_urgently(), limits.batch_max):
             if self._window.used(now) >= limits.requests_max:
                 return
             if batch[0].attempts:
@@ -124,7 +120,7 @@ class Dispatcher:
                 if not change.urgent and self.schedule.can_start(change)
                 if may_open or change.action != "open"
             )
-            batch = heapq.nsmallest(limits.batch_max, waiting, key=lambda change: change.order)
+            batch = next(self.schedule.batches(waiting, limits.batch_max), None)
             if not batch:
                 return
             self._routine_backoff.attempt(now)
@@ -172,7 +168,7 @@ class Dispatcher:
     def _report(self, messages: Sequence[Message], result: DeliveryResult) -> None:
         name = self.receiver.address.receiver
         outcome = result.outcome if result.outcome in ("delivered", "refused") else "failed"
-        self._results[name, outcome] += 1
+        self.results[name, outcome] += 1
         news = [message for message in messages if message.action != "update"]
         what = f"{news[0].action} {news[0].id}" if len(news) == 1 else counted(len(news), "change")
         if outcome == "refused":

@@ -30,7 +30,7 @@ class AlertIndex(FindingIndex):
         super().__init__(fleet)
         self._fleet = fleet
         self._silences = silences
-        self._workloads = WorkloadIndex(fleet)
+        self.workloads = WorkloadIndex(fleet)
         self._incidents: dict[str, dict[str, Incident]] = {}
         self._victim_subjects: set[str] = set()
         self._recheck_at_ms = 0
@@ -50,7 +50,7 @@ class AlertIndex(FindingIndex):
         if group.category != "waste" or finding.workload is None:
             return []
         node = identity(finding).get("node")
-        held = self._workloads.held((finding.cluster, finding.workload.key))
+        held = self.workloads.held((finding.cluster, finding.workload.key))
         return [each for each in held if node in (None, each.node.node)]
 
     def tick(self, now_ms: int) -> None:
@@ -114,29 +114,30 @@ class AlertIndex(FindingIndex):
 
     def _is_told(self, incident: Incident, routes: Sequence[Route]) -> bool:
         """A silenced workload's hardware still pages, except where it alone passed the filters."""
-        if self._matches_silence(incident.cluster, node=incident.node):
+        if self.is_silenced(incident.cluster, node=incident.node):
             return False
-        namespaces = [
-            each.workload.namespace
+        affected = [
+            each
             for each in incident.workloads
-            if not self._matches_silence(incident.cluster, workload=each.workload, team=each.team)
+            if not self.is_silenced(incident.cluster, workload=each.workload, team=each.team)
         ]
-        if incident.cause == STRAGGLER and incident.workloads and not namespaces:
+        if incident.cause == STRAGGLER and incident.workloads and not affected:
             return False
-        return any(route.wants_incident(incident, namespaces) for route in routes)
+        return any(route.wants_incident(incident, affected) for route in routes)
 
     def _unsilenced_routes(self, finding: Finding, routes: Sequence[Route]) -> Sequence[Route]:
         kind = KINDS[finding.kind]
         # A silence does not stop a reclaim, so it must not hide the warning of one.
         if kind.about == "action":
             return routes
-        if self._matches_silence(finding.cluster, node=finding.node or ""):
+        if self.is_silenced(finding.cluster, node=finding.node or ""):
             return ()
-        if self._matches_silence(finding.cluster, workload=finding.workload, team=finding.team):
-            return () if kind.is_about_workload else [r for r in routes if not r.namespaces]
+        if self.is_silenced(finding.cluster, workload=finding.workload, team=finding.team):
+            general = [route for route in routes if not route.is_for_some_workloads]
+            return () if kind.is_about_workload else general
         return routes
 
-    def _matches_silence(
+    def is_silenced(
         self, cluster: str, node: str = "", workload: Workload | None = None, team: str = ""
     ) -> bool:
         active = self._silences.active if self._silences else ()

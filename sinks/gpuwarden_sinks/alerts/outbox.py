@@ -30,10 +30,12 @@ def stored_addresses(store: Store) -> dict[str, Address]:
 class Outbox(SentAlerts):
     """One destination's records. Reads come from memory, and failed writes are retried."""
 
-    def __init__(self, store: Store, destination: str, address: Address) -> None:
+    def __init__(
+        self, store: Store, destination: str, address: Address, table: str = _TABLE
+    ) -> None:
         super().__init__()
         self._store = store
-        self._table = store.table(_TABLE, _Row)
+        self._table = store.table(table, _Row)
         self._destination = destination
         self._address = address
         self._problem = ProblemLog(

@@ -9,7 +9,7 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from gpuwarden_sinks.alerts.alert import describe
+from gpuwarden_sinks.alerts.alert import Alert, describe
 from gpuwarden_sinks.alerts.index import AlertIndex
 from gpuwarden_sinks.alerts.plan import Change, plan
 from gpuwarden_sinks.alerts.receivers.base import CLOSING, DeliveryResult, Message, Receiver
@@ -75,9 +75,8 @@ class Schedule:
         edits: dict[tuple[str, str], Sent | None] = {}
         for subject in list(subjects):
             del self.changed[subject]
-            per_gpu, records = self._receiver.alerts_per_gpu, self.sent.of(subject)
-            candidates = self._index.candidates(subject, self.routes, self.sent, per_gpu=per_gpu)
-            changes, own = plan(subject, candidates, records, self._receiver, self._stale)
+            records = self.sent.of(subject)
+            changes, own = self._plan(subject)
             edits |= {place: sent for place, sent in own.items() if place[1] not in self._in_flight}
             waiting = {(c.id, c.action): c for c in self._pending.pop(subject, ())}
             for change in changes:
@@ -110,19 +109,18 @@ class Schedule:
     def can_start(self, change: Change) -> bool:
         return not change.refused and change.id not in self._in_flight
 
+    def batches(self, changes: Iterable[Change], size_max: int) -> Iterator[list[Change]]:
+        """Yield the changes that may share a request, the most important first."""
+        ordered = sorted(changes, key=lambda change: change.order)
+        return (ordered[start : start + size_max] for start in range(0, len(ordered), size_max))
+
     def prepare(self, changes: Sequence[Change], now_ms: int) -> Delivery:
         """Write the messages. The caller records the `intents` before it sends them."""
         messages, before, intents = [], {}, {}
         for change in changes:
             place = change.subject, change.id
-            records = self.sent.of(change.subject)
-            sent = before[place] = records.get(change.id)
-            if change.group is None:
-                alert = records[change.id].alert
-            else:
-                alert = describe(change.group, self._index.job(change.group), now_ms)
-                if sent is not None:
-                    alert = replace(alert, labels=sent.alert.labels)
+            sent = before[place] = self.sent.of(change.subject).get(change.id)
+            alert = self._alert(change, now_ms)
             messages.append(Message(change.action, change.id, alert))
             if change.action != "update":
                 severity = sent.severity if sent else alert.severity
@@ -164,6 +162,19 @@ class Schedule:
             if after != sent:
                 edits[place] = after
         self.sent.write(edits)
+
+    def _plan(self, subject: str) -> tuple[list[Change], Edits]:
+        per_gpu = self._receiver.alerts_per_gpu
+        candidates = self._index.candidates(subject, self.routes, self.sent, per_gpu=per_gpu)
+        return plan(subject, candidates, self.sent.of(subject), self._receiver, self._stale)
+
+    def _alert(self, change: Change, now_ms: int) -> Alert:
+        records = self.sent.of(change.subject)
+        if change.group is None:
+            return records[change.id].alert
+        alert = describe(change.group, self._index.job(change.group), now_ms)
+        sent = records.get(change.id)
+        return alert if sent is None else replace(alert, labels=sent.alert.labels)
 
 
 def _is_servers(sent: Sent) -> bool:

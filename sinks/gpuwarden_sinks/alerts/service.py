@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Final
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -16,6 +16,7 @@ from gpuwarden_sinks.alerts.index import AlertIndex
 from gpuwarden_sinks.alerts.outbox import Outbox, stored_addresses
 from gpuwarden_sinks.alerts.receivers.base import Receiver, ReceiverSettings
 from gpuwarden_sinks.alerts.routing import Route
+from gpuwarden_sinks.alerts.schedule import Schedule
 from gpuwarden_sinks.alerts.sent import Address
 from gpuwarden_sinks.alerts.settings import RECEIVERS, AlertSettings
 from gpuwarden_sinks.server.service import RESTART_DELAY_SECONDS, ServerContext, Service
@@ -31,13 +32,19 @@ class Alerts(Service, Collector):
 
     So receivers that share a routing key share its rate limit, and renaming one pages nobody. When
     a destination is removed, or its secret changes, its dispatcher stays to resolve its alerts.
+    The dispatchers in `others` run elsewhere, and only share the metrics.
     """
 
     name = "alerts"
 
     def __init__(
-        self, context: ServerContext, settings: AlertSettings, silences: Silences | None = None
+        self,
+        context: ServerContext,
+        settings: AlertSettings,
+        silences: Silences | None = None,
+        others: Sequence[Dispatcher] = (),
     ) -> None:
+        self._others = others
         self._context = context
         self._settings = settings
         self._results: Counter[tuple[str, str]] = Counter()
@@ -75,7 +82,8 @@ class Alerts(Service, Collector):
 
     def collect(self) -> Iterator[Metric]:
         dispatchers: dict[str, list[Dispatcher]] = {name: [] for name in self._settings.receivers}
-        for dispatcher in self._dispatchers.values():
+        results = sum((dispatcher.results for dispatcher in self._others), self._results)
+        for dispatcher in (*self._dispatchers.values(), *self._others):
             dispatchers.setdefault(dispatcher.receiver.address.receiver, []).append(dispatcher)
         requests = CounterMetricFamily(
             "gpuwarden_alert_requests",
@@ -95,10 +103,10 @@ class Alerts(Service, Collector):
             "Deliveries recorded only in memory, because the disk cannot be written.",
             labels=["receiver"],
         )
-        for name in sorted({*dispatchers, *(name for name, _ in self._results)}):
+        for name in sorted({*dispatchers, *(name for name, _ in results)}):
             own = dispatchers.get(name, [])
             for result in ("delivered", "failed", "refused"):
-                requests.add_metric([name, result], self._results[name, result])
+                requests.add_metric([name, result], results[name, result])
             sent.add_metric([name], max((len(dispatcher.outbox) for dispatcher in own), default=0))
             delay.add_metric(
                 [name], max((dispatcher.delay_seconds() for dispatcher in own), default=0)
@@ -133,12 +141,10 @@ class Alerts(Service, Collector):
     def _dispatcher(self, receiver: Receiver) -> Dispatcher:
         assert self._index is not None
         if receiver.destination not in self._dispatchers:
+            outbox = Outbox(self._context.store, receiver.destination, receiver.address)
+            schedule = Schedule(self._index, outbox, type(receiver), self._settings.settle_seconds)
             self._dispatchers[receiver.destination] = Dispatcher(
-                self._context,
-                self._index,
-                receiver,
-                self._settings.settle_seconds,
-                self._results,
+                self._context.fleet, receiver, outbox, schedule, self._results
             )
         return self._dispatchers[receiver.destination]
 

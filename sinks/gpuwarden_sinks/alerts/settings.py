@@ -6,6 +6,7 @@ from typing import Annotated, Final, get_origin, get_type_hints
 from gpuwarden_common.settings import Section, about
 from gpuwarden_sinks.alerts.receivers.alertmanager import Alertmanager, AlertmanagerSettings
 from gpuwarden_sinks.alerts.receivers.base import Receiver, ReceiverSettings
+from gpuwarden_sinks.alerts.receivers.email import Email, EmailSettings
 from gpuwarden_sinks.alerts.receivers.pagerduty import PagerDuty, PagerDutySettings
 from gpuwarden_sinks.alerts.receivers.webhook import Webhook, WebhookSettings
 
@@ -26,6 +27,7 @@ class AlertSettings(Section, frozen=True):
         dict[str, AlertmanagerSettings], Alertmanager, about("Alertmanagers, by name.")
     ] = {}
     webhook: Annotated[dict[str, WebhookSettings], Webhook, about("Chat webhooks, by name.")] = {}
+    email: Annotated[dict[str, EmailSettings], Email, about("Mail servers, by name.")] = {}
 
     def __post_init__(self) -> None:
         for name in (name for type_ in RECEIVERS for name in getattr(self, type_)):
@@ -34,11 +36,12 @@ class AlertSettings(Section, frozen=True):
 
     @property
     def receivers(self) -> dict[str, ReceiverSettings]:
-        """Every receiver's settings, under a name such as `pagerduty.oncall`."""
+        """The settings of each receiver that gets alerts, by a name such as `pagerduty.oncall`."""
         return {
             f"{type_}.{name}": settings
             for type_ in RECEIVERS
             for name, settings in getattr(self, type_).items()
+            if settings.addresses(name)
         }
 
 

@@ -16,10 +16,12 @@ from gpuwarden_sinks.alerts.alert import Alert
 from gpuwarden_sinks.alerts.grouping import Group
 from gpuwarden_sinks.alerts.routing import Route
 from gpuwarden_sinks.alerts.sent import Address, Sent, worst_live
+from gpuwarden_sinks.fleet.kinds import KINDS
 
 Action = Literal["open", "update", "resolve", "supersede", "withdraw"]
 """The last three close an alert: it is over, another replaced it, or no route wants it."""
 CLOSING: Final = ("resolve", "supersede", "withdraw")
+_HEADINGS: Final = {"update": "Growing", "withdraw": "Still open, but no longer sent here"}
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,20 @@ class Message:
     action: Action
     id: str
     alert: Alert
+
+    @property
+    def heading(self) -> str:
+        if self.action == "resolve":
+            return KINDS[self.alert.kinds[0]].ended_label
+        if self.alert.recipient:
+            return "Your workload"
+        return _HEADINGS.get(self.action) or self.alert.severity.capitalize()
+
+    @property
+    def order(self) -> tuple[bool, int, float]:
+        """The sort key that puts the most important first."""
+        cost = self.alert.cost_usd_per_hour or 0
+        return self.action in CLOSING, -SEVERITY_RANK[self.alert.severity], -cost
 
 
 @dataclass(frozen=True)

@@ -9,19 +9,12 @@ from collections.abc import Sequence
 from typing import Annotated, Final, Self
 
 from gpuwarden_common.errors import UserError
-from gpuwarden_common.findings import SEVERITY_RANK
 from gpuwarden_common.settings import about
 from gpuwarden_schemas import Secret
 from gpuwarden_sinks.alerts.alert import clip
-from gpuwarden_sinks.alerts.receivers.base import (
-    CLOSING,
-    Limits,
-    Message,
-    ReceiverSettings,
-)
+from gpuwarden_sinks.alerts.receivers.base import Limits, Message, ReceiverSettings
 from gpuwarden_sinks.alerts.receivers.http import HttpReceiver, is_http_url
 from gpuwarden_sinks.alerts.sent import Address
-from gpuwarden_sinks.fleet.kinds import KINDS
 
 _LINES_MAX: Final = 8
 # With every character escaped, this still fits the 3,000 that Slack allows a block.
@@ -30,10 +23,6 @@ _ZERO_WIDTH_SPACE: Final = "\u200b"
 _ESCAPES: Final = str.maketrans(
     {"&": "&amp;", "<": "&lt;", ">": "&gt;", "`": "'", "@": f"@{_ZERO_WIDTH_SPACE}"}
 )
-_HEADINGS: Final = {
-    "update": "Growing",
-    "withdraw": "Still open, but no longer sent here",
-}
 
 
 class WebhookSettings(ReceiverSettings, frozen=True, kw_only=True):
@@ -65,17 +54,17 @@ class Webhook(HttpReceiver):
         return cls(address, public_url, url)
 
     def body(self, messages: Sequence[Message], now_ms: int) -> object:
-        ordered = sorted(messages, key=_importance)
+        ordered = sorted(messages, key=lambda message: message.order)
         lines: list[str] = []
         blocks: list[object] = []
         for message in ordered[:_LINES_MAX]:
-            heading = self._linked(_heading(message), message.alert.page)
+            heading = self._linked(message.heading, message.alert.page)
             summary = _escaped(message.alert.summary)
             lines.append(f"{heading}: `{summary}`")
             plain = {"type": "plain_text", "text": summary, "emoji": False}
             blocks += [_context_block(heading), {"type": "section", "text": plain}]
         if rest := ordered[_LINES_MAX:]:
-            counts = Counter(_heading(message).lower() for message in rest)
+            counts = Counter(message.heading.lower() for message in rest)
             tally = "; ".join(f"{count:,} {heading}" for heading, count in counts.items())
             lines.append(self._linked(f"And {len(rest):,} more: {tally}", "/"))
             blocks.append(_context_block(lines[-1]))
@@ -85,18 +74,6 @@ class Webhook(HttpReceiver):
     def _linked(self, words: str, page: str) -> str:
         link = self.link(page)
         return f"<{link}|{words}>" if 0 < len(link) < 2000 else words
-
-
-def _importance(message: Message) -> tuple[bool, int, float]:
-    alert = message.alert
-    cost = alert.cost_usd_per_hour or 0
-    return message.action in CLOSING, -SEVERITY_RANK[alert.severity], -cost
-
-
-def _heading(message: Message) -> str:
-    if message.action == "resolve":
-        return KINDS[message.alert.kinds[0]].ended_label
-    return _HEADINGS.get(message.action) or message.alert.severity.capitalize()
 
 
 def _context_block(markup: str) -> object:

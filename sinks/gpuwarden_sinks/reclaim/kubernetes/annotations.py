@@ -11,6 +11,7 @@ from msgspec import Struct
 from gpuwarden_common.errors import UserError
 from gpuwarden_common.kubernetes import kueue
 from gpuwarden_common.kubernetes.managed_fields import Path, manager_entries, managers_of, value_at
+from gpuwarden_common.kubernetes.pods import SNOOZE as SNOOZE
 from gpuwarden_common.kubernetes.pods import Json
 from gpuwarden_common.kubernetes.settings import FIELD_MANAGER
 from gpuwarden_common.text import moment
@@ -19,7 +20,6 @@ from gpuwarden_sinks.reclaim.settings import OwnerKind
 
 WARNING = "gpuwarden.io/reclaim-warning"
 UNDO = "gpuwarden.io/reclaim-undo"
-SNOOZE = "gpuwarden.io/snooze-until"
 UNDO_VERSION = 1
 
 REVERT_WITHIN_MS = 3_600_000
@@ -103,10 +103,15 @@ def read_undo(body: Json) -> Undo | None:
 
 
 def snoozed_until(body: Json, now_ms: int) -> str | None:
-    """Return a snooze that is in force. One that is not a time lasts until it is removed."""
+    """Return a snooze that is in force."""
     text = annotations(body).get(SNOOZE)
-    until_ms = None if text is None else _parse_ms(text)
-    return None if until_ms is not None and until_ms <= now_ms else text
+    return text if text is not None and is_snoozed(text, now_ms) else None
+
+
+def is_snoozed(until: str, now_ms: int) -> bool:
+    """A snooze that is not a time lasts until it is removed."""
+    until_ms = _parse_ms(until)
+    return until_ms is None or until_ms > now_ms
 
 
 def was_undone(body: Json) -> bool:

@@ -1,0 +1,1 @@
+"""Tells the owners of workloads about their waste, stops and lost runs."""
