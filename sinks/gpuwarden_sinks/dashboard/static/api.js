@@ -13,6 +13,15 @@ export class Refused extends Error {
   }
 }
 
+/** Return a sentence about a failed call. Any other error is a bug, and goes to the console too. */
+export function problem(error) {
+  if (error instanceof Refused) return error.message;
+  if (error instanceof Unauthorized) return "The server refused that token.";
+  if (error instanceof Unreachable) return "The server did not answer. Check what the page shows before you try again.";
+  reportError(error);
+  return "The dashboard failed. The browser's console has the details.";
+}
+
 export const token = {
   get: () => sessionStorage.getItem(TOKEN_KEY),
   set: (value) => sessionStorage.setItem(TOKEN_KEY, value),

@@ -48,9 +48,11 @@ async function refresh() {
     if (mine !== turn) return;
     show(subject, content);
     showBanners(false);
+    showLoading(false);
   } catch (error) {
     if (mine !== turn) return;
     showBanners(error instanceof Unreachable);
+    showLoading(false);
     if (error instanceof Unauthorized) return askForToken();
     if (error instanceof Refused) show(subject, [heading("Nothing to show"), empty(error.message)]);
     else if (!(error instanceof Unreachable)) reportError(error);
@@ -71,6 +73,11 @@ function show(subject, content) {
   document.title = `${main.querySelector("h1").textContent} · gpuwarden`;
   const footer = subject && `Updated ${new Date().toLocaleTimeString([], { hourCycle: "h23" })}. Times are in your time zone.`;
   update(document.getElementById("updated"), footer);
+}
+
+function showLoading(loading) {
+  main.ariaBusy = loading ? "true" : null;
+  document.getElementById("loading").hidden = !loading;
 }
 
 function showBanners(unreachable) {
@@ -111,7 +118,7 @@ function askForToken() {
     h("p", null, "Enter the value of the setting ", code("http.token"), ", or of the file ", code("token"),
       " in the server's ", code("state_dir"), ". This tab keeps it until you close it."),
     token.get() && h("p.refused", { role: "alert" }, "The server refused that token."),
-    h("div", null, input, h("button", null, "Open")),
+    h("div", null, input, h("button.primary", null, "Open")),
   ));
   input.focus();
 }
@@ -139,6 +146,7 @@ addEventListener("keydown", (event) => {
   searchBox.focus();
 });
 addEventListener("hashchange", () => {
+  showLoading(true);
   showTabs();
   refresh();
 });

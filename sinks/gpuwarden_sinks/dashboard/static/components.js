@@ -2,8 +2,12 @@
 
 import { h } from "./dom.js";
 import { MISSING, counted, duration, hourly, moment, number, words, workloadName } from "./format.js";
-import { changed, nodeLink, served, workloadLink } from "./links.js";
+import { changeAnchor, currentRoute, nodeLink, served, teamLink, workloadLink } from "./links.js";
 import { mark } from "./symbols.js";
+
+export { button } from "./button.js";
+export { askedPage, pager, shownPart } from "./paging.js";
+export { table } from "./table.js";
 
 // Okabe-Ito colours, which stay apart under the common kinds of colour blindness.
 const CLASS_COLOURS = {
@@ -59,36 +63,17 @@ export const code = (text) => h("code", null, text);
 
 export const more = (omitted, noun) => omitted > 0 && note(`And ${counted(omitted, `more ${noun}`)}.`);
 
-/** Links to the previous and the next part of a list that the parameter `offset` pages. */
-export function pager(offset, length, omitted) {
-  const link = (to, text) => h("a", { href: changed({ offset: to || "" }) }, text);
-  const previous = offset > 0 && link(Math.max(0, offset - length), "Previous");
-  const next = omitted > 0 && link(Number(offset) + length, `Next (${number(omitted)} more)`);
-  return (previous || next) && note(previous, previous && next && " · ", next);
-}
-
 /** Show `answer`, or the reason why the server refused the request. */
 export const unlessRefused = (answer, show) => (answer.error ? empty(answer.error) : show(answer));
 
-/** A column whose name starts with `>` is aligned right. Rows are `{ key, cells }`. */
-export function table(names, rows) {
-  const align = (n) => (names[n].startsWith(">") ? ".right" : "");
-  const head = names.map((name, n) => h(`th${align(n)}`, { scope: "col" }, name.replace(/^>/, "")));
-  const row = ({ key, cells }) =>
-    h("tr", { key }, cells.map((cell, n) => h(`td${align(n)}`, null, cell ?? MISSING)));
-  return h(
-    "div.scrolls",
-    null,
-    h("table", null, h("thead", null, h("tr", null, head)), h("tbody", null, rows.map(row))),
-  );
-}
-
 export const twoLines = (first, second) => [h("div", null, first), second && h("div.second", null, second)];
 
-/** Links that set one parameter of this page. `choices` are `[value, label]`. */
+/** Links that set one parameter, and so start each list anew. `choices` are `[value, label]`. */
 export function switcher(label, parameter, current, choices) {
+  const offsets = Object.keys(currentRoute().parameters).filter((name) => name.endsWith("offset"));
+  const restart = Object.fromEntries(offsets.map((name) => [name, ""]));
   const link = ([value, text]) =>
-    h("a", { href: changed({ [parameter]: value }), "aria-current": String(value) === String(current) && "true" }, text);
+    changeAnchor({ ...restart, [parameter]: value }, text, { "aria-current": String(value) === String(current) && "true" });
   return h("nav.switcher", { "aria-label": label }, choices.map(link));
 }
 
@@ -108,7 +93,12 @@ export const classBadge = (name) =>
 
 export const sourcePill = (source) => source && h("span.pill", { title: "Data source" }, source);
 
-export const nodeAnchor = (cluster, node) => h("a", { href: nodeLink(cluster, node) }, node);
+export const nodeAnchor = (cluster, node) => h("a.node-name", { href: nodeLink(cluster, node) }, node);
+
+export const teamAnchor = (team, period) => team && h("a", { href: teamLink(team, period) }, team);
+
+/** Return the parts that are present, with a dot between them. */
+export const dotted = (...parts) => parts.filter(Boolean).map((part, n) => [n > 0 && " · ", part]);
 
 export const workloadAnchor = (cluster, workload) =>
   h("a", { href: workloadLink(cluster, workload) }, workloadName(workload));
@@ -119,6 +109,11 @@ export function meter(share, text, tone = "blue") {
   const fill = h(`i.tone-${tone}`, { style: { width: `${Math.min(100, 100 * share).toFixed(1)}%` } });
   return h("span.meter", null, h("span.track", { "aria-hidden": "true" }, fill), h("span", null, text));
 }
+
+/** How long something has lasted by the server's time `nowMs`. */
+export const since = (sinceMs, nowMs) => h("span", { title: `Since ${moment(sinceMs)}` }, duration(nowMs - sinceMs));
+
+export const when = (atMs) => h("time.beside", { datetime: new Date(atMs).toISOString() }, moment(atMs));
 
 export const ago = (atMs, nowMs) =>
   h("time", { datetime: new Date(atMs).toISOString(), title: moment(atMs) }, `${duration(nowMs - atMs)} ago`);

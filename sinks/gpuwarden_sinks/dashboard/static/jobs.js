@@ -68,6 +68,6 @@ export function jobList({ jobs, omitted, count, total }, offset) {
     "Ended jobs",
     { aside: `${f.counted(count, "job")} cost ${f.cents(total.cost_usd)} and wasted ${f.cents(total.waste_cost_usd)}` },
     ui.table(["Name", "Ended", "Result", ">Duration", ">Cost", ">Wasted"], jobs.map(row)),
-    ui.pager(offset, JOBS_PER_PAGE, omitted),
+    ui.pager(jobs.length, omitted, { size: JOBS_PER_PAGE }),
   );
 }

@@ -16,7 +16,7 @@ export async function search({ q = "", offset = 0 }) {
       "Matches",
       {},
       hits.length ? h("ul.items", null, hits.map(item)) : ui.empty(none),
-      ui.pager(offset, HITS_PER_PAGE, omitted),
+      ui.pager(hits.length, omitted),
       historyMissing && ui.note("History did not answer, so workloads that have ended are not listed."),
     ),
   ];
