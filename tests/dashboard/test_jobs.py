@@ -26,7 +26,7 @@ def test_every_hit_of_a_team_can_be_reached(site, page):
     gpus = [gpu(0.9, each, index=n) for n, each in enumerate(pods)]
     site.change(lambda: site.timeline.feed(known).step(gpus))
     page.goto(f"{site.url}/#/search?q=vision")
-    page.get_by_role("link", name="Next (11 more)").click()
+    page.get_by_role("link", name="Next").click()
     expect(page.get_by_role("link", name="ml/p59")).to_be_visible()
     expect(page.get_by_role("link", name="Previous")).to_be_visible()
 
