@@ -35,3 +35,9 @@ def test_events_need_a_cluster_and_can_be_turned_off(tmp_path, kubernetes):
 def test_enforcing_with_no_cluster_is_refused_at_the_start(tmp_path):
     with pytest.raises(UserError, match="no Kubernetes to act on"):
         service_names(tmp_path, reclaim=ReclaimSettings(mode="enforce"))
+
+
+def test_a_server_for_kubernetes_refuses_to_enforce_on_slurm(tmp_path):
+    reclaim = ReclaimSettings(mode="enforce", slurm_accounts=("vision",))
+    with pytest.raises(UserError, match="cancels no Slurm job"):
+        service_names(tmp_path, reclaim=reclaim, kubernetes=KubernetesSettings(kubeconfig="a"))
