@@ -21,7 +21,7 @@ from tests.history.helpers import Server, holding, span
 from tests.support.processes import Process
 
 SETTINGS = HistorySettings()
-NEXT = (*MIGRATIONS, "ALTER TABLE usage ADD COLUMN zone TEXT DEFAULT 'a'")
+NEXT = (*MIGRATIONS, ("ALTER TABLE usage ADD COLUMN zone TEXT DEFAULT 'a'",))
 
 
 @pytest.fixture
@@ -40,9 +40,21 @@ def test_an_older_file_is_migrated_and_keeps_its_rows(path, opener):
 
 def test_a_migration_that_fails_changes_nothing(path):
     with pytest.raises(HistoryError):
-        open_to_write(path, SETTINGS, (*MIGRATIONS, "DELETE FROM usage; SELECT error('no')"))
+        open_to_write(path, SETTINGS, (*MIGRATIONS, ("DELETE FROM usage; SELECT error('no')",)))
     with open_to_read(path, SETTINGS) as db:
         assert db.execute("SELECT count(*) FROM usage").fetchone() == (1,)
+
+
+def test_a_migration_that_was_cut_short_goes_on_where_it_stopped(tmp_path):
+    path, (first, second) = tmp_path / FILE_NAME, MIGRATIONS
+    with open_to_write(path, SETTINGS, [first]) as db:
+        db.execute("INSERT INTO usage (from_ms) VALUES (1)")
+    for done in (3, len(second) - 1):
+        with pytest.raises(HistoryError):
+            open_to_write(path, SETTINGS, [first, (*second[:done], "SELECT error('crash')")])
+    with open_to_read(path, SETTINGS) as db:
+        assert db.execute("SELECT from_ms, hardware_ms FROM usage").fetchall() == [(1, 0)]
+        assert get_note(db, "format", int) == 2
 
 
 @pytest.mark.parametrize("opener", [open_to_write, open_to_read])

@@ -1,5 +1,8 @@
 """Reads history through the server if one answers, or else from the file."""
 
+import shutil
+import sys
+import tempfile
 from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
@@ -11,14 +14,16 @@ from msgspec.structs import asdict
 from gpuwarden_cli.client.server import Client, ServerUnreachable
 from gpuwarden_cli.config.settings import Settings
 from gpuwarden_cli.output.fleet import print_caveats
+from gpuwarden_cli.output.terminal import say
 from gpuwarden_common.clock import now_ms
 from gpuwarden_common.errors import UserError
 from gpuwarden_common.times import parse_moment
 from gpuwarden_sinks.api.models import ServerState
-from gpuwarden_sinks.history.requests import HOURS_MAX, ROWS_HEADER, ExportRequest, HistoryRequest
+from gpuwarden_sinks.history.requests import HOURS_MAX, ROWS_HEADER, FileRequest, HistoryRequest
 
 if TYPE_CHECKING:
     from gpuwarden_sinks.history.database import Connection
+    from gpuwarden_sinks.server.store import Store
 
 T = TypeVar("T")
 
@@ -37,13 +42,10 @@ class HistoryClient:
             self._answered_by = client
             return result
 
-        def from_file(db: "Connection") -> T:
+        def from_file(db: "Connection", store: "Store", old_days: range) -> T:
             from gpuwarden_sinks.history.queries import prepare
-            from gpuwarden_sinks.server.store import FILE_NAME, Store
 
-            path = self._settings.state_path / FILE_NAME
-            with closing(Store(path if path.exists() else None)) as store:
-                return msgspec.convert(prepare(request, store, now_ms())(db), model)
+            return msgspec.convert(prepare(request, store, now_ms(), old_days)(db), model)
 
         return self._from_server_or_file(request, from_server, from_file)
 
@@ -53,33 +55,44 @@ class HistoryClient:
             with suppress(UserError):
                 print_caveats(self._answered_by.get("/api/v1/server", ServerState))
 
-    def export(self, request: ExportRequest, target: Path) -> int:
+    def export(self, request: FileRequest, target: Path) -> int:
         """Write the file, and return its number of rows."""
 
         def from_server(client: Client) -> int:
             headers = client.download(request.path, target, **asdict(request))
             return int(headers.get(ROWS_HEADER, 0))
 
-        def from_file(db: "Connection") -> int:
-            from gpuwarden_sinks.history.export import export
-            from gpuwarden_sinks.history.scope import Scope
+        def from_file(db: "Connection", store: "Store", old_days: range) -> int:
+            from gpuwarden_sinks.history.queries import prepare_file
 
-            return export(Scope.of(db, request, now_ms()), request, target)
+            return prepare_file(request, store, now_ms(), old_days, target)(db)
 
         return self._from_server_or_file(request, from_server, from_file)
+
+    def print_csv(self, request: FileRequest) -> None:
+        """Write the file to standard output. A terminal gets control characters spelled out."""
+        with tempfile.TemporaryDirectory() as folder:
+            self.export(request, path := Path(folder) / "export")
+            with path.open("rb") as file:
+                if sys.stdout.isatty():
+                    for line in file:
+                        say(line.decode().removesuffix("\n"))
+                else:
+                    shutil.copyfileobj(file, sys.stdout.buffer)
 
     def _from_server_or_file(
         self,
         request: HistoryRequest,
         from_server: Callable[[Client], T],
-        from_file: Callable[["Connection"], T],
+        from_file: Callable[["Connection", "Store", range], T],
     ) -> T:
         _check(request)
         client = Client(self._settings, self._server)
         try:
             return from_server(client)
         except ServerUnreachable:
-            from gpuwarden_sinks.history import database
+            from gpuwarden_sinks.history import daily, database
+            from gpuwarden_sinks.server.store import FILE_NAME, Store
 
             path = self._settings.state_path / database.FILE_NAME
             if self._server is not None or (self._settings.http.url and not path.exists()):
@@ -91,8 +104,13 @@ class HistoryClient:
                 f"A server has {path} open, but none answers at {client.url}. "
                 "Name it with --server, or set http.url."
             ) from None
-        with closing(db), database.explained(path):
-            return from_file(db)
+        stored = self._settings.state_path / FILE_NAME
+        with (
+            closing(db),
+            database.explained(path),
+            closing(Store(stored if stored.exists() else None)) as store,
+        ):
+            return from_file(db, store, daily.old_days(db))
 
 
 def hours_of(value: float, flag: str) -> float:

@@ -1,5 +1,6 @@
 """`gpuwarden cost`."""
 
+import re
 from typing import Annotated
 
 from typer import Option
@@ -10,10 +11,11 @@ from gpuwarden_cli.config.options import Config, Json, Server
 from gpuwarden_cli.output.history import JSON_ROWS, Until, length, say_empty, utc_minute
 from gpuwarden_cli.output.terminal import Cell, print_json, print_table, say, styled
 from gpuwarden_cli.output.waste import cause_name, causes_line, waste_cell
+from gpuwarden_common.errors import UserError
 from gpuwarden_common.text import cents, counted, duration, hours
 from gpuwarden_common.waste import HARDWARE, WASTE_CAUSES
 from gpuwarden_sinks.history.models import CostReport, CostRow, Costs, Period
-from gpuwarden_sinks.history.requests import CostBy, CostRequest
+from gpuwarden_sinks.history.requests import MONTH_PATTERN, CostBy, CostRequest
 
 _ROWS = 25
 _CAUSES = {cause_name(cause).capitalize(): cause for cause in WASTE_CAUSES}
@@ -21,44 +23,91 @@ _CAUSES = {cause_name(cause).capitalize(): cause for cause in WASTE_CAUSES}
 
 def command(
     by: Annotated[
-        CostBy, Option("--by", metavar="WHAT", help="Sum by namespace, team, workload or model.")
+        CostBy,
+        Option(
+            "--by", metavar="WHAT", help="Sum by namespace, team, user, workload, model or cluster."
+        ),
     ] = "namespace",
-    days: Annotated[float, Option("--days", metavar="N", help="Length of each period.")] = 7,
+    days: Annotated[
+        float | None, Option("--days", metavar="N", help="Length of each period. Default: 7.")
+    ] = None,
     until: Until = None,
+    month: Annotated[
+        str | None, Option("--month", metavar="YYYY-MM", help="A calendar month, in UTC.")
+    ] = None,
+    cluster: Annotated[
+        str | None, Option("--cluster", metavar="NAME", help="Only this cluster.")
+    ] = None,
+    team: Annotated[str | None, Option("--team", metavar="NAME", help="Only this team.")] = None,
+    spread_free: Annotated[
+        bool, Option("--spread-free", help="Share out the cost of free GPUs by GPU-hours held.")
+    ] = False,
+    as_csv: Annotated[
+        bool, Option("--csv", help="Print the table as CSV, with every row.")
+    ] = False,
     as_json: Json = False,
     server: Server = None,
     config: Config = None,
 ) -> None:
     """Show spend, waste and verified savings, compared with the previous period."""
+    if month is not None and not re.fullmatch(MONTH_PATTERN, month):
+        raise UserError(f"--month {month} is not a month. Give one such as 2026-03.")
+    if month is not None and (days is not None or until is not None):
+        raise UserError("--month is a whole period. Leave out --days and --until.")
+    if as_csv and as_json:
+        raise UserError("Give either --csv or --json.")
     request = CostRequest(
         by=by,
-        hours=hours_of(days, "--days"),
+        hours=hours_of(7 if days is None else days, "--days"),
         until_ms=until_ms(until),
+        month=month,
+        cluster=cluster,
+        team=team,
+        spread_free=spread_free,
+        per_cluster=not as_json,
+        cents=not as_json,
         limit=JSON_ROWS if as_json else _ROWS,
+        format="csv" if as_csv else "json",
     )
     history = HistoryClient(load_settings(config), server)
+    if as_csv:
+        history.print_csv(request)
+        return
     report = history.query(request, CostReport)
     if as_json:
         print_json(report)
         return
     history.print_caveats()
-    if report.total is None and report.previous_total is None:
-        say_empty(report.period, "--days")
+    if report.total or report.previous_total:
+        _print_periods(report, month)
+        _print_rows(report)
+    elif cluster is not None and report.period.newest_ms is None:
+        say(f"History has no cluster called {cluster}. `--by cluster` shows the names it has.")
+    elif team is not None and report.period.covered_ms:
+        say(f"No team called {team} held a GPU in that period. `--by team` shows those that did.")
     else:
-        _print_report(report)
+        say_empty(report.period, "--month" if month else "--days")
 
 
-def _print_report(report: CostReport) -> None:
+def _print_periods(report: CostReport, month: str | None) -> None:
+    label = f"The month {month}, to" if month else f"{length(report.period)} to"
+    _print_period(label, report.period, report.total)
+    if report.previous_total is None:
+        earlier = "month" if month else length(report.period)
+        say(f"There is no history of the {earlier} before to compare with.", "dim")
+    else:
+        label = f"The {'month' if month else 'period'} before, to"
+        _print_period(label, report.previous_period, report.previous_total)
+
+
+def _print_rows(report: CostReport) -> None:
     compared = report.previous_total is not None
-    _print_period(f"{length(report.period)} to", report.period, report.total)
-    if compared:
-        _print_period("The period before, to", report.previous_period, report.previous_total)
-    else:
-        say(f"There is no history of the {length(report.period)} before to compare with.", "dim")
     totals = [costs for costs in (report.total, report.previous_total) if costs]
     causes = report.total.waste_by_cause if report.total else {}
     found = [name for name, cause in _CAUSES.items() if causes and causes[cause].gpu_hours]
-    names = ["Waste", *found, "Spend", "GPU-h", "Wasted h"]
+    names = ["Waste", *found, "Spend"]
+    names += ["Free share"] * bool(report.total and report.total.spread_usd is not None)
+    names += ["GPU-h", "Wasted h"] + ["Hardware h"] * ("Hardware" in found)
     names += ["Unpriced h"] * any(costs.unpriced_gpu_hours for costs in totals)
     names += ["Saved"] * any(costs.released_gpu_hours is not None for costs in totals)
     earlier = [name for name in names if compared and name in ("Spend", "Waste", "Saved")]
@@ -69,8 +118,13 @@ def _print_report(report: CostReport) -> None:
         shown = zip(values, columns, strict=True)
         return [name, *(styled(text, "dim") if text and old else text for text, (_, old) in shown)]
 
-    clusters = len({row.cluster for row in report.rows if row.cluster}) > 1
+    clusters = (
+        report.by != "cluster" and len({row.cluster for row in report.rows if row.cluster}) > 1
+    )
     rows = [cells(_name(row, clusters), row.current, row.previous) for row in report.rows]
+    if rest := report.rest:
+        more = styled(f"({counted(report.omitted, f'more {report.by}')})", "dim")
+        rows.append(cells(more, rest.current, rest.previous))
     print_table(
         f"By {report.by}, most waste first",
         [report.by.capitalize(), *(">before" if old else f">{name}" for name, old in columns)],
@@ -78,8 +132,9 @@ def _print_report(report: CostReport) -> None:
     )
     say()
     if report.omitted:
-        more = counted(report.omitted, f"more {report.by}")
-        say(f"The total includes {more}: see --json, or `gpuwarden export`.")
+        say("--csv gives every row.")
+    if "Free share" in names:
+        say("Free share is the part of the spend that pays for its cluster's free GPUs.", "dim")
     say("Waste is the cost of GPUs that were held and did no work.", "dim")
     if causes and causes[HARDWARE].gpu_hours:
         say("Hardware is the part that faults caused, which is not the holder's doing.", "dim")
@@ -91,6 +146,9 @@ def _print_period(label: str, period: Period, total: Costs | None) -> None:
     say(f"{label} {utc_minute(period.to_ms)} UTC: {_summary(total)}.", "bold")
     if total and total.waste_gpu_hours:
         say(f"  {causes_line(total.waste_by_cause)}")
+    if period.whole_days:
+        start = utc_minute(period.from_ms)
+        say(f"  It starts at {start}. History this old is kept in whole UTC days.", "yellow")
     if period.partial and period.covered_ms:
         say(f"  History covers only {duration(period.covered_ms)} of it.", "yellow")
 
@@ -115,9 +173,9 @@ def _summary(total: Costs | None) -> str:
 
 
 def _name(row: CostRow, with_cluster: bool) -> Cell:
-    if row.free or not row.name:
-        return styled("(free GPUs)" if row.free else "(none)", "dim")
-    return f"{row.name} in {row.cluster}" if with_cluster else row.name
+    name = "(free GPUs)" if row.free else row.name or "(none)"
+    text = f"{name} in {row.cluster}" if with_cluster else name
+    return styled(text, "dim") if row.free or not row.name else text
 
 
 def _cell(column: str, costs: Costs | None) -> str | None:
@@ -127,12 +185,15 @@ def _cell(column: str, costs: Costs | None) -> str | None:
         return None if costs.released_gpu_hours is None else cents(costs.saved_usd)
     if not (costs.gpu_hours or costs.waste_gpu_hours):
         return None
+    if column == "Free share":
+        return None if costs.spread_usd is None else cents(costs.spread_usd)
     if column in _CAUSES:
         return waste_cell(costs.waste_by_cause[_CAUSES[column]])
     return {
         "Spend": cents(costs.cost_usd),
         "Waste": cents(costs.waste_cost_usd),
         "Wasted h": hours(costs.waste_gpu_hours),
+        "Hardware h": hours(costs.waste_by_cause[HARDWARE].gpu_hours),
         "GPU-h": hours(costs.gpu_hours),
         "Unpriced h": hours(costs.unpriced_gpu_hours),
     }[column]

@@ -1,8 +1,6 @@
 """`gpuwarden export`."""
 
 import os
-import shutil
-import sys
 import tempfile
 from pathlib import Path
 from typing import Annotated
@@ -46,13 +44,12 @@ def command(
     )
     history = HistoryClient(load_settings(config), server)
     try:
+        if piped:
+            return history.print_csv(request)
         # A failure must not leave a partial file, or destroy an existing one.
-        with tempfile.TemporaryDirectory(dir=None if piped else file.parent) as folder:
+        with tempfile.TemporaryDirectory(dir=file.parent) as folder:
             draft = Path(folder) / "export"
             rows = history.export(request, draft)
-            if piped:
-                with draft.open("rb") as text:
-                    return shutil.copyfileobj(text, sys.stdout.buffer)
             draft.replace(file)
     except BrokenPipeError:
         raise

@@ -55,5 +55,9 @@ def say_empty(period: Period, flag: str, node: str | None = None) -> None:
         f"No history{f' of {node}' if node else ''} in the {length(period)} before "
         f"{utc_minute(period.to_ms)} UTC. It runs from {utc_minute(period.oldest_ms)} to "
         f"{utc_minute(period.newest_ms)}."
-        + (f" Try {flag} {needed}." if period.oldest_ms < period.to_ms else "")
+        + (
+            f" Try {flag} {needed}."
+            if flag != "--month" and period.oldest_ms < period.to_ms
+            else ""
+        )
     )

@@ -18,6 +18,7 @@ _THREADS: Final = 2
 _LOCK_WAIT_SECONDS: Final = 3
 
 Connection = duckdb.DuckDBPyConnection
+Migrations = Sequence[tuple[str, ...]]
 T = TypeVar("T")
 
 
@@ -30,7 +31,7 @@ class HistoryLocked(HistoryError):
 
 
 def open_to_write(
-    path: Path, settings: HistorySettings, migrations: Sequence[str] = MIGRATIONS
+    path: Path, settings: HistorySettings, migrations: Migrations = MIGRATIONS
 ) -> Connection:
     """Open or make the file, in the latest format."""
     with explained(path):
@@ -39,12 +40,7 @@ def open_to_write(
         try:
             found = _format(db, path, migrations)
             for version in range(found, len(migrations)):
-                with transaction(db):
-                    db.execute("CREATE TABLE IF NOT EXISTS notes (name TEXT, value TEXT)")
-                    db.execute(migrations[version]).fetchall()
-                    put_note(db, "format", version + 1)
-                if found:
-                    db.execute("CHECKPOINT")  # This frees the memory that the step took.
+                _migrate(db, version, migrations[version], checkpoint=found > 0)
         except BaseException:
             db.close()
             raise
@@ -52,14 +48,14 @@ def open_to_write(
 
 
 def open_to_read(
-    path: Path, settings: HistorySettings, migrations: Sequence[str] = MIGRATIONS
+    path: Path, settings: HistorySettings, migrations: Migrations = MIGRATIONS
 ) -> Connection:
     """Open the file for a command. Where there is none, history is empty and none is made."""
     with explained(path):
         if not path.exists():
             db = duckdb.connect(config=_config(settings))
-            for migration in migrations:
-                db.execute(migration)
+            for statements in migrations:
+                db.execute(";".join(statements))
             return db
         db = _connect(path, settings, read_only=True)
         current = False
@@ -139,7 +135,20 @@ def _connect(path: Path, settings: HistorySettings, *, read_only: bool) -> Conne
             time.sleep(0.1)
 
 
-def _format(db: Connection, path: Path, migrations: Sequence[str]) -> int:
+def _migrate(db: Connection, version: int, statements: Sequence[str], *, checkpoint: bool) -> None:
+    """Go on from `version` to the next format, after the statements that are already done."""
+    db.execute("CREATE TABLE IF NOT EXISTS notes (name TEXT, value TEXT)")
+    for done in range(get_note(db, "statements_done", int) or 0, len(statements)):
+        finished = done + 1 == len(statements)
+        with transaction(db):
+            db.execute(statements[done]).fetchall()
+            put_note(db, "statements_done", 0 if finished else done + 1)
+            put_note(db, "format", version + finished)
+        if checkpoint:
+            db.execute("CHECKPOINT")  # This frees the memory that the statement took.
+
+
+def _format(db: Connection, path: Path, migrations: Migrations) -> int:
     try:
         version = get_note(db, "format", int) or 0
     except duckdb.CatalogException:

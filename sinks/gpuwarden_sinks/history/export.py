@@ -33,7 +33,7 @@ _WASTE: Final = ", ".join(
     for cause in WASTE_CAUSES
 )
 # A spreadsheet runs a cell that starts like this, also after blanks, as a formula.
-_FORMULA: Final = r"^(\s*[=+\-@]|[\t\r])"
+FORMULA: Final = r"^(\s*[=+\-@]|[\t\r])"
 
 
 def export(scope: Scope, request: ExportRequest, target: Path) -> int:
@@ -70,5 +70,5 @@ def _column(name: str, sql_type: str, *, csv: bool) -> str:
     if name.endswith("_nano_usd"):
         return f"{name}::DECIMAL(28, 0) * 0.000000001 AS {name.replace('_nano', '')}"
     if csv and sql_type == "VARCHAR":
-        return f"if(regexp_matches({name}, '{_FORMULA}'), '''' || {name}, {name}) AS {name}"
+        return f"if(regexp_matches({name}, '{FORMULA}'), '''' || {name}, {name}) AS {name}"
     return name

@@ -22,6 +22,7 @@ from gpuwarden_sinks.fleet.waste import (
     waste_moved,
 )
 from gpuwarden_sinks.history.counters import WasteChange
+from gpuwarden_sinks.history.daily import forget_days
 from gpuwarden_sinks.history.database import Connection
 from gpuwarden_sinks.history.inserts import fields, json_rows, run
 
@@ -112,7 +113,7 @@ def book_hardware(
     if not starts:
         return []
     period = {"from_ms": min(starts), "to_ms": 2**62 if changed_ms else max(starts)}
-    updates, changes = [], []
+    updates, changes, updated_ms = [], [], []
     for row in db.execute(_STOPPED_ROWS, period).fetchall():
         id_, *labels, gpu_share, sharers, from_ms, to_ms, booked, stored, times = row
         amounts = {name: Amount(*pair) for name, pair in zip(_BOOKED, booked, strict=True)}
@@ -121,9 +122,11 @@ def book_hardware(
         if taken != before:
             values = (value for cause in _TAKEN for value in taken[cause])
             updates.append({"id": id_, **dict(zip(TAKEN_COLUMNS, values, strict=True))})
+            updated_ms.append(from_ms)
             more = {cause: taken[cause].minus(before[cause]) for cause in taken}
             changes.append(WasteChange(tuple(labels), to_ms, gpu_share, waste_moved(more)))
     run(db, _UPDATE, updates)
+    forget_days(db, updated_ms)
     return changes
 
 

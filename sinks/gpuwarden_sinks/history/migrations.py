@@ -1,9 +1,11 @@
-"""The tables. Step N takes a file from format N to N + 1, and a released step never changes."""
+"""The tables. Step N takes a file from format N to N + 1, and a released step never changes.
+
+A step is a list of statements. Each commits by itself, and a crash resumes at the next one.
+"""
 
 from typing import Final
 
-MIGRATIONS: Final = (
-    """
+_FORMAT_1: Final = """
     CREATE TABLE spans (from_ms BIGINT, to_ms BIGINT, cluster TEXT, node TEXT);
     CREATE TABLE usage (
         from_ms BIGINT, to_ms BIGINT, cluster TEXT, node TEXT, source TEXT,
@@ -48,8 +50,10 @@ MIGRATIONS: Final = (
         workload_name TEXT, team TEXT, summary TEXT, cost_usd_per_hour DOUBLE,
         revision BIGINT, record TEXT
     );
-    """,
-    # Until a checkpoint, a new column takes 2 bytes of memory for each row. So each is a step.
+"""
+
+# Until a checkpoint, a new column takes 2 bytes of memory for each row. So each is a statement.
+_FORMAT_2: Final = (
     *(
         f"ALTER TABLE usage ADD COLUMN {name}_{unit} BIGINT DEFAULT 0"
         for name in (
@@ -76,4 +80,19 @@ MIGRATIONS: Final = (
         from_ms BIGINT, to_ms BIGINT
     );
     """,
+    """
+    CREATE TABLE daily (
+        from_ms BIGINT, cluster TEXT, model TEXT, holder_kind TEXT, holder_user TEXT,
+        namespace TEXT, workload_kind TEXT, workload_name TEXT, team TEXT,
+        gpu_ms DOUBLE, idle_gpu_ms DOUBLE, unpriced_gpu_ms DOUBLE, held_gpu_ms DOUBLE,
+        idle_ms HUGEINT, held_ms HUGEINT, nano_usd HUGEINT, idle_nano_usd HUGEINT,
+        waste_idle_gpu_ms DOUBLE, waste_stalled_gpu_ms DOUBLE,
+        waste_never_used_gpu_ms DOUBLE, waste_hardware_gpu_ms DOUBLE,
+        waste_idle_nano_usd HUGEINT, waste_stalled_nano_usd HUGEINT,
+        waste_never_used_nano_usd HUGEINT, waste_hardware_nano_usd HUGEINT
+    );
+    CREATE TABLE old_spans (from_ms BIGINT, to_ms BIGINT, cluster TEXT);
+    """,
 )
+
+MIGRATIONS: Final = ((_FORMAT_1,), _FORMAT_2)

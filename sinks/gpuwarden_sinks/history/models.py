@@ -21,7 +21,9 @@ Signal = Literal[
 class Period(Struct):
     """The time asked about, and how much of it history covers.
 
-    `oldest_ms` and `newest_ms` bound all that is stored, inside the period or not.
+    `oldest_ms` and `newest_ms` bound all that is stored, inside the period or not. `first_ms` and
+    `last_ms` bound the usage that was counted. With `whole_days`, an edge is older than the
+    five-minute rows, and is therefore at midnight UTC.
     """
 
     from_ms: int
@@ -30,6 +32,9 @@ class Period(Struct):
     partial: bool
     oldest_ms: int | None
     newest_ms: int | None
+    first_ms: int | None = None
+    last_ms: int | None = None
+    whole_days: bool = False
 
 
 class Spend(Struct):
@@ -109,16 +114,21 @@ class PastIncidents(Struct):
 
 
 class Costs(Spend):
-    """Spend with the verified savings of reclaims, which are None where there was no reclaim."""
+    """Spend with the verified savings of reclaims, which are None where there was no reclaim.
+
+    `spread_usd` is the part of `cost_usd` that is a share of free GPUs.
+    """
 
     released_gpu_hours: float | None = None
     saved_usd: float | None = None
+    spread_usd: float | None = None
 
 
 class CostRow(Struct):
-    """One namespace, team, workload or model. A period in which it held nothing is None.
+    """One name, such as a team's. A period in which it held nothing is None.
 
-    The `free` row is the time that nobody held. `cluster` and `workload` are set by workload.
+    The `free` row is the time that nobody held. A row that sums over clusters has no `cluster`,
+    and `clusters` has its parts.
     """
 
     name: str
@@ -127,10 +137,11 @@ class CostRow(Struct):
     workload: Workload | None
     current: Costs | None
     previous: Costs | None
+    clusters: list["CostRow"] = []
 
 
 class CostReport(Struct):
-    """A period beside the one before it, most waste first. Totals include the omitted rows."""
+    """A period beside the one before it, most waste first. The total is `rows` plus `rest`."""
 
     by: str
     period: Period
@@ -139,6 +150,7 @@ class CostReport(Struct):
     previous_total: Costs | None
     rows: list[CostRow]
     omitted: int
+    rest: CostRow | None = None
 
 
 class Utilization(Struct):

@@ -1,14 +1,17 @@
 """Turns a request into its query, for both the server and the commands."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 from gpuwarden_sinks.history import requests as q
-from gpuwarden_sinks.history.cost import Saved, cost_report
+from gpuwarden_sinks.history.cost import prepare_cost
+from gpuwarden_sinks.history.cost_csv import write_cost_csv
 from gpuwarden_sinks.history.database import Connection
 from gpuwarden_sinks.history.diag import diag
+from gpuwarden_sinks.history.export import export
 from gpuwarden_sinks.history.insights.report import insights
 from gpuwarden_sinks.history.jobs.report import past_jobs
-from gpuwarden_sinks.history.scope import Scope, bounds
+from gpuwarden_sinks.history.scope import Scope
 from gpuwarden_sinks.history.series import (
     device_series,
     fleet_series,
@@ -18,14 +21,23 @@ from gpuwarden_sinks.history.series import (
 from gpuwarden_sinks.server.store import Store
 
 
-def prepare(request: q.HistoryRequest, store: Store, now_ms: int) -> Callable[[Connection], object]:
+def prepare(
+    request: q.HistoryRequest, store: Store, now_ms: int, old_days: range
+) -> Callable[[Connection], object]:
     """Return the query. The store is read now, as it belongs to the caller's thread."""
-    if not isinstance(request, q.CostRequest):
-        return lambda db: _run(db, request, now_ms)
-    from_ms, to_ms = bounds(request, now_ms)
-    now = Saved.read(store, request, from_ms, to_ms)
-    before = Saved.read(store, request, 2 * from_ms - to_ms, from_ms)
-    return lambda db: cost_report(Scope.of(db, request, now_ms), request, now, before)
+    if isinstance(request, q.CostRequest):
+        return prepare_cost(request, store, now_ms, old_days)
+    return lambda db: _run(db, request, now_ms)
+
+
+def prepare_file(
+    request: q.FileRequest, store: Store, now_ms: int, old_days: range, target: Path
+) -> Callable[[Connection], int]:
+    """The same for a query that writes a file, and returns its number of rows."""
+    if isinstance(request, q.CostRequest):
+        query = prepare_cost(request, store, now_ms, old_days)
+        return lambda db: write_cost_csv(query(db), target)
+    return lambda db: export(Scope.of(db, request, now_ms), request, target)
 
 
 def _run(db: Connection, request: q.HistoryRequest, now_ms: int) -> object:
@@ -50,12 +62,13 @@ def _run(db: Connection, request: q.HistoryRequest, now_ms: int) -> object:
                 workload_kind=request.kind,
                 workload_name=request.name,
             )
-            return past_findings(found, request.limit)
-        case q.IncidentsRequest(node=node, limit=limit):
-            return past_incidents(scope(node=node), limit)
+            return past_findings(found, request.limit, request.offset)
+        case q.IncidentsRequest(node=node, limit=limit, offset=offset):
+            return past_incidents(scope(node=node), limit, offset)
         case q.DiagRequest(node=node, limit=limit):
             return diag(scope(node=node), limit)
         case q.InsightsRequest(node=node, limit=limit):
             return insights(scope(node=node), limit)
-        case _:
-            return fleet_series(scope())
+        case q.FleetRequest(team=team):
+            return fleet_series(scope(team=team))
+    raise TypeError(f"No query answers {request.path}")

@@ -8,26 +8,35 @@ from gpuwarden_common.limits import Text, TimeMs
 from gpuwarden_schemas import FindingKind
 
 HOURS_MAX: Final = 3660 * 24
+MONTH_PATTERN: Final = r"^20[0-9]{2}-(0[1-9]|1[0-2])$"
 ROWS_HEADER: Final = "Gpuwarden-Rows"
 
 Hours = Annotated[float, Meta(gt=0, le=HOURS_MAX)]
 Limit = Annotated[int, Meta(ge=1, le=10_000)]
-CostBy = Literal["namespace", "team", "workload", "model"]
+Offset = Annotated[int, Meta(ge=0, le=10**9)]
+Month = Annotated[str, Meta(pattern=MONTH_PATTERN)]
+CostBy = Literal["namespace", "team", "workload", "model", "user", "cluster"]
 ExportTable = Literal["usage", "gpus", "findings", "jobs", "incidents"]
 ExportFormat = Literal["csv", "parquet"]
 
 
 class HistoryRequest(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
-    """The `hours` before `until_ms`, or before now. With no `cluster`, all of them."""
+    """The `hours` before `until_ms`, or now, or else a `month`. With no `cluster`, all of them."""
 
     path: ClassVar[str]
     hours: Hours = 24
     until_ms: TimeMs | None = None
     cluster: Text | None = None
+    month: Month | None = None
+
+    def __post_init__(self) -> None:
+        if self.month is not None and self.until_ms is not None:
+            raise ValueError("give either `month` or `until_ms`")
 
 
 class FleetRequest(HistoryRequest, kw_only=True, frozen=True):
     path: ClassVar[str] = "/api/v1/history/fleet"
+    team: Text | None = None
 
 
 class NodeRequest(HistoryRequest, kw_only=True, frozen=True):
@@ -73,18 +82,28 @@ class FindingsRequest(HistoryRequest, kw_only=True, frozen=True):
     name: Text | None = None
     finding_kind: FindingKind | None = None
     limit: Limit = 100
+    offset: Offset = 0
 
 
 class IncidentsRequest(HistoryRequest, kw_only=True, frozen=True):
     path: ClassVar[str] = "/api/v1/history/incidents"
     node: Text | None = None
     limit: Limit = 100
+    offset: Offset = 0
 
 
 class CostRequest(HistoryRequest, kw_only=True, frozen=True):
+    """CSV has every row, and is always `per_cluster` and in whole `cents`."""
+
     path: ClassVar[str] = "/api/v1/cost"
     by: CostBy = "namespace"
+    team: Text | None = None
+    spread_free: bool = False
+    per_cluster: bool = False
+    cents: bool = False
     limit: Limit = 100
+    offset: Offset = 0
+    format: Literal["json", "csv"] = "json"
 
 
 class DiagRequest(HistoryRequest, kw_only=True, frozen=True):
@@ -107,3 +126,6 @@ class ExportRequest(HistoryRequest, kw_only=True, frozen=True):
     hours: Hours = HOURS_MAX
     table: ExportTable = "usage"
     format: ExportFormat = "csv"
+
+
+FileRequest = ExportRequest | CostRequest

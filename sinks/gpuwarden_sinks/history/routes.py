@@ -13,11 +13,10 @@ from aiohttp import web
 
 from gpuwarden_common.errors import UserError
 from gpuwarden_sinks.history import requests as q
+from gpuwarden_sinks.history.daily import old_days
 from gpuwarden_sinks.history.database import HistoryError, explained
-from gpuwarden_sinks.history.export import export
 from gpuwarden_sinks.history.history import History
-from gpuwarden_sinks.history.queries import prepare
-from gpuwarden_sinks.history.scope import Scope
+from gpuwarden_sinks.history.queries import prepare, prepare_file
 from gpuwarden_sinks.server.service import ServerContext
 from gpuwarden_sinks.server.web import json_response
 
@@ -47,32 +46,31 @@ class HistoryRoutes:
 
     def routes(self) -> Sequence[web.AbstractRouteDef]:
         queries = [web.get(kind.path, partial(self._query, kind)) for kind in _REQUESTS]
-        return [*queries, web.get(q.ExportRequest.path, self._export, allow_head=False)]
+        export = partial(self._query, q.ExportRequest)
+        return [*queries, web.get(q.ExportRequest.path, export, allow_head=False)]
 
-    async def _query(self, kind: type[q.HistoryRequest], request: web.Request) -> web.Response:
-        context = self._context
-        query = prepare(_parse(kind, request), context.store, context.fleet.now_ms())
+    async def _query(self, kind: type[Q], request: web.Request) -> web.StreamResponse:
+        params, context = _parse(kind, request), self._context
         try:
+            old = await self._history.read(old_days)
+            if isinstance(params, q.FileRequest) and params.format != "json":
+                return await self._download(request, params, old)
+            query = prepare(params, context.store, context.fleet.now_ms(), old)
             return json_response(await self._history.read(query))
         except HistoryError as error:
             return json_response({"error": str(error)}, status=503)
 
-    async def _export(self, request: web.Request) -> web.StreamResponse:
-        params = _parse(q.ExportRequest, request)
-        now_ms = self._context.fleet.now_ms()
-        with explained(self._context.state_dir):
-            scratch = tempfile.TemporaryDirectory(
-                prefix=_SCRATCH_PREFIX, dir=self._context.state_dir
-            )
+    async def _download(
+        self, request: web.Request, params: q.FileRequest, old: range
+    ) -> web.StreamResponse:
+        context = self._context
+        name = params.table if isinstance(params, q.ExportRequest) else f"cost-by-{params.by}"
+        with explained(context.state_dir):
+            scratch = tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX, dir=context.state_dir)
         with scratch as folder:
-            path = Path(folder) / f"{params.table}.{params.format}"
-            try:
-                rows = await self._history.read(
-                    lambda db: export(Scope.of(db, params, now_ms), params, path), slow=True
-                )
-            except HistoryError as error:
-                return json_response({"error": str(error)}, status=503)
-            return await _send(request, path, rows)
+            path = Path(folder) / f"{name}.{params.format}"
+            query = prepare_file(params, context.store, context.fleet.now_ms(), old, path)
+            return await _send(request, path, await self._history.read(query, slow=True))
 
 
 def _parse(kind: type[Q], request: web.Request) -> Q:
@@ -96,7 +94,9 @@ async def _send(request: web.Request, path: Path, rows: int) -> web.StreamRespon
     response.content_length = path.stat().st_size
     await response.prepare(request)
     with path.open("rb") as file:
-        while chunk := await asyncio.to_thread(file.read, _CHUNK_BYTES):
+        while request.method != "HEAD" and (
+            chunk := await asyncio.to_thread(file.read, _CHUNK_BYTES)
+        ):
             await response.write(chunk)
     await response.write_eof()
     return response

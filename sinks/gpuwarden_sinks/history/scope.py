@@ -1,9 +1,11 @@
 """Shared by all queries: the rows that a request covers, and sums over them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from typing import Any, Final
 
+from gpuwarden_common.errors import UserError
 from gpuwarden_common.limits import USAGE_SPAN_MS
 from gpuwarden_common.times import HOUR_MS
 from gpuwarden_common.waste import HARDWARE, WASTE_CAUSES
@@ -58,10 +60,6 @@ class Scope:
         given = {column: text for column, text in wanted.items() if text is not None}
         return cls(db, *bounds(request, now_ms), given)
 
-    def before(self) -> "Scope":
-        """Return the period of the same length that ends where this one starts."""
-        return replace(self, from_ms=2 * self.from_ms - self.to_ms, to_ms=self.from_ms)
-
     def since(self, from_ms: int) -> "Scope":
         return replace(self, from_ms=from_ms)
 
@@ -101,28 +99,43 @@ class Scope:
                 FROM {table} WHERE {self.where} GROUP BY hash({keys})
             ) AS sums ON {table}.rowid = first_row WHERE {self.where}"""
 
-    def period(self) -> Period:
-        """Tell how much of the time the cluster or node in the scope was reporting."""
+    def _places(self) -> "Scope":
         place = {name: text for name, text in self.equal.items() if name in ("cluster", "node")}
-        nodes = replace(self, equal=place)
-        covered_ms = nodes.row(f"""
-            SELECT coalesce(sum(length_ms), 0) AS ms FROM (
-                SELECT least({length_of_step(USAGE_SPAN_MS)}, {self.to_ms:d} - min(from_ms))
-                    AS length_ms
-                FROM spans WHERE {nodes.where} GROUP BY from_ms // {USAGE_SPAN_MS}
-            )""")["ms"]
-        ends = nodes.row(
-            f"SELECT min(from_ms) AS oldest, max(to_ms) AS newest FROM spans WHERE {nodes.matches}"
-        )
+        return replace(self, equal=place)
+
+    def reported(self, spans: str) -> str:
+        """Return SQL for each five minutes in which the cluster or node in the scope reported."""
+        return f"""(
+            SELECT min(from_ms) AS from_ms, max(to_ms) AS to_ms,
+                least({length_of_step(USAGE_SPAN_MS)}, {self.to_ms:d} - min(from_ms)) AS length_ms
+            FROM {spans} WHERE {self._places().where} GROUP BY from_ms // {USAGE_SPAN_MS})"""
+
+    def period(self, spans: str = "spans") -> Period:
+        """Tell how much of the time the cluster or node in the scope was reporting."""
+        found = self.row(f"""
+            SELECT coalesce(sum(length_ms), 0) AS ms, min(from_ms) AS first_ms,
+                max(to_ms) AS last_ms FROM {self.reported(spans)}""")
+        found |= self.row(f"""
+            SELECT min(from_ms) AS oldest_ms, max(to_ms) AS newest_ms
+            FROM {spans} WHERE {self._places().matches}""")
         length_ms = self.to_ms - self.from_ms
-        covered_ms = min(covered_ms, length_ms)
+        covered_ms = min(found.pop("ms"), length_ms)
         partial = length_ms - covered_ms > min(LAG_MS, length_ms / 2)
-        return Period(self.from_ms, self.to_ms, covered_ms, partial, ends["oldest"], ends["newest"])
+        return Period(self.from_ms, self.to_ms, covered_ms, partial, **found)
 
 
 def bounds(request: HistoryRequest, now_ms: int) -> tuple[int, int]:
+    if request.month is not None:
+        if (from_ms := month_start(request.month)) >= now_ms:
+            raise UserError(f"The month {request.month} has not begun in UTC. Give an earlier one.")
+        return from_ms, min(now_ms, month_start(request.month, 1))
     to_ms = now_ms if request.until_ms is None else request.until_ms
     return to_ms - max(1, round(request.hours * HOUR_MS)), to_ms
+
+
+def month_start(month: str, months_later: int = 0) -> int:
+    year, index = divmod(int(month[:4]) * 12 + int(month[5:]) - 1 + months_later, 12)
+    return round(datetime(year, index + 1, 1, tzinfo=UTC).timestamp() * 1000)
 
 
 def length_of_step(step_ms: int) -> str:
@@ -143,6 +156,12 @@ def length_of_step(step_ms: int) -> str:
 def mean(reading: str) -> str:
     """Return SQL for a reading's mean over time. Holders that share a device split its weight."""
     return f"weighted_avg({reading}, greatest(observed_ms, 1))"
+
+
+def summed(rows: Sequence[Row], columns: Iterable[str] = SPEND_COLUMNS) -> Row:
+    """Add up rows as SQL does: a sum is None only where all its parts are."""
+    known = {name: [row[name] for row in rows if row.get(name) is not None] for name in columns}
+    return {name: sum(values) if values else None for name, values in known.items()}
 
 
 def spend(row: Row) -> Spend:

@@ -3,14 +3,17 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Final, TypeVar
 
 import msgspec
 
 from gpuwarden_common.limits import USAGE_SPAN_MS
-from gpuwarden_common.times import HOUR_MS
+from gpuwarden_common.times import DAY_MS, HOUR_MS
 from gpuwarden_common.waste import WASTE_CAUSES
 from gpuwarden_schemas import Finding, Incident
+from gpuwarden_sinks.history import daily
+from gpuwarden_sinks.history.database import transaction
 from gpuwarden_sinks.history.models import (
     DeviceSeries,
     FleetSeries,
@@ -30,6 +33,7 @@ from gpuwarden_sinks.history.scope import (
     ratio,
     rounded,
     spend,
+    summed,
     usd,
     waste,
 )
@@ -37,6 +41,7 @@ from gpuwarden_sinks.history.scope import (
 STEPS_MAX: Final = 288
 DEVICES_MAX: Final = 64
 _ARRIVAL_MS: Final = 60_000
+_BY_DAY_OVER_MS: Final = 7 * DAY_MS
 
 T = TypeVar("T")
 
@@ -52,10 +57,8 @@ _MEANS: Final = ", ".join(f"{mean(reading)} AS {reading}" for reading in _DECIMA
 class _Steps:
     """Even steps over a scope, on round times so that a chart does not shift as it refreshes."""
 
-    def __init__(self, scope: Scope) -> None:
-        self.ms = USAGE_SPAN_MS * math.ceil(
-            (scope.to_ms - scope.from_ms) / STEPS_MAX / USAGE_SPAN_MS
-        )
+    def __init__(self, scope: Scope, unit_ms: int = USAGE_SPAN_MS) -> None:
+        self.ms = unit_ms * math.ceil((scope.to_ms - scope.from_ms) / STEPS_MAX / unit_ms)
         self.at_ms = list(range(scope.from_ms // self.ms * self.ms, scope.to_ms, self.ms))
         self.column = f"from_ms // {self.ms} * {self.ms} AS at_ms"
 
@@ -71,24 +74,27 @@ class _Steps:
 
 
 def fleet_series(scope: Scope) -> FleetSeries:
-    steps = _Steps(scope)
-    rows = scope.rows(f"""
-        SELECT {steps.column}, {SPEND}, max(to_ms) AS last_ms,
-            from_ms // {USAGE_SPAN_MS} * {USAGE_SPAN_MS} >= {scope.from_ms:d} AS whole,
-            greatest(1, {length_of_step(steps.ms)}) AS length_ms,
-            sum(idle_ms) AS idle_ms, sum(observed_ms - free_ms) AS held_ms,
-            sum((observed_ms - free_ms) * gpu_share) AS held_gpu_ms
-        FROM usage WHERE {scope.where} GROUP BY at_ms, whole ORDER BY at_ms, whole""")
-    total = spend(_summed(rows))
-    # The scope may cut off some nodes' first spans, and their last may still be on their way.
-    # Either would look like a drop in usage.
-    if len(rows) > 1 and not rows[0]["whole"]:
-        rows.pop(0)
-    if len(rows) > 1 and rows[-1]["last_ms"] > scope.to_ms - _ARRIVAL_MS:
-        rows.pop()
+    """A long or old period has steps of whole days, which the daily totals answer."""
+    with transaction(scope.db):
+        old = daily.old_days(scope.db)
+        from_ms, to_ms = daily.whole_days(old, scope.from_ms, scope.to_ms)
+        scope = replace(scope, from_ms=from_ms, to_ms=to_ms)
+        has_old_days = from_ms < old.stop and old.start < to_ms
+        by_day = has_old_days or to_ms - from_ms > _BY_DAY_OVER_MS
+        steps = _Steps(scope, DAY_MS if by_day else USAGE_SPAN_MS)
+        where = f"NOT {daily.FREE}" if "team" in scope.equal else "true"
+        rows, total = (_days if by_day else _spans)(scope, steps, where)
+        if by_day or "team" in scope.equal:
+            # A team may hold GPUs for only a part of the time in which the fleet reported.
+            lengths = scope.rows(f"""
+                SELECT {steps.column}, greatest(1, sum(length_ms)) AS length_ms
+                FROM {scope.reported(daily.ALL_SPANS)} GROUP BY at_ms""")
+            by_step = {row["at_ms"]: row for row in lengths}
+            rows = [row | by_step[row["at_ms"]] for row in rows]
+        period = daily.period(scope, old)
     return FleetSeries(
-        period=scope.period(),
-        total=total,
+        period=period,
+        total=spend(total),
         step_ms=steps.ms,
         at_ms=steps.at_ms,
         cost_usd_per_hour=steps.fill(rows, lambda row: _hourly(usd(row["nano_usd"]), row)),
@@ -101,6 +107,29 @@ def fleet_series(scope: Scope) -> FleetSeries:
         ),
         wasted_gpus=steps.fill(rows, lambda row: _hourly(waste(row, *WASTE_CAUSES).gpu_hours, row)),
     )
+
+
+def _days(scope: Scope, steps: _Steps, where: str) -> tuple[list[Row], Row]:
+    sums = ", ".join(f"sum({name}) AS {name}" for name in (*SPEND_COLUMNS, *daily.HELD_COLUMNS))
+    parts = daily.sums(scope, steps.column, where, held=True)
+    rows = scope.rows(f"SELECT at_ms, {sums} FROM ({parts}) GROUP BY at_ms")
+    return rows, summed(rows)
+
+
+def _spans(scope: Scope, steps: _Steps, where: str) -> tuple[list[Row], Row]:
+    rows = scope.rows(f"""
+        SELECT {steps.column}, {SPEND}, {daily.HELD}, max(to_ms) AS last_ms,
+            from_ms // {USAGE_SPAN_MS} * {USAGE_SPAN_MS} >= {scope.from_ms:d} AS whole,
+            greatest(1, {length_of_step(steps.ms)}) AS length_ms
+        FROM usage WHERE {scope.where} AND {where} GROUP BY at_ms, whole ORDER BY at_ms, whole""")
+    total = summed(rows)
+    # The scope may cut off some nodes' first spans, and their last may still be on their way.
+    # Either would look like a drop in usage.
+    if len(rows) > 1 and not rows[0]["whole"]:
+        rows.pop(0)
+    if len(rows) > 1 and rows[-1]["last_ms"] > scope.to_ms - _ARRIVAL_MS:
+        rows.pop()
+    return rows, total
 
 
 def device_series(scope: Scope) -> Series:
@@ -124,7 +153,7 @@ def device_series(scope: Scope) -> Series:
         by_device[_device(row)].append(row)
     return Series(
         period=scope.period(),
-        total=spend(_summed(overall)),
+        total=spend(summed(overall)),
         step_ms=steps.ms,
         at_ms=steps.at_ms,
         mean=steps.readings(overall),
@@ -139,20 +168,20 @@ def device_series(scope: Scope) -> Series:
     )
 
 
-def past_findings(scope: Scope, limit: int) -> PastFindings:
-    return PastFindings(*_past(scope, "findings", Finding, limit))
+def past_findings(scope: Scope, limit: int, offset: int) -> PastFindings:
+    return PastFindings(*_past(scope, "findings", Finding, limit, offset))
 
 
-def past_incidents(scope: Scope, limit: int) -> PastIncidents:
-    return PastIncidents(*_past(scope, "incidents", Incident, limit))
+def past_incidents(scope: Scope, limit: int, offset: int) -> PastIncidents:
+    return PastIncidents(*_past(scope, "incidents", Incident, limit, offset))
 
 
-def _past(scope: Scope, table: str, kind: type[T], limit: int) -> tuple[list[T], int]:
+def _past(scope: Scope, table: str, kind: type[T], limit: int, offset: int) -> tuple[list[T], int]:
     where = f"{overlapping(scope)} AND {scope.matches}"
     count = scope.row(f"SELECT count(*) AS n FROM {table} WHERE {where}")["n"]
-    rows = scope.rows(
-        f"SELECT record FROM {table} WHERE {where} ORDER BY opened_at_ms DESC, id LIMIT {limit:d}"
-    )
+    rows = scope.rows(f"""
+        SELECT record FROM {table} WHERE {where}
+        ORDER BY opened_at_ms DESC, id LIMIT {limit:d} OFFSET {offset:d}""")
     return [msgspec.json.decode(row["record"], type=kind) for row in rows], count - len(rows)
 
 
@@ -168,8 +197,3 @@ def _device(row: Row) -> tuple[object, ...]:
 
 def _hourly(amount: float | None, row: Row) -> float | None:
     return None if amount is None else round(amount * HOUR_MS / int(row["length_ms"]), 4)
-
-
-def _summed(rows: list[Row]) -> Row:
-    known = {name: [row[name] for row in rows if row[name] is not None] for name in SPEND_COLUMNS}
-    return {name: sum(values) if values else None for name, values in known.items()}

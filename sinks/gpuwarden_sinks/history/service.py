@@ -15,6 +15,7 @@ from gpuwarden_sinks.history.history import History
 from gpuwarden_sinks.history.jobs.names import PastWorkloads
 from gpuwarden_sinks.history.kafka import HistoryConsumer
 from gpuwarden_sinks.history.routes import HistoryRoutes
+from gpuwarden_sinks.history.scope import LAG_MS
 from gpuwarden_sinks.history.settings import HistorySettings
 from gpuwarden_sinks.history.writer import Record, WriteBatch, Writer
 from gpuwarden_sinks.server.service import ServerContext, Service
@@ -99,6 +100,12 @@ class HistoryService(Service):
         if ends_ms:
             await self._history.change(lambda writer: writer.end_findings(ends_ms))
 
+    async def sum_days(self) -> None:
+        """Give each day that is over its totals. New records are committed between two days."""
+        until_ms = self._context.fleet.now_ms() - LAG_MS
+        for day_ms in await self._history.change(partial(Writer.unsummed_days, until_ms=until_ms)):
+            await self._history.change(partial(Writer.sum_day, day_ms=day_ms))
+
     async def _stop(self) -> None:
         try:
             await self.flush()
@@ -119,5 +126,6 @@ class HistoryService(Service):
         while True:
             await self._history.change(partial(Writer.prune, now_ms=self._context.fleet.now_ms()))
             for _ in range(PRUNE_EVERY_SECONDS // SWEEP_EVERY_SECONDS):
+                await self.sum_days()
                 await asyncio.sleep(SWEEP_EVERY_SECONDS)
                 await self.sweep()

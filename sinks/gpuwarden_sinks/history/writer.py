@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from gpuwarden_common.problem_log import ProblemLog
 from gpuwarden_common.times import DAY_MS
 from gpuwarden_schemas import Finding, Incident, JobOutcome, NodeUsage
-from gpuwarden_sinks.history import incidents, inserts
+from gpuwarden_sinks.history import daily, incidents, inserts
 from gpuwarden_sinks.history.counters import UsageCounters
 from gpuwarden_sinks.history.database import Connection, get_note, put_note, transaction
 from gpuwarden_sinks.history.settings import HistorySettings
@@ -21,6 +21,8 @@ _skipped = ProblemLog(logging.getLogger(__name__), repeat_seconds=60)
 Positions = dict[tuple[str, int], int]
 Record = NodeUsage | JobOutcome | Finding | Incident
 
+_ROWS_KEPT_MS: Final = 90 * DAY_MS
+_DAILY_KEPT_MS: Final = 400 * DAY_MS
 _NUMBER_MAX: Final = 2**53
 _EXPIRES_BY: Final = {
     "spans": "from_ms",
@@ -91,6 +93,7 @@ class Writer:
         counters = self.counters
         with transaction(self.db):
             new = inserts.insert_usage(self.db, spans)
+            daily.forget_days(self.db, (span.from_ms for span in new))
             changed_ms = incidents.end_incidents(self.db, batch.lost_incidents)
             for incident in batch.incidents.values():
                 changed_ms += incidents.merge_incident(self.db, incident)
@@ -119,18 +122,36 @@ class Writer:
         with transaction(self.db):
             inserts.merge_findings(self.db, list(_ended(rows, ends_ms)))
 
+    def unsummed_days(self, until_ms: int) -> list[int]:
+        return daily.unsummed_days(self.db, until_ms)
+
+    def sum_day(self, day_ms: int) -> None:
+        daily.sum_day(self.db, day_ms)
+
     def prune(self, now_ms: int) -> None:
         """Delete rows older than the retention period.
 
         Age counts from the newest usage, unless that is in the future. So a wrong clock on either
-        side cannot empty the file.
+        side cannot empty the file. Rows that leave daily totals behind go a whole day at a time.
         """
         [(newest_ms,)] = self.db.execute("SELECT max(to_ms) FROM spans").fetchall()
-        kept_ms = round(self._settings.retention_days * DAY_MS)
-        horizon_ms = min(now_ms, newest_ms or now_ms) - kept_ms
+        latest_ms, days = min(now_ms, newest_ms or now_ms), self._settings.retention_days
+        if days is None:
+            horizon_ms = daily.day_start(latest_ms - _ROWS_KEPT_MS)
+            daily_horizon_ms = latest_ms - _DAILY_KEPT_MS
+        else:
+            horizon_ms = daily_horizon_ms = latest_ms - round(days * DAY_MS)
         statement = "SELECT max(from_ms) FROM spans WHERE from_ms < ?"
         [(deleted_until_ms,)] = self.db.execute(statement, [horizon_ms]).fetchall()
         with transaction(self.db):
+            if days is None and deleted_until_ms is not None:
+                daily.outlive_rows(self.db, horizon_ms)
+                # A late span must not replace the totals of a day whose other rows are gone.
+                deleted_until_ms = daily.day_start(deleted_until_ms) + DAY_MS - 1
+            for table in ("daily", "old_spans"):
+                self.db.execute(
+                    f"DELETE FROM {table} WHERE {daily.DAY_START} < {daily_horizon_ms:d}"
+                )
             for table, column in _EXPIRES_BY.items():
                 self.db.execute(f"DELETE FROM {table} WHERE {column} < ?", [horizon_ms])
             if deleted_until_ms is not None:
