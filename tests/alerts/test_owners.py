@@ -12,6 +12,7 @@ from gpuwarden_sinks.alerts.service import Alerts
 from gpuwarden_sinks.alerts.settings import AlertSettings
 from gpuwarden_sinks.owners.service import Owners
 from gpuwarden_sinks.owners.settings import OwnerSettings
+from gpuwarden_sinks.reclaim.snoozes import Snoozes
 from gpuwarden_sinks.silences.models import SilenceRequest
 from gpuwarden_sinks.silences.service import Silences
 from tests.support.incident_records import incident
@@ -148,6 +149,17 @@ async def test_silences_and_snoozes_mute_waste_but_no_warning(site, mail):
         server.hold(replace(snoozed, snoozed_until="2020-01-01"))
         await server.settle()
     assert mail.recipients == [ANN, BOB]
+
+
+async def test_a_slurm_jobs_snooze_mutes_its_waste_until_it_ends(site, mail):
+    job = slurm_job("ann")
+    async with site([job]) as server:
+        Snoozes(server.store, server.fleet.now_ms).set(job.workload, server.fleet.now_ms() + HOUR)
+        server.open(finding("idle", holder=job.holder, workload=job.workload))
+        await server.settle()
+        assert not mail.mails
+        await server.settle(HOUR)
+    assert mail.recipients == [ANN]
 
 
 async def test_a_guess_an_early_finding_and_a_replay_tell_nobody(site, mail):

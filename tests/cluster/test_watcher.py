@@ -36,7 +36,10 @@ async def test_the_first_facts_of_a_node_are_complete(
     cpu_node = add_node(gpus=0)
     deployment = gpu_deployment("serve", namespace, gpus=2, labels={"tier": "a", "other": "b"})
     deployment.metadata.labels = {"team": "vision", "tier": "z"}
-    deployment.metadata.annotations = {"gpu-cost.io/reapable": "true"}
+    deployment.metadata.annotations = {
+        "gpu-cost.io/reapable": "true",
+        "gpuwarden.io/notify": "ann@example.com",
+    }
     uid = kubernetes.client.create(deployment).metadata.uid
     [pod] = kubernetes.running_pods(namespace)
 
@@ -51,6 +54,7 @@ async def test_the_first_facts_of_a_node_are_complete(
     assert (held.workload.key, held.workload.uid) == (f"{namespace}/Deployment/serve", uid)
     assert (held.team, held.labels, held.requests) == ("vision", {"tier": "a"}, {GPU: 2})
     assert held.reapable and held.restartable
+    assert held.notify == "ann@example.com"
     assert not agent.all_facts(cpu_node)
 
 

@@ -22,6 +22,8 @@ from gpuwarden_sinks.api.evidence import began_ms, caveats_of
 from gpuwarden_sinks.api.models import Explanation, Findings, Selection, ServerState
 from gpuwarden_sinks.history.jobs.models import PastJobs
 from gpuwarden_sinks.history.requests import JobsRequest
+from gpuwarden_sinks.owners.models import ROUTE as OWNERS_ROUTE
+from gpuwarden_sinks.owners.models import Contact
 from gpuwarden_sinks.reclaim.models import ROUTE as RECLAIMS_ROUTE
 from gpuwarden_sinks.reclaim.models import Reclaimability
 
@@ -32,6 +34,7 @@ class _Reclaiming(Struct):
     cluster: str
     workload: Workload
     answer: Reclaimability
+    owner: Contact
 
 
 class _ExplainOutput(Struct):
@@ -165,7 +168,12 @@ def _reclaiming(client: Client, cases: list[list[Explanation]]) -> list[_Reclaim
     workloads = dict.fromkeys((e.cluster, h.workload) for e in firsts for h in e.device.holdings)
     route = f"{RECLAIMS_ROUTE}/workload"
     return [
-        _Reclaiming(cluster, w, client.get(route, Reclaimability, workload=w.key, cluster=cluster))
+        _Reclaiming(
+            cluster,
+            w,
+            client.get(route, Reclaimability, workload=w.key, cluster=cluster),
+            client.get(OWNERS_ROUTE, Contact, workload=w.key, cluster=cluster),
+        )
         for cluster, w in list(workloads)[:_CASES_MAX]
     ]
 
@@ -193,6 +201,12 @@ def _print(state: ServerState, output: _ExplainOutput, cases: list[list[Explanat
         for veto in reclaiming.answer.vetoes:
             if veto.reason not in reclaiming.answer.summary:
                 say(f"- {veto.reason}")
+        owner = reclaiming.owner
+        say(
+            f"Notices about it go to {owner.recipient}."
+            if owner.recipient
+            else f"Its owner is not told. {owner.reason}"
+        )
 
 
 def _name(each: Explanation) -> str:

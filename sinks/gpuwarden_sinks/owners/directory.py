@@ -7,25 +7,31 @@ from gpuwarden_common.kubernetes.pods import NOTIFY
 from gpuwarden_common.times import HOUR_MS
 from gpuwarden_schemas import HolderFacts, NodeState
 from gpuwarden_sinks.alerts.alert import clip
-from gpuwarden_sinks.fleet.view import Fleet
 from gpuwarden_sinks.fleet.workloads import WorkloadId, WorkloadIndex
 from gpuwarden_sinks.owners.models import Contact
 from gpuwarden_sinks.owners.settings import OwnerSettings
+from gpuwarden_sinks.reclaim import snoozes
 from gpuwarden_sinks.reclaim.kubernetes.annotations import is_snoozed
+from gpuwarden_sinks.reclaim.models import Snooze
+from gpuwarden_sinks.server.service import ServerContext
 
 # A workload that crashed or was stopped is gone before its owner can be told.
 _DEPARTED_KEPT_MS: Final = HOUR_MS
 
 
 class Directory:
-    def __init__(self, fleet: Fleet, workloads: WorkloadIndex, settings: OwnerSettings) -> None:
+    def __init__(
+        self, context: ServerContext, workloads: WorkloadIndex, settings: OwnerSettings
+    ) -> None:
         self.on_change: list[Callable[[str, HolderFacts], None]] = []
         """Called with a cluster, and a holder there that is new or has changed."""
-        self._fleet = fleet
+        self._fleet = context.fleet
+        self._cluster = context.cluster
+        self._snoozes = context.store.table(snoozes.TABLE, Snooze)
         self._workloads = workloads
         self._settings = settings
         self._departed: dict[WorkloadId, tuple[int, HolderFacts]] = {}
-        fleet.on_node.append(self._follow_node)
+        context.fleet.on_node.append(self._follow_node)
 
     def contact(self, id_: WorkloadId) -> Contact:
         nodes = self._workloads.nodes(id_)
@@ -36,6 +42,9 @@ class Directory:
             holders = [self._departed[id_][1]]
         now_ms = self._fleet.now_ms()
         snoozed = any(h.snoozed_until and is_snoozed(h.snoozed_until, now_ms) for h in holders)
+        # A Slurm job has no annotation, so only this server's record shows its snooze.
+        if id_[0] == self._cluster and (snooze := self._snoozes.get(id_[1])):
+            snoozed |= (snooze.until_ms or 0) > now_ms
         if named := min((each.notify for each in holders if each.notify), default=""):
             return self._checked(named.strip(), f"Its annotation {NOTIFY}", snoozed)
         # Without a cluster agent, only the nodes know a job's user.

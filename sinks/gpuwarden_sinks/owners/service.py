@@ -65,7 +65,7 @@ class Owners(Service):
             return
         fleet = context.fleet
         self._index = AlertIndex(fleet, silences)
-        self._directory = Directory(fleet, self._index.workloads, settings)
+        self._directory = Directory(context, self._index.workloads, settings)
         self._notices = Notices(fleet, self._index, self._directory)
         for name in self._receivers:
             receiver = self._create(name)
@@ -112,7 +112,7 @@ class Owners(Service):
 
     def contact(self, cluster: str, workload_key: str) -> Contact:
         if not self._receivers:
-            return Contact(reason="No owner is told until [owners] has email or webhooks.")
+            return Contact(reason="Set owners.email or owners.webhooks to reach owners.")
         return self._directory.contact((cluster, workload_key))
 
     def why_unreachable(self, cluster: str, workload: Workload) -> str:

@@ -7,10 +7,12 @@ from gpuwarden_schemas import Workload
 from gpuwarden_sinks.reclaim.models import Snooze
 from gpuwarden_sinks.server.store import Store
 
+TABLE = "reclaim.snoozes"
+
 
 class Snoozes:
     def __init__(self, store: Store, now_ms: Callable[[], int]) -> None:
-        self._table = store.table("reclaim.snoozes", Snooze)
+        self._table = store.table(TABLE, Snooze)
         self._known = self._table.items()
         self._now_ms = now_ms
 
