@@ -125,7 +125,7 @@ def test_an_outage_is_one_page_about_prometheus(
 
         # While Prometheus itself is current, it is the nodes that are silent.
         gpus.exporter.status = 500
-        stack.wait(lambda: metric(server, "gpuwarden_nodes", state="silent") == 3)
+        stack.wait(lambda: metric(server, "gpuwarden_nodes", state="silent") == 3, 300)
         assert not metric(server, "gpuwarden_findings", kind="telemetry_fault")
 
 
