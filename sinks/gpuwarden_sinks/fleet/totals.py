@@ -1,14 +1,22 @@
 """Counts and hourly costs of a set of devices, and the rule for when waste has a known cost."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Final
 
 from msgspec import Struct
 
 from gpuwarden_common.times import HOUR_MS
-from gpuwarden_schemas import DeviceState, NodeState
+from gpuwarden_schemas import DeviceState, NodeState, Verdict
 from gpuwarden_sinks.fleet.view import Fleet
 from gpuwarden_sinks.fleet.waste import LIVE_CAUSES, StoppedDevices, verdict_cause
+
+DEVICE: Final = 720_720
+"""The units in one device. Any number of holders up to 16 divides it evenly."""
+DOLLAR: Final = 10**12
+
+Use = tuple[Verdict, str | None]
+"""A verdict, and the cause of waste if there is one."""
 
 
 class WasteSum(Struct):
@@ -69,52 +77,116 @@ def waste_cost_usd(
     return round(float(priced_usd), 6) if known else None
 
 
-def totals(devices: Iterable[DeviceState], causes: Sequence[str | None] | None = None) -> Totals:
-    """`causes` says why each device is wasted. Without it, only the verdicts do."""
-    count = allocated = idle = unpriced = idle_unpriced = 0
-    cost = idle_cost = 0.0
-    wasted: Counter[str] = Counter()
-    prices: defaultdict[str, list[float]] = defaultdict(list)
-    for device in devices:
-        is_idle = device.verdict == "idle"
-        if cause := verdict_cause(device) if causes is None else causes[count]:
-            wasted[cause] += 1
-            if device.price_usd_per_hour is not None:
-                prices[cause].append(device.price_usd_per_hour)
-        count += 1
-        allocated += device.verdict != "free"
-        idle += is_idle
-        if device.price_usd_per_hour is None:
-            unpriced += 1
-            idle_unpriced += is_idle
-        else:
-            cost += device.price_usd_per_hour
-            idle_cost += device.price_usd_per_hour * is_idle
-    priced = count > unpriced
+class Tally:
+    """Devices and their hourly cost, by use. A shared device is split evenly among holders."""
 
-    def hourly(*of: str) -> float | None:
+    __slots__ = ("cost", "units", "unpriced")
+
+    def __init__(self) -> None:
+        self.units: dict[Use, int] = {}
+        self.unpriced: dict[Use, int] = {}
+        self.cost: dict[Use, int] = {}
+
+    def add(self, use: Use, units: int, cost: int | None) -> None:
+        _add(self.units, use, units)
+        if cost is None:
+            _add(self.unpriced, use, units)
+        else:
+            _add(self.cost, use, cost)
+
+    def merge(self, other: "Tally") -> None:
+        pairs = (self.units, other.units), (self.unpriced, other.unpriced), (self.cost, other.cost)
+        for mine, theirs in pairs:
+            for use, amount in theirs.items():
+                _add(mine, use, amount)
+
+    def devices(self, verdict: Verdict) -> float:
+        return round(_of_verdict(self.units, verdict) / DEVICE, 4)
+
+    def unpriced_devices(self, verdict: Verdict) -> float:
+        return round(_of_verdict(self.unpriced, verdict) / DEVICE, 4)
+
+    def wasted_devices(self, *causes: str) -> float:
+        return round(_of_causes(self.units, *causes) / DEVICE, 4)
+
+    @property
+    def size(self) -> int:
+        return sum(self.units.values())
+
+    @property
+    def waste(self) -> tuple[int, int]:
+        """What ranks workloads: the cost, then the count, of wasted devices."""
+        return _of_causes(self.cost, *LIVE_CAUSES), _of_causes(self.units, *LIVE_CAUSES)
+
+    @property
+    def idle_ratio(self) -> float:
+        allocated = self.size - _of_verdict(self.units, "free")
+        return _of_verdict(self.units, "idle") / allocated if allocated else 0.0
+
+    @property
+    def cost_usd_per_hour(self) -> float | None:
+        if self.units == self.unpriced:
+            return None
+        return round(sum(self.cost.values()) / DOLLAR, 6)
+
+    @property
+    def idle_cost_usd_per_hour(self) -> float | None:
+        return self._cost_of(lambda amounts: _of_verdict(amounts, "idle"))
+
+    def waste_cost_usd_per_hour(self, *causes: str) -> float | None:
+        return self._cost_of(lambda amounts: _of_causes(amounts, *causes))
+
+    def _cost_of(self, part: Callable[[dict[Use, int]], int]) -> float | None:
+        units = part(self.units)
         return waste_cost_usd(
-            sum(sum(prices[cause]) for cause in of),
-            any_waste=any(wasted[cause] for cause in of),
-            any_waste_priced=any(prices[cause] for cause in of),
-            any_priced=priced,
+            part(self.cost) / DOLLAR,
+            any_waste=units > 0,
+            any_waste_priced=units > part(self.unpriced),
+            any_priced=self.units != self.unpriced,
         )
 
+
+def _of_verdict(amounts: dict[Use, int], verdict: Verdict) -> int:
+    return sum(amount for use, amount in amounts.items() if use[0] == verdict)
+
+
+def _of_causes(amounts: dict[Use, int], *causes: str) -> int:
+    return sum(amount for use, amount in amounts.items() if use[1] in causes)
+
+
+def _add(amounts: dict[Use, int], use: Use, amount: int) -> None:
+    if total := amounts.get(use, 0) + amount:
+        amounts[use] = total
+    else:
+        amounts.pop(use, None)
+
+
+def totals(devices: Iterable[DeviceState], causes: Sequence[str | None] | None = None) -> Totals:
+    """`causes` says why each device is wasted. Without it, only the verdicts do."""
+    devices = list(devices)
+    pairs = zip(devices, map(verdict_cause, devices) if causes is None else causes, strict=True)
+    alike = Counter((device.verdict, cause, device.price_usd_per_hour) for device, cause in pairs)
+    tally = Tally()
+    for (verdict, cause, price), count in alike.items():
+        cost = None if price is None else count * round(price * DOLLAR)
+        tally.add((verdict, cause), count * DEVICE, cost)
     return Totals(
-        devices=count,
-        allocated=allocated,
-        idle=idle,
-        idle_ratio=idle / allocated if allocated else 0.0,
-        unpriced=unpriced,
-        idle_unpriced=idle_unpriced,
-        cost_usd_per_hour=round(cost, 6) if priced else None,
-        idle_cost_usd_per_hour=waste_cost_usd(
-            idle_cost, any_waste=idle > 0, any_waste_priced=idle > idle_unpriced, any_priced=priced
-        ),
-        wasted=wasted.total(),
-        wasted_unpriced=wasted.total() - sum(map(len, prices.values())),
-        waste_cost_usd_per_hour=hourly(*LIVE_CAUSES),
-        waste_by_cause={cause: WasteRate(wasted[cause], hourly(cause)) for cause in LIVE_CAUSES},
+        devices=len(devices),
+        allocated=len(devices) - round(tally.devices("free")),
+        idle=round(tally.devices("idle")),
+        idle_ratio=tally.idle_ratio,
+        unpriced=sum(tally.unpriced.values()) // DEVICE,
+        idle_unpriced=round(tally.unpriced_devices("idle")),
+        cost_usd_per_hour=tally.cost_usd_per_hour,
+        idle_cost_usd_per_hour=tally.idle_cost_usd_per_hour,
+        wasted=round(tally.wasted_devices(*LIVE_CAUSES)),
+        wasted_unpriced=sum(units for (_, cause), units in tally.unpriced.items() if cause)
+        // DEVICE,
+        waste_cost_usd_per_hour=tally.waste_cost_usd_per_hour(*LIVE_CAUSES),
+        waste_by_cause={
+            c: WasteRate(round(tally.wasted_devices(c)), tally.waste_cost_usd_per_hour(c))
+            for c in LIVE_CAUSES
+        },
     )
 
 

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Final, NamedTuple, TypeVar
 
 from msgspec import Struct
-from prometheus_client.core import CounterMetricFamily
+from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
+from gpuwarden_common.metric_families import counter
 from gpuwarden_common.times import DAY_MS, HOUR_MS
 from gpuwarden_common.waste import WASTE_CAUSES
 from gpuwarden_schemas import HoldingUsage, NodeUsage, Verdict
@@ -20,12 +21,15 @@ GROUPS_MAX: Final = 1000
 GROUP_KEPT_MS: Final = DAY_MS
 WORKLOAD_KEPT_MS: Final = HOUR_MS
 _RETRACTED: Final = "that a later record of an incident took back from this cause."
-_WASTE_FAMILIES: Final = (
-    ("waste_gpu_seconds", "Wasted GPU time, priced or not.", "waste_gpu_us", 1e6),
-    ("waste_usd", "Cost of the priced waste.", "waste_nano_usd", 1e9),
-    ("waste_retracted_gpu_seconds", f"Wasted GPU time {_RETRACTED}", "retracted_gpu_us", 1e6),
-    ("waste_retracted_usd", f"Cost of waste {_RETRACTED}", "retracted_nano_usd", 1e9),
+_FAMILIES: Final = (
+    ("gpu_seconds", "Observed GPU time, priced or not.", "verdict", "gpu_us"),
+    ("spend_usd", "Cost of the priced GPU time.", "verdict", "nano_usd"),
+    ("waste_gpu_seconds", "Wasted GPU time, priced or not.", "cause", "waste_gpu_us"),
+    ("waste_usd", "Cost of the priced waste.", "cause", "waste_nano_usd"),
+    ("waste_retracted_gpu_seconds", f"Wasted GPU time {_RETRACTED}", "cause", "retracted_gpu_us"),
+    ("waste_retracted_usd", f"Cost of waste {_RETRACTED}", "cause", "retracted_nano_usd"),
 )
+"""Each one's name, help, last label, and field of `CounterValues`."""
 
 Labels = tuple[str, str, str, str]
 K = TypeVar("K", bound=str)
@@ -126,12 +130,10 @@ class UsageCollector(Collector):
     def __init__(self, counters: Callable[[], UsageCounters]) -> None:
         self._ledger = counters
 
-    def collect(self) -> Iterator[CounterMetricFamily]:
+    def collect(self) -> Iterator[Metric]:
         counters = self._ledger()
-        yield from _families("gpuwarden", ("team", "model"), counters.groups)
-        yield from _families(
-            "gpuwarden_workload", ("workload_kind", "workload"), counters.workloads
-        )
+        yield from _families("", ("team", "model"), counters.groups)
+        yield from _families("workload_", ("workload_kind", "workload"), counters.workloads)
 
 
 def _values(series: dict[Labels, CounterValues], labels: Labels) -> CounterValues:
@@ -174,28 +176,15 @@ def _is_other(values: CounterValues) -> bool:
 
 def _families(
     prefix: str, own_labels: tuple[str, str], series: Sequence[CounterValues]
-) -> tuple[CounterMetricFamily, ...]:
+) -> Iterator[Metric]:
     names = ("cluster", "namespace", *own_labels)
-    seconds = CounterMetricFamily(
-        f"{prefix}_gpu_seconds", "Observed GPU time, priced or not.", labels=(*names, "verdict")
-    )
-    dollars = CounterMetricFamily(
-        f"{prefix}_spend_usd", "Cost of the priced GPU time.", labels=(*names, "verdict")
-    )
-    unpriced = CounterMetricFamily(
-        f"{prefix}_unpriced_gpu_seconds", "GPU time that had no price.", labels=names
-    )
-    for values in series:
-        for verdict, gpu_us in values.gpu_us.items():
-            seconds.add_metric((*values.labels, verdict), gpu_us / 1e6)
-        for verdict, nano_usd in values.nano_usd.items():
-            dollars.add_metric((*values.labels, verdict), nano_usd / 1e9)
-        if values.unpriced_gpu_us:
-            unpriced.add_metric(values.labels, values.unpriced_gpu_us / 1e6)
-    waste = []
-    for name, about, field, unit in _WASTE_FAMILIES:
-        waste.append(CounterMetricFamily(f"{prefix}_{name}", about, labels=(*names, "cause")))
-        for values in series:
-            for cause, amount in getattr(values, field).items():
-                waste[-1].add_metric((*values.labels, cause), amount / unit)
-    return seconds, dollars, unpriced, *waste
+    for name, about, last_label, field in _FAMILIES:
+        unit = 1e9 if field.endswith("nano_usd") else 1e6
+        rows = [
+            ((*values.labels, key), amount / unit)
+            for values in series
+            for key, amount in getattr(values, field).items()
+        ]
+        yield counter(prefix + name, about, (*names, last_label), rows)
+    unpriced = [(v.labels, v.unpriced_gpu_us / 1e6) for v in series if v.unpriced_gpu_us]
+    yield counter(f"{prefix}unpriced_gpu_seconds", "GPU time that had no price.", names, unpriced)

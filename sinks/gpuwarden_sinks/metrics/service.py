@@ -3,21 +3,24 @@
 import asyncio
 import heapq
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 from typing import Final, get_args
 
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
+from gpuwarden_common.metric_families import gauge
 from gpuwarden_schemas import FindingKind, Health, Severity, Verdict
+from gpuwarden_sinks.fleet.totals import Tally
 from gpuwarden_sinks.fleet.waste import LIVE_CAUSES
 from gpuwarden_sinks.metrics.devices import device_metrics
 from gpuwarden_sinks.metrics.settings import MetricSettings
-from gpuwarden_sinks.metrics.sums import VERDICTS, FleetSums, Key, Tally
+from gpuwarden_sinks.metrics.sums import FleetSums, Key
 from gpuwarden_sinks.server.service import ServerContext, Service
 
 OTHERS: Final = "(other)"
+VERDICTS: Final[tuple[Verdict, ...]] = get_args(Verdict)
 _HELD: Final = [verdict for verdict in VERDICTS if verdict != "free"]
 
 
@@ -51,26 +54,26 @@ class FleetMetrics(Service, Collector):
 
     def _caught_up(self) -> Metric:
         about = "1 if the server has caught up. At 0, it sends nothing and its figures are old."
-        return _gauge("fleet_caught_up", about, [], [((), self._fleet.caught_up)])
+        return gauge("fleet_caught_up", about, [], [((), self._fleet.caught_up)])
 
     def _figures(self) -> Iterator[Metric]:
         sums, settings = self._sums, self._settings
         sums.follow_victims()
         total = sums.fleet()
         yield from _tallies("", [], {(): total}, VERDICTS)
-        yield _gauge(
+        yield gauge(
             "wasted_devices",
             "Held devices that are wasted now. Each has one cause, so the sum is the total.",
             ["cause"],
             [((cause,), total.wasted_devices(cause)) for cause in LIVE_CAUSES],
         )
-        yield _gauge(
+        yield gauge(
             "idle_ratio",
             "The share of allocated devices that are idle.",
             [],
             [((), total.idle_ratio)],
         )
-        yield _gauge(
+        yield gauge(
             "unpriced_devices",
             "Devices without a price, which every cost leaves out.",
             ["verdict"],
@@ -92,20 +95,20 @@ class FleetMetrics(Service, Collector):
 
     def _health_and_findings(self) -> Iterator[Metric]:
         sums = self._sums
-        yield _gauge(
+        yield gauge(
             "gpus",
             "Physical GPUs, by health.",
             ["health"],
             [((health,), sums.health[health]) for health in get_args(Health)],
         )
-        yield _gauge(
+        yield gauge(
             "nodes",
             "Nodes that are reporting or silent. Those known to be removed are neither.",
             ["state"],
             [((state,), sums.nodes[state]) for state in ("reporting", "silent")],
         )
         cases = product(get_args(FindingKind), get_args(Severity))
-        yield _gauge(
+        yield gauge(
             "findings",
             "Open findings.",
             ["kind", "severity"],
@@ -113,14 +116,14 @@ class FleetMetrics(Service, Collector):
         )
         incidents = self._fleet.incidents.values()
         severities = Counter(each.severity for each in incidents if each.resolved_at_ms is None)
-        yield _gauge(
+        yield gauge(
             "incidents",
             "Open incidents.",
             ["severity"],
             [((severity,), severities[severity]) for severity in get_args(Severity)],
         )
         newest_ms = max((node.sampled_at_ms or 0 for node in self._fleet.nodes.values()), default=0)
-        yield _gauge(
+        yield gauge(
             "newest_sample_age_seconds",
             "Age of the newest sample in the view. State comes once a minute, so 70 is normal.",
             [],
@@ -128,34 +131,24 @@ class FleetMetrics(Service, Collector):
         )
 
 
-def _gauge(
-    name: str, about: str, labels: Sequence[str], rows: Iterable[tuple[Key, float | None]]
-) -> Metric:
-    family = GaugeMetricFamily(f"gpuwarden_{name}", about, labels=labels)
-    for values, value in rows:
-        if value is not None:
-            family.add_metric(values, value)
-    return family
-
-
 def _tallies(
     group: str, labels: Sequence[str], tallies: Mapping[Key, Tally], verdicts: Sequence[Verdict]
 ) -> Iterator[Metric]:
     prefix, scope = (f"{group}_", f", by {group}") if group else ("", "")
     rows = tallies.items()
-    yield _gauge(
+    yield gauge(
         f"{prefix}devices",
         f"GPUs and MIG instances with each verdict{scope}.",
         [*labels, "verdict"],
         [((*key, verdict), tally.devices(verdict)) for key, tally in rows for verdict in verdicts],
     )
-    yield _gauge(
+    yield gauge(
         f"{prefix}cost_usd_per_hour",
         f"Hourly cost of the devices that have a price{scope}.",
         labels,
         [(key, tally.cost_usd_per_hour) for key, tally in rows],
     )
-    yield _gauge(
+    yield gauge(
         f"{prefix}waste_cost_usd_per_hour",
         f"Hourly cost of the wasted devices that have a price{scope}. The causes add up.",
         [*labels, "cause"],
@@ -165,7 +158,7 @@ def _tallies(
             for cause in LIVE_CAUSES
         ],
     )
-    yield _gauge(
+    yield gauge(
         f"{prefix}idle_cost_usd_per_hour",
         f"Hourly cost of the idle devices that have a price{scope}.",
         labels,

@@ -4,110 +4,18 @@ They are integers, so that what a node adds is exactly what it later takes away.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from typing import Final, get_args
+from collections.abc import Iterator
 
-from gpuwarden_schemas import Finding, FindingKind, NodeState, Severity, Verdict
-from gpuwarden_sinks.fleet.totals import waste_cost_usd
+from gpuwarden_schemas import Finding, FindingKind, NodeState, Severity
+from gpuwarden_sinks.fleet.totals import DEVICE, DOLLAR, Tally, Use
 from gpuwarden_sinks.fleet.view import Fleet
-from gpuwarden_sinks.fleet.waste import LIVE_CAUSES, StoppedDevices
-
-VERDICTS: Final[tuple[Verdict, ...]] = get_args(Verdict)
-# The units in one device. Any number of holders up to 16 divides it evenly.
-_DEVICE: Final = 720_720
-_DOLLAR: Final = 10**12
+from gpuwarden_sinks.fleet.waste import StoppedDevices
 
 Key = tuple[str, ...]
 _Holder = tuple[str, str, str, str]
 """Team, namespace, kind and name of a workload."""
-_Use = tuple[Verdict, str | None]
-"""A verdict, and the cause of waste if there is one."""
-_Row = tuple[str, _Use, float | None, list[_Holder]]
+_Row = tuple[str, Use, float | None, list[_Holder]]
 """Model, use, price and holders of a device."""
-
-
-class Tally:
-    """Devices and their hourly cost, by use. A shared device is split evenly among holders."""
-
-    __slots__ = ("cost", "units", "unpriced")
-
-    def __init__(self) -> None:
-        self.units: dict[_Use, int] = {}
-        self.unpriced: dict[_Use, int] = {}
-        self.cost: dict[_Use, int] = {}
-
-    def add(self, use: _Use, units: int, cost: int | None) -> None:
-        _add(self.units, use, units)
-        if cost is None:
-            _add(self.unpriced, use, units)
-        else:
-            _add(self.cost, use, cost)
-
-    def merge(self, other: "Tally") -> None:
-        pairs = (self.units, other.units), (self.unpriced, other.unpriced), (self.cost, other.cost)
-        for mine, theirs in pairs:
-            for use, amount in theirs.items():
-                _add(mine, use, amount)
-
-    def devices(self, verdict: Verdict) -> float:
-        return round(_of_verdict(self.units, verdict) / _DEVICE, 4)
-
-    def unpriced_devices(self, verdict: Verdict) -> float:
-        return round(_of_verdict(self.unpriced, verdict) / _DEVICE, 4)
-
-    def wasted_devices(self, cause: str) -> float:
-        return round(_of_causes(self.units, cause) / _DEVICE, 4)
-
-    @property
-    def size(self) -> int:
-        return sum(self.units.values())
-
-    @property
-    def waste(self) -> tuple[int, int]:
-        """What ranks workloads: the cost, then the count, of wasted devices."""
-        return _of_causes(self.cost, *LIVE_CAUSES), _of_causes(self.units, *LIVE_CAUSES)
-
-    @property
-    def idle_ratio(self) -> float:
-        allocated = self.size - _of_verdict(self.units, "free")
-        return _of_verdict(self.units, "idle") / allocated if allocated else 0.0
-
-    @property
-    def cost_usd_per_hour(self) -> float | None:
-        if self.units == self.unpriced:
-            return None
-        return round(sum(self.cost.values()) / _DOLLAR, 6)
-
-    @property
-    def idle_cost_usd_per_hour(self) -> float | None:
-        return self._cost_of(lambda amounts: _of_verdict(amounts, "idle"))
-
-    def waste_cost_usd_per_hour(self, cause: str) -> float | None:
-        return self._cost_of(lambda amounts: _of_causes(amounts, cause))
-
-    def _cost_of(self, part: Callable[[dict[_Use, int]], int]) -> float | None:
-        units = part(self.units)
-        return waste_cost_usd(
-            part(self.cost) / _DOLLAR,
-            any_waste=units > 0,
-            any_waste_priced=units > part(self.unpriced),
-            any_priced=self.units != self.unpriced,
-        )
-
-
-def _of_verdict(amounts: dict[_Use, int], verdict: Verdict) -> int:
-    return sum(amount for use, amount in amounts.items() if use[0] == verdict)
-
-
-def _of_causes(amounts: dict[_Use, int], *causes: str) -> int:
-    return sum(amount for use, amount in amounts.items() if use[1] in causes)
-
-
-def _add(amounts: dict[_Use, int], use: _Use, amount: int) -> None:
-    if total := amounts.get(use, 0) + amount:
-        amounts[use] = total
-    else:
-        amounts.pop(use, None)
 
 
 class FleetSums:
@@ -171,12 +79,12 @@ class FleetSums:
 
     def _count(self, cluster: str, row: _Row, sign: int) -> None:
         model, use, price, holders = row
-        cost = None if price is None else round(price * _DOLLAR)
-        _tally(self.models, (cluster, model), use, sign * _DEVICE, cost and sign * cost)
+        cost = None if price is None else round(price * DOLLAR)
+        _tally(self.models, (cluster, model), use, sign * DEVICE, cost and sign * cost)
         for team, namespace, kind, name in holders:
             share = (
                 use,
-                sign * (_DEVICE // len(holders)),
+                sign * (DEVICE // len(holders)),
                 cost and sign * (cost // len(holders)),
             )
             workload = cluster, namespace, kind, name
@@ -188,7 +96,7 @@ class FleetSums:
                 self.wasteful.discard(workload)
 
 
-def _tally(groups: dict[Key, Tally], key: Key, use: _Use, units: int, cost: int | None) -> Tally:
+def _tally(groups: dict[Key, Tally], key: Key, use: Use, units: int, cost: int | None) -> Tally:
     tally = groups.get(key) or groups.setdefault(key, Tally())
     tally.add(use, units, cost)
     if not tally.units:
