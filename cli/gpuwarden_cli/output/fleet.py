@@ -3,7 +3,7 @@
 from rich.text import Text
 
 from gpuwarden_cli.output.terminal import SEVERITY_STYLES, print_table, say, say_more, styled
-from gpuwarden_common.text import dollars
+from gpuwarden_common.text import dollars, rfc3339
 from gpuwarden_schemas import Health
 from gpuwarden_sinks.api.models import FindingGroup, Findings, ServerState
 
@@ -24,7 +24,12 @@ def health_cell(health: Health) -> Text:
 def print_caveats(server: ServerState) -> None:
     if server.simulated:
         say(SIMULATED, "cyan")
-    if not server.caught_up:
+    if server.old_readings_ms is not None:
+        say(
+            f"Most readings are old. They are from {rfc3339(server.old_readings_ms)}.",
+            "yellow",
+        )
+    elif not server.caught_up:
         say("The server is catching up, so this may be out of date.", "yellow")
 
 

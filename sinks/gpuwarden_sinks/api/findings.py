@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import TypeVar
 
 from gpuwarden_common.findings import SEVERITY_RANK
 from gpuwarden_schemas import Finding
@@ -11,8 +12,15 @@ from gpuwarden_sinks.fleet.kinds import KINDS
 from gpuwarden_sinks.fleet.links import finding_page
 from gpuwarden_sinks.fleet.subjects import subject_of
 
+T = TypeVar("T")
 
-async def grouped(findings: Iterable[Finding], limit: int) -> Findings:
+
+def page_of(items: list[T], limit: int, offset: int) -> tuple[list[T], int]:
+    """Return one page, and how many items follow it."""
+    return items[offset : offset + limit], max(0, len(items) - offset - limit)
+
+
+async def grouped(findings: Iterable[Finding], limit: int, offset: int = 0) -> Findings:
     """Sort open findings by severity and then cost, and resolved ones by latest first."""
     members: defaultdict[str, list[Finding]] = defaultdict(list)
     async for finding in cooperatively(findings):
@@ -21,7 +29,7 @@ async def grouped(findings: Iterable[Finding], limit: int) -> Findings:
         members[subject].append(finding)
     groups = [_group(found) async for found in cooperatively(members.values())]
     groups.sort(key=_urgency, reverse=True)
-    return Findings(groups[:limit], max(0, len(groups) - limit))
+    return Findings(*page_of(groups, limit, offset))
 
 
 def _urgency(group: FindingGroup) -> tuple[int, int, float, int]:

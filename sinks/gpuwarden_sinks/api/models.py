@@ -22,9 +22,12 @@ HitKind = Literal["team", "node", "workload", "holder", "gpu"]
 
 
 class ServerState(Struct):
+    """If most nodes' readings are old, it is not `caught_up`, and `old_readings_ms` dates them."""
+
     at_ms: int
     caught_up: bool
     simulated: bool
+    old_readings_ms: int | None = None
 
 
 class Offender(Struct):
@@ -78,7 +81,11 @@ class Findings(Struct):
 
 
 class Status(Struct):
-    """The fleet now. `health` counts physical GPUs, and device counts leave out silent nodes."""
+    """The fleet now. `health` counts physical GPUs, and device counts leave out silent nodes.
+
+    `stale_nodes` are not silent yet, but their readings are old. `severities` counts findings, and
+    `group_severities` counts their groups.
+    """
 
     server: ServerState
     clusters: list[str]
@@ -93,6 +100,8 @@ class Status(Struct):
     sick: list[UnhealthyGpu]
     sick_omitted: int
     findings: Findings
+    stale_nodes: int = 0
+    group_severities: dict[Severity, int] = {}
 
 
 class Tile(Struct):

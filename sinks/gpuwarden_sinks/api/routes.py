@@ -2,14 +2,17 @@
 
 import asyncio
 from collections.abc import Iterable, Sequence
+from statistics import median_low
 from typing import Final, get_args
 
 from aiohttp import web
 from msgspec.structs import asdict, replace
 
+from gpuwarden_common import clock
 from gpuwarden_common.errors import UserError
 from gpuwarden_common.findings import HEALTH_RANK
-from gpuwarden_schemas import DeviceState, Finding, FindingKind, Workload
+from gpuwarden_schemas import DeviceState, Finding, FindingKind, NodeState, Workload
+from gpuwarden_sinks.actions.freshness import is_fresh
 from gpuwarden_sinks.api.acknowledging import acknowledge
 from gpuwarden_sinks.api.evidence import FixedThresholds, explain
 from gpuwarden_sinks.api.findings import grouped
@@ -32,6 +35,7 @@ from gpuwarden_sinks.server.web import json_body, json_response, number, offset
 
 _DEMO_CLUSTER: Final = "simulated"
 _DEVICES_MAX: Final = 256
+_NODES_SAMPLED: Final = 1000
 _VERDICTS_WORST_FIRST: Final = ("stalled", "idle", "unknown", "warming", "busy", "free")
 
 
@@ -67,7 +71,8 @@ class ApiRoutes(Service):
 
     async def _status(self, request: web.Request) -> web.Response:
         limit, server = _limit(request, 10), self._server_state()
-        return json_response((await self._summarizer.latest()).status(server, limit))
+        summary = await self._summarizer.latest()
+        return json_response(summary.status(server, limit, offset(request)))
 
     async def _map(self, _: web.Request) -> web.Response:
         return json_response((await self._summarizer.latest()).fleet_map)
@@ -125,13 +130,13 @@ class ApiRoutes(Service):
         return found or not self._fleet.caught_up
 
     async def _findings(self, request: web.Request) -> web.Response:
-        limit = _limit(request, 200)
+        page = _limit(request, 200), offset(request)
         kind = _choice(request, "kind", get_args(FindingKind))
         resolved = _choice(request, "state", ("open", "resolved")) == "resolved"
         if not (kind or resolved):
-            return json_response((await self._summarizer.latest()).findings(limit))
+            return json_response((await self._summarizer.latest()).findings(*page))
         findings = (self._fleet.resolved if resolved else self._fleet.open).values()
-        return json_response(await grouped((f for f in findings if kind in ("", f.kind)), limit))
+        return json_response(await grouped((f for f in findings if kind in ("", f.kind)), *page))
 
     async def _search(self, request: web.Request) -> web.Response:
         text, limit = request.query.get("q", ""), _limit(request, 50)
@@ -160,7 +165,10 @@ class ApiRoutes(Service):
         nodes = self._fleet.nodes.values()
         fed_by_demo = bool(nodes) and all(node.cluster == _DEMO_CLUSTER for node in nodes)
         simulated = self._context.simulated or fed_by_demo
-        return ServerState(self._fleet.now_ms(), self._fleet.caught_up, simulated)
+        at_ms = self._fleet.now_ms()
+        # The demo's own clock runs through the past hours as it starts.
+        old_ms = _old_readings_ms(list(nodes), clock.now_ms() if self._context.simulated else at_ms)
+        return ServerState(at_ms, self._fleet.caught_up and old_ms is None, simulated, old_ms)
 
     async def _selection(self, located: list[Located], findings: Iterable[Finding]) -> Selection:
         shown = await _first(located)
@@ -171,6 +179,17 @@ class ApiRoutes(Service):
             omitted=len(located) - len(shown),
             findings=await grouped(findings, _DEVICES_MAX),
         )
+
+
+def _old_readings_ms(nodes: list[NodeState], now_ms: int) -> int | None:
+    """Return the time of the median reading, if most are old.
+
+    The server has read all that there is to read while a worker is stopped or behind.
+    """
+    sample = nodes[:: 1 + len(nodes) // _NODES_SAMPLED]
+    reporting = [node for node in sample if node.devices and not node.silent]
+    old = [node.sampled_at_ms or 0 for node in reporting if not is_fresh(node, now_ms)]
+    return median_low(old) if len(old) > len(reporting) / 2 else None
 
 
 async def _first(located: list[Located]) -> list[Located]:

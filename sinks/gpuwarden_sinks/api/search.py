@@ -3,10 +3,12 @@
 import asyncio
 from collections.abc import Iterator, Sequence
 from typing import Final, Protocol, get_args
+from urllib.parse import urlencode
 
 from gpuwarden_common.errors import UserError
 from gpuwarden_common.text import counted, workload_label
 from gpuwarden_schemas import DeviceState, NodeState, Workload
+from gpuwarden_sinks.api.findings import page_of
 from gpuwarden_sinks.api.models import Hit, HitKind, Hits
 from gpuwarden_sinks.api.yielding import cooperatively
 from gpuwarden_sinks.fleet.links import device_page, node_page, workload_page
@@ -49,8 +51,8 @@ async def search(fleet: Fleet, past: PastWorkloads, text: str, offset: int, limi
         if (hit := _workload_hit(cluster, workload, owner, ended=True)).page not in live_pages:
             ranked.append(hit)
     ranked.sort(key=lambda hit: not _is_whole(hit, " ".join(words)))
-    omitted = max(0, len(ranked) - offset - limit)
-    return Hits(ranked[offset : offset + limit], omitted > 0, omitted, ended is None)
+    shown, omitted = page_of(ranked, limit, offset)
+    return Hits(shown, omitted > 0, omitted, ended is None)
 
 
 def _is_whole(hit: Hit, text: str) -> bool:
@@ -80,7 +82,7 @@ def _hits_on(node: NodeState, words: list[str], *, whole_only: bool) -> Iterator
         names = workload.namespace, workload.name, team, workload.kind if words[1:] else ""
         task = holder.uid if holder.kind == "job" else ""
         if matches(team):
-            yield Hit("team", team, "its cost and waste", "/#/cost?by=team")
+            yield Hit("team", team, "its cost and waste", "/#/team?" + urlencode({"team": team}))
         if matches(*names):
             yield _workload_hit(node.cluster, workload, team)
         elif matches(holder.namespace, holder.name, holder.user, holder.job_name, task, *names):

@@ -1,6 +1,7 @@
 """A summary of the fleet, computed once for all requests that arrive at about the same time."""
 
 import asyncio
+import sys
 import time
 from collections import Counter
 from functools import cached_property
@@ -8,10 +9,10 @@ from typing import Final, get_args
 
 from gpuwarden_common.findings import HEALTH_RANK
 from gpuwarden_schemas import DeviceState, Health, Holding, NodeState, Severity, Verdict
+from gpuwarden_sinks.actions.freshness import is_fresh
 from gpuwarden_sinks.api.evidence import began_ms
-from gpuwarden_sinks.api.findings import grouped
+from gpuwarden_sinks.api.findings import grouped, page_of
 from gpuwarden_sinks.api.models import (
-    LIST_LENGTH_MAX,
     FindingGroup,
     Findings,
     FleetMap,
@@ -56,33 +57,36 @@ class FleetSummary:
         self._offenders: dict[_WorkloadKey, Offender] = {}
         self._severities: Counter[Severity] = Counter()
         self._groups: list[FindingGroup] = []
-        self._group_count = 0
+        self._stale_nodes = 0
         self._totals = totals(())
 
     async def take(self, fleet: Fleet) -> None:
         devices: list[DeviceState] = []
         causes: list[str | None] = []
-        stopped = StoppedDevices(fleet)
+        stopped, now_ms = StoppedDevices(fleet), fleet.now_ms()
         async for node in cooperatively(fleet.nodes.values()):
             if node.devices and not (node.facts and node.facts.removed):
                 self._tiles.append(_tile(node))
             if not node.silent:
                 causes += self._count(node, stopped)
                 devices += node.devices
+                self._stale_nodes += bool(node.devices) and not is_fresh(node, now_ms)
         self._totals = totals(devices, causes)
         for key, offender in self._offenders.items():
             offender.devices = self._devices_held[key]
         self._devices_held.clear()
         self._unhealthy.sort(key=lambda gpu: (-HEALTH_RANK[gpu.health], gpu.node, gpu.uuid))
         self._severities.update(finding.severity for finding in fleet.open.values())
-        found = await grouped(fleet.open.values(), LIST_LENGTH_MAX)
-        self._groups, self._group_count = found.groups, len(found.groups) + found.omitted
+        self._groups = (await grouped(fleet.open.values(), sys.maxsize)).groups
 
-    def status(self, server: ServerState, limit: int) -> Status:
-        offenders = sorted(
+    def status(self, server: ServerState, limit: int, offset: int = 0) -> Status:
+        ranked = sorted(
             self._offenders.values(),
             key=lambda o: (-(o.waste_cost_usd_per_hour or 0), -o.wasted, o.wasted_since_ms),
         )
+        offenders, offenders_omitted = page_of(ranked, limit, offset)
+        sick, sick_omitted = page_of(self._unhealthy, limit, offset)
+        groups = Counter(group.finding.severity for group in self._groups)
         health = Counter(gpu.health for gpu in self._unhealthy)
         health["OK"] = self._physical_gpus - len(self._unhealthy)
         return Status(
@@ -94,15 +98,17 @@ class FleetSummary:
             verdicts={verdict: self._verdicts[verdict] for verdict in get_args(Verdict)},
             health={state: health[state] for state in get_args(Health)},
             severities={severity: self._severities[severity] for severity in get_args(Severity)},
-            offenders=offenders[:limit],
-            offenders_omitted=max(0, len(offenders) - limit),
-            sick=self._unhealthy[:limit],
-            sick_omitted=max(0, len(self._unhealthy) - limit),
-            findings=self.findings(limit),
+            offenders=offenders,
+            offenders_omitted=offenders_omitted,
+            sick=sick,
+            sick_omitted=sick_omitted,
+            findings=self.findings(limit, offset),
+            stale_nodes=self._stale_nodes,
+            group_severities={severity: groups[severity] for severity in get_args(Severity)},
         )
 
-    def findings(self, limit: int) -> Findings:
-        return Findings(self._groups[:limit], max(0, self._group_count - limit))
+    def findings(self, limit: int, offset: int) -> Findings:
+        return Findings(*page_of(self._groups, limit, offset))
 
     @cached_property
     def fleet_map(self) -> FleetMap:

@@ -139,6 +139,7 @@ def _queued(cluster: str, entry: QueueEntry) -> Queued:
         plan=None,
         waits_for=request.waits_for,
         pods=request.pods,
+        models=entry.fit.models,
     )
     return Queued(waiting, entry.fit.models[0] if len(entry.fit.models) == 1 else "")
 

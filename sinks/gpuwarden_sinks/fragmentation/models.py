@@ -92,6 +92,7 @@ class Waiting(Struct, kw_only=True):
     `free` and `largest_block` count eligible nodes only. A request that `fits` waits for something
     other than GPUs; one that is `short` would not fit even if they were all on one node. Only
     requests that do not fit have a plan. `waits_for` and `pods` are as in `PendingRequest`.
+    `models` are those that the eligible nodes have.
     """
 
     cluster: str
@@ -108,6 +109,7 @@ class Waiting(Struct, kw_only=True):
     plan: Plan | None
     waits_for: str = ""
     pods: int = 1
+    models: list[str] = []
 
 
 class HeldNode(Struct, frozen=True, kw_only=True):

@@ -21,17 +21,13 @@ ExportFormat = Literal["csv", "parquet"]
 
 
 class HistoryRequest(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
-    """The `hours` before `until_ms`, or now, or else a `month`. With no `cluster`, all of them."""
+    """The `hours` or the `month` up to `until_ms`, or now. With no `cluster`, all of them."""
 
     path: ClassVar[str]
     hours: Hours = 24
     until_ms: TimeMs | None = None
     cluster: Text | None = None
     month: Month | None = None
-
-    def __post_init__(self) -> None:
-        if self.month is not None and self.until_ms is not None:
-            raise ValueError("give either `month` or `until_ms`")
 
 
 class FleetRequest(HistoryRequest, kw_only=True, frozen=True):

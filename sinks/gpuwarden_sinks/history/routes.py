@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Final, TypeVar
+from typing import Final, TypeVar, get_args
 
 import msgspec
 from aiohttp import web
@@ -33,6 +33,15 @@ _REQUESTS: Final = (
     q.DiagRequest,
     q.InsightsRequest,
 )
+_EXPECTED: Final = {
+    "hours": f"a number above 0 and at most {q.HOURS_MAX:,}",
+    "until_ms": "a Unix time in milliseconds",
+    "month": "a year and month, such as 2026-03",
+    "limit": "a whole number from 1 to 10,000, or to 1,000 for jobs",
+    "offset": "a whole number, from 0",
+    "by": f"one of {', '.join(get_args(q.CostBy))}",
+    **dict.fromkeys(("spread_free", "per_cluster", "cents", "running"), "true or false"),
+}
 
 Q = TypeVar("Q", bound=q.HistoryRequest)
 
@@ -77,6 +86,9 @@ def _parse(kind: type[Q], request: web.Request) -> Q:
     try:
         return msgspec.convert(dict(request.query), kind, strict=False)
     except msgspec.ValidationError as error:
+        name = str(error).rpartition("`$.")[2].removesuffix("`")
+        if name in _EXPECTED:
+            raise UserError(f"Give {name} as {_EXPECTED[name]}.") from None
         raise UserError(
             f"Cannot use the query: {str(error).replace('$.', '')}. "
             f"The parameters are {', '.join(kind.__struct_fields__)}."

@@ -125,11 +125,11 @@ class Scope:
 
 
 def bounds(request: HistoryRequest, now_ms: int) -> tuple[int, int]:
-    if request.month is not None:
-        if (from_ms := month_start(request.month)) >= now_ms:
-            raise UserError(f"The month {request.month} has not begun in UTC. Give an earlier one.")
-        return from_ms, min(now_ms, month_start(request.month, 1))
     to_ms = now_ms if request.until_ms is None else request.until_ms
+    if request.month is not None:
+        if (from_ms := month_start(request.month)) >= min(now_ms, to_ms):
+            raise UserError(f"The month {request.month} has not begun in UTC. Give an earlier one.")
+        return from_ms, min(now_ms, to_ms, month_start(request.month, 1))
     return to_ms - max(1, round(request.hours * HOUR_MS)), to_ms
 
 

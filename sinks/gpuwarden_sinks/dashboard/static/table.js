@@ -12,9 +12,10 @@ import { everyPage, pager, shownPart } from "./paging.js";
  * A column whose name starts with `>` holds figures, and is aligned right. `name` names the
  * download. Without `load`, `rows` are all there are, and the table pages them. With it, `rows`
  * are one page from the server, `omitted` more follow, and `load({ offset, limit })` resolves to
- * `{ rows, omitted }` for any other. `parameter` and `size` are as for `pager`.
+ * `{ rows, omitted }` for any other. `parameter` and `size` are as for `pager`. `foot` rows, such as
+ * a total, end every page. `download` replaces the CSV that is made from the cells.
  */
-export function table(names, rows, { name = "table", load, omitted = 0, parameter, size } = {}) {
+export function table(names, rows, { name = "table", load, omitted = 0, parameter, size, foot = [], download } = {}) {
   const paging = { parameter: parameter ?? (load ? "offset" : `${name}-offset`), size };
   const shown = load ? { items: rows, omitted } : shownPart(rows, paging);
   const columns = names.map((each) => ({ label: each.replace(/^>/, ""), figures: each.startsWith(">") }));
@@ -25,7 +26,7 @@ export function table(names, rows, { name = "table", load, omitted = 0, paramete
     h(`td${align(columns[n])}`, { "data-label": columns[n].label }, h("div", null, content ?? MISSING));
   const row = ({ key, cells, controls }) =>
     h("tr", { key }, cells.map(cell), hasControls && h("td.row-controls", null, h("div.controls", null, controls)));
-  const download = async () => saveCsv(name, columns, load ? await everyPage(load) : rows);
+  const saveCells = async () => saveCsv(name, columns, load ? await everyPage(load) : rows);
   return [
     h(
       "div.scrolls",
@@ -35,8 +36,9 @@ export function table(names, rows, { name = "table", load, omitted = 0, paramete
         null,
         h("thead", null, h("tr", null, head, hasControls && h("th", { scope: "col", "aria-label": "Actions" }))),
         h("tbody", null, shown.items.map(row)),
+        foot.length > 0 && h("tfoot", null, foot.map(row)),
       ),
     ),
-    h("div.table-foot", null, pager(shown.items.length, shown.omitted, paging), button("Download CSV", download, "quiet")),
+    h("div.table-foot", null, pager(shown.items.length, shown.omitted, paging), button("Download CSV", download ?? saveCells, "quiet")),
   ];
 }
