@@ -96,7 +96,8 @@ LOST = _add("lost", "CRIT", _ABSENT, "reboot",
     "the driver has lost it", "The driver reports that it has lost the GPU.")
 GONE = _add("gone", "CRIT", _ABSENT, "reboot",
     "it is gone from the node's list of GPUs",
-    "A source that lists all GPUs has left it out for 3 minutes.")
+    "For 3 minutes it is missing from a list of all GPUs, or from an exporter that still lists "
+    "another GPU of its pod or job.")
 UNRESPONSIVE = _add("unresponsive", "CRIT", _ABSENT, "reboot",
     "it has stopped answering, while other GPUs on its node answer",
     "For 3 minutes it times out or gives only errors, while another GPU on its node answers.")

@@ -121,7 +121,7 @@ class NodeSample(NodeRecord, kw_only=True, tag="sample"):
 
     `sent_at_ms` is the agent's clock when it sent the message. It tells a wrong clock from a
     buffered sample, and recordings leave it out. `agent_id` is new for each agent process. Only
-    with `lists_all_gpus` can an absent GPU count as lost. A `replayed` sample comes from a
+    with `lists_all_gpus` is every absent GPU lost. A `replayed` sample comes from a
     recording, and nothing is stopped or quarantined because of it.
 
     With `catching_up`, the sender has later samples to come, and the node's open findings wait for

@@ -51,7 +51,8 @@ class Means(Record, kw_only=True):
     """Time-weighted means over the window. `power_ratio` is power divided by the power limit.
 
     `float_ratio` is the busier of the FP32 and FP16 pipes, and `pcie_bytes_per_second` the busier
-    direction of the link to the host.
+    direction of the link to the host. `stalled_power_below_ratio` is set for a small card, whose
+    bound is higher than the setting of that name.
     """
 
     activity_ratio: float | None = None
@@ -67,6 +68,7 @@ class Means(Record, kw_only=True):
     float_ratio: float | None = None
     integer_ratio: float | None = None
     pcie_bytes_per_second: float | None = None
+    stalled_power_below_ratio: float | None = None
 
 
 class AppliedPolicy(Value, kw_only=True, frozen=True):

@@ -329,3 +329,21 @@ def test_a_healthy_week_raises_no_health_finding():
         node.pipeline.feed(sample(at_ms, gpus, interval_ms=MINUTE_MS, lists_all_gpus=True))
     assert (node.feed().found("health"), health(node)) == ([], ["OK"] * 4)
     assert len(node.found("node_silent")) == 6
+
+
+@pytest.mark.parametrize(
+    ("after", "gone"),
+    [
+        ({0: "a", 2: "b"}, True),
+        ({2: "b"}, False),
+        ({0: "a", 1: "a"}, False),
+        ({0: "a", 2: "b", 3: "a"}, False),
+    ],
+)
+def test_a_gpu_that_vanishes_while_its_pod_keeps_another_is_gone_from_an_exporter(after, gone):
+    def listed(pods):
+        return [gpu(0.9, pod(name), index=index) for index, name in pods.items()]
+
+    node = Timeline().run(2, listed({0: "a", 1: "a", 2: "b"}), source="dcgm-exporter")
+    node.run(4, listed(after), source="dcgm-exporter")
+    assert [(f.uuid, f.health_codes) for f in node.found("health")] == [("GPU-1", ("gone",))] * gone

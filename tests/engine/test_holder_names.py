@@ -121,3 +121,9 @@ def test_a_guess_from_work_outlasts_a_pause_but_not_the_work():
 
 def test_a_lagging_counter_makes_no_holder_of_a_pod_that_left():
     assert Timeline().run(2, [gpu(0.9, pod("a"))]).run(0.5, [gpu(0.9)]).verdicts() == ["free"]
+
+
+def test_an_outcome_that_comes_before_the_nodes_first_sample_ends_its_holder():
+    node = Timeline().feed(facts())
+    node.feed(ended(node, pod("a"))).run(35, [gpu(0.0, pod("a"))])
+    assert (node.verdicts(), node.found("idle")) == (["free"], [])

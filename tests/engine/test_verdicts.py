@@ -29,7 +29,7 @@ SPIN = {"gpu_util_percent": 100.0}
         (0.9, HUNG, "stalled", "no_arithmetic"),
         (0.89, HUNG, "busy", "active"),
         (1.0, HUNG | {"fp64_ratio": 0.01}, "busy", "active"),
-        (1.0, HUNG | {"power_watts": 24.5}, "busy", "active"),
+        (1.0, HUNG | {"power_watts": 245.0, "power_limit_watts": 700.0}, "busy", "active"),
         *((1.0, HUNG | {missing: None, "model": ""}, "busy", "active") for missing in HUNG),
         (0.0, SPIN | {"sm_ratio": 0.6}, "busy", "stuck_counter"),
         (0.0, SPIN | {"power_watts": 35.0, "power_limit_watts": 70.0}, "unknown", "stuck_counter"),

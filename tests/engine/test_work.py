@@ -4,6 +4,8 @@ import pytest
 
 from gpuwarden_common.caveats import CAVEATS
 from gpuwarden_schemas import Counters, MigSample
+from gpuwarden_sinks.api.evidence import explain
+from gpuwarden_stream.engine.settings import Rules
 from tests.support.messages import MINUTE_MS, START_MS, Timeline, gpu, pod
 
 A100 = {"model": "NVIDIA A100-SXM4-80GB", "memory_used_mib": 70_000.0}
@@ -162,3 +164,33 @@ def test_regular_pauses_are_no_stops_and_add_no_states():
     assert {device.stopped_since_ms for state in states for device in state.devices} == {None}
     node.run(3.5, [gpu(0.0, pod("a"), index=n) for n in (0, 1)])
     assert all(device.stopped_since_ms for device in node.devices())
+
+
+@pytest.mark.parametrize(
+    ("model", "watts", "verdict"),
+    [("NVIDIA H20", 420.0, "unknown"), ("", 225.0, "unknown"), ("", 120.0, "idle")],
+)
+def test_working_power_needs_no_limit_from_the_source(model, watts, verdict):
+    node = Timeline().run(16, [gpu(0.0, pod("a"), model=model, power_watts=watts)])
+    assert node.verdicts() == [verdict]
+
+
+@pytest.mark.parametrize(
+    ("model", "watts", "verdict"),
+    [
+        ("Tesla T4", 38.0, "stalled"),
+        ("Tesla T4", 50.0, "busy"),
+        ("NVIDIA L4", 34.0, "stalled"),
+        ("NVIDIA A10", 66.0, "stalled"),
+        ("NVIDIA A10", 80.0, "busy"),
+        ("NVIDIA A100-SXM4-80GB", 170.0, "busy"),
+    ],
+)
+def test_a_small_card_hangs_at_a_larger_share_of_its_limit(model, watts, verdict):
+    node = Timeline().run(1, [gpu(1.0, pod("a"), **TRAINING | {"model": model})])
+    hung = gpu(1.0, pod("a"), **HUNG | {"model": model, "power_watts": watts})
+    (device,) = node.run(17, [hung]).devices()
+    assert device.verdict == verdict
+    assert (device.stopped_since_ms is not None) == (verdict == "stalled")
+    checks = explain(node.fleet.nodes["default/n1"], device, Rules()).checks
+    assert [c.met for c in checks if c.towards == "stalled"][-1] == (verdict == "stalled")

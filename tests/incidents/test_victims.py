@@ -173,3 +173,34 @@ def test_a_victim_with_only_healthy_gpus_left_is_not_reclaimed():
 
     veto = judge.judge(("default", "ml/Job/train")).vetoes[0]
     assert (veto.code, cluster.incident().id in veto.reason) == ("faulty", True)
+
+
+RESTARTED = Holder(kind="job", name="78", namespace="llm")
+
+
+@pytest.mark.parametrize("engine", [0.0, 1.0])
+def test_a_restarted_job_that_never_begins_on_the_faulty_gpu_is_a_victim(engine):
+    waits = SPINS if engine else {"gpu_util_percent": 0.0, "power_watts": 110.0}
+    waits = waits | {"engine_ratio": engine}
+    nodes = node("n0", waits, RESTARTED) | node("n1", waits, RESTARTED, gpu3="lost")
+
+    incident = hung(minutes=5).run(20, nodes).incident()
+
+    assert [each.stopped_gpus for each in incident.workloads if not each.released] == [8]
+    assert incident.cost_usd == approx(24 * 25 / 60, abs=0.2)
+
+
+def test_a_restarted_job_that_is_slow_to_begin_is_no_victim():
+    loads = {"engine_ratio": 0.0, "gpu_util_percent": 0.0, "power_watts": 110.0}
+    cluster = Cluster().run(2, free("n0")).step(free("n0", gpu3=XID_74))
+
+    cluster.run(10, node("n0", loads, RESTARTED)).run(10, node("n0", WORKS, RESTARTED))
+
+    assert cluster.incident().victims == ()
+
+
+@pytest.mark.parametrize(("minutes", "victims"), [(9, 4), (16, 1)])
+def test_a_job_may_stop_some_time_after_its_faulty_gpu(minutes, victims):
+    cluster = Cluster().run(5, node("n0")).run(minutes, node("n0", gpu3="lost"))
+
+    assert stopped(cluster.run(3, node("n0", SPINS, gpu3="lost")).incident()) == victims

@@ -115,6 +115,8 @@ def test_the_slowdown_temperature_is_read_or_follows_from_the_margin():
         ("[Unknown Error], [Unknown Error], [Unknown Error], [Unknown Error]", True),
         ("[unknown error], [N/A], [N/A], [N/A]", True),
         ("[N/A], 20000 MiB, ERR!, ERR!", True),
+        ("0 %, 20000 MiB, ERR!, ERR!", True),
+        ("90 %, 20000 MiB, ERR!, ERR!", False),
         ("[Timeout], [Timeout], [Timeout], [Timeout]", True),
         ("90 %, 20000 MiB, 60, [Unknown Error]", False),
         ("[N/A], [Not Supported], [Insufficient Permissions], [N/A]", False),

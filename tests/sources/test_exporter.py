@@ -130,3 +130,16 @@ async def test_a_password_in_the_url_never_shows():
 def test_an_address_that_is_no_url_is_refused(url):
     with pytest.raises(ValueError, match="exporter_url"):
         SourceSettings(exporter_url=url)
+
+
+@pytest.mark.parametrize(
+    ("pods", "only_allocated", "lists_all"),
+    [([], False, True), (["team/train"], False, True), (["team/train"], True, False)],
+)
+async def test_an_exporter_that_keeps_listing_free_gpus_can_lose_one(
+    gpus, source, pods, only_allocated, lists_all
+):
+    gpus.exporter.only_allocated = only_allocated
+    gpus.set(1, pods=pods)
+    readings = [await source.read() for _ in range(12)]
+    assert (readings[0].lists_all_gpus, readings[-1].lists_all_gpus) == (False, lists_all)

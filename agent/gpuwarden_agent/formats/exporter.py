@@ -25,6 +25,8 @@ from gpuwarden_common.limits import GPUS_PER_NODE_MAX, HOLDERS_PER_DEVICE_MAX
 from gpuwarden_schemas import GpuSample, Holder
 
 UNUSED_BELOW_MIB: Final = 100
+ROUNDS_WITH_FREE_MIN: Final = 10
+"""An exporter may list only allocated GPUs. After so many pages with free ones, it lists all."""
 LOST: Final = "lost"
 """A key among merged readings that marks the GPU as lost."""
 

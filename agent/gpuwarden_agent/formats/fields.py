@@ -244,11 +244,12 @@ def in_usual_units(readings: Readings) -> Readings:
 def is_unresponsive(failed_keys: Collection[str], readings: Readings) -> bool:
     """Tell whether a GPU answers only errors, given the readings that failed with one.
 
-    The driver still gives a hung GPU's memory and limits, from what it keeps on the host. One
-    failing sensor alone is no fault.
+    The driver still gives a hung GPU's memory and limits, from what it keeps on the host, and
+    may give 0 for its utilization. One failing sensor alone is no fault.
     """
-    sensors_fail = len(_VITAL_KEYS.intersection(failed_keys)) > 1
-    return _VITAL_KEYS.isdisjoint(readings) if sensors_fail else bool(failed_keys) and not readings
+    if len(_VITAL_KEYS.intersection(failed_keys)) > 1:
+        return not any(map(readings.get, _VITAL_KEYS))
+    return bool(failed_keys) and not readings
 
 
 BY_ID: Final = {field.id: field for field in FIELDS}

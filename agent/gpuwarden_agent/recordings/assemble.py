@@ -8,7 +8,7 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from gpuwarden_agent.formats.exporter import Scrape
+from gpuwarden_agent.formats.exporter import ROUNDS_WITH_FREE_MIN, Scrape
 from gpuwarden_agent.formats.exporter_labels import SeriesLabels
 from gpuwarden_agent.formats.fields import Readings
 from gpuwarden_agent.formats.xid_counts import XidCounts
@@ -31,7 +31,6 @@ _STALL_MS: Final = 60_000
 _LABELS_MISSING_MS: Final = 120_000
 _SERIES_LATE_MS: Final = 30_000
 """Metrics that were saved by separate queries start this far apart."""
-ROUNDS_WITH_FREE_MIN: Final = 10
 _GAPS_KEPT: Final = 16
 _LOOKAHEAD_SAMPLES: Final = 50_000
 _INTERVAL_MS_USUAL: Final = 10_000

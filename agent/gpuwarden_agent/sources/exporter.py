@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
-from gpuwarden_agent.formats.exporter import LineParser, read_page
+from gpuwarden_agent.formats.exporter import ROUNDS_WITH_FREE_MIN, LineParser, read_page
 from gpuwarden_agent.formats.fields import Dropped
 from gpuwarden_agent.formats.xid_counts import XidCounts
 from gpuwarden_agent.sources.base import NodeReading, SourceContext
@@ -27,7 +27,8 @@ class ExporterSource:
         self._safe_url = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
         self._parser = LineParser()
         self._session: aiohttp.ClientSession | None = None
-        self._is_exporter = False
+        self._is_exporter = self._names_holders = False
+        self._rounds_with_free = 0
         self._xid_counts = XidCounts()
 
     async def read(self) -> NodeReading:
@@ -48,10 +49,16 @@ class ExporterSource:
             dropped or (text.strip() and not self._is_exporter and "DCGM" not in text.upper())
         ):
             raise SourceUnavailable(f"{self._safe_url} serves no readable DCGM metrics. {_REMEDY}")
+        if scrape.names_holders and not self._names_holders:
+            # Until now, the labels may only have been missing.
+            self._names_holders, self._rounds_with_free = True, 0
+        if scrape.names_holders == self._names_holders:
+            devices = (device for gpu in gpus for device in gpu.instances or (gpu,))
+            self._rounds_with_free += any(not device.holders for device in devices)
         return NodeReading(
             self.name,
             gpus,
-            lists_all_gpus=False,
+            lists_all_gpus=self._rounds_with_free >= ROUNDS_WITH_FREE_MIN,
             minors=scrape.minors,
             buses=scrape.buses,
             dropped=dropped,

@@ -61,7 +61,7 @@ def without_readings(gpu: GpuSample) -> GpuSample:
 def gather(readings: list[NodeReading], frozen: Collection[tuple[str, str]]) -> dict[str, Views]:
     """Return each GPU's views. `frozen` has the source and UUID of those that are frozen."""
     # DCGM goes on serving a GPU that has gone, so the newest whole list decides which there are.
-    whole = [reading for reading in readings if reading.lists_all_gpus]
+    whole = [each for each in readings if each.lists_all_gpus and not each.traits.may_list_some]
     whole.sort(key=lambda reading: reading.traits.stale_inventory)
     views: dict[str, Views] = {gpu.uuid: [] for each in whole[:1] or readings for gpu in each.gpus}
     for reading in readings:

@@ -18,6 +18,8 @@ class SourceType(NamedTuple):
     """It may go on serving old values, so its energy counter is watched for a freeze."""
     stale_inventory: bool = False
     """It is the last to notice a GPU that has gone, or a new MIG layout."""
+    may_list_some: bool = False
+    """It can be set to leave GPUs out, so it never hides those that another source lists."""
     warm_up_reads: int = 0
     """How many of its first readings may lack the profiling fields."""
 
@@ -25,7 +27,7 @@ class SourceType(NamedTuple):
 # The best source comes first.
 SOURCES: Final = {
     "nvml": SourceType("nvml:NvmlSource", calls_driver=True),
-    "dcgm-exporter": SourceType("exporter:ExporterSource", caches=True),
+    "dcgm-exporter": SourceType("exporter:ExporterSource", may_list_some=True, caches=True),
     "dcgmi": SourceType(
         "dcgmi:DcgmiSource", runs_program=True, caches=True, stale_inventory=True, warm_up_reads=2
     ),

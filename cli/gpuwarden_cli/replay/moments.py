@@ -11,10 +11,9 @@ from operator import gt, ne
 from statistics import median_high
 from typing import Final, cast
 
-from gpuwarden_agent.formats.exporter import UNUSED_BELOW_MIB
+from gpuwarden_agent.formats.exporter import ROUNDS_WITH_FREE_MIN, UNUSED_BELOW_MIB
 from gpuwarden_agent.formats.fields import Readings
 from gpuwarden_agent.formats.samples import DEVICE_KEYS, gpu_sample
-from gpuwarden_agent.recordings.assemble import ROUNDS_WITH_FREE_MIN
 from gpuwarden_agent.recordings.columns import Stretch
 from gpuwarden_common.times import MINUTE_MS
 from gpuwarden_stream.engine import window
@@ -23,7 +22,7 @@ from gpuwarden_stream.engine.config import EngineConfig, Thresholds
 from gpuwarden_stream.engine.gpu_models import gpu_model, hot_celsius
 from gpuwarden_stream.engine.health import SLOWDOWNS
 from gpuwarden_stream.engine.verdicts import judge
-from gpuwarden_stream.engine.work import WORK_FROM_RATIO
+from gpuwarden_stream.engine.work import WORK_FROM_RATIO, working_watts
 
 STEP_MS_MAX: Final = 60 * MINUTE_MS
 _STRIDE_MS: Final = 5 * MINUTE_MS
@@ -67,6 +66,7 @@ class Means:
         limit = self.gpu.power_limit_watts or gpu_model(stretch.series.model).power_limit_watts
         if limit and stretch.series.instance is None:
             signals[window.POWER] = "power_watts", limit
+        self._limit_watts = limit
         self._signals = signals
         self._span = 0, 1
 
@@ -82,12 +82,17 @@ class Means:
 
     def verdict(self, after: int, last: int, thresholds: Thresholds) -> str:
         self._span = max(after + 1 - self.stretch.start, 0), last + 1 - self.stretch.start
-        return judge(cast(window.Averages, self), self._from_engine, thresholds, self._rules)[0]
+        means = cast(window.Averages, self)
+        return judge(means, self._from_engine, self._limit_watts, thresholds, self._rules)[0]
 
     def ratio(self, signal: int) -> float | None:
         if signal == window.UNCOUNTED:
-            return (self.ratio(window.POWER) or 0) >= self._rules.stuck_power_from_ratio
-        key, unit = self._signals.get(signal, ("", 1))
+            return (self._mean("power_watts", 1) or 0) >= working_watts(
+                self._limit_watts, self._rules
+            )
+        return self._mean(*self._signals.get(signal, ("", 1)))
+
+    def _mean(self, key: str, unit: float) -> float | None:
         if (sums := self._sums.get(key)) is None:
             return value if (value := self.stretch.constants.get(key)) is None else value / unit
         first, stop = self._span

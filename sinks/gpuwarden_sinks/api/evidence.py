@@ -123,11 +123,12 @@ def _stall_checks(means: Means, rules: FixedThresholds) -> list[VerdictCheck]:
         ("FP32 or FP16", means.float_ratio, rules.stalled_pipes_below_ratio),
         ("Integer", means.integer_ratio, rules.stalled_integer_below_ratio),
     ]
+    power_bound = means.stalled_power_below_ratio or rules.stalled_power_below_ratio
     return [
         _check("stalled", "Activity", means.activity_ratio, ">=", rules.stalled_from_ratio),
         *(_check("stalled", n, v, "<", rules.stalled_pipes_below_ratio) for n, v in pipes.items()),
         *(_check("stalled", n, v, "<", bound) for n, v, bound in optional if v is not None),
-        _check("stalled", "Power / limit", means.power_ratio, "<", rules.stalled_power_below_ratio),
+        _check("stalled", "Power / limit", means.power_ratio, "<", power_bound),
     ]
 
 

@@ -15,6 +15,8 @@ from gpuwarden_sinks.incidents.records import node_key
 
 # Some faults take minutes to recognize, and a job takes a step or two to notice a dead rank.
 TOGETHER_MS: Final = 300_000
+_FOLLOWING_MS: Final = 900_000
+"""Once the faulty GPU has stopped, the others may still work off what is queued, or a timeout."""
 _LATELY_MS: Final = 120_000
 OPEN_END_MS: Final = 2**62
 
@@ -71,7 +73,7 @@ class VictimFinder:
             return incident.updated_at_ms
         holdings = [h for h in device.holdings if _name(h.holder) == _name(victim.holder)]
         held = Held(node, device, holdings[0]) if holdings else None
-        stopped_ms = held and self._stopped_ms(held)
+        stopped_ms = held and self._stopped_ms(held, incident)
         if stopped_ms is not None and stopped_ms <= victim.from_ms:
             # Hardware that fails too is counted by its own node's incident from then on.
             return self._fault_ms(node, device) if node.node != incident.node else None
@@ -87,18 +89,23 @@ class VictimFinder:
         key = job_key(node, incident.cluster, workload)
         job = self._jobs.held(node, incident.cluster, workload)
         if key not in self._unclaimed:
-            self._unclaimed[key] = self._stopped(job, incident.cluster, workload)
+            self._unclaimed[key] = self._stopped(job, incident, workload)
         if not (stopped := self._unclaimed[key]):
             return
         faults = [fault for fault in incident.faults if fault.cleared_at_ms is None]
         on_faults = [
-            held.holding
+            held
             for held in held_on(self._fleet.nodes.get(node))
             if held.holding.workload.key == workload.key and _covering(faults, held.device)
         ]
         # A job that is started on faulty hardware meets the fault at its start.
-        moments = {max(holding.since_ms, incident.since_ms) for holding in on_faults}
+        moments = {max(held.holding.since_ms, incident.since_ms) for held in on_faults}
         moments |= {at_ms for f in faults for at_ms in (f.since_ms, f.worsened_at_ms) if at_ms}
+        stops = [held.device.stopped_since_ms for held in on_faults]
+        stopped_at_once = any(
+            abs(s - at_ms) <= TOGETHER_MS for s in stops if s for at_ms in moments
+        )
+        after_ms = _FOLLOWING_MS if stopped_at_once else TOGETHER_MS
         spreads = workload.kind not in REPLICATED_KINDS or not any(
             was_working(held) and not held.node.silent for held in job
         )
@@ -106,8 +113,8 @@ class VictimFinder:
         for stopped_ms, free_ms, held in stopped:
             here = held.node.key == node
             if (
-                any(abs(stopped_ms - at_ms) <= TOGETHER_MS for at_ms in moments)
-                and (spreads or any(h.holder == held.holding.holder for h in on_faults))
+                any(-TOGETHER_MS <= stopped_ms - at_ms <= after_ms for at_ms in moments)
+                and (spreads or any(h.holding.holder == held.holding.holder for h in on_faults))
                 and (here or self._fault_ms(held.node, held.device) is None)
             ) or (here and free_ms and _covering(faults, held.device)):
                 yield max(stopped_ms, free_ms, incident.since_ms), held
@@ -115,31 +122,32 @@ class VictimFinder:
                 self._unclaimed[key].append((stopped_ms, free_ms, held))
 
     def _stopped(
-        self, job: list[Held], cluster: str, workload: Workload
+        self, job: list[Held], incident: Incident, workload: Workload
     ) -> list[tuple[int, int, Held]]:
         """Return when each stopped, and until when some incident has counted that stop, or 0."""
         counted: dict[_Place, int] = {}
-        for incident in self._fleet.incidents_of_workload(cluster, workload.key):
-            for victim in incident.victims:
+        for each in self._fleet.incidents_of_workload(incident.cluster, workload.key):
+            for victim in each.victims:
                 for device in victim.devices:
                     place = victim.node, device, *_name(victim.holder)
                     counted[place] = max(counted.get(place, 0), victim.to_ms or OPEN_END_MS)
         found = []
         for held in job:
-            if (stopped_ms := self._stopped_ms(held)) is not None:
+            if (stopped_ms := self._stopped_ms(held, incident)) is not None:
                 device = device_name(held.device.uuid, held.device.instance)
                 free_ms = counted.get((held.node.node, device, *_name(held.holding.holder)), 0)
                 if free_ms != OPEN_END_MS:
                     found.append((stopped_ms, free_ms if free_ms >= stopped_ms else 0, held))
         return found
 
-    def _stopped_ms(self, held: Held) -> int | None:
+    def _stopped_ms(self, held: Held, incident: Incident) -> int | None:
         """A silent node's devices are known to have stopped only if the node is known dead."""
         node, device, holding = held
         if not node.silent:
-            return device.stopped_since_ms
-        incident = self._fleet.incident_on(node.key)
-        if incident is None or all(f.uuid or f.cleared_at_ms for f in incident.faults):
+            never_began = holding.since_ms > incident.since_ms and _never_began(device)
+            return holding.since_ms if never_began else device.stopped_since_ms
+        own = self._fleet.incident_on(node.key)
+        if own is None or all(f.uuid or f.cleared_at_ms for f in own.faults):
             return None
         if node.facts and all(_name(h.holder) != _name(holding.holder) for h in node.facts.holders):
             return None
@@ -162,6 +170,16 @@ def part(victim: Victim, devices: list[str], to_ms: int | None) -> Victim:
         gpu_share=victim.gpu_share * share,
         cost_usd_per_hour=None if cost is None else cost * share,
         to_ms=None if to_ms is None else max(to_ms, victim.from_ms),
+    )
+
+
+def _never_began(device: DeviceState) -> bool:
+    """Whether its holder has had a whole window to start, and has done no real work."""
+    if device.stopped_since_ms is not None:
+        return False
+    unanswering = device.verdict == "unknown" and device.health == "CRIT"
+    return device.verdict == "stalled" or (
+        (device.verdict == "idle" or unanswering) and device.last_active_at_ms is None
     )
 
 

@@ -109,7 +109,12 @@ class Device(Stored):
         return load.gpu_util_percent if self.instance is None else None
 
     def observe(
-        self, load: Load, power_ratio: float | None, powered: bool, context: SampleContext
+        self,
+        load: Load,
+        power_ratio: float | None,
+        limit_watts: float | None,
+        powered: bool,
+        context: SampleContext,
     ) -> bool:
         """Take in a sample. Return whether its state must be published at once."""
         at_ms, config = context.at_ms, context.config
@@ -151,10 +156,17 @@ class Device(Stored):
             sums.uncounted_ms += weight_ms
         if not span_ms:
             self._append_slice(sums.pack(at_ms))
-        return bool(self.holdings) and self._note_work(load, power_ratio, powered, config.rules)
+        return bool(self.holdings) and self._note_work(
+            load, power_ratio, limit_watts, powered, config.rules
+        )
 
     def _note_work(
-        self, load: Load, power_ratio: float | None, powered: bool, rules: Rules
+        self,
+        load: Load,
+        power_ratio: float | None,
+        limit_watts: float | None,
+        powered: bool,
+        rules: Rules,
     ) -> bool:
         """Return whether an idle device has just done some work, or one has stopped or resumed."""
         at_ms, assessment = self.at_ms, self.assessment
@@ -168,7 +180,9 @@ class Device(Stored):
         if (
             not powered
             and max(activity or 0.0, (util or 0.0) / 100) >= rules.stalled_from_ratio
-            and only_spins(load, power_ratio, progress is not None and progress.was_powered, rules)
+            and only_spins(
+                load, power_ratio, limit_watts, bool(progress and progress.was_powered), rules
+            )
         ):
             return (progress is not None and progress.note_quiet(at_ms)) or woke
         if progress is None:
@@ -211,7 +225,9 @@ class Device(Stored):
         if self.holdings:
             self.assessment.window += packed
 
-    def evaluate(self, config: EngineConfig, phase_ms: int, *, frozen: bool) -> None:
+    def evaluate(
+        self, config: EngineConfig, phase_ms: int, limit_watts: float | None, *, frozen: bool
+    ) -> None:
         """Bring the window and the verdict up to date."""
         now_ms, assessment, thresholds = self.at_ms, self.assessment, self.thresholds
         self.close_slice(frozen=frozen)
@@ -231,7 +247,7 @@ class Device(Stored):
         elif frozen:
             verdict, reason = "unknown", "frozen"
         else:
-            verdict, reason = judge(means, self.from_engine, thresholds, config.rules)
+            verdict, reason = judge(means, self.from_engine, limit_watts, thresholds, config.rules)
         if verdict != assessment.verdict:
             self.account.book(assessment.verdict, self.price_nano)
             assessment.verdict, assessment.verdict_since_ms = verdict, now_ms
@@ -370,12 +386,3 @@ class Device(Stored):
 
 def _free_since(at_ms: int) -> Assessment:
     return Assessment(at_ms, at_ms, "free", "no_holder")
-
-
-def _shows_work(load: Load) -> bool:
-    return (
-        (load.sm_ratio or 0.0) >= WORK_FROM_RATIO
-        or (load.tensor_ratio or 0.0) >= WORK_FROM_RATIO
-        or (load.dram_ratio or 0.0) >= WORK_FROM_RATIO
-        or bool(load.gpu_util_percent or load.encoder_percent or load.decoder_percent)
-    )

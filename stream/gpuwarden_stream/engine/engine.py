@@ -93,9 +93,10 @@ class Engine:
     def drain(self) -> Outputs:
         changed, self._changed = self._changed, {}
         findings, self._findings = self._findings, {}
+        rules = self._config.rules
         return Outputs(
             findings=list(findings.values()),
-            states=[node_state(node, self._offset) for node in changed.values()],
+            states=[node_state(node, self._offset, rules) for node in changed.values()],
             forgotten=[key for key in changed if key not in self.memory.nodes],
             usage=self.drain_usage(),
         )
@@ -116,7 +117,8 @@ class Engine:
         for key, node in self.memory.nodes.items():
             if not node.silent:
                 for gpu, device in node.devices():
-                    device.evaluate(self._config, node.phase_ms, frozen=gpu.frozen(self._config))
+                    frozen = gpu.frozen(self._config)
+                    device.evaluate(self._config, node.phase_ms, gpu.limit_watts, frozen=frozen)
                 node.findings.mark_outdated()
                 self._update_findings(key, node)
             self._usage += node.close_last_usage(self._offset, self._config)

@@ -17,7 +17,7 @@ from gpuwarden_stream.engine.holdings import XIDS_KEPT
 from gpuwarden_stream.engine.ledger import NANO
 from gpuwarden_stream.engine.sample_context import SampleContext
 from gpuwarden_stream.engine.stored import Stored, shared, written_often
-from gpuwarden_stream.engine.work import draws_working_power
+from gpuwarden_stream.engine.work import working_watts
 
 _MIG_SLICES = 7
 _MIG_SLICES_BY_MODEL = {"A30": 4, "RTX PRO 6000": 4, "RTX PRO 5000": 2}
@@ -79,6 +79,10 @@ class Gpu(Stored):
         gpu.index, gpu.model = sample.index, shared(sample.model)
         return gpu
 
+    @property
+    def limit_watts(self) -> float | None:
+        return self.power_limit_watts or gpu_model(self.model).power_limit_watts
+
     def frozen(self, config: EngineConfig) -> bool:
         return self.energy is not None and self.at_ms - self.energy_moved_ms >= config.frozen_ms
 
@@ -121,15 +125,15 @@ class Gpu(Stored):
         self.power_watts = watts = sample.power_watts
         if sample.power_limit_watts != self.power_limit_watts and sample.power_limit_watts:
             self.power_limit_watts = shared(sample.power_limit_watts)
-        power_ratio = None
+        power_ratio, powered = None, False
         if watts is not None:
             account.power_sum += watts
             account.power_count += 1
-            limit = self.power_limit_watts or gpu_model(self.model).power_limit_watts
-            if limit and 0 < watts < limit * _POWER_RATIO_MAX:
-                power_ratio = watts / limit
+            limit = self.limit_watts
+            if not limit or 0 < watts < limit * _POWER_RATIO_MAX:
+                power_ratio = watts / limit if limit else None
+                powered = watts >= working_watts(limit, context.config.rules)
 
-        powered = draws_working_power(sample, power_ratio, context.config.rules)
         if not sample.instances and self.devices and self.devices[0].instance is None:
             self._observe_device(self.devices[0], sample, power_ratio, powered, context)
         else:
@@ -186,10 +190,10 @@ class Gpu(Stored):
             device.skip_to(at_ms, observed=True)
             context.add_rows(device.set_holders(self.uuid, reported, context.lookup(), config))
             context.changed = True
-        if device.observe(load, power_ratio, powered, context):
+        if device.observe(load, power_ratio, self.limit_watts, powered, context):
             context.changed = True
         if at_ms >= device.due_ms:
-            device.evaluate(config, context.phase_ms, frozen=self.frozen(config))
+            device.evaluate(config, context.phase_ms, self.limit_watts, frozen=self.frozen(config))
             context.changed = True
 
     def _update_identity(self, sample: GpuSample, context: SampleContext) -> None:

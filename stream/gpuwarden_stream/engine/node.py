@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import msgspec
 
 from gpuwarden_common.health_causes import GONE, worst_remedy
-from gpuwarden_common.limits import GPUS_PER_NODE_MAX, USAGE_SPAN_MS
+from gpuwarden_common.limits import GPUS_PER_NODE_MAX, PROMETHEUS_SOURCE, USAGE_SPAN_MS
 from gpuwarden_schemas import (
     GpuSample,
     GpuUsage,
@@ -71,6 +71,8 @@ class Node(Stored):
     source_problem: str = ""
     """Why Prometheus gives no samples. Only one node has this for the whole fleet."""
     replayed: bool = False
+    early_outcomes: tuple[JobOutcome, ...] = ()
+    """The outcomes that came before any sample."""
 
     def facts(self) -> NodeFacts | None:
         return _FACTS.decode(zlib.decompress(self.packed_facts)) if self.packed_facts else None
@@ -136,6 +138,10 @@ class Node(Stored):
         if listed < len(gpus):
             self._handle_missing_gpus(listed, sample.lists_all_gpus, span_ms, context)
         self.at_ms, self.interval_ms = at_ms, sample.interval_ms
+        if self.early_outcomes and gpus:
+            outcomes, self.early_outcomes = self.early_outcomes, ()
+            for outcome in outcomes:
+                self.note_outcome(outcome, config)
         if context.reprice:
             self._reprice(self.facts())
         if self._span_is_over(at_ms) or len(self.closed_rows) > _ROWS_PER_RECORD_MAX:
@@ -233,7 +239,7 @@ class Node(Stored):
             elif lists_all and listed and gpu.health.state != "CRIT" and self._resized_to(listed):
                 self._drop(gpu)
                 self.most_gpus, context.reprice = listed, True
-            elif lists_all:
+            elif lists_all or self._holder_remains(gpu, context.at_ms):
                 gpu.observe(GpuSample(uuid=gpu.uuid), context)
                 # With no GPU listed at all it is the driver that is down, as during a reboot.
                 gpu.absent_ms = gpu.absent_ms + span_ms if listed and span_ms else 0
@@ -247,6 +253,30 @@ class Node(Stored):
                 if context.at_ms - gpu.at_ms > self.retention_ms(gpu, config):
                     self._drop(gpu)
                     context.changed = True
+
+    def _holder_remains(self, missing: Gpu, at_ms: int) -> bool:
+        """Whether a missing GPU's pod or job keeps its other GPUs. It cannot give back only one.
+
+        An exporter that lists only allocated GPUs still lists all of those.
+        """
+        if self.source not in ("dcgm-exporter", "exporter", PROMETHEUS_SOURCE):
+            return False
+        holders = {
+            holding.holder
+            for device in missing.devices
+            for holding in device.holdings
+            if holding.holder.kind in ("pod", "job")
+        }
+        others = [
+            holding.since_ms
+            for gpu in self.gpus.values()
+            if gpu.at_ms == at_ms and not gpu.absent_ms
+            for device in gpu.devices
+            for holding in device.holdings
+            if holding.holder in holders
+        ]
+        # If it has gained a GPU since, it is a new pod of the same name.
+        return bool(others) and max(others) <= missing.at_ms - missing.absent_ms
 
     @staticmethod
     def retention_ms(gpu: Gpu, config: EngineConfig) -> int:
@@ -278,6 +308,8 @@ class Node(Stored):
         return True
 
     def note_outcome(self, outcome: JobOutcome, config: EngineConfig) -> None:
+        if not self.gpus:
+            self.early_outcomes = (*self.early_outcomes, outcome)[-GPUS_PER_NODE_MAX:]
         facts = self.facts()
         for _, device in self.devices():
             device_holders.note_outcome(device, outcome, facts, config.grace_ms)

@@ -20,11 +20,15 @@ from gpuwarden_stream.engine.window import (
     UNCOUNTED,
     Averages,
 )
-from gpuwarden_stream.engine.work import STREAMING_BYTES_PER_SECOND
+from gpuwarden_stream.engine.work import STREAMING_BYTES_PER_SECOND, hung_below_ratio
 
 
 def judge(
-    means: Averages, from_engine: bool, thresholds: Thresholds, rules: Rules
+    means: Averages,
+    from_engine: bool,
+    limit_watts: float | None,
+    thresholds: Thresholds,
+    rules: Rules,
 ) -> tuple[Verdict, Reason]:
     """Return the verdict on a device that has been held for a whole window."""
     activity = means.ratio(ACTIVITY)
@@ -32,7 +36,7 @@ def judge(
         return "unknown", "too_few_readings"
     if activity < thresholds.idle_below_ratio:
         return _judge_low_activity(means, from_engine, thresholds.idle_below_ratio, rules)
-    if activity >= rules.stalled_from_ratio and _does_no_arithmetic(means, rules):
+    if activity >= rules.stalled_from_ratio and _does_no_arithmetic(means, limit_watts, rules):
         return "stalled", "no_arithmetic"
     return "busy", "active"
 
@@ -55,10 +59,10 @@ def _judge_low_activity(
     return ("unknown", "stuck_counter") if stuck else ("idle", "spinning")
 
 
-def _does_no_arithmetic(means: Averages, rules: Rules) -> bool:
+def _does_no_arithmetic(means: Averages, limit_watts: float | None, rules: Rules) -> bool:
     bound = rules.stalled_pipes_below_ratio
     return (
-        _known_below(means, POWER, rules.stalled_power_below_ratio)
+        _known_below(means, POWER, hung_below_ratio(limit_watts, rules))
         and _known_below(means, TENSOR, bound)
         and _known_below(means, DRAM, bound)
         and not any(_reaches(means, signal, bound) for signal in (FP64, FLOAT, ENCODER, DECODER))

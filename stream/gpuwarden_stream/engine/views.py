@@ -11,9 +11,11 @@ from gpuwarden_stream.engine.gpu import Gpu
 from gpuwarden_stream.engine.holdings import UNKNOWN
 from gpuwarden_stream.engine.ledger import NANO
 from gpuwarden_stream.engine.node import Node
+from gpuwarden_stream.engine.settings import Rules
+from gpuwarden_stream.engine.work import hung_below_ratio
 
 
-def node_state(node: Node, offset: int) -> NodeState:
+def node_state(node: Node, offset: int, rules: Rules) -> NodeState:
     return NodeState(
         cluster=node.cluster,
         node=node.name,
@@ -23,13 +25,13 @@ def node_state(node: Node, offset: int) -> NodeState:
         source=node.source,
         replayed=node.replayed,
         silent=node.silent,
-        devices=tuple([_device_state(gpu, device) for gpu, device in node.devices()]),
+        devices=tuple([_device_state(gpu, device, rules) for gpu, device in node.devices()]),
         facts=node.facts(),
         open_findings=tuple([entry.finding.id for entry in node.findings.entries.values()]),
     )
 
 
-def _device_state(gpu: Gpu, device: Device) -> DeviceState:
+def _device_state(gpu: Gpu, device: Device, rules: Rules) -> DeviceState:
     assessment, thresholds = device.assessment, device.thresholds
     state = DeviceState(
         uuid=gpu.uuid,
@@ -88,6 +90,8 @@ def _device_state(gpu: Gpu, device: Device) -> DeviceState:
     if assessment.window:
         state.means = _means(window.Averages(assessment.window), thresholds.window_ms)
         state.activity_ratio = state.means.activity_ratio
+        if (bound := hung_below_ratio(gpu.limit_watts, rules)) != rules.stalled_power_below_ratio:
+            state.means.stalled_power_below_ratio = round(bound, 3)
     if state.activity_ratio is not None:
         state.activity_from = "engine" if device.from_engine else "gpu_util"
     if (progress := assessment.progress) is not None and progress.stopped:

@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from gpuwarden_schemas import GpuSample, Load
+from gpuwarden_schemas import Load
 from gpuwarden_stream.engine.settings import Rules
 from gpuwarden_stream.engine.stored import Stored, written_often
 
@@ -13,6 +13,9 @@ STREAMING_BYTES_PER_SECOND: Final = 500e6
 
 _WORKING_WATTS_MIN: Final = 45
 """Small cards, such as the T4 and L4, draw half their limit merely to hold a context."""
+_SMALL_CARD_WATTS_MAX: Final = 150
+_WORKING_WATTS_WITH_NO_LIMIT: Final = 200
+"""Only the largest GPUs draw this much at rest, and the table of models has their limits."""
 _HOLDER_FROM_RATIO: Final = 0.05
 _STOPPED_AFTER_MS: Final = 60_000
 _PAUSE_REMEMBERED_MS: Final = 900_000
@@ -51,12 +54,18 @@ class Progress(Stored):
         return publish
 
 
-def draws_working_power(sample: GpuSample, power_ratio: float | None, rules: Rules) -> bool:
-    return (
-        power_ratio is not None
-        and power_ratio >= rules.stuck_power_from_ratio
-        and (sample.power_watts or 0.0) >= _WORKING_WATTS_MIN
-    )
+def working_watts(limit_watts: float | None, rules: Rules) -> float:
+    """Return the power from which a GPU works, whatever its counters say."""
+    if not limit_watts:
+        return _WORKING_WATTS_WITH_NO_LIMIT
+    return max(limit_watts * rules.stuck_power_from_ratio, _WORKING_WATTS_MIN)
+
+
+def hung_below_ratio(limit_watts: float | None, rules: Rules) -> float:
+    """Return the share of its limit that a hung GPU stays under. A small card rests above 35%."""
+    if rules.stalled_power_below_ratio and limit_watts and limit_watts <= _SMALL_CARD_WATTS_MAX:
+        return max(working_watts(limit_watts, rules) / limit_watts, rules.stalled_power_below_ratio)
+    return rules.stalled_power_below_ratio
 
 
 def shows_work(load: Load, gpu_util_percent: float | None, rules: Rules) -> bool:
@@ -77,17 +86,24 @@ def shows_a_holder(load: Load, gpu_util_percent: float | None) -> bool:
     return max(activity, load.sm_ratio or 0.0, video) >= _HOLDER_FROM_RATIO
 
 
-def only_spins(load: Load, power_ratio: float | None, was_powered: bool, rules: Rules) -> bool:
+def only_spins(
+    load: Load,
+    power_ratio: float | None,
+    limit_watts: float | None,
+    was_powered: bool,
+    rules: Rules,
+) -> bool:
     """Whether a sample that looks fully busy shows no arithmetic, as `stalled` does of a window.
 
     Without profiling counters, the only sign is power that has fallen from a working level.
     """
     bound = rules.stalled_pipes_below_ratio
-    if (load.dram_ratio or 0.0) >= bound or (power_ratio or 0.0) >= rules.stalled_power_below_ratio:
+    if load.tensor_ratio is None or load.dram_ratio is None:
+        if not (was_powered and power_ratio and power_ratio < rules.stalled_power_below_ratio):
+            return False
+    elif (power_ratio or 0.0) >= hung_below_ratio(limit_watts, rules):
         return False
-    if (load.tensor_ratio is None or load.dram_ratio is None) and not (was_powered and power_ratio):
-        return False
-    pipes = load.tensor_ratio, load.fp64_ratio, load.fp32_ratio, load.fp16_ratio
+    pipes = load.dram_ratio, load.tensor_ratio, load.fp64_ratio, load.fp32_ratio, load.fp16_ratio
     return not (
         any(ratio is not None and ratio >= bound for ratio in pipes)
         or (load.integer_ratio or 0.0) >= rules.stalled_integer_below_ratio
