@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from gpuwarden_common.damage import Damaged, set_aside
 from gpuwarden_common.errors import UserError
 from gpuwarden_schemas import NodeSample, Telemetry, Tick
 from gpuwarden_stream import snapshots
@@ -107,8 +108,12 @@ class CheckpointFile:
             raise UserError(
                 f"Cannot read {self.path}: {error.strerror}. Check its permissions."
             ) from None
-        remedy = "Move it away. History is kept, and windows fill again."
-        return snapshots.restore(data, str(self.path), remedy)
+        try:
+            return snapshots.restore(data, str(self.path), "")
+        except Damaged as error:
+            consequence = "Windows fill again, but latched XIDs are forgotten."
+            set_aside(self.path, str(error.__cause__), consequence)
+            return None
 
     async def save(self, snapshot: bytes) -> None:
         """Replace the file atomically, or raise OSError."""

@@ -5,6 +5,7 @@ import zlib
 import cramjam
 import msgspec
 
+from gpuwarden_common.damage import Damaged
 from gpuwarden_common.errors import UserError
 from gpuwarden_stream.engine.engine import Memory
 from gpuwarden_stream.migrations import MIGRATIONS
@@ -23,7 +24,7 @@ def dump(memory: Memory) -> bytes:
 
 def restore(data: bytes, place: str, remedy: str) -> Memory:
     """Return the memory in `data`. `place` and `remedy` go into the error for damaged data."""
-    if data.startswith(_MAGIC) and len(data) > _HEAD and data[_HEAD - 1] > FORMAT_VERSION:
+    if _is_newer(data):
         raise UserError(
             f"The checkpoint in {place} has format {data[_HEAD - 1]}, and this gpuwarden reads up "
             f"to {FORMAT_VERSION}. Run the newer release that wrote it."
@@ -40,7 +41,16 @@ def restore(data: bytes, place: str, remedy: str) -> Memory:
             body = memoryview(msgspec.msgpack.encode(untyped))
         return msgspec.msgpack.decode(body, type=Memory)
     except (cramjam.DecompressionError, msgspec.DecodeError, ValueError) as error:
-        raise UserError(f"The checkpoint in {place} is damaged ({error}). {remedy}") from None
+        raise Damaged(f"The checkpoint in {place} is damaged ({error}). {remedy}") from error
+
+
+def _is_newer(data: bytes) -> bool:
+    """If the checksum is right for a known format, it is only the format's byte that changed."""
+    if not (data.startswith(_MAGIC) and len(data) > _HEAD and data[_HEAD - 1] > FORMAT_VERSION):
+        return False
+    body, checksum = data[_HEAD:-_CHECKSUM_BYTES], data[-_CHECKSUM_BYTES:]
+    known = range(1, FORMAT_VERSION + 1)
+    return all(_checksum(_MAGIC + bytes([version]) + body) != checksum for version in known)
 
 
 def _checksum(content: bytes | memoryview) -> bytes:

@@ -1,5 +1,6 @@
 """What holds for any input at all."""
 
+from collections import Counter
 from itertools import pairwise
 
 from hypothesis import given, settings
@@ -12,6 +13,7 @@ from gpuwarden_schemas import (
     USAGE,
     Acknowledgement,
     Counters,
+    JobOutcome,
     MigSample,
     NodeUsage,
     Tick,
@@ -56,7 +58,9 @@ def histories(draw):
     messages, at_ms, listed = [], START_MS, []
     for _ in range(draw(st.integers(1, 25))):
         match draw(
-            st.sampled_from(["change", "change", "stay", "stay", "old", "facts", "wait", "ack"])
+            st.sampled_from(
+                ["change", "change", "stay", "stay", "old", "facts", "wait", "ack", "end"]
+            )
         ):
             case "change":
                 listed = draw(st.lists(gpus, max_size=3))
@@ -71,6 +75,11 @@ def histories(draw):
                     messages.append(Tick(at_ms=(at_ms := at_ms + 10_000)))
             case "ack":
                 messages.append(Acknowledgement(cluster="default", node="n1", at_ms=at_ms))
+            case "end":
+                holder = draw(pods)
+                ended = {"holder": holder, "workload": owned(holder, "owner").workload}
+                ended |= {"ended_at_ms": at_ms, "result": "failed"}
+                messages.append(JobOutcome(cluster="default", node="n1", **ended))
         lists_all_gpus = draw(st.booleans())
         for _ in range(draw(st.integers(1, 5))):
             at_ms += 10_000
@@ -105,10 +114,15 @@ def test_counts_money_and_findings_stay_consistent(messages):
             assert counted.idle <= counted.allocated <= counted.devices
             assert all((d.verdict == "free") == (not d.holdings) for d in state.devices)
         for usage in output.usage:
-            assert isinstance(USAGE.decode(encode(usage)), NodeUsage)
-            spans.append(usage)
+            assert USAGE.decode(encode(usage)) == usage
+            spans += [usage] if isinstance(usage, NodeUsage) else []
     assert all(a.from_ms < b.from_ms or a.offset < b.offset for a, b in pairwise(spans))
+    warming_ms = Counter()
     for span in spans:
+        for row in span.holdings:
+            held = row.uuid, row.instance, row.holder and row.holder.name
+            warming_ms[held] += row.verdict_ms.get("warming", 0) - sum(row.reclassified_ms.values())
+            assert warming_ms[held] >= 0
         for uuid in {row.uuid for row in span.holdings}:
             rows = [row for row in span.holdings if row.uuid == uuid]
             gpu_ms = sum(sum(row.verdict_ms.values()) * row.gpu_share for row in rows)

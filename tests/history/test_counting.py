@@ -111,10 +111,10 @@ async def test_a_full_disk_is_named_and_loses_nothing(tmp_path):
 async def test_memory_stays_bounded_while_the_file_refuses(tmp_path, monkeypatch):
     monkeypatch.setattr(history, "BATCH_ROWS", 10)
     monkeypatch.setattr(history, "WAITING_ROWS_MAX", 50)
-    (tmp_path / "history.duckdb").write_text("not a database" * 1000)
+    (tmp_path / "history.duckdb").mkdir()
     kept = History(tmp_path, HistorySettings())
     kept.add(span(0, holding()))
-    with pytest.raises(HistoryError, match="Move it aside"):
+    with pytest.raises(HistoryError, match="Cannot use"):
         await kept.flush()
     for step in range(500):
         kept.add(span(step, holding()))

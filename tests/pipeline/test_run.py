@@ -70,19 +70,16 @@ def test_a_latched_fault_outlives_kill_9_and_sigterm_and_pages_once(stack, gpus,
     stack.wait(lambda: not pagerduty.open_alerts)
 
 
-def test_a_history_file_that_is_broken_costs_no_latched_fault(stack, gpus):
+def test_with_every_file_damaged_it_starts_pages_and_says_so(stack, gpus, pagerduty):
     stack.state_dir.mkdir()
-    (stack.state_dir / "history.duckdb").write_bytes(b"not a database" * 1000)
+    names = ("history.duckdb", "server.sqlite", CHECKPOINT_FILE_NAME, "token")
+    for name in names:
+        (stack.state_dir / name).write_bytes(b"\xff not what it was" * 1000)
     gpus.set(0, ecc_uncorrected_volatile=1)
-    (daemon,) = stack.up("run")
-    stack.wait((stack.state_dir / CHECKPOINT_FILE_NAME).exists)
-    stack.wait(lambda: "Move it aside" in daemon.log)
-
-
-def test_a_damaged_checkpoint_stops_the_start_with_the_remedy(stack):
-    stack.state_dir.mkdir()
-    (stack.state_dir / CHECKPOINT_FILE_NAME).write_bytes(b"gpuwarden\x01 cut short")
-    daemon = stack.start("run")
-    assert daemon.wait() == 1
-    assert "is damaged" in daemon.log
-    assert "Move it away" in daemon.log
+    (daemon,) = stack.page(pagerduty).up("run")
+    stack.wait(lambda: pagerduty.open_alerts)
+    stack.wait(lambda: daemon.log.count("was set aside as") == len(names))
+    for name in names:
+        (kept,) = stack.state_dir.glob(f"{name}.damaged-*[0-9]")
+        assert kept.read_bytes() == b"\xff not what it was" * 1000
+    assert stack.cli("cost", "--server", daemon.address).returncode == 0

@@ -20,6 +20,7 @@ from gpuwarden_common.times import LATEST_MS
 
 _LIST_START: Final = re.compile(r'"result"\s*:\s*\[|\[(?=\s*\{\s*"metric")')
 _BETWEEN: Final = re.compile(r"[\s,]*")
+_SERIES_END: Final = re.compile(r"\]\s*\}")
 _SERIES_LENGTH_MAX: Final = 1 << 26
 _REMEDY: Final = "Query DCGM metrics with no function or sum around them, or use --prometheus URL"
 
@@ -107,12 +108,27 @@ class _Items:
             try:
                 item, end = self._decoder.raw_decode(self._buffer, self._place)
             except (ValueError, RecursionError) as error:
-                if len(self._buffer) - self._place < _SERIES_LENGTH_MAX and self._extend():
+                if self._extend_to_series_end():
                     continue
                 self._give_up(error)
                 return
             yield self._line, item
             self._advance(end)
+
+    def _extend_to_series_end(self) -> bool:
+        """Parsing takes ten times a series' size in memory, so it waits for the end."""
+        extended = False
+        while self._extend():
+            extended = True
+            if _SERIES_END.search(self._buffer):
+                break
+            if len(self._buffer) >= _SERIES_LENGTH_MAX:
+                raise self._text.error(
+                    self._line,
+                    f"one series is over {_SERIES_LENGTH_MAX >> 20} MiB long. "
+                    "Query shorter ranges, or use --prometheus URL",
+                )
+        return extended
 
     def _give_up(self, error: Exception) -> None:
         stop = getattr(error, "pos", self._place)
@@ -131,7 +147,8 @@ class _Items:
         """Double what is left, so that a long series is not parsed again for every chunk."""
         parts = [self._buffer[self._place :]]
         added = 0
-        while added <= len(parts[0]) and (chunk := next(self._chunks, None)) is not None:
+        wanted = min(len(parts[0]) + 1, _SERIES_LENGTH_MAX - len(parts[0]))
+        while added < wanted and (chunk := next(self._chunks, None)) is not None:
             parts.append(chunk)
             added += len(chunk)
         if added:

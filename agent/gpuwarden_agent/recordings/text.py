@@ -18,6 +18,7 @@ from gpuwarden_common.errors import UserError
 STDIN: Final = "-"
 _CHUNK_BYTES: Final = 1 << 18
 _LINE_LENGTH_MAX: Final = 1 << 22
+_BLANK_LINES_MAX: Final = 1_000_000
 _OTHER_ARCHIVES: Final = {
     b"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save it as CSV",
     b"\x28\xb5\x2f\xfd": "compressed with zstd. Use `zstdcat FILE | gpuwarden replay -`",
@@ -41,18 +42,29 @@ class TextFile:
             len(self.head) < _CHUNK_BYTES // 2 and (chunk := next(self._chunks, None)) is not None
         ):
             self.head += chunk
+        if len(self.head) >= _CHUNK_BYTES // 2 and self.head.isspace():
+            raise self.error(None, "its first 128 KiB are blank. Check the command that wrote it")
 
     def chunks(self) -> Iterator[str]:
         return chain([self.head], self._chunks)
 
     def lines(self) -> Iterator[tuple[int, str]]:
         """Yield each line's number and its text, stripped."""
-        number, rest = 0, ""
+        number, blank, rest = 0, 0, ""
         for chunk in self.chunks():
             *lines, rest = (rest + chunk).split("\n")
             for line in lines:
                 number += 1
-                yield number, line.strip()
+                yield number, (stripped := line.strip())
+                if not stripped:
+                    blank += 1
+            # Blank lines compress a thousandfold, so a small file could take minutes.
+            if blank > max(_BLANK_LINES_MAX, number * 0.9):
+                raise self.error(
+                    number,
+                    f"over {_BLANK_LINES_MAX:,} lines, and nine in ten, are blank. "
+                    "Remove them with `grep '[^[:space:]]'`",
+                )
             if len(rest) > _LINE_LENGTH_MAX:
                 raise self.error(number + 1, "the line is over 4 MiB long. Check that it is a log")
         if rest.strip():

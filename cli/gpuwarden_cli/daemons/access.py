@@ -59,7 +59,7 @@ class Access:
             return NOBODY
         # The Host header keeps out web pages whose own name was made to resolve to loopback, and
         # proxies that publish the port.
-        local = bound_to_loopback and is_loopback(request.url.host)
+        local = bound_to_loopback and is_loopback(_host_name(request))
         read_only = _bears(request, self.settings.read_token)
         may_write = not read_only and _bears(request, self.token)
         if read_only and not reading:
@@ -91,6 +91,13 @@ class Access:
         public = urlsplit(self.settings.url.lower())
         own = (None, f"http://{request.host}", f"https://{request.host}")
         return request.headers.get("Origin") not in (*own, f"{public.scheme}://{public.netloc}")
+
+
+def _host_name(request: "web.Request") -> str | None:
+    try:
+        return request.url.host
+    except ValueError:
+        raise UserError("Cannot read the Host header. Give it as HOST or HOST:PORT.") from None
 
 
 def _bears(request: "web.Request", token: Secret | None) -> bool:

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from typing import Any
 
 from gpuwarden_common.text import printable
 
@@ -14,6 +15,9 @@ class _Formatter(logging.Formatter):
         # The Kafka client logs a leader election as an error. We report what lasts.
         level = "WARNING" if record.name.startswith("aiokafka") else record.levelname
         return f"{at} {level} {record.name} {printable(record.message)}"
+
+    def formatException(self, ei: Any) -> str:
+        return "\n".join(map(printable, super().formatException(ei).split("\n")))
 
 
 class _LibraryRepeats(logging.Filter):

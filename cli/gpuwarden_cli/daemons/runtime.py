@@ -25,7 +25,7 @@ from gpuwarden_sinks.server.caller import current_caller
 
 log = logging.getLogger(__name__)
 
-REQUEST_BYTES_MAX = 32 << 20
+REQUEST_BYTES_MAX = 64 << 10
 _LEFTOVER_SECONDS = 2
 
 _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -111,6 +111,10 @@ async def serving(
             return web.json_response({"error": str(error)}, status=error.status, headers=challenge)
         except UserError as error:
             return web.json_response({"error": str(error)}, status=400)
+        except web.HTTPRequestEntityTooLarge as error:
+            return web.json_response({"error": error.text}, status=error.status)
+        except web.RequestPayloadError:
+            return web.json_response({"error": "Cannot decode the request's body."}, status=400)
 
     app = web.Application(middlewares=[guard], client_max_size=REQUEST_BYTES_MAX)
     probes = {"/healthz": probe(needs_restart), "/readyz": probe(not_ready), "/metrics": metrics}

@@ -30,7 +30,7 @@ _OPERATOR_POD: Final = re.compile(
     r"nvidia-(dra|operator|cuda|device-plugin)-validator-|nvidia-dcgm-(exporter|dra)-"
     r"|gpu-feature-discovery-"
 )
-_QUANTITY: Final = re.compile(r"\+?(\d+\.?\d*(?:[eE]\d{1,2})?)(m|k|Ki|M|Mi)?")
+_QUANTITY: Final = re.compile(r"\+?(\d+(?:\.\d*)?(?:[eE]\d{1,2})?)(m|k|Ki|M|Mi)?")
 _SUFFIXES: Final = {None: 1, "m": 1e-3, "k": 1e3, "Ki": 2**10, "M": 1e6, "Mi": 2**20}
 
 

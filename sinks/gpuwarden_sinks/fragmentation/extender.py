@@ -1,11 +1,11 @@
 """The kube-scheduler's extender protocol."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 from aiohttp import web
-from msgspec import Raw, Struct
+from msgspec import Meta, Raw, Struct
 from prometheus_client import CollectorRegistry, Histogram
 
 from gpuwarden_common.errors import UserError
@@ -17,6 +17,14 @@ from gpuwarden_sinks.server.web import json_response
 
 PREFIX = "/extender/v1"
 SPREAD = "gpuwarden.io/spread"
+
+# A request is answered on the event loop, so these limits bound how long it can delay a page.
+REQUEST_BYTES_MAX = 32 << 20
+NODES_MAX = 20_000
+_VALUES_MAX = 2_000_000
+_POD_BYTES_MAX = 3 << 20
+_POD_VALUES_MAX = 50_000
+_CONTAINERS_MAX = 200
 
 # The API server cuts a longer `generateName` before it adds five characters.
 _GENERATED_PREFIX_MAX = 58
@@ -33,13 +41,13 @@ class _NodeObject(Struct, gc=False):
 class _NodeList(Struct):
     """Whole nodes are large, and go back as they came."""
 
-    items: list[Raw] | None = None
+    items: Annotated[list[Raw], Meta(max_length=NODES_MAX)] | None = None
 
 
 class _Arguments(Struct, rename="pascal"):
-    pod: dict[str, Any]
+    pod: Raw
     nodes: _NodeList | None = None
-    node_names: list[str] | None = None
+    node_names: Annotated[list[str], Meta(max_length=NODES_MAX)] | None = None
 
 
 _ARGUMENTS = msgspec.json.Decoder(_Arguments)
@@ -50,9 +58,14 @@ class _SchedulerCall:
     """`nodes` is None when the scheduler was told `nodeCacheCapable`, and sent only names."""
 
     def __init__(self, body: bytes) -> None:
+        if body.count(b",") > _VALUES_MAX:
+            raise UserError(
+                f"The request has over {_VALUES_MAX:,} values. Send at most {NODES_MAX:,} nodes, "
+                "and set nodeCacheCapable."
+            )
         try:
             arguments = _ARGUMENTS.decode(body)
-            self.pod = _gpu_pod(arguments.pod)
+            self.pod = _gpu_pod(_decode_pod(bytes(arguments.pod)))
             self.names = arguments.node_names or []
             self.nodes: list[Raw] | None = None
             if arguments.node_names is None and arguments.nodes:
@@ -64,6 +77,7 @@ class _SchedulerCall:
             TypeError,
             AttributeError,
             RecursionError,
+            OverflowError,
         ) as error:
             raise UserError(
                 f"This is not a scheduler's request: {error}. Send Pod, and Nodes or NodeNames."
@@ -89,7 +103,7 @@ class Extender:
 
     async def _filter(self, request: web.Request) -> web.Response:
         with self._seconds.labels("filter").time():
-            call = _SchedulerCall(await request.read())
+            call = await _read_call(request)
             refused = self._placer.refusals(call.pod, call.names) if call.pod else {}
             # Unresolvable, or the scheduler would evict pods from a node that stays refused.
             response: dict[str, object] = {"FailedAndUnresolvableNodes": refused}
@@ -102,11 +116,27 @@ class Extender:
 
     async def _prioritize(self, request: web.Request) -> web.Response:
         with self._seconds.labels("prioritize").time():
-            call = _SchedulerCall(await request.read())
+            call = await _read_call(request)
             names = call.names
             scores = self._placer.scores(call.pod, names) if call.pod else [0] * len(names)
             pairs = zip(names, scores, strict=True)
             return json_response([{"Host": name, "Score": score} for name, score in pairs])
+
+
+async def _read_call(request: web.Request) -> _SchedulerCall:
+    return _SchedulerCall(await request.clone(client_max_size=REQUEST_BYTES_MAX).read())
+
+
+def _decode_pod(data: bytes) -> pods.Json:
+    if len(data) <= _POD_BYTES_MAX and data.count(b",") <= _POD_VALUES_MAX:
+        pod = msgspec.json.decode(data, type=dict[str, Any])
+        spec = pod.get("spec") or {}
+        if all(len(spec.get(k) or ()) <= _CONTAINERS_MAX for k in ("containers", "initContainers")):
+            return pod
+    raise UserError(
+        f"The pod is too large. The limits are {_POD_BYTES_MAX >> 20} MiB, "
+        f"{_POD_VALUES_MAX:,} values and {_CONTAINERS_MAX} containers."
+    )
 
 
 def _gpu_pod(pod: pods.Json) -> GpuPod | None:

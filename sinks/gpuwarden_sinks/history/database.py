@@ -26,6 +26,10 @@ class HistoryError(UserError):
     """The file could not be used. A write that failed changed nothing, and may be tried again."""
 
 
+class HistoryDamaged(HistoryError):
+    """The file's bytes are wrong, so trying again cannot help."""
+
+
 class HistoryLocked(HistoryError):
     """Another process has the file open. DuckDB allows one writer, or any number of readers."""
 
@@ -79,6 +83,17 @@ def transaction(db: Connection) -> Iterator[None]:
         raise
 
 
+def copy_to(db: Connection, target: Path) -> None:
+    """Write a new file with what is committed now. Writes go on meanwhile."""
+    quoted = str(target).replace("'", "''")
+    db.execute(f"ATTACH '{quoted}' AS backup")
+    try:
+        db.execute(f"COPY FROM DATABASE {Path(FILE_NAME).stem} TO backup")
+        db.execute("CHECKPOINT backup")
+    finally:
+        db.execute("DETACH backup")
+
+
 def get_note(db: Connection, name: str, value_type: type[T]) -> T | None:
     """Return a small value that is kept beside the tables, and committed with them."""
     row = db.execute("SELECT value FROM notes WHERE name = ?", [name]).fetchone()
@@ -97,15 +112,24 @@ def explained(path: Path) -> Iterator[None]:
         yield
     except (duckdb.Error, OSError) as error:
         cause = str(error).partition("\n")[0].rstrip(".")
+        if _means_damage(error, cause.replace(str(path.absolute()), "")):
+            raise HistoryDamaged(
+                f"{path} is damaged: {cause}. A server sets it aside, and starts a new one."
+            ) from error
         if isinstance(error, duckdb.OutOfMemoryException):
             remedy = "Raise history.memory_mib, or query a shorter period"
-        elif any(sign in cause for sign in ("not a valid DuckDB", "orrupt", "checksum")):
-            remedy = "Move it aside, and the server starts a new one"
         elif "version number" in cause:
             remedy = "Run the newer release that wrote it"
         else:
             remedy = "Check the free space and permissions of state_dir"
         raise HistoryError(f"Cannot use {path}: {cause}. {remedy}.") from error
+
+
+def _means_damage(error: Exception, cause: str) -> bool:
+    """Errors of other types may quote a query's text, which must never cost the file."""
+    is_storage = isinstance(error, duckdb.IOException | duckdb.FatalException)
+    signs = ("not a valid DuckDB", "Corrupt database", "Corrupt WAL", "not read enough bytes")
+    return is_storage and any(sign in cause for sign in signs)
 
 
 def _config(settings: HistorySettings) -> dict[str, str | bool | int | float | list[str]]:

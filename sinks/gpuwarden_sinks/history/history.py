@@ -11,8 +11,16 @@ from typing import Final, TypeVar
 
 import duckdb
 
+from gpuwarden_common.damage import set_aside
 from gpuwarden_sinks.history.counters import UsageCounters
-from gpuwarden_sinks.history.database import FILE_NAME, Connection, explained, open_to_write
+from gpuwarden_sinks.history.database import (
+    FILE_NAME,
+    Connection,
+    HistoryDamaged,
+    HistoryError,
+    explained,
+    open_to_write,
+)
 from gpuwarden_sinks.history.settings import HistorySettings
 from gpuwarden_sinks.history.writer import Positions, Record, WriteBatch, Writer
 
@@ -27,7 +35,8 @@ T = TypeVar("T")
 class History:
     """Writes, queries and exports each have one thread, so that none waits for another.
 
-    The file is opened on first use, and again after any failure.
+    The file is opened on first use, and again after any failure. A damaged one is set aside by
+    the next change, which then fails, so that the service starts again from the new file.
     """
 
     def __init__(self, state_dir: Path, settings: HistorySettings) -> None:
@@ -35,7 +44,7 @@ class History:
         self.counters = UsageCounters()
         self._settings = settings
         self._writer: Writer | None = None
-        self._opening = threading.Lock()
+        self._opening = threading.RLock()
         self._cursors: set[Connection] = set()
         self._writing, self._querying, self._exporting = (
             ThreadPoolExecutor(1, f"history-{job}") for job in ("write", "query", "export")
@@ -43,10 +52,13 @@ class History:
         self._batches = [WriteBatch()]
         self._flushing = asyncio.Lock()
         self._failing = False
+        self._damage: HistoryDamaged | None = None
+        """What a query has found."""
+        self._replaced = 0
 
     @property
     def has_waiting(self) -> bool:
-        return any(self._batches)
+        return any(self._batches) or self._damage is not None
 
     @property
     def waiting_rows(self) -> int:
@@ -68,12 +80,17 @@ class History:
         """Set the Kafka offsets to commit together with the records added so far."""
         self._batches[-1].positions = positions
 
+    def forget_positions(self) -> None:
+        """Commit the waiting records without offsets, so that Kafka is read from the file's own."""
+        for batch in self._batches:
+            batch.positions = None
+
     async def flush(self) -> None:
         """Return once every added record is on disk. After a HistoryError, they stay queued."""
         async with self._flushing:
             for _ in range(len(self._batches)):
                 if len(self._batches) == 1:
-                    if not self._batches[0]:
+                    if not self.has_waiting:
                         return
                     self._batches.append(WriteBatch())
                 await self._commit(self._batches[0])
@@ -103,10 +120,19 @@ class History:
 
     def _change(self, action: Callable[[Writer], T]) -> T:
         try:
+            if self._damage is not None:
+                raise self._damage
             with explained(self.path):
                 with self._opening:
                     writer = self._open()
                 result = action(writer)
+        except HistoryDamaged as error:
+            with self._opening:
+                self._close()
+                cause = str(error.__cause__).partition("\n")[0]
+                set_aside(self.path, cause, "History starts again, from what Kafka still has.")
+                self._damage, self._replaced = None, self._replaced + 1
+            raise HistoryError(f"{self.path} was damaged, and a new one is started.") from error
         except Exception:
             # After a failed checkpoint, DuckDB refuses everything until it is reopened.
             self._close()
@@ -116,15 +142,22 @@ class History:
         return result
 
     def _read(self, query: Callable[[Connection], T]) -> T:
-        with explained(self.path):
+        replaced = self._replaced
+        try:
+            with explained(self.path):
+                with self._opening:
+                    cursor = self._open().root.cursor()
+                    self._cursors.add(cursor)
+                try:
+                    return query(cursor)
+                finally:
+                    self._cursors.discard(cursor)
+                    cursor.close()
+        except HistoryDamaged as error:
             with self._opening:
-                cursor = self._open().root.cursor()
-                self._cursors.add(cursor)
-            try:
-                return query(cursor)
-            finally:
-                self._cursors.discard(cursor)
-                cursor.close()
+                if replaced == self._replaced:  # Or else it is about a file that is gone.
+                    self._damage = error
+            raise
 
     def _close(self) -> None:
         with self._opening:

@@ -4,13 +4,14 @@ import asyncio
 import logging
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from typing import Final
 
 from aiohttp import web
 
 from gpuwarden_schemas import KafkaSettings
 from gpuwarden_sinks.history.counters import UsageCollector
-from gpuwarden_sinks.history.database import HistoryError
+from gpuwarden_sinks.history.database import HistoryError, copy_to
 from gpuwarden_sinks.history.history import History
 from gpuwarden_sinks.history.jobs.names import PastWorkloads
 from gpuwarden_sinks.history.kafka import HistoryConsumer
@@ -53,6 +54,11 @@ class HistoryService(Service):
         """Return once all that was added is on disk, or raise HistoryError and keep it all."""
         await self._history.flush()
 
+    async def copy_to(self, target: Path) -> None:
+        """Write a copy of the file, with all that was added."""
+        await self.flush()
+        await self._history.read(partial(copy_to, target=target), slow=True)
+
     def routes(self) -> Sequence[web.AbstractRouteDef]:
         return self._routes.routes()
 
@@ -60,6 +66,7 @@ class HistoryService(Service):
         # A crash may have kept an incident's last record from history.
         for incident in self._context.fleet.incidents.values():
             self.add(incident)
+        self._history.forget_positions()
         try:
             await self.flush()
             positions = await self._history.change(lambda writer: writer.positions)

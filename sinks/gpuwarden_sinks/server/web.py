@@ -20,7 +20,7 @@ def json_response(value: object, status: int = 200) -> web.Response:
 async def json_body(request: web.Request, shape: type[T]) -> T:
     try:
         return msgspec.json.decode(await request.read(), type=shape)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise UserError(f"Cannot read the request: {error}.") from None
 
 

@@ -232,7 +232,7 @@ class Engine:
 
     def _acknowledge(self, command: Acknowledgement) -> None:
         if (node := self.memory.nodes.get(command.key)) is not None:
-            node.acknowledge(command.uuid)
+            node.acknowledge(command.uuid, self._config)
             node.findings.note_acknowledgement(command.uuid, command.by)
             self._update_findings(command.key, node)
 

@@ -25,6 +25,7 @@ _PROFILE_SLICES = re.compile(r"(\d{1,2})g\.")
 _POWER_RATIO_MAX = 1.5
 """A GPU passes its limit only briefly and by less, so a higher reading is a broken sensor's."""
 _CLOCK_SMOOTHED_MS = 120_000
+_COUNT_MAX = 2**62
 _NO_LOAD = Load()
 
 
@@ -175,6 +176,11 @@ class Gpu(Stored):
         if self.health.faults is not None:
             self.health.faults.restart_timeline(at_ms)
 
+    def skip_absence(self, at_ms: int) -> None:
+        """Book nothing for an absence that began in a usage span that is closed."""
+        for device in self.devices:
+            device.skip_to(at_ms, observed=False)
+
     def _observe_device(
         self,
         device: Device,
@@ -232,7 +238,7 @@ class Gpu(Stored):
         )
         context.link_widened |= health.link_width_expected > width
         context.has_xids |= any(xid in XID for xid in (*new_xids, *sample.old_xids))
-        account.pcie_replays += replays
+        account.pcie_replays = min(account.pcie_replays + replays, _COUNT_MAX)
         account.xids = (*account.xids, *new_xids)[-XIDS_KEPT:]
         account.worst = max(account.worst, health.state, key=HEALTH_RANK.__getitem__)
         context.changed |= bool(new_xids) or health.codes != before

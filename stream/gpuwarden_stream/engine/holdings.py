@@ -42,16 +42,22 @@ class HolderLookup:
 
     def __init__(self, node: str, facts: Iterable[HolderFacts]) -> None:
         self._node = node
-        self._facts = facts
+        self._facts: dict[str, list[HolderFacts]] = {}
+        for each in facts:
+            self._facts.setdefault(each.holder.name, []).append(each)
 
     def knows(self, reported: Holder) -> bool:
-        return any(same_holder(facts.holder, reported) for facts in self._facts)
+        return self._facts_of(reported) is not None
+
+    def _facts_of(self, reported: Holder) -> HolderFacts | None:
+        namesakes = self._facts.get(reported.name, ())
+        return next((each for each in namesakes if same_holder(each.holder, reported)), None)
 
     def resolve(
         self, reported: Holder, known: Iterable[TrackedHolding], now_ms: int
     ) -> tuple[TrackedHolding, TrackedHolding | None]:
         """Return the holding for a name in a sample, and the one of `known` that it continues."""
-        facts = next((f for f in self._facts if same_holder(f.holder, reported)), None)
+        facts = self._facts_of(reported)
         holder = reported if facts is None else facts.holder
         if reported.uid and not holder.uid:
             holder = replace(holder, uid=reported.uid)

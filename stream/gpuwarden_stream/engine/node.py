@@ -120,6 +120,8 @@ class Node(Stored):
                 context.new_indexes += (reading.index,)
             elif gpu.at_ms == at_ms:
                 continue
+            elif gpu.at_ms < self.usage_from_ms:
+                gpu.skip_absence(at_ms)
             gpu.observe(reading, context)
             gpu.absent_ms = 0
             listed += 1
@@ -206,7 +208,7 @@ class Node(Stored):
         places = {gpu.index for gpu in former if gpu.index is not None}
         if lists_all or not former or places.issuperset(context.new_indexes):
             for gpu in former:
-                self._drop(gpu)
+                self._drop(gpu, context.config)
             self.most_gpus, context.changed = 0, True
 
     def _handle_unanswered(self, sample: NodeSample, span_ms: int, context: SampleContext) -> None:
@@ -234,10 +236,10 @@ class Node(Stored):
             index_reused = gpu.index is not None and gpu.index in context.new_indexes
             replaced = (lists_all or index_reused) and listed >= self.most_gpus
             if replaced or len(self.gpus) > 2 * GPUS_PER_NODE_MAX:
-                self._drop(gpu)
+                self._drop(gpu, config)
                 context.changed = True
             elif lists_all and listed and gpu.health.state != "CRIT" and self._resized_to(listed):
-                self._drop(gpu)
+                self._drop(gpu, config)
                 self.most_gpus, context.reprice = listed, True
             elif lists_all or self._holder_remains(gpu, context.at_ms):
                 gpu.observe(GpuSample(uuid=gpu.uuid), context)
@@ -251,7 +253,7 @@ class Node(Stored):
                 context.changed |= gpu.at_ms == self.at_ms
                 gpu.end_holdings(context)
                 if context.at_ms - gpu.at_ms > self.retention_ms(gpu, config):
-                    self._drop(gpu)
+                    self._drop(gpu, config)
                     context.changed = True
 
     def _holder_remains(self, missing: Gpu, at_ms: int) -> bool:
@@ -284,9 +286,9 @@ class Node(Stored):
         latched = gpu.health.state == "CRIT"
         return ms(config.rules.forget_faults_seconds if latched else config.rules.forget_seconds)
 
-    def _drop(self, gpu: Gpu) -> None:
+    def _drop(self, gpu: Gpu, config: EngineConfig) -> None:
         gpu_usage, rows = self.gpus.pop(gpu.uuid).close_account()
-        self._add_rows(rows)
+        self._add_rows(rows + gpu.settle_unused(None, config))
         if any(row.uuid == gpu.uuid for row in self.closed_rows):
             self.closed_gpus += (gpu_usage,)
 
@@ -321,10 +323,10 @@ class Node(Stored):
         for gpu in self.gpus.values():
             gpu.set_price(usd)
 
-    def acknowledge(self, uuid: str) -> None:
+    def acknowledge(self, uuid: str, config: EngineConfig) -> None:
         for gpu in [gpu for gpu in self.gpus.values() if uuid in ("", gpu.uuid)]:
             if GONE in gpu.health.codes:
-                self._drop(gpu)
+                self._drop(gpu, config)
             else:
                 gpu.health.acknowledge(gpu.at_ms)
                 gpu.unanswered_ms = None

@@ -9,6 +9,7 @@ from aiokafka.admin import AIOKafkaAdminClient
 
 from gpuwarden_common.kafka import KAFKA_ERRORS, open_consumer, read_range, stop_consumer
 from gpuwarden_schemas import KafkaSettings
+from gpuwarden_stream.worker.large_records import UNCOMPRESSED_BYTES_MAX
 
 REQUEST_TIMEOUT_SECONDS = 20
 
@@ -18,17 +19,25 @@ class Broker:
         self.settings = settings
         options = settings.client_options() | {"request_timeout_ms": REQUEST_TIMEOUT_SECONDS * 1000}
         self.producer = AIOKafkaProducer(**options, enable_idempotence=True, max_batch_size=1 << 17)
+        # Compressing every record would cost more CPU than the bytes are worth.
+        self.compressing_producer = AIOKafkaProducer(
+            **options,
+            enable_idempotence=True,
+            compression_type="gzip",
+            max_request_size=2 * UNCOMPRESSED_BYTES_MAX,
+        )
         self.admin = AIOKafkaAdminClient(**options)
         self._offset_reader = AIOKafkaConsumer(**options)
 
     async def start(self) -> None:
-        for client in (self.admin, self._offset_reader, self.producer):
+        for client in (self.admin, self._offset_reader, self.producer, self.compressing_producer):
             await client.start()
 
     async def close(self) -> None:
         # A flush would wait for ever while Kafka is down. Unsent output is produced again later.
         with suppress(*KAFKA_ERRORS):
-            await asyncio.wait_for(self.producer.stop(), 3)
+            stops = asyncio.gather(self.producer.stop(), self.compressing_producer.stop())
+            await asyncio.wait_for(stops, 3)
         await stop_consumer(self._offset_reader)
         await self.admin.close()
 

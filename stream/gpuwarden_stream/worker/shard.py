@@ -22,13 +22,15 @@ from gpuwarden_schemas import (
     Telemetry,
     Tick,
     Topic,
+    Usage,
     encode,
 )
 from gpuwarden_stream import snapshots
 from gpuwarden_stream.engine.engine import Engine
 from gpuwarden_stream.engine.settings import Rules
-from gpuwarden_stream.worker.broker import Broker
+from gpuwarden_stream.worker.broker import REQUEST_TIMEOUT_SECONDS, Broker
 from gpuwarden_stream.worker.checkpoints import Checkpoints
+from gpuwarden_stream.worker.large_records import fits, state_value, usage_values
 from gpuwarden_stream.worker.metrics import WorkerMetrics
 from gpuwarden_stream.worker.topics import NEW_PREFIX_REMEDY, topic_truncated
 
@@ -153,8 +155,7 @@ class Shard:
         self._metrics.messages.inc(len(records))
         self._metrics.gpu_samples.inc(gpu_samples)
         self._metrics.dropped.inc(engine.dropped_samples - dropped)
-        for usage in engine.drain_usage():
-            await self._send(USAGE, usage.key.encode(), encode(usage))
+        await self._send_usage(engine.drain_usage())
 
     async def _reject(self, record: ConsumerRecord, reason: str) -> None:
         payload = record.value or b""
@@ -179,11 +180,10 @@ class Shard:
         for finding in outputs.findings:
             await self._send(FINDINGS, finding.key.encode(), encode(finding))
         for state in outputs.states:
-            await self._send(STATE, state.key.encode(), encode(state))
+            await self._send(STATE, state.key.encode(), state_value(state))
         for key in outputs.forgotten:
             await self._send(STATE, key.encode(), None)
-        for usage in outputs.usage:
-            await self._send(USAGE, usage.key.encode(), encode(usage))
+        await self._send_usage(outputs.usage)
         waiting = []
         for sent in self._unconfirmed:
             if sent.done():
@@ -192,13 +192,23 @@ class Shard:
                 waiting.append(sent)
         self._unconfirmed = waiting
 
+    async def _send_usage(self, records: Sequence[Usage]) -> None:
+        for usage in records:
+            for value in usage_values(usage):
+                await self._send(USAGE, usage.key.encode(), value)
+
     async def _send(self, topic: Topic[Any], key: bytes | None, value: bytes | None) -> None:
         name = topic.name(self._broker.settings.prefix)
-        if value is not None and len(value) > MESSAGE_BYTES_MAX:
+        if value is None or len(value) <= MESSAGE_BYTES_MAX:
+            self._unconfirmed.append(await self._broker.producer.send(name, value, key))
+        elif fits(value):
+            # Two producers keep a key's records in order only if each waits for the other.
+            async with asyncio.timeout(REQUEST_TIMEOUT_SECONDS):
+                await asyncio.gather(*map(asyncio.shield, self._unconfirmed))
+                await self._broker.compressing_producer.send_and_wait(name, value, key)
+        else:
             # Kafka would refuse it on every retry, and so stop the whole partition.
             log.error("Dropped an oversized record of %d bytes for %r in %s", len(value), key, name)
-            return
-        self._unconfirmed.append(await self._broker.producer.send(name, value, key))
 
 
 def _decode(record: ConsumerRecord) -> Telemetry:
