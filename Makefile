@@ -30,6 +30,7 @@ lint: $(DEV) ## Check style, types and layering
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+	$(BIN)/python -m tests.support.programs --run biome lint --error-on-warnings
 
 docs: $(RUNTIME) ## Write the reference tables, JSON Schemas and the chart's values schema
 	$(BIN)/python -m tools.docs

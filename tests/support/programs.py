@@ -49,6 +49,7 @@ ORIGINS = {
     "kube-controller-manager": _KUBERNETES,
     "kube-scheduler": _KUBERNETES,
     "kubectl": _KUBERNETES,
+    "biome": Origin(conda=("biome ==2.4.10",)),
     "helm": Origin(conda=("kubernetes-helm",)),
     "prometheus": _PROMETHEUS,
     "promtool": _PROMETHEUS,
@@ -200,14 +201,17 @@ def _digest(text: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Install the programs that the tests run.")
     parser.add_argument("--debian-only", action="store_true", help="needs no Python package")
-    debian_only = parser.parse_args().debian_only
+    parser.add_argument("--run", nargs=argparse.REMAINDER, help="install only this, and run it")
+    options = parser.parse_args()
+    if options.run:
+        os.execv(program(options.run[0]), options.run)
     names = [name for name in ORIGINS if name not in _SLURM]
     if _can_use_apt():
         try:
             _apt_install(names)
         except ProgramMissing as refusal:
             print(refusal, file=sys.stderr)
-    if debian_only:
+    if options.debian_only:
         return
     with ThreadPoolExecutor(1) as thread:
         jars = thread.submit(kafka_jars)

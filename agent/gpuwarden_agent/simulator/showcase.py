@@ -18,6 +18,7 @@ _TEAMS = {
     "staging": "platform",
 }
 NAMESPACES = tuple(_TEAMS)
+UNUSED_NODE = "l4-03"
 
 
 def job(
@@ -194,5 +195,5 @@ def _serving_nodes() -> list[SimulatedNode]:
             [SimulatedPod(captions, [n], 4 + n) for n in (0, 1)],
             silent_from_minute=-14,
         ),
-        SimulatedNode("l4-03", L4, 2, drain_blockers=(blocker,)),
+        SimulatedNode(UNUSED_NODE, L4, 2, drain_blockers=(blocker,)),
     ]

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from itertools import chain
 from random import Random
 
-from gpuwarden_agent.simulator import crowd, showcase
+from gpuwarden_agent.simulator import crowd, faults, showcase
 from gpuwarden_agent.simulator.nodes import CLUSTER, NodeMessage, SimulatedNode
 from gpuwarden_schemas import Demand, Workload
 
@@ -43,6 +43,13 @@ class Simulator:
             yield from node.step(at_ms, interval_ms, minute, self._random)
         waiting = (self._request,) if at_ms >= self._request.since_ms else ()
         yield Demand(cluster=CLUSTER, at_ms=at_ms, requests=waiting)
+
+    def add_passing_fault(self, at_ms: int) -> None:
+        """Let a GPU of the showcase's unused node fail at this time, and be reset soon after."""
+        minute = (at_ms - self._now_ms) / 60_000
+        for node in self.nodes:
+            if node.name == showcase.UNUSED_NODE:
+                node.faults.append(faults.SimulatedFault(0, minute, faults.fail_memory_until_reset))
 
     def set_stopped(self, workload: Workload, stopped: bool) -> None:
         """Take a workload's pods away from the next step on, or bring them back."""

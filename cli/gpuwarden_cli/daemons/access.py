@@ -37,10 +37,14 @@ def is_loopback(host: str | None) -> bool:
 
 @dataclass(frozen=True)
 class Access:
-    """`token` is the one that may write: `settings.token`, or the one that the server made."""
+    """`token` is the one that may write: `settings.token`, or the one that the server made.
+
+    Nothing in a `simulated` server is real, so a caller on the same host may write without it.
+    """
 
     token: Secret
     settings: HttpSettings
+    simulated: bool = False
 
     def admit(self, request: "web.Request", *, bound_to_loopback: bool) -> Caller:
         """Return who is calling, or raise AccessDenied.
@@ -61,7 +65,7 @@ class Access:
         # proxies that publish the port.
         local = bound_to_loopback and is_loopback(_host_name(request))
         read_only = _bears(request, self.settings.read_token)
-        may_write = not read_only and _bears(request, self.token)
+        may_write = not read_only and (_bears(request, self.token) or (local and self.simulated))
         if read_only and not reading:
             raise AccessDenied(403, "This token can only read. To change anything, use http.token.")
         if not (may_write or read_only or (local and reading)):

@@ -17,6 +17,7 @@ from gpuwarden_common import clock
 from gpuwarden_schemas import Acknowledgement, Secret
 from gpuwarden_sinks.fragmentation.service import stranded_on_tick
 from gpuwarden_sinks.history.settings import HistorySettings
+from gpuwarden_sinks.quarantine.settings import QuarantineSettings
 from gpuwarden_sinks.reclaim.settings import ReclaimSettings
 from gpuwarden_sinks.reclaim.simulated import SimulatedCluster
 from gpuwarden_stream.local import TICK_MS
@@ -57,16 +58,23 @@ class Demo:
     """Uses its own settings, so that the user's cannot make it alert or reach a cluster."""
 
     def __init__(self, gpus: int, seed: int, state_dir: Path, token: Secret | None = None) -> None:
+        self._gpus = gpus
+        self._now_ms = clock_ms()
+        self._simulator = Simulator(self._now_ms, gpus=gpus, seed=seed)
+        # A visitor finds both breakers tripped, and a repaired node that waits in quarantine.
+        first_ms, _ = next(past_steps(self._now_ms, gpus))
+        self._simulator.add_passing_fault(first_ms + _PAST_INTERVAL_MS)
+        two_nodes = min(1, 2.5 / len(self._simulator.nodes))
         self._settings = Settings(
             cluster=CLUSTER,
             state_dir=str(state_dir),
             http=HttpSettings(token=token),
             history=HistorySettings(retention_days=2),
-            reclaim=ReclaimSettings(mode="enforce"),
+            reclaim=ReclaimSettings(mode="enforce", breaker_workloads=1),
+            quarantine=QuarantineSettings(
+                cordon=True, healthy_seconds=86_400, breaker_ratio=two_nodes
+            ),
         )
-        self._gpus = gpus
-        self._now_ms = clock_ms()
-        self._simulator = Simulator(self._now_ms, gpus=gpus, seed=seed)
         self._pipeline = Pipeline(self._settings.rules)
         self._fleet = self._pipeline.fleet
         cluster = SimulatedCluster(self._fleet.now_ms, self._simulator.set_stopped)
@@ -95,6 +103,7 @@ class Demo:
             find_stranded()
             self.server.incidents.decider.step()
             await self.server.reclaimer.step()
+            await self.server.quarantine.step()
         self._pipeline.finish()
 
     async def _feed(self, step: Step) -> None:

@@ -28,6 +28,7 @@ from gpuwarden_sinks.metrics.service import FleetMetrics
 from gpuwarden_sinks.owners.service import Owners
 from gpuwarden_sinks.quarantine import settings as quarantine_settings
 from gpuwarden_sinks.quarantine.service import Quarantine
+from gpuwarden_sinks.quarantine.simulated import SimulatedNodes
 from gpuwarden_sinks.reclaim.cluster import Cluster
 from gpuwarden_sinks.reclaim.reclaimer import Reclaimer
 from gpuwarden_sinks.reclaim.settings import LEASE_NAME
@@ -54,7 +55,7 @@ class Server:
         from_kafka: bool = False,
         simulated: Cluster | None = None,
     ) -> None:
-        self._access = Access(server_token(settings), settings.http)
+        self._access = Access(server_token(settings), settings.http, simulated is not None)
         self._send_ack = acknowledge
         self._lock_state_dir(settings)
         self.context = context = ServerContext(
@@ -71,7 +72,7 @@ class Server:
         kafka = settings.kafka if from_kafka else None
         self.history = HistoryService(context, settings.history, kafka)
         self.fragmentation = FragmentationService(context, settings.fragmentation)
-        # A simulated server has the routes, but tells no owner and has no step turned on.
+        # A simulated server has the routes, but tells no owner and reaches no scheduler.
         acting = Settings() if simulated else settings
         silences = Silences(context)
         self.owners = Owners(context, acting.owners, acting.alerts, silences)
@@ -82,10 +83,10 @@ class Server:
             SoleServer() if simulated else _election(settings, fleet, LEASE_NAME),
             partial(unblocking, fleet),
         )
-        quarantine = Quarantine(
+        self.quarantine = Quarantine(
             context,
-            acting.quarantine,
-            scheduler_nodes(acting),
+            settings.quarantine,
+            SimulatedNodes() if simulated else scheduler_nodes(settings),
             _election(acting, fleet, quarantine_settings.LEASE_NAME),
             self.incidents.note,
         )
@@ -96,7 +97,7 @@ class Server:
             self.history,
             FleetMetrics(context, settings.metrics),
             self.reclaimer,
-            quarantine,
+            self.quarantine,
             self.fragmentation,
             ApiRoutes(context, settings.rules, self.history.workloads),
             DashboardRoutes(),

@@ -12,7 +12,7 @@ from gpuwarden_schemas import AffectedWorkload, Finding, FindingKind, Incident, 
 from gpuwarden_sinks.alerts.grouping import Group, Span
 from gpuwarden_sinks.alerts.hangs import where_it_began
 from gpuwarden_sinks.fleet.kinds import KINDS, Category
-from gpuwarden_sinks.fleet.links import finding_page
+from gpuwarden_sinks.fleet.links import finding_page, incident_page
 from gpuwarden_sinks.fleet.subjects import identity, team_of
 from gpuwarden_sinks.fleet.workloads import Held
 
@@ -65,9 +65,10 @@ def describe(group: Group, job: Sequence[Held], now_ms: int) -> Alert:
     elif group.category == "node_silent" and len(nodes) > 1:
         summary, page = _outage_summary(findings, now_ms) + _harm(group), "/"
     elif any(incident.storm for incident in group.incidents):
-        summary, page, names = _storm_summary(group), "/", {"cluster": lead.cluster}
+        summary, page, names = _storm_summary(group), "/#/incidents", {"cluster": lead.cluster}
     elif group.incidents:
-        summary = max(group.incidents, key=lambda each: SEVERITY_RANK[each.severity]).summary
+        worst = max(group.incidents, key=lambda each: SEVERITY_RANK[each.severity])
+        summary, page = worst.summary, incident_page(worst.id)
     elif len(findings) > 1:
         summary = f"{clip(summary, 900)} ({len(findings) - 1:,} more like it)"
     return Alert(

@@ -21,6 +21,10 @@ def workload_page(cluster: str, workload: Workload) -> str:
     return "/#/workload?" + urlencode({"cluster": cluster, **names})
 
 
+def incident_page(id_: str) -> str:
+    return "/#/incident?" + urlencode({"id": id_})
+
+
 def finding_page(finding: Finding) -> str:
     """Return the page that best explains a finding."""
     kind = KINDS[finding.kind]

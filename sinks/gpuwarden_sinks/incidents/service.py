@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Final
 
 from aiohttp import web
+from msgspec import to_builtins
 from prometheus_client import Counter
 
 from gpuwarden_common.errors import UserError
@@ -13,8 +14,9 @@ from gpuwarden_sinks.fleet.incident_index import STRAGGLER
 from gpuwarden_sinks.incidents.decider import Decider
 from gpuwarden_sinks.incidents.models import LIMIT_MAX, IncidentList
 from gpuwarden_sinks.incidents.records import node_key
+from gpuwarden_sinks.incidents.wording import advice
 from gpuwarden_sinks.server.service import ServerContext, Service
-from gpuwarden_sinks.server.web import json_response, number
+from gpuwarden_sinks.server.web import json_response, number, offset
 
 _STEP_SECONDS: Final = 1
 
@@ -74,6 +76,7 @@ class IncidentService(Service):
             if (last := records.whole(after)) is None:
                 raise UserError("Give after as the `next` of the page before.")
             found = [each for each in found if (each.since_ms, each.id) < (last.since_ms, last.id)]
+        found = found[offset(request) :]
         page, omitted = found[:limit], max(0, len(found) - limit)
         after = page[-1].id if omitted and page else None
         return json_response(IncidentList(page, omitted, after, gpu))
@@ -83,7 +86,7 @@ class IncidentService(Service):
         if (incident := self.decider.records.whole(id_)) is None:
             cause = f"No incident has the id '{id_[:100]}'. `gpuwarden incidents` lists them."
             return json_response({"error": cause}, status=404)
-        return json_response(incident)
+        return json_response(to_builtins(incident) | {"advice": advice(incident)})
 
     def _gpu(self, subject: str) -> str | None:
         """Return the UUID for a UUID, a serial number, or the GPU that is in NODE:INDEX now."""

@@ -26,9 +26,7 @@ def evidence(fault: Fault) -> str:
 
 def summary(incident: Incident) -> str:
     """It changes only with the facts, so it has no duration and no running total."""
-    faults = [fault for fault in incident.faults if fault.cleared_at_ms is None]
-    faults = faults or list(incident.faults)
-    slow = incident.cause == STRAGGLER
+    faults, slow = _current_faults(incident), incident.cause == STRAGGLER
     sentences = [_cause(incident, faults)]
     workloads = sorted(incident.workloads, key=lambda each: (-each.stopped_gpus, -each.gpus))
     sentences += (_effect(incident, each) for each in workloads[:_NAMED_MAX])
@@ -44,14 +42,25 @@ def summary(incident: Incident) -> str:
         who = "this GPU" if moved == repeats else incident.node
         earlier = counted(repeats, "earlier slowdown" if slow else "earlier incident")
         sentences.append(f"This is a repeat: {who} had {earlier} in 30 days.")
+    return " ".join(filter(None, dict.fromkeys([*sentences, advice(incident)])))
+
+
+def advice(incident: Incident) -> str:
+    """Return what a person should do. The summary ends with it."""
+    faults = _current_faults(incident)
+    moved = max(fault.repeats for fault in faults)
     checks = [CAUSES[code].check for code in faults[0].codes if code in CAUSES]
     if incident.remedy == "replace" and (moved < 2 <= incident.repeats or not faults[0].uuid):
-        sentences.append("Drain the node, and have it repaired or replaced.")
-    elif slow:
-        sentences += checks or ["Check its clock settings, power limit and cooling."]
+        sentences = ["Drain the node, and have it repaired or replaced."]
+    elif incident.cause == STRAGGLER:
+        sentences = checks or ["Check its clock settings, power limit and cooling."]
     else:
-        sentences += [*checks, REMEDIES.get(incident.remedy, "")]
+        sentences = [*checks, REMEDIES.get(incident.remedy, "")]
     return " ".join(filter(None, dict.fromkeys(sentences)))
+
+
+def _current_faults(incident: Incident) -> list[Fault]:
+    return [each for each in incident.faults if each.cleared_at_ms is None] or [*incident.faults]
 
 
 def _cause(incident: Incident, faults: list[Fault]) -> str:

@@ -69,6 +69,14 @@ class Commands:
                     await context.cancel(last, Veto("snoozed", text))
         return text
 
+    def can_snooze(self, name: str) -> bool:
+        """Whether `snooze` would get as far as asking the scheduler."""
+        try:
+            self._context.cluster_for(self._find(name))
+        except UserError:
+            return False
+        return True
+
     async def reset_breaker(self, by: str = "") -> str:
         context = self._context
         async with context.lock:

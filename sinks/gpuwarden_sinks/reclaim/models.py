@@ -198,12 +198,17 @@ class Reclaims(Struct, kw_only=True):
 
 
 class Reclaimability(Struct, kw_only=True):
-    """Why one workload is or is not reclaimable. `reclaim` is its latest one."""
+    """Why one workload is or is not reclaimable. `reclaim` is its latest one.
+
+    It is `stopped` until it is started again. `can_snooze` says that this server could snooze it.
+    """
 
     reclaimable: bool
     summary: str
     vetoes: list[Veto]
     reclaim: Reclaim | None
+    stopped: bool = False
+    can_snooze: bool = False
 
 
 class ResetRequest(Struct, kw_only=True, forbid_unknown_fields=True):

@@ -181,6 +181,8 @@ class Reclaimer(Service):
             summary=summary,
             vetoes=vetoes,
             reclaim=last.public() if last else None,
+            stopped=last is not None and self._is_still_stopped(last),
+            can_snooze=cluster == context.cluster_name and self.commands.can_snooze(key),
         )
 
     def routes(self) -> Sequence[web.AbstractRouteDef]:

@@ -3,6 +3,10 @@
 const TOKEN_KEY = "gpuwarden-token";
 const TIMEOUT_MS = 20_000;
 const SLOW_DATA_MS = 60_000;
+// Under the page's own policy, no-referrer, a browser may name no origin, and the server checks it.
+const FETCH_OPTIONS = { cache: "no-store", referrerPolicy: "same-origin" };
+/** The server keeps no more reclaims or log entries than this. */
+export const LOG_LENGTH_MAX = 2000;
 
 export class Unreachable extends Error {}
 export class Unauthorized extends Error {}
@@ -23,8 +27,15 @@ export function problem(error) {
 }
 
 export const token = {
-  get: () => sessionStorage.getItem(TOKEN_KEY),
-  set: (value) => sessionStorage.setItem(TOKEN_KEY, value),
+  get: () => sessionStorage.getItem(TOKEN_KEY) ?? localStorage.getItem(TOKEN_KEY),
+  /** With `keep` it outlives the tab, so that the link in the next alert opens signed in. */
+  set(value, keep) {
+    token.forget();
+    (keep ? localStorage : sessionStorage).setItem(TOKEN_KEY, value);
+  },
+  forget() {
+    for (const storage of [sessionStorage, localStorage]) storage.removeItem(TOKEN_KEY);
+  },
 };
 
 export function query(parameters) {
@@ -54,12 +65,16 @@ export async function optional(request) {
   }
 }
 
-export async function get(route, parameters = {}) {
-  const headers = token.get() ? { Authorization: `Bearer ${encodeHeader(token.get())}` } : {};
+export const get = (route, parameters = {}, bearer = token.get()) => call(route + query(parameters), bearer);
+
+export const post = (route, body) => call(route, token.get(), { method: "POST", body: JSON.stringify(body) });
+
+async function call(address, bearer, request = {}) {
+  const headers = bearer ? { Authorization: `Bearer ${encodeHeader(bearer)}` } : {};
   let response, text;
   try {
     const signal = AbortSignal.timeout(TIMEOUT_MS);
-    response = await fetch(`api/v1/${route}${query(parameters)}`, { headers, signal, cache: "no-store" });
+    response = await fetch(`api/v1/${address}`, { ...request, headers, signal, ...FETCH_OPTIONS });
     text = await response.text();
   } catch {
     throw new Unreachable();

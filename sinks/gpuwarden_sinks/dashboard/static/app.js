@@ -1,39 +1,49 @@
 // Chooses the page, keeps it fresh, and says when it is not.
 
-import { Unreachable, Refused, Unauthorized, get, token } from "./api.js";
+import { Unreachable, Refused, Unauthorized } from "./api.js";
 import { h, update } from "./dom.js";
 import { moment } from "./format.js";
 import { currentRoute, pageLink } from "./links.js";
 import { cost } from "./pages/cost.js";
 import { findings } from "./pages/findings.js";
 import { fragmentation } from "./pages/fragmentation.js";
+import { incident } from "./pages/incident.js";
+import { incidents } from "./pages/incidents.js";
 import { insights } from "./pages/insights.js";
 import { node } from "./pages/node.js";
 import { overview } from "./pages/overview.js";
+import { quarantine } from "./pages/quarantine.js";
 import { reclaims } from "./pages/reclaims.js";
 import { search } from "./pages/search.js";
+import { silences } from "./pages/silences.js";
 import { workload } from "./pages/workload.js";
-import { code, empty, heading } from "./components.js";
+import { empty, heading } from "./components.js";
+import { enterAddress } from "./scrolling.js";
+import { accountControls, loadSession, session, signInPage } from "./session.js";
 
 const REFRESH_MS = 5000;
 const TYPING_MS = 200;
 const PAGES = new Map(
-  Object.entries({ "": overview, findings, cost, insights, fragmentation, reclaims, node, workload, search }),
+  Object.entries({ "": overview, incidents, incident, findings, cost, insights, fragmentation, reclaims, quarantine, silences, node, workload, search }),
 );
 const TABS = [
   ["", "Overview"],
+  ["incidents", "Incidents"],
   ["findings", "Findings"],
   ["cost", "Cost"],
   ["insights", "Insights"],
   ["fragmentation", "Fragmentation"],
   ["reclaims", "Reclaims"],
+  ["quarantine", "Quarantine"],
+  ["silences", "Silences"],
 ];
 
 const main = document.getElementById("page");
 const searchBox = document.querySelector("#search input");
 let turn = 0;
 let timer;
-let server = null;
+let scrollBackTo;
+let chosen = {};
 let shown = { subject: null, atMs: null };
 
 async function refresh() {
@@ -41,12 +51,14 @@ async function refresh() {
   const mine = ++turn;
   const { page, parameters } = currentRoute();
   // A change of span or filter stays in place. Anything else is a new page, read from the top.
-  const subject = JSON.stringify([page, parameters.node, parameters.name, parameters.namespace]);
+  const subject = JSON.stringify([page, parameters.node, parameters.name, parameters.namespace, parameters.id, parameters.team]);
   try {
-    server = await get("server");
-    const content = await (PAGES.get(page) ?? noSuchPage)(parameters, server);
+    await loadSession();
+    update(document.getElementById("account"), accountControls());
+    const content = await (PAGES.get(page) ?? noSuchPage)(parameters, session.server);
     if (mine !== turn) return;
     show(subject, content);
+    showWhatWasChosen(parameters);
     showBanners(false);
     showLoading(false);
   } catch (error) {
@@ -75,6 +87,15 @@ function show(subject, content) {
   update(document.getElementById("updated"), footer);
 }
 
+/** On a phone, what a click on a device or a job changes is far from the click. */
+function showWhatWasChosen({ device, job }) {
+  if (scrollBackTo != null) scrollTo(0, scrollBackTo);
+  else if (job && job !== chosen.job) scrollTo(0, 0);
+  else if (device && device !== chosen.device) main.querySelector(".device-charts section")?.scrollIntoView({ block: "nearest" });
+  scrollBackTo = null;
+  chosen = { device, job };
+}
+
 function showLoading(loading) {
   main.ariaBusy = loading ? "true" : null;
   document.getElementById("loading").hidden = !loading;
@@ -82,6 +103,7 @@ function showLoading(loading) {
 
 function showBanners(unreachable) {
   const banner = (kind, title, text) => h(`p.banner.${kind}`, { key: kind }, h("b", null, title), " ", text);
+  const { server } = session;
   const since = shown.subject ? `This page is from ${moment(shown.atMs)}. ` : "";
   update(
     document.getElementById("banners"),
@@ -104,23 +126,10 @@ function noSuchPage() {
 }
 
 function askForToken() {
-  const input = h("input", { type: "password", "aria-label": "Token", required: true, autocomplete: "off" });
-  const onsubmit = (event) => {
-    event.preventDefault();
-    token.set(input.value.trim());
-    refresh();
-  };
+  update(document.getElementById("account"));
   main.replaceChildren();
-  show(null, h(
-    "form.card.sign-in",
-    { onsubmit },
-    h("h1", null, "This server needs its token"),
-    h("p", null, "Enter the value of the setting ", code("http.token"), ", or of the file ", code("token"),
-      " in the server's ", code("state_dir"), ". This tab keeps it until you close it."),
-    token.get() && h("p.refused", { role: "alert" }, "The server refused that token."),
-    h("div", null, input, h("button.primary", null, "Open")),
-  ));
-  input.focus();
+  show(null, signInPage());
+  main.querySelector("input").focus();
 }
 
 function goToSearch() {
@@ -140,16 +149,18 @@ searchBox.form.addEventListener("submit", (event) => {
   goToSearch();
 });
 addEventListener("keydown", (event) => {
-  if (event.key !== "/" || event.target instanceof HTMLInputElement) return;
+  if (event.key !== "/" || event.target.closest?.("input, dialog")) return;
   event.preventDefault();
   searchBox.select();
   searchBox.focus();
 });
 addEventListener("hashchange", () => {
+  scrollBackTo = enterAddress();
   showLoading(true);
   showTabs();
   refresh();
 });
+addEventListener("refresh", refresh);
 document.addEventListener("visibilitychange", () => {
   if (!document.hidden && !main.querySelector(".sign-in")) refresh();
 });

@@ -1,13 +1,14 @@
 // The components that pages are made of.
 
 import { h } from "./dom.js";
-import { MISSING, counted, duration, hourly, moment, number, words, workloadName } from "./format.js";
-import { changeAnchor, currentRoute, nodeLink, served, teamLink, workloadLink } from "./links.js";
+import { MISSING, counted, duration, moment, words, workloadName } from "./format.js";
+import { changeAnchor, currentRoute, nodeLink, teamLink, workloadLink } from "./links.js";
 import { mark } from "./symbols.js";
+import { table } from "./table.js";
 
 export { button } from "./button.js";
 export { askedPage, pager, shownPart } from "./paging.js";
-export { table } from "./table.js";
+export { table };
 
 // Okabe-Ito colours, which stay apart under the common kinds of colour blindness.
 const CLASS_COLOURS = {
@@ -24,16 +25,23 @@ const CLASS_COLOURS = {
   low_utilization: "gray",
   mixed: "gray",
 };
+const ACTION_SEVERITIES = {
+  announced: "notice",
+  reclaimed: "notice",
+  quarantined: "notice",
+  reverted: "warning",
+  breaker_tripped: "warning",
+  fault: "warning",
+};
 const HEALTH_SEVERITIES = { WARN: "notice", HOT: "warning", CRIT: "critical" };
 
 export function heading(title, details = [], ...tools) {
-  const facts = details.filter(Boolean).map((detail) => h("span", null, detail));
-  return h(
-    "div.heading",
-    null,
-    h("div", null, h("h1", null, title), facts.length > 0 && h("p.facts", null, facts)),
-    tools,
-  );
+  return h("div.heading", null, h("div", null, h("h1", null, title), facts(details)), tools);
+}
+
+export function facts(details) {
+  const present = details.filter(Boolean).map((detail) => h("span", null, detail));
+  return present.length > 0 && h("p.facts", null, present);
 }
 
 export function card(title, { aside } = {}, ...children) {
@@ -118,29 +126,25 @@ export const when = (atMs) => h("time.beside", { datetime: new Date(atMs).toISOS
 export const ago = (atMs, nowMs) =>
   h("time", { datetime: new Date(atMs).toISOString(), title: moment(atMs) }, `${duration(nowMs - atMs)} ago`);
 
-export function findingList({ groups, omitted }, nowMs, whenEmpty) {
-  if (!groups.length) return empty(whenEmpty);
-  const item = ({ finding, kinds, devices, cost_usd_per_hour: cost, page }) => {
-    const resolved = finding.resolved_at_ms != null;
-    return h(
-      "li",
-      { key: finding.id },
-      severityBadge(resolved ? finding.peak_severity : finding.severity),
-      h(
-        "div",
-        null,
-        h("a", { href: served(page) }, finding.summary),
-        h(
-          "p.facts",
-          null,
-          h("span", null, kinds.map(words).join(", ")),
-          devices > 1 && h("b", null, `${number(devices)} devices${cost == null ? "" : `, ${hourly(cost)} in all`}`),
-          h("span", null, "opened ", ago(finding.opened_at_ms, nowMs)),
-          resolved && h("span", null, "resolved ", ago(finding.resolved_at_ms, nowMs)),
-          finding.acknowledged_by && h("span", null, `acknowledged by ${finding.acknowledged_by}`),
-        ),
-      ),
-    );
+const UTC_TIME = /\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:\.\d+)?Z/g;
+
+/** The server writes times in UTC, and every page is in the reader's time zone. */
+export const localTimes = (text) => text.replace(UTC_TIME, (time) => moment(Date.parse(time)));
+
+/** Return the server's sentences with local times, and with commands set as code. */
+export const sentences = (text) => localTimes(text).split(/`(gpuwarden [^`]+)`/).map((part, n) => (n % 2 ? code(part) : part));
+
+export function breakerStat(trippedAtMs, nowMs, whileArmed) {
+  if (trippedAtMs == null) return stat("Breaker", "armed", whileArmed);
+  return stat("Breaker", "tripped", [ago(trippedAtMs, nowMs), "; it waits for a person"], { alarming: true });
+}
+
+/** `describe` gives an entry's `action` and `reason`, and its `subject` if that column is named. */
+export function logTable(name, entries, describe, subjectColumn) {
+  const row = (entry) => {
+    const { action, reason, subject } = describe(entry);
+    const badge = h(`span.badge.severity-${ACTION_SEVERITIES[action] ?? "info"}`, null, words(action));
+    return { cells: [when(entry.at_ms), badge, ...(subjectColumn ? [subject || null] : []), sentences(reason), entry.by ?? ""] };
   };
-  return [h("ul.items", null, groups.map(item)), more(omitted, "group")];
+  return table(["When", "Event", subjectColumn, "Details", "By"].filter(Boolean), entries.map(row), { name });
 }

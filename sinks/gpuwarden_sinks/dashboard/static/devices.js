@@ -1,12 +1,16 @@
 // What the node and workload pages share: devices now, their evidence, and their history.
 
+import { acknowledgeDevice } from "./actions.js";
 import { chart } from "./chart.js";
 import { h } from "./dom.js";
 import * as f from "./format.js";
 import { changed } from "./links.js";
 import * as ui from "./components.js";
 
-const EXPLAINED_MAX = 16;
+const EVIDENCE_PAGING = { parameter: "evidence-offset", size: 16 };
+const WHY_NOT_TIME_BY_RATE =
+  "Wasted dollars are not time × rate: the first window of each idle or stalled spell is not counted, because the verdict " +
+  "needs it. Nor is time without readings, or the last few minutes, which are not in history yet.";
 
 const keyOf = ({ node, uuid, instance }) => `${node}/${uuid}/${instance ?? ""}`;
 const place = ({ node, device }) => keyOf({ node, ...device });
@@ -17,7 +21,7 @@ export function selectionStats({ totals }, history) {
   const withCauses = (whole, causes) => [`of ${whole}`, causes && h("div", null, causes)];
   const now = withCauses(f.hourly(totals.devices ? totals.cost_usd_per_hour : 0), f.byCause(totals.waste_by_cause, f.wastedNow));
   const { total } = history;
-  return ui.stats(
+  const figures = ui.stats(
     ui.stat("Wasted now", f.dollars(totals.devices ? wasted : 0), now, {
       unit: wasted != null && "/h",
       alarming: totals.wasted > 0,
@@ -30,6 +34,7 @@ export function selectionStats({ totals }, history) {
       }),
     ],
   );
+  return h("div", null, figures, span && (totals.wasted > 0 || total.waste_gpu_hours > 0) && ui.note(WHY_NOT_TIME_BY_RATE));
 }
 
 /** Charts of the mean of all devices, or of the one that the address names. */
@@ -59,7 +64,8 @@ export function historyCards(history, chosenKey) {
     axis: (gib) => `${gib} GiB`,
     top: capacityMib / 1024,
   });
-  return ui.columns(ui.card("GPU util against Real Util", { aside }, utilization), ui.card("Memory", { aside }, memory));
+  const cards = ui.columns(ui.card("GPU util against Real Util", { aside }, utilization), ui.card("Memory", { aside }, memory));
+  return h("div.device-charts", null, cards);
 }
 
 export function deviceCard({ devices, omitted }, { withNode }) {
@@ -71,22 +77,26 @@ export function deviceCard({ devices, omitted }, { withNode }) {
   const row = (each) => ({
     key: place(each),
     cells: [...(withNode ? [nodeCell(each)] : []), ...deviceCells(each, withNode)],
+    // The instances of a MIG GPU share its fault.
+    controls: each === devices.find(({ device }) => device.uuid === each.device.uuid) && acknowledgeDevice(each),
   });
   const estimated = devices.some(({ device }) => device.real_util_estimated);
   return ui.card(
     "Devices",
-    { aside: "latest readings" },
-    ui.table(names, devices.map(row)),
+    { aside: devices.every(({ silent }) => silent) ? "the last readings before it went silent" : "latest readings" },
+    ui.table(names, devices.map(row), { name: "devices" }),
     estimated && ui.note("≈ marks an estimate: the source has no SM activity."),
     ui.more(omitted, "device"),
   );
 }
 
+const verdictBadge = ({ silent, device }) => ui.verdictBadge(silent ? "silent" : device.verdict);
+
 const nodeCell = ({ cluster, node, source }) =>
   h("span.beside", null, ui.nodeAnchor(cluster, node), ui.sourcePill(source));
 
 function deviceCells(each, withNode) {
-  const { cluster, device: d, silent } = each;
+  const { cluster, device: d } = each;
   const link = h("a", { href: changed({ device: place(each) }), title: `Chart ${d.uuid}` }, f.deviceName(d));
   const holder = ({ holder: { name, user }, workload }) =>
     withNode
@@ -96,7 +106,7 @@ function deviceCells(each, withNode) {
   const memory = d.memory_used_mib == null ? f.MISSING : `${f.gib(d.memory_used_mib)} / ${f.gib(d.memory_total_mib)} GiB`;
   return [
     h("span.beside", null, link, ui.healthBadge(d.health)),
-    ui.verdictBadge(silent ? "silent" : d.verdict),
+    verdictBadge(each),
     d.holdings?.map(holder),
     d.verdict === "free" ? null : ui.classBadge(d.workload_class),
     ui.meter(share(d.gpu_util_percent), f.percent(d.gpu_util_percent), "gray"),
@@ -111,8 +121,9 @@ export function evidenceCard({ devices }, { withNode }) {
   const held = devices.filter(({ device }) => device.verdict !== "free");
   if (!held.length) return null;
   const busyLast = held.toSorted((a, b) => (a.device.verdict === "busy") - (b.device.verdict === "busy"));
-  const shown = busyLast.slice(0, EXPLAINED_MAX).map((each) => evidence(each, withNode));
-  return ui.card("Why these verdicts", {}, shown, ui.more(held.length - shown.length, "device"));
+  const { items, omitted } = ui.shownPart(busyLast, EVIDENCE_PAGING);
+  const shown = items.map((each) => evidence(each, withNode));
+  return ui.card("Why these verdicts", {}, shown, ui.pager(items.length, omitted, EVIDENCE_PAGING));
 }
 
 function evidence(each, withNode) {
@@ -130,9 +141,9 @@ function evidence(each, withNode) {
   return h(
     "details",
     { key: place(each) },
-    h("summary", null, ui.verdictBadge(device.verdict), `${withNode ? `${node} ` : ""}${f.deviceName(device)}`),
+    h("summary", null, verdictBadge(each), `${withNode ? `${node} ` : ""}${f.deviceName(device)}`),
     h("p", null, why),
-    checks.length > 0 && ui.table(["To be", "Mean of", ">Is", "Must be", "Met"], checks.map(row)),
+    checks.length > 0 && ui.table(["To be", "Mean of", ">Is", "Must be", "Met"], checks.map(row), { name: "checks" }),
     policy && ui.note(`Policy ${policy.name}: a warning after ${f.duration(policy.warn_after_seconds * 1000)} as idle.`),
   );
 }

@@ -25,6 +25,9 @@ export const wholeDollars = (usd) => (usd >= 100 ? `$${number(usd)}` : cents(usd
 
 export const hourly = (usd) => (usd == null ? "unpriced" : `${dollars(usd)}/h`);
 
+/** A count of physical GPUs, of which a MIG instance or a share is a fraction. */
+export const gpus = (count) => count.toLocaleString("en-US", { maximumFractionDigits: 2 });
+
 export const percent = (value) => (value == null ? MISSING : `${number(value)}%`);
 
 export function ratio(value) {
@@ -90,6 +93,20 @@ export function workloadName({ kind, namespace, name }) {
   if (kind === "Unknown") return "an unknown holder";
   return namespace ? `${namespace}/${name}` : name;
 }
+
+export const workloadKey = ({ namespace = "", kind, name }) => `${namespace}/${kind}/${name}`;
+
+const PAST = [
+  [/\b(?:is|has been) (failing|slow|too hot|idle)\b/, "was $1"],
+  [/\bare (failing|slow)\b/, "were $1"],
+  [/\bshows warning signs\b/, "showed warning signs"],
+  [/\bhas (held|looked|sent|had|waited)\b/, "$1"],
+  [/\bhas (given|answered)\b/, "had $1"],
+  [/\bIt slows\b/, "It slowed"],
+];
+
+/** The summary of a finding or an incident keeps its last words when it resolves. */
+export const pastTense = (summary) => PAST.reduce((text, [present, past]) => text.replace(present, past), summary);
 
 export function deviceName({ index, uuid, instance, profile }) {
   const gpu = `GPU ${index ?? uuid.slice(0, 12)}`;

@@ -1,11 +1,12 @@
 // Jobs and pods that have ended: one in full, and a list of them all.
 
+import { Refused } from "./api.js";
 import { h } from "./dom.js";
 import * as f from "./format.js";
 import { changed } from "./links.js";
 import * as ui from "./components.js";
 
-export const JOBS_PER_PAGE = 20;
+export const JOB_PAGING = { size: 20 };
 const SEVERITIES = { failed: "warning", out_of_memory: "warning" };
 
 const keyOf = ({ holder }) => `${holder.name}/${holder.uid ?? ""}`;
@@ -45,29 +46,33 @@ export function jobCards(job) {
       `Ended ${holder.kind} ${holder.name}`,
       { aside: holder.user && `user ${holder.user}` },
       h("p.advice", null, job.advice),
-      job.devices.length > 0 && ui.table(["Node", "Device", "Mean activity", "Peak memory"], job.devices.map(row)),
+      job.devices.length > 0 && ui.table(["Node", "Device", "Mean activity", "Peak memory"], job.devices.map(row), { name: "job-devices" }),
       ui.more(job.devices_omitted, "device"),
       job.partial && ui.note("Its last few minutes are not in history yet."),
     ),
   ];
 }
 
-export function jobList({ jobs, omitted, count, total }, offset) {
+export function jobList({ jobs, omitted, count, total }, loadJobs) {
   const row = (job) => ({
     key: keyOf(job),
     cells: [
       h("a", { href: changed({ job: keyOf(job) }) }, job.holder.name),
-      f.moment(job.ended_at_ms),
+      ui.when(job.ended_at_ms),
       resultBadge(job),
       lasted(job),
       money(job, job.total.cost_usd),
       money(job, job.total.waste_cost_usd),
     ],
   });
+  const load = async (page) => {
+    const found = await loadJobs(page);
+    if (found.error) throw new Refused(found.error);
+    return { rows: found.jobs.map(row), omitted: found.omitted };
+  };
   return ui.card(
     "Ended jobs",
     { aside: `${f.counted(count, "job")} cost ${f.cents(total.cost_usd)} and wasted ${f.cents(total.waste_cost_usd)}` },
-    ui.table(["Name", "Ended", "Result", ">Duration", ">Cost", ">Wasted"], jobs.map(row)),
-    ui.pager(jobs.length, omitted, { size: JOBS_PER_PAGE }),
+    ui.table(["Name", "Ended", "Result", ">Duration", ">Cost", ">Wasted"], jobs.map(row), { name: "jobs", load, omitted, ...JOB_PAGING }),
   );
 }

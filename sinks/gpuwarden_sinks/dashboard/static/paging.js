@@ -27,9 +27,10 @@ export function pager(length, omitted, { parameter = "offset", size } = {}) {
   if (!offset && !omitted) return null;
   const link = (to, text) => changeAnchor({ [parameter]: to || "" }, text);
   if (!length) return h("nav.pager", { "aria-label": "Paging" }, "The list ends before this page.", link(0, "Go to its start"));
+  const onclick = ({ target }) => target.href && target.closest("section").scrollIntoView();
   return h(
     "nav.pager",
-    { "aria-label": "Paging" },
+    { "aria-label": "Paging", onclick },
     h("span", null, `${number(offset + 1)} to ${number(offset + length)} of ${number(offset + length + omitted)}`),
     offset > 0 && link(Math.max(0, offset - limit), "Previous"),
     omitted > 0 && link(offset + length, "Next"),

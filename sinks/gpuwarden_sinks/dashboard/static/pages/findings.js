@@ -1,4 +1,5 @@
 import { get } from "../api.js";
+import { findingList } from "../findings.js";
 import { words } from "../format.js";
 import * as ui from "../components.js";
 
@@ -15,12 +16,12 @@ const KINDS = [
 ];
 
 export async function findings({ kind = "", state = "open" }, server) {
-  const found = await get("findings", { kind, state });
+  const found = await get("findings", { kind, state, ...ui.askedPage() });
   const states = [["open", "Open"], ["resolved", "Resolved in the last hour"]];
   const none = state === "open" ? "No findings are open." : "No findings were resolved in the last hour.";
   return [
     ui.heading("Findings", ["Grouped by workload, GPU or node"], ui.switcher("State", "state", state, states)),
     ui.switcher("Kind", "kind", kind, [["", "All kinds"], ...KINDS.map((each) => [each, words(each)])]),
-    ui.card(state === "open" ? "Worst first" : "Latest first", {}, ui.findingList(found, server.at_ms, none)),
+    ui.card(state === "open" ? "Worst first" : "Latest first", {}, findingList(found, server.at_ms, none), ui.pager(found.groups.length, found.omitted)),
   ];
 }

@@ -1,26 +1,37 @@
+import { controls } from "../actions.js";
 import { get, getSlow, optional } from "../api.js";
-import { deviceCard, evidenceCard, historyCards, selectionStats } from "../devices.js";
-import * as f from "../format.js";
 import * as ui from "../components.js";
+import { deviceCard, evidenceCard, historyCards, selectionStats } from "../devices.js";
+import { openFindingsCard } from "../findings.js";
+import * as f from "../format.js";
+import { incidentTable } from "../incidents.js";
+import { quarantineCard } from "../quarantine.js";
+import { nodeTarget, silenceControl, silenceNote } from "../silencing.js";
 import { insightList } from "./insights.js";
 
 export async function node({ cluster, node: name, hours = 6, device }) {
-  const [now, history, insights] = await Promise.all([
+  const [now, history, insights, quarantine, incidents] = await Promise.all([
     optional(get("node", { cluster, node: name })),
     getSlow("history/node", { cluster, node: name, hours }),
     getSlow("insights", { cluster, node: name, hours, limit: 3 }),
+    quarantineCard(cluster, name),
+    name && incidentTable({ cluster, subject: name }),
   ]);
+  const incidentCard = incidents && ui.card("Incidents", {}, incidents);
   if (now.error) {
     const past = history.devices?.length > 0 && historyCards(history, device);
-    return [ui.heading(name || "Node", [], ui.spanSwitcher(hours)), ui.empty(now.error), past];
+    return [ui.heading(name || "Node", [], ui.spanSwitcher(hours)), ui.empty(now.error), quarantine, past, incidentCard];
   }
-  const findings = ui.findingList(now.findings, now.at_ms, "Nothing needs attention.");
+  const target = nodeTarget(cluster ?? now.devices[0]?.cluster, name);
+  const tools = [ui.sourcePill(now.source), controls(silenceControl(target)), ui.spanSwitcher(hours)];
   return [
-    ui.heading(name, facts(cluster, now), ui.sourcePill(now.source), ui.spanSwitcher(hours)),
+    ui.heading(name, [...facts(cluster, now), silenceNote(target)], tools),
     !now.silent && selectionStats(now, history),
-    now.findings.groups.length > 0 && ui.card("Open findings", {}, findings, ackHint(now)),
+    quarantine,
+    openFindingsCard(now),
     historyCards(history, device),
     deviceCard(now, { withNode: false }),
+    incidentCard,
     ui.columns(evidenceCard(now, { withNode: false }), ui.card("Insights", {}, ui.unlessRefused(insights, insightList))),
   ];
 }
@@ -37,9 +48,4 @@ function facts(cluster, { devices, facts: known, silent, sampled_at_ms, at_ms })
     known?.ready === false && "not ready",
     sampled_at_ms && [silent ? "silent, last seen " : "sampled ", ui.ago(sampled_at_ms, at_ms)],
   ];
-}
-
-function ackHint({ devices }) {
-  if (!devices.some(({ device }) => device.health === "CRIT")) return null;
-  return ui.note("CRIT stays until a reset clears the evidence, or someone runs ", ui.code("gpuwarden ack NODE:INDEX"), ".");
 }

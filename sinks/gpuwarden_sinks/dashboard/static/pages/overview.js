@@ -1,6 +1,7 @@
 import { get, getSlow } from "../api.js";
 import { chart } from "../chart.js";
 import { h } from "../dom.js";
+import { findingList } from "../findings.js";
 import * as f from "../format.js";
 import { pageLink, served } from "../links.js";
 import { fleetMap } from "../map.js";
@@ -29,7 +30,7 @@ export async function overview({ hours = 24 }) {
     ui.card("Fleet map", { aside: "one mark for each device" }, fleetMap(map, status.verdicts)),
     ui.columns(
       ui.card("Top offenders", { aside: h("a", { href: pageLink("cost", { by: "workload" }) }, "Cost over time") }, offenders(status)),
-      ui.card("Open findings", { aside: allFindings }, ui.findingList(findings, status.server.at_ms, "Nothing needs attention.")),
+      ui.card("Open findings", { aside: allFindings }, findingList(findings, status.server.at_ms, "Nothing needs attention.")),
     ),
   ];
 }

@@ -1,43 +1,54 @@
+import { controls, endSnooze, snooze, undo } from "../actions.js";
 import { get, getSlow, optional } from "../api.js";
 import { deviceCard, evidenceCard, historyCards, selectionStats } from "../devices.js";
 import { h } from "../dom.js";
+import { openFindingsCard, withoutIdleTime } from "../findings.js";
 import * as f from "../format.js";
-import { JOBS_PER_PAGE, chosenJob, jobCards, jobList } from "../jobs.js";
+import { incidentTable } from "../incidents.js";
+import { JOB_PAGING, chosenJob, jobCards, jobList } from "../jobs.js";
 import { pageLink } from "../links.js";
+import { silenceControl, silenceNote, workloadTarget } from "../silencing.js";
 import * as ui from "../components.js";
 
 const HOUR_MS = 3_600_000;
 const MARGIN_MS = 600_000;
 
-export async function workload({ cluster, namespace = "", kind, name, hours = 6, device, job: jobKey, offset = 0 }) {
+export async function workload({ cluster, namespace = "", kind, name, hours = 6, device, job: jobKey }) {
   const names = { cluster, namespace, kind, name };
   const now = await get("workload", names);
   if (!now.known) return noSuchWorkload(names);
   const holdsGpus = now.devices.length > 0;
-  const [past, reclaim] = await Promise.all([
-    getSlow("history/jobs", { ...names, running: !holdsGpus, offset, limit: JOBS_PER_PAGE }),
-    optional(get("reclaims/workload", { cluster, workload: `${namespace}/${kind}/${name}` })),
+  const loadJobs = (page) => getSlow("history/jobs", { ...names, running: !holdsGpus, ...page });
+  const [past, reclaim, incidents] = await Promise.all([
+    loadJobs(ui.askedPage(JOB_PAGING)),
+    optional(get("reclaims/workload", { cluster, workload: f.workloadKey(names) })),
+    incidentTable({ cluster, subject: f.workloadKey(names) }),
   ]);
   const job = (jobKey || !holdsGpus) && chosenJob(past, jobKey);
   const history = await getSlow("history/workload", { ...names, ...(job ? whileItRan(job) : { hours }) });
   const holdings = now.devices.flatMap(({ device: { holdings: all = [] } }) => all);
   const own = job || holdings.find((holding) => holding.workload.name === name);
+  const target = workloadTarget(cluster, names, own?.team);
   const facts = [
     `${kind}${cluster ? ` in ${cluster}` : ""}`,
-    own?.team && `team ${own.team}`,
+    own?.team && ["team ", ui.teamAnchor(own.team)],
     own?.holder.user && `user ${own.holder.user}`,
     own?.holder.job_name,
     [...new Set(now.devices.map((each) => each.device.model))].join(", "),
     !holdsGpus && "holds no GPU now",
+    silenceNote(target),
   ];
-  const reclaiming = (!job || reclaim.reclaim) && ui.card("Reclaiming", {}, ui.unlessRefused(reclaim, reclaimability));
+  const reclaiming = (!job || reclaim.reclaim) && ui.card("Reclaiming", {}, ui.unlessRefused(reclaim, () => reclaimability(names, reclaim)));
   return [
-    ui.heading(f.workloadName(names), facts, !job && ui.spanSwitcher(hours)),
+    ui.heading(f.workloadName(names), facts, controls(kind !== "Unknown" && silenceControl(target)), !job && ui.spanSwitcher(hours)),
+    reclaim.stopped && reclaiming,
     job ? jobCards(job) : selectionStats(now, history),
-    now.findings.groups.length > 0 && ui.card("Open findings", {}, ui.findingList(now.findings, now.at_ms)),
+    openFindingsCard(now),
     historyCards(history, device),
-    job ? reclaiming : [deviceCard(now, { withNode: true }), ui.columns(evidenceCard(now, { withNode: true }), reclaiming)],
-    past.count > (job ? 1 : 0) && jobList(past, offset),
+    !job && deviceCard(now, { withNode: true }),
+    ui.columns(!job && evidenceCard(now, { withNode: true }), !reclaim.stopped && reclaiming),
+    incidents && ui.card("Incidents", {}, incidents),
+    past.count > (job ? 1 : 0) && jobList(past, loadJobs),
   ];
 }
 
@@ -52,7 +63,12 @@ function noSuchWorkload(names) {
   return [ui.heading("No such workload"), ui.empty(cause, search)];
 }
 
-function reclaimability({ summary, vetoes }) {
-  const reasons = vetoes.filter(({ reason }) => !summary.includes(reason));
-  return [h("p", null, summary), reasons.length > 0 && h("ul.steps", null, reasons.map(({ reason }) => h("li", null, reason)))];
+function reclaimability(names, { summary, vetoes, reclaim, stopped, can_snooze: canSnooze }) {
+  const reasons = stopped ? [] : vetoes.filter(({ reason }) => !summary.includes(reason));
+  const snoozed = vetoes.some(({ code }) => code === "snoozed");
+  return [
+    h("p", null, ui.sentences(withoutIdleTime(summary))),
+    reasons.length > 0 && h("ul.steps", null, reasons.map(({ reason }) => h("li", null, ui.sentences(reason)))),
+    controls(stopped ? undo(reclaim) : canSnooze && [snooze(names), snoozed && endSnooze(names)]),
+  ];
 }
