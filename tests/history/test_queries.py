@@ -114,7 +114,8 @@ async def test_past_findings_are_those_open_in_the_period_latest_first(server):
     assert await ids(hours=2) == ["new", "long"]
     assert await ids(node="n2") == await ids(finding_kind="health") == ["new"]
     assert await ids(namespace="ml", kind="Job", name="train") == ["long"]
-    assert (await server.get("history/findings", limit=1))["omitted"] == 2
+    pages = [await server.get("history/findings", limit=1, offset=offset) for offset in range(4)]
+    assert [page["omitted"] for page in pages] == [2, 1, 0, 0]
 
 
 async def test_cost_sets_two_periods_side_by_side_and_says_what_they_cover(server):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from gpuwarden_schemas import Finding, Incident
 from gpuwarden_sinks.history import requests as q
 from gpuwarden_sinks.history.cost import prepare_cost
 from gpuwarden_sinks.history.cost_csv import write_cost_csv
@@ -11,13 +12,9 @@ from gpuwarden_sinks.history.diag import diag
 from gpuwarden_sinks.history.export import export
 from gpuwarden_sinks.history.insights.report import insights
 from gpuwarden_sinks.history.jobs.report import past_jobs
+from gpuwarden_sinks.history.models import PastFindings, PastIncidents
 from gpuwarden_sinks.history.scope import Scope
-from gpuwarden_sinks.history.series import (
-    device_series,
-    fleet_series,
-    past_findings,
-    past_incidents,
-)
+from gpuwarden_sinks.history.series import device_series, fleet_series, past_records
 from gpuwarden_sinks.server.store import Store
 
 
@@ -54,7 +51,7 @@ def _run(db: Connection, request: q.HistoryRequest, now_ms: int) -> object:
                 namespace=request.namespace, workload_kind=request.kind, workload_name=request.name
             )
             return past_jobs(found, request)
-        case q.FindingsRequest():
+        case q.FindingsRequest(limit=limit, offset=offset):
             found = scope(
                 node=request.node,
                 kind=request.finding_kind,
@@ -62,9 +59,10 @@ def _run(db: Connection, request: q.HistoryRequest, now_ms: int) -> object:
                 workload_kind=request.kind,
                 workload_name=request.name,
             )
-            return past_findings(found, request.limit, request.offset)
+            return PastFindings(*past_records(found, "findings", Finding, limit, offset))
         case q.IncidentsRequest(node=node, limit=limit, offset=offset):
-            return past_incidents(scope(node=node), limit, offset)
+            found = scope(node=node)
+            return PastIncidents(*past_records(found, "incidents", Incident, limit, offset))
         case q.DiagRequest(node=node, limit=limit):
             return diag(scope(node=node), limit)
         case q.InsightsRequest(node=node, limit=limit):

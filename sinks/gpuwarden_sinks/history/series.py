@@ -11,17 +11,9 @@ import msgspec
 from gpuwarden_common.limits import USAGE_SPAN_MS
 from gpuwarden_common.times import DAY_MS, HOUR_MS
 from gpuwarden_common.waste import WASTE_CAUSES
-from gpuwarden_schemas import Finding, Incident
 from gpuwarden_sinks.history import daily
 from gpuwarden_sinks.history.database import transaction
-from gpuwarden_sinks.history.models import (
-    DeviceSeries,
-    FleetSeries,
-    PastFindings,
-    PastIncidents,
-    Readings,
-    Series,
-)
+from gpuwarden_sinks.history.models import DeviceSeries, FleetSeries, Readings, Series
 from gpuwarden_sinks.history.scope import (
     SPEND,
     SPEND_COLUMNS,
@@ -168,21 +160,17 @@ def device_series(scope: Scope) -> Series:
     )
 
 
-def past_findings(scope: Scope, limit: int, offset: int) -> PastFindings:
-    return PastFindings(*_past(scope, "findings", Finding, limit, offset))
-
-
-def past_incidents(scope: Scope, limit: int, offset: int) -> PastIncidents:
-    return PastIncidents(*_past(scope, "incidents", Incident, limit, offset))
-
-
-def _past(scope: Scope, table: str, kind: type[T], limit: int, offset: int) -> tuple[list[T], int]:
+def past_records(
+    scope: Scope, table: str, kind: type[T], limit: int, offset: int
+) -> tuple[list[T], int]:
+    """Return a page of findings or incidents, and how many follow it."""
     where = f"{overlapping(scope)} AND {scope.matches}"
     count = scope.row(f"SELECT count(*) AS n FROM {table} WHERE {where}")["n"]
     rows = scope.rows(f"""
         SELECT record FROM {table} WHERE {where}
         ORDER BY opened_at_ms DESC, id LIMIT {limit:d} OFFSET {offset:d}""")
-    return [msgspec.json.decode(row["record"], type=kind) for row in rows], count - len(rows)
+    records = [msgspec.json.decode(row["record"], type=kind) for row in rows]
+    return records, max(0, count - offset - limit)
 
 
 def overlapping(scope: Scope) -> str:
