@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Final
 
 from gpuwarden_common.text import counted, workload_label
-from gpuwarden_sinks.history.models import Insight
+from gpuwarden_schemas import Severity
+from gpuwarden_sinks.history.models import Insight, Signal
 from gpuwarden_sinks.history.scope import Row, Scope, workload_of
 
 WORKLOAD: Final = "cluster, namespace, workload_kind, workload_name"
@@ -35,7 +36,7 @@ def top_insights(
     return TopInsights([sentence(row) for row in rows], rows[0]["found"] if rows else 0)
 
 
-def subject(row: Row) -> str:
+def _subject(row: Row) -> str:
     """Return `Job ml/train (64 GPUs on 8 nodes)`, to start a sentence."""
     workload = workload_of(row)
     who = workload_label(workload) if workload else "Work with no holder"
@@ -51,6 +52,14 @@ def links(row: Row) -> dict[str, Any]:
     """Return the fields of an Insight that say whom it is about."""
     node = row["node"] if row["nodes"] == 1 else None
     return {"cluster": row["cluster"], "node": node, "workload": workload_of(row)}
+
+
+def about_workload(
+    row: Row, signal: Signal, severity: Severity, what: str, advice: str, **numbers: float | None
+) -> Insight:
+    """Return an insight whose sentence names the row's workload, and goes on with `what`."""
+    figures = {"gpus": row["devices"], **numbers}
+    return Insight(signal, severity, f"{_subject(row)} {what}", advice, figures, **links(row))
 
 
 def listed(parts: Sequence[str]) -> str:

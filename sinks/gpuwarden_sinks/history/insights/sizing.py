@@ -12,8 +12,7 @@ from gpuwarden_sinks.history.insights.common import (
     SUBJECT,
     UNHINDERED,
     TopInsights,
-    links,
-    subject,
+    about_workload,
     top_insights,
 )
 from gpuwarden_sinks.history.insights.fractions import smallest_fraction
@@ -83,13 +82,14 @@ def sizing_signals(scope: Scope, limit: int) -> Iterator[TopInsights]:
 def _fewer_gpus(row: Row) -> Insight:
     unused, needed = row["unused_devices"], row["devices"] - row["unused_devices"]
     saving = usd(row["nano_usd_per_hour"])
-    return Insight(
+    return about_workload(
+        row,
         "right_sizing",
         "notice",
-        f"{subject(row)} never used {unused:,} of its GPUs in {duration(row['length_ms'])}.",
+        f"never used {unused:,} of its GPUs in {duration(row['length_ms'])}.",
         f"Request {counted(needed, 'GPU')}{_saving(saving)}.",
-        {"gpus": row["devices"], "gpus_needed": needed, "saving_usd_per_hour": saving},
-        **links(row),
+        gpus_needed=needed,
+        saving_usd_per_hour=saving,
     )
 
 
@@ -112,20 +112,16 @@ def _smaller_gpu(row: Row) -> Insight:
         each = "the" if row["devices"] == 1 else "each"
         advice = f"Use {part} in place of {each} {row['profile'] or 'GPU'}{_saving(saving)}."
     memory = "" if memory_mib is None else f" or {memory_mib / 1024:.1f} GiB of memory"
-    return Insight(
+    return about_workload(
+        row,
         "right_sizing",
         "notice",
-        f"{subject(row)} never exceeded {percent(row['peak'])} activity{memory} "
-        f"in {duration(row['length_ms'])}.",
+        f"never exceeded {percent(row['peak'])} activity{memory} in {duration(row['length_ms'])}.",
         advice,
-        {
-            "gpus": row["devices"],
-            "activity_peak_ratio": row["peak"],
-            "memory_peak_mib": memory_mib,
-            "gpu_share_needed": round(fraction.gpu_share, 4) if fraction else None,
-            "saving_usd_per_hour": saving,
-        },
-        **links(row),
+        activity_peak_ratio=row["peak"],
+        memory_peak_mib=memory_mib,
+        gpu_share_needed=round(fraction.gpu_share, 4) if fraction else None,
+        saving_usd_per_hour=saving,
     )
 
 

@@ -15,8 +15,7 @@ from gpuwarden_sinks.history.insights.common import (
     SUBJECT,
     UNHINDERED,
     TopInsights,
-    links,
-    subject,
+    about_workload,
     top_insights,
 )
 from gpuwarden_sinks.history.models import Insight
@@ -119,19 +118,16 @@ def _pattern(part: str, whole: str, least: float, condition: str = UNHINDERED) -
 def _gap(row: Row) -> Insight:
     gpu_util, gap = row["gpu_util"], row["gap"]
     ending, advice = _explain_gap(row)
-    return Insight(
+    return about_workload(
+        row,
         "utilization_gap",
         "warning" if gap > GAP_WARNING_POINTS else "notice",
-        f"{subject(row)} showed {gpu_util:.0f}% GPU util but {gpu_util - gap:.0f}% Real Util, "
+        f"showed {gpu_util:.0f}% GPU util but {gpu_util - gap:.0f}% Real Util, "
         f"a {round(gpu_util) - round(gpu_util - gap)}-point gap{ending}",
         advice,
-        {
-            "gpus": row["devices"],
-            "gpu_util_percent": round(gpu_util, 1),
-            "real_util_percent": round(gpu_util - gap, 1),
-            "gap_points": round(gap, 1),
-        },
-        **links(row),
+        gpu_util_percent=round(gpu_util, 1),
+        real_util_percent=round(gpu_util - gap, 1),
+        gap_points=round(gap, 1),
     )
 
 
@@ -148,56 +144,49 @@ def _explain_gap(row: Row) -> tuple[str, str]:
 def _idle(row: Row) -> Insight:
     cost_usd = usd(row["idle_nano_usd"])
     waste = "" if cost_usd is None else f", and wasted {cents(cost_usd)}"
-    return Insight(
+    return about_workload(
+        row,
         "workload_pattern",
         "notice",
-        f"{subject(row)} was idle {percent(row['share'])} of the time{waste}.",
+        f"was idle {percent(row['share'])} of the time{waste}.",
         f"Release the {'GPU' if row['devices'] == 1 else 'GPUs'} until there is work.",
-        {
-            "gpus": row["devices"],
-            "idle_ratio": round(row["share"], 4),
-            "idle_gpu_hours": round(row["idle_gpu_ms"] / HOUR_MS, 6),
-            "idle_cost_usd": cost_usd,
-        },
-        **links(row),
+        idle_ratio=round(row["share"], 4),
+        idle_gpu_hours=round(row["idle_gpu_ms"] / HOUR_MS, 6),
+        idle_cost_usd=cost_usd,
     )
 
 
 def _stopped(cause: str, row: Row) -> Insight:
     (what, advice), cost_usd = _STOPS[cause], usd(row["nano_usd"])
     waste = "" if cost_usd is None else f", which wasted {cents(cost_usd)}"
-    return Insight(
+    return about_workload(
+        row,
         "workload_pattern",
         "warning",
-        f"{subject(row)} {what} {percent(row['share'])} of the time{waste}.",
+        f"{what} {percent(row['share'])} of the time{waste}.",
         advice,
-        {
-            "gpus": row["devices"],
-            f"{cause}_gpu_hours": round(row["gpu_ms"] / HOUR_MS, 6),
-            f"{cause}_cost_usd": cost_usd,
-        },
-        **links(row),
+        **{f"{cause}_gpu_hours": round(row["gpu_ms"] / HOUR_MS, 6), f"{cause}_cost_usd": cost_usd},
     )
 
 
 def _memory_bound(row: Row) -> Insight:
-    return Insight(
+    return about_workload(
+        row,
         "workload_pattern",
         "notice",
-        f"{subject(row)} was memory-bound {percent(row['share'])} of the time.",
+        f"was memory-bound {percent(row['share'])} of the time.",
         "Try a larger batch or another data layout, and overlap transfers with compute.",
-        {"gpus": row["devices"], "memory_bound_ratio": round(row["share"], 4)},
-        **links(row),
+        memory_bound_ratio=round(row["share"], 4),
     )
 
 
 def _productive(row: Row) -> Insight:
     work = "FP64" if row["mostly_fp64"] else "tensor-heavy"
-    return Insight(
+    return about_workload(
+        row,
         "productive",
         "info",
-        f"{subject(row)} was productive: {work} work {percent(row['share'])} of the time.",
+        f"was productive: {work} work {percent(row['share'])} of the time.",
         "Nothing to change.",
-        {"gpus": row["devices"], "productive_ratio": round(row["share"], 4)},
-        **links(row),
+        productive_ratio=round(row["share"], 4),
     )

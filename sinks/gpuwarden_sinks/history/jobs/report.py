@@ -17,6 +17,9 @@ _NAMES: Final = (
     *("namespace", "workload_kind", "workload_name", "team"),
 )
 _SUMS: Final = ", ".join(f"sum({column}) AS {column}" for column in SPEND_COLUMNS)
+_READINGS: Final = f"""
+    {mean("activity_ratio")} AS activity_ratio, max(activity_peak_ratio) AS activity_peak_ratio,
+    max(memory_peak_mib) AS memory_peak_mib, max(memory_total_mib) AS memory_total_mib"""
 # A Slurm job has no account until the scheduler has been asked.
 _HOLDER: Final = "cluster, holder_kind, if(holder_kind = 'job', '', namespace), holder_name"
 
@@ -61,9 +64,7 @@ def _select_parts(scope: Scope, subject: str | None) -> None:
                 min(from_ms) AS first_ms, {SPEND}, sum(busy_ms) AS busy_ms,
                 coalesce(max(to_ms) FILTER (observed_ms > 0), min(from_ms)) AS last_ms,
                 sum(least(observed_ms * sharers, to_ms - from_ms)) AS observed_ms,
-                {mean("activity_ratio")} AS activity_ratio,
-                max(activity_peak_ratio) AS activity_peak_ratio,
-                max(memory_peak_mib) AS memory_peak_mib, max(memory_total_mib) AS memory_total_mib
+                {_READINGS}
             FROM usage WHERE {scope.where} AND {called} AND holder_kind != 'unknown'
             GROUP BY {names}, node, uuid, instance
             UNION ALL BY NAME
@@ -115,10 +116,7 @@ def _devices(scope: Scope, jobs: list[Row]) -> dict[int, list[Row]]:
     devices = defaultdict(list)
     for row in scope.rows(f"""
         SELECT job, node, uuid, instance, max(index) AS index, max(model) AS model, {_SUMS},
-            sum(busy_ms) AS busy_ms, sum(observed_ms) AS held_ms,
-            {mean("activity_ratio")} AS activity_ratio,
-            max(activity_peak_ratio) AS activity_peak_ratio,
-            max(memory_peak_mib) AS memory_peak_mib, max(memory_total_mib) AS memory_total_mib,
+            sum(busy_ms) AS busy_ms, sum(observed_ms) AS held_ms, {_READINGS},
             bool_or(EXISTS (
                 FROM gpus g WHERE health = 'CRIT' AND from_ms >= {from_ms:d}
                     AND (g.cluster, g.node, g.uuid) = (p.cluster, p.node, p.uuid)
