@@ -9,7 +9,7 @@ from gpuwarden_common.damage import set_aside
 from gpuwarden_common.errors import UserError
 from gpuwarden_schemas import Secret
 
-_TOKEN_LENGTH = 43
+_TOKEN_LENGTH_MIN = 16
 
 
 def server_token(settings: Settings) -> Secret:
@@ -31,10 +31,10 @@ def server_token(settings: Settings) -> Secret:
 
 
 def _make_token(path: Path) -> None:
-    """Keep a token that is whole. A truncated one could be guessed."""
+    """Keep the token, unless it is not text, or was cut so short that it could be guessed."""
     if path.exists() and (data := path.read_bytes()):
         text = data.decode(errors="surrogateescape").strip()
-        if text and text.isprintable() and (data.endswith(b"\n") or len(text) >= _TOKEN_LENGTH):
+        if text and text.isprintable() and (data.endswith(b"\n") or len(text) >= _TOKEN_LENGTH_MIN):
             return
         set_aside(path, "it is cut off, or is not text", "Use the new token in that file.")
     with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
