@@ -112,7 +112,8 @@ class ApiRoutes(Service):
                     located.append((node, device))
                     shares.append((node, _share(device, len(own))))
         findings = [f for f in self._fleet.open.values() if is_it(f.workload)]
-        selection = await self._selection(located, [f for f in findings if f.cluster == cluster])
+        findings = [f for f in findings if f.cluster == cluster]
+        selection = await self._selection(located, findings, offset(request))
         selection.totals = totals_of(self._fleet, shares)
         known = bool(located or selection.findings.groups) or await self._is_known(cluster, wanted)
         return json_response(WorkloadDetail(**asdict(selection), known=known))
@@ -170,13 +171,15 @@ class ApiRoutes(Service):
         old_ms = _old_readings_ms(list(nodes), clock.now_ms() if self._context.simulated else at_ms)
         return ServerState(at_ms, self._fleet.caught_up and old_ms is None, simulated, old_ms)
 
-    async def _selection(self, located: list[Located], findings: Iterable[Finding]) -> Selection:
-        shown = await _first(located)
+    async def _selection(
+        self, located: list[Located], findings: Iterable[Finding], skip: int = 0
+    ) -> Selection:
+        shown = await _first(located, skip)
         return Selection(
             at_ms=self._fleet.now_ms(),
             totals=totals_of(self._fleet, located),
             devices=[explain(node, device, self._rules) for node, device in shown],
-            omitted=len(located) - len(shown),
+            omitted=max(0, len(located) - skip - len(shown)),
             findings=await grouped(findings, _DEVICES_MAX),
         )
 
@@ -192,14 +195,14 @@ def _old_readings_ms(nodes: list[NodeState], now_ms: int) -> int | None:
     return median_low(old) if len(old) > len(reporting) / 2 else None
 
 
-async def _first(located: list[Located]) -> list[Located]:
+async def _first(located: list[Located], skip: int = 0) -> list[Located]:
     """Return the devices in their natural order; if there are too many, only the worst."""
-    if len(located) > _DEVICES_MAX:
+    if skip or len(located) > _DEVICES_MAX:
         ranks: dict[tuple[int, int], list[Located]] = {}
         async for node, device in cooperatively(located):
             rank = -HEALTH_RANK[device.health], _VERDICTS_WORST_FIRST.index(device.verdict)
             ranks.setdefault(rank, []).append((node, device))
-        located = [each for rank in sorted(ranks) for each in ranks[rank]][:_DEVICES_MAX]
+        located = [each for rank in sorted(ranks) for each in ranks[rank]][skip:][:_DEVICES_MAX]
     return sorted(located, key=lambda at: (at[0].key, at[1].index or 0, at[1].instance or 0))
 
 

@@ -5,8 +5,11 @@ import { chart } from "./chart.js";
 import { h } from "./dom.js";
 import * as f from "./format.js";
 import { changed } from "./links.js";
+import { coveredTime } from "./period.js";
 import * as ui from "./components.js";
 
+/** The API gives this many devices at a time, the worst first. */
+export const DEVICE_PAGING = { parameter: "devices-offset", size: 256 };
 const EVIDENCE_PAGING = { parameter: "evidence-offset", size: 16 };
 const WHY_NOT_TIME_BY_RATE =
   "Wasted dollars are not time × rate: the first window of each idle or stalled spell is not counted, because the verdict " +
@@ -16,7 +19,7 @@ const keyOf = ({ node, uuid, instance }) => `${node}/${uuid}/${instance ?? ""}`;
 const place = ({ node, device }) => keyOf({ node, ...device });
 
 export function selectionStats({ totals }, history) {
-  const span = history.error || !history.period.covered_ms ? null : f.covered(history.period);
+  const span = history.error || !history.period.covered_ms ? null : coveredTime(history.period);
   const wasted = totals.waste_cost_usd_per_hour;
   const withCauses = (whole, causes) => [`of ${whole}`, causes && h("div", null, causes)];
   const now = withCauses(f.hourly(totals.devices ? totals.cost_usd_per_hour : 0), f.byCause(totals.waste_by_cause, f.wastedNow));
@@ -68,8 +71,8 @@ export function historyCards(history, chosenKey) {
   return h("div.device-charts", null, cards);
 }
 
-export function deviceCard({ devices, omitted }, { withNode }) {
-  if (!devices.length) return ui.card("Devices", {}, ui.empty("It holds no GPU now."));
+export function deviceCard({ devices, omitted }, { withNode, loadDevices }) {
+  if (!devices.length && !ui.askedPage(DEVICE_PAGING).offset) return ui.card("Devices", {}, ui.empty("It holds no GPU now."));
   const names = [
     ...(withNode ? ["Node"] : []),
     ...["Device", "Verdict", "Holder", "Class", "GPU util", "Real Util", "Memory", ">Power", ">Temp."],
@@ -80,13 +83,16 @@ export function deviceCard({ devices, omitted }, { withNode }) {
     // The instances of a MIG GPU share its fault.
     controls: each === devices.find(({ device }) => device.uuid === each.device.uuid) && acknowledgeDevice(each),
   });
+  const load = async (page) => {
+    const found = await loadDevices(page);
+    return { rows: found.devices.map(row), omitted: found.omitted };
+  };
   const estimated = devices.some(({ device }) => device.real_util_estimated);
   return ui.card(
     "Devices",
     { aside: devices.every(({ silent }) => silent) ? "the last readings before it went silent" : "latest readings" },
-    ui.table(names, devices.map(row), { name: "devices" }),
+    ui.table(names, devices.map(row), { name: "devices", load: loadDevices && load, omitted, ...DEVICE_PAGING }),
     estimated && ui.note("≈ marks an estimate: the source has no SM activity."),
-    ui.more(omitted, "device"),
   );
 }
 

@@ -5,25 +5,27 @@ import { deviceCard, evidenceCard, historyCards, selectionStats } from "../devic
 import { openFindingsCard } from "../findings.js";
 import * as f from "../format.js";
 import { incidentTable } from "../incidents.js";
+import { askedPeriod, periodSwitcher } from "../period.js";
 import { quarantineCard } from "../quarantine.js";
 import { nodeTarget, silenceControl, silenceNote } from "../silencing.js";
 import { insightList } from "./insights.js";
 
-export async function node({ cluster, node: name, hours = 6, device }) {
+export async function node({ cluster, node: name, device }, { at_ms: nowMs }) {
+  const period = askedPeriod(6);
   const [now, history, insights, quarantine, incidents] = await Promise.all([
     optional(get("node", { cluster, node: name })),
-    getSlow("history/node", { cluster, node: name, hours }),
-    getSlow("insights", { cluster, node: name, hours, limit: 3 }),
+    getSlow("history/node", { cluster, node: name, ...period }),
+    getSlow("insights", { cluster, node: name, ...period, limit: 3 }),
     quarantineCard(cluster, name),
     name && incidentTable({ cluster, subject: name }),
   ]);
   const incidentCard = incidents && ui.card("Incidents", {}, incidents);
   if (now.error) {
     const past = history.devices?.length > 0 && historyCards(history, device);
-    return [ui.heading(name || "Node", [], ui.spanSwitcher(hours)), ui.empty(now.error), quarantine, past, incidentCard];
+    return [ui.heading(name || "Node", [], periodSwitcher(period, nowMs)), ui.empty(now.error), quarantine, past, incidentCard];
   }
   const target = nodeTarget(cluster ?? now.devices[0]?.cluster, name);
-  const tools = [ui.sourcePill(now.source), controls(silenceControl(target)), ui.spanSwitcher(hours)];
+  const tools = [ui.sourcePill(now.source), controls(silenceControl(target)), periodSwitcher(period, nowMs)];
   return [
     ui.heading(name, [...facts(cluster, now), silenceNote(target)], tools),
     !now.silent && selectionStats(now, history),
