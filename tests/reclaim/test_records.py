@@ -8,7 +8,6 @@ from gpuwarden_common.times import HOUR_MS
 from gpuwarden_schemas import Workload
 from gpuwarden_sinks.actions.breaker import Breaker
 from gpuwarden_sinks.actions.store import KEPT_MAX
-from gpuwarden_sinks.reclaim.breaker import breaker_limit
 from gpuwarden_sinks.reclaim.kubernetes.annotations import restart_of
 from gpuwarden_sinks.reclaim.metrics import ReclaimMetrics
 from gpuwarden_sinks.reclaim.models import LogEntry
@@ -29,7 +28,7 @@ SETTINGS = ReclaimSettings()
 
 @pytest.mark.parametrize(("workloads", "limit"), [(0, 1), (3, 1), (9, 2), (10, 3), (900, 5)])
 def test_the_breaker_allows_five_or_thirty_percent_but_at_least_one(workloads, limit):
-    assert breaker_limit(workloads, SETTINGS) == limit
+    assert SETTINGS.breaker_limit(workloads) == limit
 
 
 def test_only_stops_within_the_hour_trip_it():

@@ -10,7 +10,7 @@ from gpuwarden_sinks.alerts.routing import Route
 from gpuwarden_sinks.alerts.schedule import Schedule
 from gpuwarden_sinks.alerts.sent import Address, SentAlerts
 from gpuwarden_sinks.alerts.settings import RECEIVERS, AlertSettings
-from gpuwarden_sinks.backtest.result import LISTED_MAX, Page
+from gpuwarden_sinks.backtest.result import LISTED_MAX, WouldPage
 from gpuwarden_sinks.fleet.view import Fleet
 
 
@@ -18,9 +18,9 @@ class Pages:
     """Runs each receiver's schedule. With no receiver set, it assumes one called `default`."""
 
     def __init__(self, fleet: Fleet, settings: AlertSettings) -> None:
-        self.listed: list[Page] = []
+        self.listed: list[WouldPage] = []
         self.count = 0
-        self._unresolved: defaultdict[tuple[str, str], list[Page]] = defaultdict(list)
+        self._unresolved: defaultdict[tuple[str, str], list[WouldPage]] = defaultdict(list)
         self._schedules: dict[str, Schedule] = {}
         self._index = AlertIndex(fleet)
         routes: dict[str, Route] = {**settings.receivers} or {"default": Route()}
@@ -33,7 +33,7 @@ class Pages:
 
     def tick(self, now_ms: int) -> None:
         self._index.tick(now_ms)
-        new: dict[tuple[int, str, str], Page] = {}
+        new: dict[tuple[int, str, str], WouldPage] = {}
         for name, schedule in self._schedules.items():
             for at_ms, message in _advance(schedule, now_ms):
                 alert = message.alert
@@ -67,9 +67,9 @@ def _deliver(schedule: Schedule, changes: Iterable[Change]) -> Iterator[tuple[in
         yield at_ms, delivery.messages[0]
 
 
-def _page(message: Message, at_ms: int) -> Page:
+def _page(message: Message, at_ms: int) -> WouldPage:
     alert = message.alert
-    return Page(
+    return WouldPage(
         at_ms=at_ms,
         key=alert.key,
         severity=alert.severity,

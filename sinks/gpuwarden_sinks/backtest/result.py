@@ -8,7 +8,7 @@ from gpuwarden_sinks.reclaim.models import Spared, WouldReclaim
 LISTED_MAX = 10_000
 
 
-class Page(Struct, kw_only=True):
+class WouldPage(Struct, kw_only=True):
     """An alert that would have been sent, or sent again at a higher severity."""
 
     at_ms: int
@@ -41,7 +41,7 @@ class BacktestResult(Struct, kw_only=True):
     """`regrets` repeats those of `reclaims` that went on to work."""
 
     totals: BacktestTotals
-    pages: list[Page]
+    pages: list[WouldPage]
     reclaims: list[WouldReclaim]
     regrets: list[WouldReclaim]
     spared: list[Spared]

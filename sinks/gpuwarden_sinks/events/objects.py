@@ -15,7 +15,6 @@ from gpuwarden_common.kubernetes.events import event_body
 from gpuwarden_common.text import rfc3339
 from gpuwarden_schemas import Finding, Incident
 from gpuwarden_sinks.fleet.kinds import KINDS
-from gpuwarden_sinks.reclaim.wording import is_warning
 
 ANNOTATION: Final = "gpuwarden.io/findings"
 _NAME: Final = re.compile(r"[a-z0-9]([-.a-z0-9]{0,251}[a-z0-9])?")
@@ -75,8 +74,8 @@ def _is_victim(finding: Finding) -> bool:
 
 def targets_of(finding: Finding) -> dict[Target, str]:
     """Return the objects that get an Event for a finding, each with its UID if known."""
-    if is_warning(finding):
-        return {}
+    if finding.reclaim_phase == "announced":
+        return {}  # The reclaimer writes the Events of a warning itself.
     kind, holder, workload = KINDS[finding.kind], finding.holder, finding.workload
     targets: dict[Target, str] = {}
     if holder and holder.kind == "pod" and kind.is_about_workload:

@@ -116,8 +116,9 @@ class Admission:
             # Reaching the limit does not trip this breaker. Only a node beyond it does.
             breaker = store.breaker.with_stop(record.id, limit + 1, now_ms, self._settings)
             record = replace(record, since_ms=breaker.stops[record.id])
-            repeat = " It has failed before, so it will wait for a person." * record.needs_person
-            text = f"Node {record.id} enters quarantine: {record.reason}.{repeat}"
+            text = f"Node {record.id} enters quarantine: {record.reason}."
+            if record.needs_person:
+                text += " It has failed before, so it will wait for a person."
         else:
             breaker = replace(store.breaker, tripped_at_ms=max(now_ms, reset_at_ms + 1))
             text = (
@@ -127,7 +128,8 @@ class Admission:
         # This fails if another server has taken over, and then nothing is recorded or done.
         await self._leadership.save_breaker(breaker)
         entry = store.entry("quarantined" if admitted else "breaker_tripped", text, record)
-        store.write(*[record] * admitted, breaker=breaker, entries=[entry])
+        records = [record] if admitted else []
+        store.write(*records, breaker=breaker, entries=[entry])
         return admitted
 
     def _notice(self, _: NodeState | None, node: NodeState | None) -> None:
@@ -135,5 +137,7 @@ class Admission:
             return
         if node.facts and node.facts.cordoned_by == "gpuwarden":
             self._marked.add(node.node)
-        if node.replayed or node.node in self._replayed:
-            (self._replayed.add if fault_of(node) else self._replayed.discard)(node.node)
+        if node.replayed and fault_of(node):
+            self._replayed.add(node.node)
+        elif node.node in self._replayed and not fault_of(node):
+            self._replayed.remove(node.node)

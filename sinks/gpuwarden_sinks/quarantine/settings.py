@@ -1,6 +1,6 @@
 """Settings for quarantine."""
 
-from typing import Annotated, Final, Literal
+from typing import Annotated, Literal, get_args
 
 from gpuwarden_common.settings import Section, about
 
@@ -31,7 +31,4 @@ class QuarantineSettings(Section, frozen=True):
     @property
     def steps(self) -> tuple[Step, ...]:
         """The steps that are turned on."""
-        return tuple(step for step in _STEPS if getattr(self, step))
-
-
-_STEPS: Final[tuple[Step, ...]] = ("condition", "cordon", "drain")
+        return tuple(step for step in get_args(Step) if getattr(self, step))

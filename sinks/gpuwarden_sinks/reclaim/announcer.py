@@ -12,10 +12,9 @@ from gpuwarden_common.kubernetes.errors import Conflict
 from gpuwarden_sinks.actions.store import KEPT_MAX
 from gpuwarden_sinks.fleet.workloads import WorkloadId
 from gpuwarden_sinks.reclaim import wording
-from gpuwarden_sinks.reclaim.breaker import AT_LIMIT, TRIPPED
 from gpuwarden_sinks.reclaim.cluster import Preflight
 from gpuwarden_sinks.reclaim.context import ReclaimContext
-from gpuwarden_sinks.reclaim.judgement import NO_DEMAND, Judgement
+from gpuwarden_sinks.reclaim.judgement import AT_LIMIT, NO_DEMAND, TRIPPED, Judgement
 from gpuwarden_sinks.reclaim.models import LogEntry, Veto, VetoCode
 from gpuwarden_sinks.reclaim.store import ReclaimRecord
 

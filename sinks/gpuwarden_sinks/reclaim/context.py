@@ -9,7 +9,6 @@ from gpuwarden_common.errors import UserError
 from gpuwarden_common.kubernetes.errors import retry_on_conflict
 from gpuwarden_schemas import Workload
 from gpuwarden_sinks.actions.leadership import Election, Leadership
-from gpuwarden_sinks.reclaim.breaker import breaker_limit
 from gpuwarden_sinks.reclaim.cluster import Cluster, Preflight
 from gpuwarden_sinks.reclaim.judge import Judge
 from gpuwarden_sinks.reclaim.judgement import Judgement, Unblocking, failed
@@ -85,7 +84,7 @@ class ReclaimContext:
         keys = {self.store.records[id_].workload.key for id_ in recent if id_ in self.store.records}
         index = self.judge.index
         stopped = sum(not index.nodes((self.cluster_name, key)) for key in keys)
-        return breaker_limit(index.count(self.cluster_name) + stopped, self.settings)
+        return self.settings.breaker_limit(index.count(self.cluster_name) + stopped)
 
     def stops_left(self) -> int:
         return self.store.breaker.stops_left(self.breaker_limit(), self.now_ms(), self.settings)

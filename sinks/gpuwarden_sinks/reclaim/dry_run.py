@@ -13,12 +13,13 @@ from gpuwarden_sinks.actions.breaker import Breaker
 from gpuwarden_sinks.actions.freshness import is_fresh
 from gpuwarden_sinks.fleet.view import Fleet
 from gpuwarden_sinks.fleet.workloads import WorkloadId
-from gpuwarden_sinks.reclaim.breaker import AT_LIMIT, TRIPPED, breaker_limit
 from gpuwarden_sinks.reclaim.judge import Judge
 from gpuwarden_sinks.reclaim.judgement import (
     ASSUMED_IN_DRY_RUN,
+    AT_LIMIT,
     LAPSED,
     NO_DEMAND,
+    TRIPPED,
     WARNING_LAPSES_MS,
     Judgement,
     Unblocking,
@@ -228,7 +229,7 @@ class DryRun:
             )
 
     def _limit(self, cluster: str) -> int:
-        return breaker_limit(self._judge.index.count(cluster), self._settings)
+        return self._settings.breaker_limit(self._judge.index.count(cluster))
 
     def _stops_left(self, cluster: str, now_ms: int) -> int:
         return self._breakers[cluster].stops_left(self._limit(cluster), now_ms, self._settings)

@@ -29,6 +29,10 @@ NO_DEMAND = Veto(
     "reclaim.only_for_demand is on, and no waiting request could start if it were stopped, "
     "even with as many other idle workloads as the breaker allows.",
 )
+TRIPPED = Veto(
+    "breaker", "The breaker has tripped. To reset it, run `gpuwarden reclaim reset-breaker`."
+)
+AT_LIMIT = Veto("breaker", "The breaker's limit on warned and stopped workloads has been reached.")
 
 Unblocking = Callable[[str, Collection[str], int], Collection[str]]
 """Takes a cluster, workloads' keys and a limit. Returns those to stop for waiting requests."""

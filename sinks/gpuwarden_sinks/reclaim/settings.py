@@ -3,6 +3,7 @@
 from typing import Annotated, Literal
 
 from gpuwarden_common.settings import Section, about
+from gpuwarden_sinks.actions.breaker import share_limit
 
 Mode = Literal["inform", "enforce"]
 
@@ -84,3 +85,6 @@ class ReclaimSettings(Section, frozen=True):
     def review_ms(self) -> int:
         """How often a refusal is reconsidered, and a finished reclaim verified."""
         return min(60_000, self.grace_ms)
+
+    def breaker_limit(self, workloads: int) -> int:
+        return share_limit(workloads, self.breaker_ratio, self.breaker_workloads)

@@ -7,13 +7,14 @@ from msgspec.structs import replace
 from gpuwarden_common.errors import UserError
 from gpuwarden_common.kubernetes.errors import Conflict, retry_on_conflict
 from gpuwarden_sinks.reclaim import wording
-from gpuwarden_sinks.reclaim.breaker import AT_LIMIT, TRIPPED
 from gpuwarden_sinks.reclaim.cluster import Preflight
 from gpuwarden_sinks.reclaim.context import ReclaimContext
 from gpuwarden_sinks.reclaim.judgement import (
+    AT_LIMIT,
     INFORMING,
     LAPSED,
     NO_DEMAND,
+    TRIPPED,
     WARNING_LAPSES_MS,
     Judgement,
     failed,

@@ -38,11 +38,6 @@ def warning(judgement: Judgement, jobs: Sequence[JobRun], due_at_ms: int, now_ms
     )
 
 
-def is_warning(finding: Finding) -> bool:
-    """Whether a finding carries a warning, for which the reclaimer writes its own Events."""
-    return finding.reclaim_phase == "announced"
-
-
 def reclaimed(reclaim: ReclaimRecord) -> str:
     workload = reclaim.workload
     held = f"which held {counted(reclaim.gpus, 'GPU')} idle{_price(reclaim)}"
