@@ -23,6 +23,11 @@ NETWORK_ERRORS = (*KAFKA_ERRORS, EOFError, ValueError)
 Address = tuple[str, int]
 
 
+def server_topic(prefix: str) -> str:
+    """Return the topic in which the servers share their store."""
+    return f"{prefix}.server.v1"
+
+
 def addresses(bootstrap: str) -> list[Address]:
     try:
         found = [(host, port) for host, port, _ in collect_hosts(bootstrap)]

@@ -27,6 +27,7 @@ async def _work(settings: Settings, listen: str) -> None:
     fleet = Fleet(clock.now_ms)
     writer = KafkaWriter(settings.kafka, fleet)
     server = Server(settings, fleet, writer.acknowledge, from_kafka=True)
+    writer.follow(server.context.store)
     reader = KafkaReader(settings.kafka, fleet, server.context.registry)
     records = server.incidents.decider.records
     publisher = IncidentPublisher(server.context, records, writer.send_incidents)

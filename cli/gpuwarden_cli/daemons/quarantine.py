@@ -1,5 +1,7 @@
 """Chooses the scheduler that quarantine acts on."""
 
+from collections.abc import Awaitable, Callable
+
 from gpuwarden_agent.simulator.nodes import CLUSTER as DEMO_CLUSTER
 from gpuwarden_cli.config.settings import Settings
 from gpuwarden_common.errors import UserError
@@ -9,7 +11,9 @@ from gpuwarden_sinks.quarantine.nodes import Nodes
 from gpuwarden_sinks.quarantine.slurm import SlurmNodes
 
 
-def scheduler_nodes(settings: Settings) -> Nodes:
+def scheduler_nodes(
+    settings: Settings, before_change: Callable[[], Awaitable[None]] | None = None
+) -> Nodes:
     """Return Kubernetes if that is configured, else Slurm. Refuse steps that cannot work."""
     steps = settings.quarantine.steps
     if steps and settings.cluster == DEMO_CLUSTER:
@@ -21,7 +25,7 @@ def scheduler_nodes(settings: Settings) -> Nodes:
         from gpuwarden_common.kubernetes.api import KubernetesApi
         from gpuwarden_sinks.quarantine.kubernetes import KubernetesNodes
 
-        return KubernetesNodes(KubernetesApi(settings.kubernetes.client()))
+        return KubernetesNodes(KubernetesApi(settings.kubernetes.client(), before_change))
     if steps and not is_configured_here():
         raise UserError(
             "Quarantine is on, but there is no Kubernetes or Slurm to act on. Set "
@@ -32,4 +36,4 @@ def scheduler_nodes(settings: Settings) -> Nodes:
             "On Slurm, quarantine has only the step `cordon`, which drains the node and lets its "
             "jobs finish. Turn off quarantine.condition and quarantine.drain."
         )
-    return SlurmNodes(Slurm(LocalShell()))
+    return SlurmNodes(Slurm(LocalShell(), before_change))

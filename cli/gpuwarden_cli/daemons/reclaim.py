@@ -24,9 +24,11 @@ def scheduler_cluster(
             )
         from gpuwarden_sinks.reclaim.kubernetes.cluster import KubernetesCluster
 
-        return KubernetesCluster(settings.kubernetes.client(), reclaim, context.fleet.now_ms)
+        return KubernetesCluster(
+            settings.kubernetes.client(), reclaim, context.fleet.now_ms, context.store.confirm
+        )
     if is_configured_here():
-        return SlurmCluster(context, reclaim, Slurm(LocalShell()), notifier)
+        return SlurmCluster(context, reclaim, Slurm(LocalShell(), context.store.confirm), notifier)
     if enforcing:
         raise UserError(
             "reclaim.mode is enforce, but there is no Kubernetes to act on, and no Slurm. "

@@ -3,8 +3,9 @@
 import fcntl
 import logging
 import os
+import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from functools import partial
 
 from gpuwarden_cli.config.settings import Settings
@@ -32,7 +33,9 @@ from gpuwarden_sinks.quarantine.simulated import SimulatedNodes
 from gpuwarden_sinks.reclaim.cluster import Cluster
 from gpuwarden_sinks.reclaim.reclaimer import Reclaimer
 from gpuwarden_sinks.reclaim.settings import LEASE_NAME
+from gpuwarden_sinks.server.forwarding import Forwarding
 from gpuwarden_sinks.server.gc_tuning import GcTuning
+from gpuwarden_sinks.server.replica import Replica
 from gpuwarden_sinks.server.service import ServerContext, Service, run_services
 from gpuwarden_sinks.server.store import FILE_NAME, Store
 from gpuwarden_sinks.silences.service import Silences
@@ -43,7 +46,8 @@ log = logging.getLogger(__name__)
 class Server:
     """Every service around one fleet view. Add the services that feed the view to `services`.
 
-    With `from_kafka`, history reads its topics; otherwise give it usage through `history.add`.
+    With `from_kafka`, the store is shared with other servers, and history reads its topics.
+    Otherwise, give history its usage through `history.add`.
     """
 
     def __init__(
@@ -61,13 +65,16 @@ class Server:
         self.context = context = ServerContext(
             cluster=settings.cluster,
             fleet=fleet,
-            store=Store(settings.state_path / FILE_NAME),
+            store=Store(settings.state_path / FILE_NAME, leading=not from_kafka),
             registry=new_registry(),
             state_dir=settings.state_path,
             public_url=settings.http.url.rstrip("/"),
             acknowledge=self._acknowledge,
             simulated=simulated is not None,
         )
+        name = f"{socket.gethostname()}:{settings.state_path.resolve()}"
+        self._replica = Replica(context, settings.kafka, name) if from_kafka else None
+        fleet.may_declare = lambda: context.store.leading
         self.incidents = IncidentService(context)
         kafka = settings.kafka if from_kafka else None
         self.history = HistoryService(context, settings.history, kafka)
@@ -80,14 +87,14 @@ class Server:
             context,
             settings.reclaim,
             simulated or scheduler_cluster(settings, context, self.owners),
-            SoleServer() if simulated else _election(settings, fleet, LEASE_NAME),
+            SoleServer() if simulated else _election(settings, context, LEASE_NAME),
             partial(unblocking, fleet),
         )
         self.quarantine = Quarantine(
             context,
             settings.quarantine,
-            SimulatedNodes() if simulated else scheduler_nodes(settings),
-            _election(acting, fleet, quarantine_settings.LEASE_NAME),
+            SimulatedNodes() if simulated else scheduler_nodes(settings, context.store.confirm),
+            _election(acting, context, quarantine_settings.LEASE_NAME),
             self.incidents.note,
         )
         self.services: list[Service] = [
@@ -114,6 +121,8 @@ class Server:
     ) -> AsyncIterator[str]:
         """Serve every service's routes, and yield the URL."""
         routes = [route for service in self.services for route in service.routes()]
+        if self._replica:
+            routes = list(map(Forwarding(self._replica, self.context.store).wrap, routes))
         async with serving(listen, self.context.registry, not_ready, routes, self._access) as url:
             self._write_address(url.replace("//0.0.0.0", "//127.0.0.1").replace("[::]", "[::1]"))
             try:
@@ -122,7 +131,8 @@ class Server:
                 self._write_address("")
 
     async def run(self) -> None:
-        await run_services(self.services, self.context.registry)
+        async with self._replica.running() if self._replica else nullcontext():
+            await run_services(self.services, self.context.registry, self.context.store)
 
     async def _acknowledge(self, command: Acknowledgement) -> None:
         await self._send_ack(command)
@@ -172,11 +182,12 @@ def _external_services(
     return services
 
 
-def _election(settings: Settings, fleet: Fleet, lease_name: str) -> Election:
+def _election(settings: Settings, context: ServerContext, lease_name: str) -> Election:
     if not settings.kubernetes.configured:
         return SoleServer()
     from gpuwarden_common.kubernetes.api import KubernetesApi
     from gpuwarden_sinks.actions.lease import Lease
 
     api = KubernetesApi(settings.kubernetes.client())
-    return Lease(api, settings.reclaim.lease_namespace, lease_name, fleet.now_ms)
+    namespace = settings.reclaim.lease_namespace
+    return Lease(api, namespace, lease_name, context.fleet.now_ms, lambda: context.store.group)

@@ -5,7 +5,7 @@ Only this file uses lightkube's private names.
 
 import logging
 import re
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, Final
@@ -48,11 +48,15 @@ EVENTS = json_resource("events.k8s.io/v1", "Event", "events")
 class KubernetesApi:
     """Every failure is a KubernetesError. A `kind` is a `json_resource`.
 
-    The namespace of a cluster-wide object, such as a node, is "".
+    The namespace of a cluster-wide object, such as a node, is "". `before_change` is awaited
+    before each request that writes, and may raise to prevent it.
     """
 
-    def __init__(self, client: AsyncClient) -> None:
+    def __init__(
+        self, client: AsyncClient, before_change: Callable[[], Awaitable[None]] | None = None
+    ) -> None:
         self._client = client
+        self._before_change = before_change
         self._discovered: dict[tuple[str, str], Any] = {}
         self._forbidden: set[tuple[str, str]] = set()
 
@@ -74,11 +78,13 @@ class KubernetesApi:
                 yield each
 
     async def create(self, kind: Any, body: Json, *, dry_run: bool = False) -> Json:
+        await self._may_change()
         with api_errors(f"create {_label(kind, *_address(body))}"):
             created: Json = await self._client.create(kind(body), dry_run=dry_run)
         return created
 
     async def replace(self, kind: Any, body: Json) -> Json:
+        await self._may_change()
         with api_errors(f"write {_label(kind, *_address(body))}"):
             replaced: Json = await self._client.replace(kind(body))
         return replaced
@@ -87,6 +93,7 @@ class KubernetesApi:
         self, kind: Any, namespace: str, name: str, patch: Json, *, dry_run: bool = False
     ) -> Json:
         """Send a merge patch. It has no precondition unless it names a UID or resourceVersion."""
+        await self._may_change()
         with api_errors(f"change {_label(kind, namespace, name)}"):
             patched: Json = await self._client.patch(
                 kind,
@@ -120,6 +127,7 @@ class KubernetesApi:
 
     async def patch_condition(self, node: str, condition: Json) -> None:
         """Write one condition of a node, and leave its others alone."""
+        await self._may_change()
         with api_errors(f"change the conditions of Node {node}"):
             await self._client.patch(
                 Node.Status,
@@ -136,6 +144,7 @@ class KubernetesApi:
         eviction: Any = Pod.Eviction.from_dict(
             {"metadata": {"name": name, "namespace": namespace}, "deleteOptions": options}
         )
+        await self._may_change()
         with api_errors(f"evict Pod {namespace}/{name}"):
             await self._client.create(eviction, name=name, namespace=namespace)
 
@@ -153,6 +162,10 @@ class KubernetesApi:
                 return None
             raise
         return found if found and workload.uid in ("", found["metadata"].get("uid")) else None
+
+    async def _may_change(self) -> None:
+        if self._before_change:
+            await self._before_change()
 
     def _report_forbidden(self, workload: Workload) -> None:
         if (kind := (workload.api_version, workload.kind)) not in self._forbidden:

@@ -2,7 +2,7 @@
 
 import re
 import subprocess
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from gpuwarden_common.errors import UserError
@@ -51,10 +51,13 @@ def is_configured_here() -> bool:
 
 
 class Slurm:
-    """Every method may raise ShellError."""
+    """Every method may raise ShellError. `before_change` may raise to prevent a change."""
 
-    def __init__(self, shell: Shell) -> None:
+    def __init__(
+        self, shell: Shell, before_change: Callable[[], Awaitable[None]] | None = None
+    ) -> None:
         self._shell = shell
+        self._before_change = before_change
 
     async def is_configured(self) -> bool:
         return (await self._shell.run(["sh", "-c", _IS_CONFIGURED], _TIMEOUT_SECONDS)).status == 0
@@ -95,14 +98,19 @@ class Slurm:
 
     async def update_node(self, name: str, *settings: str) -> None:
         """Change a node. This needs Slurm's administrator rights."""
-        await self._run("scontrol", "update", f"NodeName={name}", *settings)
+        await self._change("scontrol", "update", f"NodeName={name}", *settings)
 
     async def cancel(self, *exact_ids: str) -> None:
         """Cancel those of these jobs that are running. Success does not show that any was."""
         # With a filter and no id, scancel would cancel every job that the filter matches.
         if not exact_ids or not all(map(_EXACT_ID.fullmatch, exact_ids)):
             raise ShellError("Slurm gave a job id that gpuwarden does not understand.")
-        await self._run("scancel", "--state=RUNNING", *exact_ids)
+        await self._change("scancel", "--state=RUNNING", *exact_ids)
+
+    async def _change(self, *command: str) -> None:
+        if self._before_change:
+            await self._before_change()
+        await self._run(*command)
 
     async def _has_level(self, pattern: str) -> bool:
         done = await self._shell.run(["sh", "-c", _HAS_LEVEL, "sh", pattern], _TIMEOUT_SECONDS)

@@ -31,16 +31,16 @@ class Election(Protocol):
 
 
 class SoleServer:
-    """The election where there is no Lease, as on Slurm and in the demo: this server leads."""
+    """The election where there is no Lease, as on Slurm. The store alone says who leads."""
 
     async def acquire(self) -> Elected:
         return Elected(None, Breaker())
 
     async def save_breaker(self, breaker: Breaker) -> None:
-        """The copy on this server's disk is the only one."""
+        """The copy in the store is the only one."""
 
     async def release(self) -> None:
-        """There is no other server."""
+        """There is nothing to give up."""
 
 
 class Leadership:
@@ -60,6 +60,7 @@ class Leadership:
 
     async def save_breaker(self, breaker: Breaker) -> None:
         """Call this before each action. It raises Conflict if another server has taken over."""
+        await self._store.confirm()
         await self._election.save_breaker(breaker)
 
     async def reset_breaker(self, now_ms: int, *, shared: bool) -> Breaker | None:

@@ -17,15 +17,24 @@ DURATION_SECONDS = 30
 
 
 class Lease:
-    """An `Election`. Safety does not depend on clocks: each action follows a compare-and-swap."""
+    """An `Election`. Safety does not depend on clocks: each action follows a compare-and-swap.
+
+    Servers that share a store hold it under the name of their `group`, so a standby need not wait.
+    """
 
     def __init__(
-        self, api: KubernetesApi, namespace: str, name: str, now_ms: Callable[[], int]
+        self,
+        api: KubernetesApi,
+        namespace: str,
+        name: str,
+        now_ms: Callable[[], int],
+        group: Callable[[], str | None] = lambda: None,
     ) -> None:
         self._api = api
         self._namespace = namespace
         self._name = name
         self._now_ms = now_ms
+        self._group = group
         self._identity = f"{socket.gethostname()}-{secrets.token_hex(4)}"
         self._lease = self._blank()
         self._leader_seen: tuple[Json, int] = {}, 0
@@ -34,7 +43,7 @@ class Lease:
         self._lease = await self._api.get(LEASES, self._namespace, self._name) or self._blank()
         other_leader = self._other_leader()
         if other_leader is None:
-            await self._write(spec=self._spec(self._identity))
+            await self._write(spec=self._spec(self._group() or self._identity))
         return Elected(other_leader, self._breaker())
 
     async def save_breaker(self, breaker: Breaker) -> None:
@@ -42,14 +51,14 @@ class Lease:
         await self._write(metadata={**self._lease["metadata"], "annotations": values})
 
     async def release(self) -> None:
-        if self._lease["spec"].get("holderIdentity") == self._identity:
+        if self._lease["spec"].get("holderIdentity", "") in (self._identity, self._group()):
             await self._write(spec=self._spec(""))
 
     def _other_leader(self) -> str | None:
         """Time the holder by when it was last seen to renew, as its clock may be wrong."""
         spec = self._lease["spec"]
         holder: str = spec.get("holderIdentity", "")
-        if holder in ("", self._identity):
+        if holder in ("", self._identity, self._group()):
             return None
         if spec != self._leader_seen[0]:
             self._leader_seen = spec, self._now_ms()

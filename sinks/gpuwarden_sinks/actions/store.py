@@ -39,6 +39,7 @@ class ActionStore(Generic[R, E]):
         self._logs = [_Log(store, f"{name}.{log}", entry_type) for log in ("actions", "refusals")]
         self.breaker = self._breaker.get("") or Breaker()
         self.records = self._records.items()
+        store.watch(f"{name}.", lambda _: self._reload())
 
     def write(
         self,
@@ -70,10 +71,21 @@ class ActionStore(Generic[R, E]):
         self.records.update((record.id, record) for record in records)
         self._written(entries)
 
+    async def confirm(self) -> None:
+        """Raise StoreError unless this server leads, and any other would find all its writes."""
+        await self._store.confirm()
+
     def log(self, limit: int) -> list[E]:
         """Return the newest entries first."""
         newest_first = (reversed(each.lines.values()) for each in self._logs)
         return list(islice(merge(*newest_first, key=lambda entry: -entry.at_ms), limit))
+
+    def _reload(self) -> None:
+        """Take in what another server wrote."""
+        self.breaker = self._breaker.get("") or Breaker()
+        self.records = self._records.items()
+        for each in self._logs:
+            each.lines = each.table.items()
 
     def _surplus(self) -> list[str]:
         """Return the ids of records that need no longer be kept."""
@@ -85,18 +97,20 @@ class ActionStore(Generic[R, E]):
 
 class _Log(Generic[E]):
     def __init__(self, store: Store, name: str, entry_type: type[E]) -> None:
-        self._table = store.table(name, entry_type)
-        self.lines = self._table.items()
+        self.table = store.table(name, entry_type)
+        self.lines = self.table.items()
 
     def extended(self, entries: Sequence[E]) -> dict[str, E]:
         """Write entries, and return the lines as they are once that is committed."""
         if not entries:
             return self.lines
         lines = dict(self.lines)
-        for number, entry in enumerate(entries[-KEPT_MAX:], int(max(lines, default=0)) + 1):
+        # Keys follow the time, so that the logs of two files can be merged.
+        first = max(int(max(lines, default=0)) + 1, entries[0].at_ms)
+        for number, entry in enumerate(entries[-KEPT_MAX:], first):
             lines[key := f"{number:015d}"] = entry
-            self._table.put(key, entry)
+            self.table.put(key, entry)
         for key in list(lines)[:-KEPT_MAX]:
-            self._table.delete(key)
+            self.table.delete(key)
             del lines[key]
         return lines

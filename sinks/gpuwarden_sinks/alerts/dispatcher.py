@@ -17,6 +17,7 @@ from gpuwarden_sinks.alerts.plan import Change
 from gpuwarden_sinks.alerts.receivers.base import DeliveryResult, Message, Receiver
 from gpuwarden_sinks.alerts.schedule import Delivery, Schedule
 from gpuwarden_sinks.fleet.view import Fleet
+from gpuwarden_sinks.server.store import StoreError
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +51,8 @@ class Dispatcher:
         self._urgent_backoff, self._routine_backoff = Backoff(), Backoff()
         self._problem = ProblemLog(log, f"{receiver.address.receiver}: delivery works again")
         self._wake = asyncio.Event()
+        self._role_changes = 0
+        outbox.store.on_role.append(self._restart)
 
     @property
     def finished(self) -> bool:
@@ -57,6 +60,8 @@ class Dispatcher:
         return not (self.schedule.routes or self.outbox.subjects() or self.outbox.unsaved)
 
     def mark_changed(self, subject: str, urgent: bool) -> None:
+        if not self.outbox.store.leading:
+            return
         self.schedule.mark_changed(subject, urgent)
         if urgent:
             self._wake.set()
@@ -70,15 +75,21 @@ class Dispatcher:
         async with self.receiver.connect() as connection, asyncio.TaskGroup() as requests:
             while not self.finished:
                 self._wake.clear()
-                if self._fleet.caught_up:
+                if ready := self._fleet.caught_up and self.outbox.store.leading:
                     for batch in self._step(time.monotonic()):
                         self._start(batch, connection, requests)
-                if self.schedule.changed and self._fleet.caught_up:
+                if self.schedule.changed and ready:
                     await asyncio.sleep(0)
                     continue
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_TICK_SECONDS):
                         await self._wake.wait()
+
+    def _restart(self) -> None:
+        self._role_changes += 1
+        self.outbox.reload()
+        self.schedule.restart()
+        self._wake.set()
 
     def _step(self, now: float) -> Iterator[list[Change]]:
         schedule = self.schedule
@@ -140,17 +151,25 @@ class Dispatcher:
         self._window.spend(started_at)
         self._routine_in_flight += not urgent
         self.schedule.start(batch)
-        requests.create_task(self._request(connection, delivery, urgent, started_at))
+        request = self._request(connection, delivery, urgent, started_at, self._role_changes)
+        requests.create_task(request)
 
     async def _request(
-        self, connection: object, delivery: Delivery, urgent: bool, started_at: float
+        self, connection: object, delivery: Delivery, urgent: bool, started_at: float, role: int
     ) -> None:
         result = DeliveryResult("unsure")
         try:
-            result = await self.receiver.send(connection, delivery.messages, self._fleet.now_ms())
+            await self.outbox.store.confirm(urgent)
+            if role == self._role_changes:
+                now_ms = self._fleet.now_ms()
+                result = await self.receiver.send(connection, delivery.messages, now_ms)
+        except StoreError as error:
+            result = DeliveryResult("missed", str(error))
         finally:
             self._routine_in_flight -= not urgent
-            self.schedule.finish(delivery, result)
+            # After a change of leader, the records are no longer those that the request began with.
+            known = role == self._role_changes
+            self.schedule.finish(delivery, result if known else DeliveryResult("unsure"))
             self._wake.set()
         self._pace(result, urgent, started_at)
         self._report(delivery.messages, result)

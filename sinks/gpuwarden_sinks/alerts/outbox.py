@@ -34,7 +34,7 @@ class Outbox(SentAlerts):
         self, store: Store, destination: str, address: Address, table: str = _TABLE
     ) -> None:
         super().__init__()
-        self._store = store
+        self.store = store
         self._table = store.table(table, _Row)
         self._destination = destination
         self._address = address
@@ -43,8 +43,16 @@ class Outbox(SentAlerts):
         )
         self._unsaved: dict[tuple[str, str], Sent | None] = {}
         self._retry_at: float | None = None
-        rows = self._table.items(f"{destination}/", f"{destination}/\U0010ffff").values()
-        super().write({(row.sent.alert.subject, row.sent.id): row.sent for row in rows})
+        self.reload()
+
+    def reload(self) -> None:
+        """Read the records again. A standby has no use for them."""
+        self._records.clear()
+        self._unsaved.clear()
+        if self.store.leading:
+            prefix = f"{self._destination}/"
+            rows = self._table.items(prefix, f"{prefix}\U0010ffff").values()
+            super().write({(row.sent.alert.subject, row.sent.id): row.sent for row in rows})
 
     @property
     def unsaved(self) -> int:
@@ -82,7 +90,7 @@ class Outbox(SentAlerts):
         return True
 
     def _save(self, edits: Edits) -> None:
-        with self._store.transaction():
+        with self.store.transaction():
             for (_, id_), sent in edits.items():
                 key = f"{self._destination}/{id_}"
                 if sent is None:

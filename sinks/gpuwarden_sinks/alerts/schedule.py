@@ -59,6 +59,13 @@ class Schedule:
             self.routes = routes
             self.changed |= dict.fromkeys([*self._index.subjects(), *self.sent.subjects()])
 
+    def restart(self) -> None:
+        """Plan everything afresh, because another server may have delivered in the meantime."""
+        self._pending.clear()
+        self.urgent.clear()
+        self._started_at = None
+        self.changed = dict.fromkeys([*self._index.subjects(), *self.sent.subjects()])
+
     def mark_changed(self, subject: str, urgent: bool) -> None:
         self.changed[subject] = None
         if urgent:

@@ -60,12 +60,12 @@ class Alerts(Service, Collector):
         if self._index is not None:
             self._index.on_change.append(self._mark_changed)
         self._route()
-        for destination in stored.keys() - self._dispatchers.keys():
-            self._retire(destination, stored[destination])
+        self._retire_unconfigured()
+        context.store.on_role.append(self._retire_unconfigured)
         context.registry.register(self)
 
     async def run(self) -> None:
-        if self._index is None or not self._dispatchers:
+        if self._index is None or (self._context.store.leading and not self._dispatchers):
             log.info("No receiver is set under [alerts], so nobody is paged")
             return
         running: set[Dispatcher] = set()
@@ -147,6 +147,12 @@ class Alerts(Service, Collector):
                 self._context.fleet, receiver, outbox, schedule, self._results
             )
         return self._dispatchers[receiver.destination]
+
+    def _retire_unconfigured(self) -> None:
+        if self._index is not None and self._context.store.leading:
+            stored = stored_addresses(self._context.store)
+            for destination in stored.keys() - self._dispatchers.keys():
+                self._retire(destination, stored[destination])
 
     def _retire(self, destination: str, address: Address) -> None:
         """Resolve what an earlier server sent to a place that the settings no longer name."""

@@ -56,6 +56,7 @@ class Reporter(Service, Collector):
     """Updates the objects whose findings changed, one at a time, critical findings first."""
 
     name = "events"
+    leader_only = True
 
     def __init__(
         self, context: ServerContext, settings: EventSettings, kubernetes: KubernetesSettings
@@ -82,12 +83,14 @@ class Reporter(Service, Collector):
         for incident in context.fleet.incidents.values():
             self._follow_victims(incident)
         context.fleet.on_incident.append(self._follow_victims)
+        context.store.on_role.append(self._reload)
         context.registry.register(self)
 
     async def run(self) -> None:
         client = self._kubernetes.client()
+        api = KubernetesApi(client, self._context.store.confirm)
         try:
-            await self._work(EventWriter(KubernetesApi(client), self._context.fleet, self._results))
+            await self._work(EventWriter(api, self._context.fleet, self._results))
         finally:
             await client.close()
 
@@ -103,8 +106,15 @@ class Reporter(Service, Collector):
         yield GaugeMetricFamily(
             "gpuwarden_event_backlog_objects",
             "Kubernetes objects whose Events or annotation may be behind their findings.",
-            len(self._queue.keys() | self._deferred),
+            len(self._queue.keys() | self._deferred) if self._context.store.leading else 0,
         )
+
+    def _reload(self) -> None:
+        self._records = {record.target: record for record in self._table.items().values()}
+        self._unsaved.clear()
+        self._queue = dict.fromkeys([*self._records, *self._open])
+        self._urgent &= self._open.keys()
+        self._started_at = time.monotonic()
 
     def _follow(self, finding: Finding) -> None:
         if finding.cluster != self._context.cluster:
@@ -114,6 +124,9 @@ class Reporter(Service, Collector):
             if not self._open[target]:
                 del self._open[target]
             self._queue[target] = None
+            if not self._context.store.leading:
+                del self._queue[target]
+                self._urgent.discard(target)
         if finding.resolved_at_ms is None:
             self._targets[finding.id] = tuple(targets_of(finding))
             for target in self._targets[finding.id]:

@@ -36,6 +36,8 @@ class Fleet:
         """Called with each incident that opened, changed or resolved."""
         self.on_caught_up: list[Callable[[], None]] = []
         """Called as the view catches up, before any service can run."""
+        self.may_declare: Callable[[], bool] = lambda: True
+        """A standby declares nothing, and reads the leader's findings from Kafka."""
         self._incidents = IncidentIndex()
         self._caught_up = False
         self._resolved_ms: dict[str, int] = {}
@@ -135,6 +137,8 @@ class Fleet:
 
     def declare(self, kind: FindingKind, findings: Iterable[Finding]) -> None:
         """Make these the open findings of a kind that the server decides, and resolve the rest."""
+        if not self.may_declare():
+            return
         now_ms = self.now_ms()
         wanted = {finding.id: finding for finding in findings}
         for held in [f for f in self.open.values() if f.kind == kind and f.id not in wanted]:

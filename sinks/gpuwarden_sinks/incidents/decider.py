@@ -46,6 +46,7 @@ class Decider:
     def __init__(self, fleet: Fleet, store: Store) -> None:
         self.records = Records(store)
         self._fleet = fleet
+        self._store = store
         self._jobs = Jobs(fleet)
         self._faults = FaultFinder(fleet, self._jobs)
         self._stragglers = StragglerFinder(self._jobs)
@@ -64,6 +65,8 @@ class Decider:
         fleet.on_finding.insert(0, self._on_finding)
         fleet.on_node.append(self._on_node)
         fleet.on_caught_up.append(self._on_caught_up)
+        store.on_role[:0] = [lambda: self._follow_leader([]), self._on_caught_up]
+        store.watch("incidents", self._follow_leader)
 
     def step(self, *, refresh: bool = False) -> None:
         """Follow what has changed. Once a minute, or with `refresh`, bring costs up to date too."""
@@ -71,6 +74,10 @@ class Decider:
             return
         now_ms = self._fleet.now_ms()
         self._jobs.refresh()
+        if not self._store.leading:
+            self._changed_workloads.clear()
+            self._forget(now_ms)
+            return
         if refresh := refresh or now_ms >= self._refresh_at_ms:
             self._refresh_at_ms = now_ms + MINUTE_MS
             self._review_stragglers(now_ms)
@@ -101,13 +108,24 @@ class Decider:
             self._put(old, changes.with_entry(old, entry))
             self._storing(self.records.save)
 
+    @property
+    def _deciding(self) -> bool:
+        return self._fleet.caught_up and self._store.leading
+
+    def _follow_leader(self, ids: list[str]) -> None:
+        for id_ in sorted(self.records.reload(ids)):
+            if incident := self.records.whole(id_):
+                self._fleet.put_incident(incident)
+            elif id_ in self._fleet.incidents:
+                self._fleet.forget_incident(id_)
+
     def _on_finding(self, finding: Finding) -> None:
         if finding.kind in ("health", "node_silent"):
             key = f"{finding.cluster}/{finding.node}"
             self._changed_nodes.add(key)
             if finding.kind == "health":
                 self._faults.note(finding)
-                if self._fleet.caught_up and finding.severity == "critical":
+                if self._deciding and finding.severity == "critical":
                     self._never_raising(lambda: self._review_node(key))
 
     def _on_node(self, old: NodeState | None, new: NodeState | None) -> None:
@@ -119,7 +137,7 @@ class Decider:
         failing = any(device.health == "CRIT" for device in node.devices)
         if failing or node.silent or self._fleet.incident_on(key):
             self._changed_nodes.add(key)
-        if failing and old and self._fleet.caught_up:
+        if failing and old and self._deciding:
             # A job that crashes at once has already left the state that shows the fault.
             self._before_fault.setdefault(key, old)
         if self._fleet.incidents:
@@ -302,7 +320,7 @@ class Decider:
         for incident in list(self._fleet.incidents.values()):
             if incident.resolved_at_ms and now_ms - incident.updated_at_ms > RESOLVED_KEPT_MS:
                 self._fleet.forget_incident(incident.id)
-        if now_ms >= self._forget_at_ms:
+        if now_ms >= self._forget_at_ms and self._store.leading:
             self._forget_at_ms = now_ms + DAY_MS
             self._storing(lambda: self.records.forget_old(now_ms))
 

@@ -37,6 +37,7 @@ class IncidentPublisher(Service):
     """An incident leaves the topic 30 days after it resolved."""
 
     name = "incident-publisher"
+    leader_only = True
 
     def __init__(self, context: ServerContext, records: Records, send: Send) -> None:
         self._fleet = context.fleet
@@ -45,19 +46,14 @@ class IncidentPublisher(Service):
         self._send = send
         # Without this, an end that a crash kept from Kafka would leave the incident open there.
         self._table = context.store.table("incidents_published", int)
-        self._published_ms = self._table.items()
-        horizon_ms = self._fleet.now_ms() - MONTH_MS
-        self._unsent = {
-            each.id
-            for each in records.all()
-            if each.updated_at_ms > self._published_ms.get(each.id, horizon_ms)
-        }
+        self._reload()
+        context.store.on_role.append(self._reload)
         self._problem = ProblemLog(log, "Incidents are published again")
         Gauge(
             "gpuwarden_incidents_unpublished",
             "Incidents whose latest change is not yet in Kafka.",
             registry=context.registry,
-        ).set_function(lambda: len(self._unsent))
+        ).set_function(lambda: len(self._unsent) if self._store.leading else 0)
         self._fleet.on_incident.append(lambda incident: self._unsent.add(incident.id))
 
     async def run(self) -> None:
@@ -73,6 +69,15 @@ class IncidentPublisher(Service):
                 backoff.succeeded()
             await asyncio.sleep(backoff.next_delay())
 
+    def _reload(self) -> None:
+        self._published_ms = self._table.items()
+        horizon_ms = self._fleet.now_ms() - MONTH_MS
+        self._unsent = {
+            each.id
+            for each in self._records.all()
+            if each.updated_at_ms > self._published_ms.get(each.id, horizon_ms)
+        }
+
     async def _publish(self) -> None:
         ids = [self._unsent.pop() for _ in range(min(len(self._unsent), _BATCH_MAX))]
         if not ids:
@@ -86,6 +91,7 @@ class IncidentPublisher(Service):
                 for id_ in ids
                 if (incident := self._fleet.incidents.get(id_) or self._records.whole(id_))
             ]
+            await self._store.confirm()
             await self._send([*((i.id, message(i)) for i in incidents), *((i, None) for i in old)])
         except BaseException:
             self._unsent.update(ids)

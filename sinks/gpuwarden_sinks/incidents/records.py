@@ -58,6 +58,16 @@ class Records:
         omitted = incident.victims_omitted + len(incident.victims)
         self._index(replace(incident, victims=(), victims_omitted=omitted))
 
+    def reload(self, ids: Collection[str]) -> set[str]:
+        """Take in another server's changes, drop the unsaved ones, and return the ids of both."""
+        for id_ in (changed := {*ids, *self._unsaved}):
+            self._by_id.pop(id_, None)
+            self._saved_victims.pop(id_, None)
+            if incident := self._table.get(id_):
+                self._index(incident)
+        self._unsaved.clear()
+        return changed
+
     def save(self) -> None:
         """Write what has changed. After a StoreError, the next call tries again."""
         if not self._unsaved:

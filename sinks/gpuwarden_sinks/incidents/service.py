@@ -28,6 +28,7 @@ class IncidentService(Service):
         self.decider = Decider(context.fleet, context.store)
         self.note = self.decider.note
         self._fleet = context.fleet
+        self._store = context.store
         self._counted = set(context.fleet.incidents)
         self._opened = Counter(
             "gpuwarden_incidents_opened",
@@ -56,7 +57,8 @@ class IncidentService(Service):
     def _count(self, incident: Incident) -> None:
         if incident.id not in self._counted:
             self._counted.add(incident.id)
-            self._opened.labels(incident.cause, str(incident.repeats > 0).lower()).inc()
+            opened = self._opened.labels(incident.cause, str(incident.repeats > 0).lower())
+            opened.inc(self._store.leading)
 
     async def _list(self, request: web.Request) -> web.Response:
         limit, query = int(number(request, "limit", 50, most=LIMIT_MAX)), request.query

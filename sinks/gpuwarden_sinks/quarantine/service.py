@@ -44,6 +44,7 @@ class Quarantine(Service):
     """`step` is all of its work. With no step turned on, only a person's command does anything."""
 
     name = "quarantine"
+    leader_only = True
 
     def __init__(
         self,
@@ -83,7 +84,10 @@ class Quarantine(Service):
                     wait_seconds = min(STEP_SECONDS, self._settings.healthy_seconds / 4)
                     await asyncio.wait_for(self._wake.wait(), wait_seconds)
         except asyncio.CancelledError:
-            await self._leadership.release()
+            self._paused = _BEHIND
+            self._steps.healthy_since_ms.clear()
+            if self._server.store.leading:
+                await self._leadership.release()
             raise
 
     async def step(self) -> None:
@@ -121,7 +125,7 @@ class Quarantine(Service):
         return QuarantineStatus(
             cluster=self._server.cluster,
             steps=self._settings.steps,
-            paused=self._paused if self._settings.steps else None,
+            paused=self._paused if self._settings.steps and self._server.store.leading else None,
             breaker_tripped_at_ms=self._store.breaker.tripped_at_ms,
             breaker_limit=self._admission.limit(),
             nodes=sorted(nodes, key=lambda node: -node.since_ms),

@@ -96,6 +96,11 @@ class QuarantineStore(ActionStore[NodeRecord, LogEntry]):
                 self._add_to_timeline(entry.incident, event)
             del self._unannounced[0]
 
+    def _reload(self) -> None:
+        super()._reload()
+        self._logged = {(e.node, e.incident, e.reason) for e in self.log(1000)}
+        self._unannounced = self.log(1)
+
     def _written(self, entries: Sequence[LogEntry]) -> None:
         for entry in entries:
             self._actions.labels(entry.action).inc()

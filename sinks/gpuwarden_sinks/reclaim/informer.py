@@ -20,6 +20,7 @@ class Informer:
         self._table = store.table("reclaim.dry_run", WouldReclaim)
         self._saved = self._table.items()
         self._runs: list[DryRun] = []
+        store.watch("reclaim.dry_run", self._reload)
 
     def tick(self) -> None:
         self._runs = self._runs or [self._start(opted_in) for opted_in in (True, False)]
@@ -47,6 +48,9 @@ class Informer:
             not_opted_in=totals_of([each for each in done if not each.opted_in]),
             reclaims=done[page],
         )
+
+    def _reload(self, _: list[str]) -> None:
+        self._saved, self._runs = self._table.items(), []
 
     def _start(self, opted_in: bool) -> DryRun:
         context = self._context

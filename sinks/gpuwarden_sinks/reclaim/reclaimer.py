@@ -52,6 +52,7 @@ class Reclaimer(Service):
     """`step` is all of its work, so that it can also be driven on message time."""
 
     name = "reclaim"
+    leader_only = True
 
     def __init__(
         self,
@@ -83,7 +84,8 @@ class Reclaimer(Service):
                 await self.step()
                 await asyncio.sleep(min(STEP_SECONDS, self._context.settings.grace_seconds / 4))
         except asyncio.CancelledError:
-            if self._enforcing:
+            self._paused = _BEHIND
+            if self._enforcing and self._server_store.leading:
                 await self._context.leadership.release()
             raise
 
@@ -127,7 +129,7 @@ class Reclaimer(Service):
         return Reclaims(
             cluster=context.cluster_name,
             mode=context.settings.mode,
-            paused=self._paused.reason if self._enforcing and self._paused else None,
+            paused=paused.reason if self._enforcing and (paused := self._own_veto()) else None,
             breaker=BreakerStatus(
                 tripped_at_ms=breaker.tripped_at_ms,
                 reclaimed=len(breaker.recent(context.now_ms(), context.settings)),
@@ -169,7 +171,7 @@ class Reclaimer(Service):
             live = self._announcer.last_veto(key)
             if live and live.code == "snoozed" and context.snoozes.get(key):
                 live = None
-            vetoes += filter(None, (live, waits, self._paused))
+            vetoes += filter(None, (live, waits, self._own_veto()))
         if last and last.verifying:
             summary = wording.reclaimed(last)
         elif vetoes:
@@ -221,6 +223,10 @@ class Reclaimer(Service):
             web.post(f"{ROUTE}/snooze", snooze),
             web.post(f"{ROUTE}/reset-breaker", reset_breaker),
         )
+
+    def _own_veto(self) -> Veto | None:
+        """Standing by is no veto, because the leader reclaims."""
+        return self._paused if self._server_store.leading else None
 
     def _is_still_stopped(self, record: ReclaimRecord) -> bool:
         """Once verification has ended, only its GPUs show that a workload runs again."""

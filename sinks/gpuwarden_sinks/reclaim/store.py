@@ -87,6 +87,10 @@ class ReclaimStore(ActionStore[ReclaimRecord, LogEntry]):
         for accrual in accruals:
             add_accrual(self._store, accrual)
 
+    def _reload(self) -> None:
+        super()._reload()
+        self._index()
+
     def _written(self, entries: Sequence[LogEntry]) -> None:
         self._index()
         for entry in entries:

@@ -28,6 +28,7 @@ from gpuwarden_schemas import (
 from gpuwarden_sinks.fleet.view import Fleet
 from gpuwarden_sinks.server import topic_reader
 from gpuwarden_sinks.server.service import Service
+from gpuwarden_sinks.server.store import Store
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,7 @@ class KafkaWriter(Service):
     """Publishes the server's own findings and operators' commands, and tombstones old findings."""
 
     name = "kafka-writer"
+    leader_only = True
 
     def __init__(self, kafka: KafkaSettings, fleet: Fleet) -> None:
         addresses(kafka.bootstrap)
@@ -47,7 +49,13 @@ class KafkaWriter(Service):
         self._fleet = fleet
         self._unsent: dict[str, Finding | None] = {}
         self._has_unsent = asyncio.Event()
+        self._store = Store()
         fleet.on_declared.append(self._enqueue)
+
+    def follow(self, store: Store) -> None:
+        """Publish findings only while this store's server leads."""
+        self._store = store
+        store.on_role.append(self._unsent.clear)
 
     async def acknowledge(self, command: Acknowledgement) -> None:
         await self._send(TELEMETRY.name(self._kafka.prefix), [(command.key, encode(command))])
@@ -62,10 +70,11 @@ class KafkaWriter(Service):
             self._has_unsent.clear()
             if batch := dict(self._unsent):
                 records = [(id_, encode(f) if f else None) for id_, f in batch.items()]
+                await self._store.confirm()
                 await self._send(FINDINGS.name(self._kafka.prefix), records)
                 for id_, finding in batch.items():
-                    if self._unsent[id_] is finding:
-                        del self._unsent[id_]
+                    if self._unsent.get(id_) is finding:
+                        self._unsent.pop(id_, None)
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._has_unsent.wait(), _TOMBSTONE_CHECK_SECONDS)
 

@@ -44,6 +44,8 @@ class Service:
     """A sink, a decider or a group of routes."""
 
     name: str
+    leader_only = False
+    """Whether `run` is called only while this server leads, and cancelled when that ends."""
 
     def routes(self) -> Sequence[web.AbstractRouteDef]:
         """Return the HTTP routes that this service serves."""
@@ -53,7 +55,9 @@ class Service:
         """Work until cancelled. After an exception it is called again."""
 
 
-async def run_services(services: Sequence[Service], registry: CollectorRegistry) -> None:
+async def run_services(
+    services: Sequence[Service], registry: CollectorRegistry, store: Store | None = None
+) -> None:
     """Run all services until cancelled. One that fails is restarted, and blocks no other."""
     failures = Counter(
         "gpuwarden_server_part_failures",
@@ -77,7 +81,22 @@ async def run_services(services: Sequence[Service], registry: CollectorRegistry)
             failed.inc()
             await asyncio.sleep(RESTART_DELAY_SECONDS)
 
+    async def run_while_leading(service: Service, store: Store) -> None:
+        role_changed = asyncio.Event()
+        store.on_role.append(role_changed.set)
+        while True:
+            role_changed.clear()
+            async with asyncio.TaskGroup() as term:
+                task = term.create_task(
+                    keep_running(service) if store.leading else asyncio.sleep(0)
+                )
+                await role_changed.wait()
+                task.cancel()
+
     async with asyncio.TaskGroup() as group:
         for service in services:
-            group.create_task(keep_running(service))
+            if store and service.leader_only:
+                group.create_task(run_while_leading(service, store))
+            else:
+                group.create_task(keep_running(service))
         await asyncio.Future()

@@ -44,6 +44,7 @@ class Silences(Service):
         self._fleet = context.fleet
         self._table = context.store.table("silences", Silence)
         self.active = self.listed().active
+        context.store.watch("silences", lambda _: self._reload())
 
     def listed(self) -> SilenceList:
         now_ms = self._fleet.now_ms()

@@ -16,7 +16,7 @@ from aiokafka.errors import (
 )
 
 from gpuwarden_common.errors import UserError
-from gpuwarden_common.kafka import KAFKA_ERRORS
+from gpuwarden_common.kafka import KAFKA_ERRORS, server_topic
 from gpuwarden_common.times import HOUR_MS
 from gpuwarden_schemas import (
     DEMAND,
@@ -56,6 +56,8 @@ def checkpoint_topic(prefix: str) -> str:
 def _configs(prefix: str, stream: StreamSettings) -> dict[str, dict[str, object]]:
     kept = {"cleanup.policy": "delete", "segment.ms": HOUR_MS}
     return {
+        # It comes first, so that a server which finds the others never has to start without it.
+        server_topic(prefix): {**_COMPACTED},
         TELEMETRY.name(prefix): {
             **kept,
             "retention.ms": round(stream.retention_hours * HOUR_MS),
@@ -83,6 +85,12 @@ async def create_topics(
         partitions = await _partitions(admin, telemetry) or partitions
     brokers = len((await admin.describe_cluster())["brokers"])
     single = [topic.name(kafka.prefix) for topic in (DEMAND, INCIDENTS, REJECTED)]
+    single.append(server_topic(kafka.prefix))
+    # The worker does not use these, and older ACLs that lack them must not stop an upgrade.
+    optional = {
+        INCIDENTS.name(kafka.prefix): "incidents are not published",
+        server_topic(kafka.prefix): "only one server may run",
+    }
     replicas = kafka.replicas or min(brokers, 3)
     for name, config in _configs(kafka.prefix, stream).items():
         if name in existing:
@@ -94,10 +102,9 @@ async def create_topics(
             f"Kafka refused to create {name}: {reason.rstrip('.')}. Check kafka.replicas and the "
             "user's ACLs, or create the topics yourself, as docs/topics.md describes."
         )
-        # The worker does not use this topic, and older ACLs that lack it must not stop an upgrade.
-        if name != INCIDENTS.name(kafka.prefix):
+        if name not in optional:
             raise UserError(refusal)
-        log.warning("%s Until then, incidents are not published.", refusal)
+        log.warning("%s Until then, %s.", refusal, optional[name])
 
 
 async def _create(

@@ -1,7 +1,7 @@
 """A real cluster. Every write is conditional on the UID and resourceVersion that were read."""
 
 import secrets
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from typing import Any
 
@@ -38,9 +38,13 @@ class KubernetesCluster:
     """See `Cluster` for what each call promises."""
 
     def __init__(
-        self, client: AsyncClient, settings: ReclaimSettings, now_ms: Callable[[], int]
+        self,
+        client: AsyncClient,
+        settings: ReclaimSettings,
+        now_ms: Callable[[], int],
+        before_change: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
-        self._api = KubernetesApi(client)
+        self._api = KubernetesApi(client, before_change)
         self._owners = OwnerKinds(settings.owners)
         self._now_ms = now_ms
 

@@ -1,0 +1,55 @@
+"""The consumer group that chooses which server takes over when the leader falls silent."""
+
+import asyncio
+import logging
+from typing import Final
+
+from aiokafka import AIOKafkaConsumer
+from aiokafka.errors import GroupAuthorizationFailedError
+
+from gpuwarden_common.kafka import KAFKA_ERRORS, stop_consumer
+from gpuwarden_schemas import KafkaSettings
+
+log = logging.getLogger(__name__)
+
+_SESSION_MS: Final = 10_000
+_RETRY_SECONDS: Final = 5
+
+
+class Group:
+    """The member that is given the topic's first partition is `chosen`. It reads nothing."""
+
+    def __init__(self, kafka: KafkaSettings, cluster: str, topic: str) -> None:
+        self.name = f"{kafka.prefix}.server.{cluster}"
+        self.chosen = False
+        self.denied = False
+        self._kafka = kafka
+        self._topic = topic
+
+    async def run(self) -> None:
+        """Call it only once the topic exists, as subscribing could make the broker create it."""
+        while True:
+            consumer = AIOKafkaConsumer(
+                self._topic,
+                **self._kafka.client_options(),
+                group_id=self.name,
+                enable_auto_commit=False,
+                session_timeout_ms=_SESSION_MS,
+                heartbeat_interval_ms=1000,
+                request_timeout_ms=2 * _SESSION_MS,
+            )
+            try:
+                await consumer.start()
+                while True:
+                    consumer.pause(*consumer.assignment())
+                    await consumer.getmany(timeout_ms=250)
+                    self.chosen = any(each.partition == 0 for each in consumer.assignment())
+                    self.denied = False
+            except GroupAuthorizationFailedError:
+                self.denied = True
+            except KAFKA_ERRORS as error:
+                log.debug("Left the group %s: %r", self.name, error)
+            finally:
+                self.chosen = False
+                await stop_consumer(consumer)
+            await asyncio.sleep(_RETRY_SECONDS)

@@ -1,0 +1,116 @@
+"""Several servers on one stack, each with its own disk and its own way to Kafka."""
+
+import socket
+import socketserver
+import threading
+import time
+from collections import Counter
+from contextlib import suppress
+
+from gpuwarden_common.clock import now_ms
+from tests.support import loopback
+from tests.support.messages import gpu, sample
+from tests.support.stack import metric
+
+TOKEN = "a-token-for-tests"
+
+
+class Link(socketserver.ThreadingTCPServer):
+    """A proxy to one broker. While `up` is clear it holds all bytes back, as a cut network does."""
+
+    daemon_threads = True
+
+    def __init__(self, broker):
+        super().__init__(("127.0.0.1", 0), None)
+        self._port = int(broker.rpartition(":")[2])
+        self.address = f"127.0.0.1:{self.server_address[1]}"
+        self.up = threading.Event()
+        self.up.set()
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def finish_request(self, client, _):
+        with suppress(OSError), socket.create_connection(("127.0.0.1", self._port)) as broker:
+            threading.Thread(target=self._pump, args=(client, broker), daemon=True).start()
+            self._pump(broker, client)
+
+    def _pump(self, source, target):
+        # The broker names its own address in its answers, and clients would go there.
+        real, own = (b"127.0.0.1" + p.to_bytes(4) for p in (self._port, self.server_address[1]))
+        with suppress(OSError):
+            target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while data := source.recv(1 << 20):
+                self.up.wait()
+                target.sendall(data.replace(real, own))
+            self.up.wait()
+            target.shutdown(socket.SHUT_WR)
+
+
+class Servers:
+    def __init__(self, stack):
+        self._stack = stack
+        self._links = {}
+        self.takeover_seconds = []
+
+    def folder(self, name):
+        return self._stack.state_dir.with_name(f"state-{name}")
+
+    def start(self, name):
+        link = Link(self._stack.bootstrap)
+        own = {"STATE_DIR": str(self.folder(name)), "KAFKA__BOOTSTRAP": link.address}
+        server = self._stack.start("serve", {f"GPUWARDEN_{k}": v for k, v in own.items()})
+        self._links[server] = link
+        return server.wait_ready()
+
+    def leader(self):
+        (leader,) = self._stack.wait(lambda: [each for each in self._links if leads(each)])
+        return leader
+
+    def disturb(self, leader, fault):
+        """Return a function that waits for the other server to lead, and then mends the fault."""
+        (standby,) = self._links.keys() - {leader}
+        link = self._links[leader]
+        begin, mend = {
+            "kill": (leader.kill, leader.start),
+            "pause": (leader.pause, leader.resume),
+            "cut": (link.up.clear, link.up.set),
+        }[fault]
+        standbys = leader.log.count("Standing by") if fault != "kill" else 0
+        begin()
+        began = time.monotonic()
+
+        def recover(meanwhile=lambda: None):
+            self._stack.wait(lambda: leads(standby))
+            self.takeover_seconds.append((fault, round(time.monotonic() - began, 1)))
+            meanwhile()
+            mend()
+            leader.wait_until(lambda: leader.log.count("Standing by") > standbys)
+            assert not leads(leader.wait_ready())
+
+        return recover
+
+
+def leads(server):
+    return metric(server, "gpuwarden_server_leader") == 1
+
+
+def post(server, path, body):
+    headers = {"Authorization": f"Bearer {TOKEN}"}
+    return loopback.request("POST", server.url + path, body, headers=headers)
+
+
+def fail_gpu(stack, node):
+    stack.publish(
+        [
+            sample(
+                now_ms(),
+                [gpu(0.0, uuid=f"GPU-{node}", xids=(79,))],
+                node,
+            )
+        ]
+    )
+
+
+def triggers(pagerduty):
+    """Count the requests that would open each alert. A chat would show every one of them."""
+    events = (request.event for request in pagerduty.requests)
+    return Counter(each["dedup_key"] for each in events if each["event_action"] == "trigger")
