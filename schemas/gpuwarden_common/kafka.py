@@ -28,6 +28,10 @@ def server_topic(prefix: str) -> str:
     return f"{prefix}.server.v1"
 
 
+def server_group(prefix: str, cluster: str) -> str:
+    return f"{prefix}.server.{cluster}"
+
+
 def addresses(bootstrap: str) -> list[Address]:
     try:
         found = [(host, port) for host, port, _ in collect_hosts(bootstrap)]

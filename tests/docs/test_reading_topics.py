@@ -50,7 +50,10 @@ def stack(kafka, tmp_path_factory):
         yield stack
         for daemon in stack.daemons:
             daemon.kill()
-        names = [topic.name() for topic in topics.TOPICS] + [stack.topic("checkpoints")]
+        names = [topic.name() for topic in topics.TOPICS] + [
+            stack.topic("checkpoints"),
+            stack.topic("server"),
+        ]
         stack.admin(lambda admin: admin.delete_topics(names))
 
 

@@ -33,7 +33,8 @@ def reference() -> str:
         (f"[`{topic.name()}`]({schema_file(topic)})", key, _kept(configs.pop(topic.name())), what)
         for topic, (key, what) in TOPICS.items()
     ]
-    ((checkpoints, _),) = configs.items()
+    server, checkpoints = configs
+    rows.append((f"`{server}`", "Private", "Compacted", "The servers' memory, and which one leads"))
     rows.append((f"`{checkpoints}`", "Private", "Trimmed by the workers", "The workers' memory"))
     return table(("Topic and JSON Schema", "Key", "Kept", "Carries"), rows)
 

@@ -5,11 +5,13 @@ import time
 from contextlib import closing
 
 from aiokafka import AIOKafkaConsumer, TopicPartition
+from aiokafka.admin import AIOKafkaAdminClient
+from aiokafka.errors import GroupAuthorizationFailedError
 
 from gpuwarden_agent.kafka.connections import KafkaConnections, KafkaUnavailable, TopicRefused
 from gpuwarden_cli.config.settings import Settings
 from gpuwarden_cli.doctor.check import Check, clock_check
-from gpuwarden_common.kafka import KAFKA_ERRORS, stop_consumer
+from gpuwarden_common.kafka import KAFKA_ERRORS, server_group, server_topic, stop_consumer
 from gpuwarden_common.text import counted
 from gpuwarden_schemas import (
     DEMAND,
@@ -51,9 +53,30 @@ async def check_kafka(settings: Settings) -> list[Check]:
                 detail = f"{name} has {counted(len(leaders), 'partition')}."
                 checks.append(Check("kafka", topic.role, "ok", detail))
     checks.insert(0, Check("kafka", "brokers", "ok", f"{kafka.bootstrap} answers."))
+    checks.append(await _standby(settings))
     if TELEMETRY.role in partitions:
         checks.append(await _clock(settings, partitions[TELEMETRY.role]))
     return checks
+
+
+async def _standby(settings: Settings) -> Check:
+    kafka = settings.kafka
+    topic, group = server_topic(kafka.prefix), server_group(kafka.prefix, settings.cluster)
+    admin = AIOKafkaAdminClient(**kafka.client_options(), request_timeout_ms=10_000)
+    try:
+        await admin.start()
+        if topic in await admin.list_topics():
+            await admin.find_coordinator(group)
+            return Check("kafka", "standby", "ok", f"Servers can share their state in {topic}.")
+        cause = f"{topic} is missing or hidden. Start a worker of this release, and check the ACLs."
+    except GroupAuthorizationFailedError:
+        cause = f"Kafka denies the group {group}. Allow Read on it."
+    except KAFKA_ERRORS as error:
+        return Check("kafka", "standby", "note", f"Not checked: {str(error) or 'no answer'}")
+    finally:
+        await admin.close()
+    detail = f"{cause} Until then, each server pages from its own file, so run only one."
+    return Check("kafka", "standby", "warning", detail)
 
 
 async def _clock(settings: Settings, partitions: int) -> Check:

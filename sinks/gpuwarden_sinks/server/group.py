@@ -7,7 +7,7 @@ from typing import Final
 from aiokafka import AIOKafkaConsumer
 from aiokafka.errors import GroupAuthorizationFailedError
 
-from gpuwarden_common.kafka import KAFKA_ERRORS, stop_consumer
+from gpuwarden_common.kafka import KAFKA_ERRORS, server_group, stop_consumer
 from gpuwarden_schemas import KafkaSettings
 
 log = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ class Group:
     """The member that is given the topic's first partition is `chosen`. It reads nothing."""
 
     def __init__(self, kafka: KafkaSettings, cluster: str, topic: str) -> None:
-        self.name = f"{kafka.prefix}.server.{cluster}"
+        self.name = server_group(kafka.prefix, cluster)
         self.chosen = False
         self.denied = False
         self._kafka = kafka
