@@ -78,8 +78,8 @@ class Servers:
         begin()
         began = time.monotonic()
 
-        def recover(meanwhile=lambda: None):
-            self._stack.wait(lambda: leads(standby))
+        def recover(meanwhile=lambda: None, waiting=self._stack.wait):
+            waiting(lambda: leads(standby))
             self.takeover_seconds.append((fault, round(time.monotonic() - began, 1)))
             meanwhile()
             mend()

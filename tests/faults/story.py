@@ -38,13 +38,14 @@ NEVER_SECONDS = 86_400
 
 
 @cache
-def steps(seed):
+def steps(seed, spare_nodes=0):
     """Return each minute's messages. Pods and nodes come and go, and every trouble begins."""
     simulator = Simulator(END_MS, gpus=132, seed=seed, churn=True)
     return [
         [
             *(m for m in simulator.step(at_ms, STEP_MS) if not isinstance(m, Demand)),
             _hog(at_ms, minute),
+            *(_spare(at_ms, number) for number in range(spare_nodes)),
         ]
         for minute, at_ms in enumerate(range(END_MS - 3 * HOUR_MS, END_MS, STEP_MS))
     ]
@@ -54,6 +55,11 @@ def _hog(at_ms, minute):
     """Whatever the seed, an alert comes and goes every half hour."""
     hog = gpu(0.0, pod(f"hog-{minute // 30}"), memory_used_mib=1144)
     return sample(at_ms, [hog], "hogs", interval_ms=STEP_MS)
+
+
+def _spare(at_ms, number):
+    """Beyond 50 nodes in a partition, the engine staggers its work."""
+    return sample(at_ms, [gpu(0.0, uuid=f"GPU-s{number}")], f"spare-{number}", interval_ms=STEP_MS)
 
 
 class Undisturbed:
@@ -126,10 +132,10 @@ async def _tables(records):
 class Run:
     """The story, told to real daemons a few minutes at a time."""
 
-    def __init__(self, stack, pagerduty, seed):
+    def __init__(self, stack, pagerduty, seed, spare_nodes=0):
         self.stack, self.pagerduty = stack, pagerduty
         self.random = Random(seed)
-        self._untold = list(steps(seed))
+        self._untold = list(steps(seed, spare_nodes))
         self.expected = Undisturbed()
         stack.set(rules__silent_seconds=NEVER_SECONDS).page(pagerduty)
 

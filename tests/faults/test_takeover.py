@@ -1,0 +1,127 @@
+"""The leader is killed, paused or cut off, and the outcome is that of an undisturbed run."""
+
+import itertools
+import time
+from collections import Counter
+from random import Random
+
+import pytest
+
+from gpuwarden_common.clock import now_ms
+from tests.faults.servers import TOKEN, Servers, post, triggers
+from tests.faults.story import Run
+from tests.reclaim.conftest import objects  # noqa: F401
+from tests.support.messages import gpu, pod, sample
+
+pytestmark = pytest.mark.long
+FAULTS = ("kill", "pause", "cut")
+
+
+def check_takeovers(servers, pagerduty):
+    """Only a request that was under way at a fault may be repeated."""
+    opened = Counter(alert.dedup_key for alert in pagerduty.alerts)
+    repeated = (triggers(pagerduty) - opened).total()
+    print(f"Takeovers: {servers.takeover_seconds}. Repeated {repeated} of {opened.total()} pages.")
+    assert max(seconds for _, seconds in servers.takeover_seconds) < 30
+
+
+@pytest.mark.parametrize("seed", [2, 3])
+def test_pages_ledger_and_both_histories_equal_an_undisturbed_run(stack, pagerduty, seed):
+    run = Run(stack, pagerduty, seed, spare_nodes=60)
+    stack.set(kafka__partitions=1).up("stream")
+    servers = Servers(stack)
+    both = [servers.start("a"), servers.start("b")]
+    run.tell(20)
+    assert len(run.expected.fleet.nodes) > 50
+    for fault in run.random.sample(FAULTS, 3):
+        leader = servers.leader()
+        with run.telling(40):
+            recover = servers.disturb(leader, fault)
+        # The old leader comes back to a world that has moved on.
+        recover(meanwhile=lambda: (run.tell(10), run.check_pages()))
+    for server in both:
+        run.finish(server)
+
+    def answers(path):
+        first, second = (server.get(path).text for server in both)
+        return first == second and first
+
+    assert stack.wait(lambda: answers("/api/v1/export?table=incidents")).count("\n") > 1
+    stack.wait(lambda: answers("/api/v1/incidents"))
+    check_takeovers(servers, pagerduty)
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_reclaim_and_a_quarantine_are_each_done_once(
+    stack, pagerduty, kubernetes, namespace, add_node, objects, fault  # noqa: F811
+):  # fmt: skip
+    random, node, broken = Random(fault), add_node(gpus=1), add_node(gpus=0)
+    objects.deploy()
+    stack.page(pagerduty, "critical").set(
+        http__token=TOKEN,
+        kafka__partitions=1,
+        kubernetes__kubeconfig=kubernetes.kubeconfig,
+        cluster_agent__debounce_seconds=0.2,
+        rules__window_seconds=4,
+        rules__idle_warn_after_seconds=1,
+        reclaim__mode="enforce",
+        reclaim__grace_seconds=4,
+        reclaim__lease_namespace=namespace,
+        quarantine__cordon=True,
+        quarantine__condition=True,
+    ).up("stream", "cluster-agent")
+    servers = Servers(stack)
+    both = [servers.start("a"), servers.start("b")]
+    cents = itertools.count(50)
+
+    def report(xids=()):
+        # Each new price makes the worker send state, which would otherwise take a minute.
+        price = {"gpuwarden.io/price-usd-per-hour": str(next(cents) / 100)}
+        kubernetes.request("PATCH", f"/api/v1/nodes/{node}", {"metadata": {"annotations": price}})
+        names = [each["metadata"]["name"] for each in objects.call("GET", "v1", "pods")["items"]]
+        gpus = {f"spare-{n}": gpu(0.0, uuid=f"GPU-spare-{n}") for n in range(55)}
+        gpus[node] = gpu(0.0, *(pod(name, namespace) for name in names))
+        gpus[broken] = gpu(0.0, uuid="GPU-broken", xids=xids)
+        stack.publish(sample(now_ms(), [each], name) for name, each in gpus.items())
+
+    def report_until(check):
+        stack.wait(lambda: report() or check(), timeout=180)
+
+    def actions(server, route):
+        log = server.get(f"/api/v1/{route}").json()["log"]
+        return [entry["action"] for entry in reversed(log) if entry["action"] != "refused"]
+
+    def disturb_once_logged(words, most_seconds):
+        leader.wait_until(lambda: words in leader.log)
+        time.sleep(random.uniform(0, most_seconds))
+        servers.disturb(leader, fault)(waiting=report_until)
+
+    leader = servers.leader()
+    report_until(lambda: "announced," in leader.log)
+    disturb_once_logged("announced,", 2)
+    report_until(lambda: objects.replicas() == 0)
+
+    leader = servers.leader()
+    report(xids=(79,))
+    disturb_once_logged("quarantined,", 0.02)
+
+    def is_quarantined():
+        found = kubernetes.request("GET", f"/api/v1/nodes/{broken}").json()
+        return found["spec"].get("unschedulable") and "GPU" in str(found["status"]["conditions"])
+
+    report_until(lambda: is_quarantined() and any(broken in key for key in pagerduty.open_alerts))
+    (standby,) = set(both) - {servers.leader()}
+    undone = post(standby, "/api/v1/reclaims/undo", {"workload": f"{namespace}/hog", "by": "ada"})
+    assert (undone.status, objects.replicas()) == (200, 1), undone.text
+
+    def both_logs_are_right():
+        for server in both:
+            done = Counter(actions(server, "reclaims"))
+            assert done == {"announced": 1, "reclaimed": 1, "breaker_tripped": 1, "undone": 1}
+            assert set(Counter(actions(server, "quarantine")).values()) == {1}
+            assert "ada" in server.get("/api/v1/reclaims").text
+        return True
+
+    stack.wait(both_logs_are_right, timeout=20)
+    assert sum(broken in alert.dedup_key for alert in pagerduty.alerts) == 1
+    check_takeovers(servers, pagerduty)
