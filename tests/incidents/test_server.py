@@ -44,6 +44,9 @@ def test_an_incident_is_published_survives_a_kill_and_pages_without_its_topic(st
     stack.wait(lambda: "page as usual, but are not published" in server.log)
     assert stack.topic("incidents") not in stack.admin(lambda admin: admin.list_topics())
     assert "Open incidents" in stack.cli("status").stdout
+    assert [
+        i["repeats"] for i in json.loads(stack.cli("status", "--json").stdout)["incidents"]
+    ] == [1]
 
     latest = listed(subject="n1", limit=1)
     assert [each["id"] for each in listed(after=latest["next"])["incidents"]] == [first.id]

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from typing import Annotated
 
+from msgspec.structs import asdict
 from typer import Option
 
 from gpuwarden_cli.client.server import Client
@@ -14,6 +15,7 @@ from gpuwarden_cli.output.terminal import print_json, print_table, say, say_more
 from gpuwarden_cli.output.waste import by_cause
 from gpuwarden_common.errors import UserError
 from gpuwarden_common.text import counted, dollars, duration, workload_label
+from gpuwarden_schemas import Incident
 from gpuwarden_sinks.api.models import LIST_LENGTH_MAX, Status
 from gpuwarden_sinks.fleet.totals import WasteRate
 from gpuwarden_sinks.incidents.models import LIMIT_MAX, IncidentList, IncidentRow
@@ -30,8 +32,9 @@ def command(
     """Show the fleet now, with the costliest waste and the worst health first."""
     client = Client(load_settings(config), server)
     status = client.get("/api/v1/status", Status, limit=limit)
+    incidents, omitted = _open_incidents(client, limit)
     if as_json:
-        print_json(status)
+        print_json(asdict(status) | {"incidents": incidents, "incidents_omitted": omitted})
         return
     print_caveats(status.server)
     if not status.nodes:
@@ -39,7 +42,8 @@ def command(
         say("Start `gpuwarden agent` on a GPU node, or check one with `gpuwarden doctor`.")
         return
     _print_headline(status)
-    _print_incidents(client, limit)
+    print_incidents("Open incidents", [IncidentRow.of(each) for each in incidents])
+    say_more(omitted, "raise --limit to see them")
     _print_offenders(status)
     _print_health(status)
     print_findings(status.findings)
@@ -73,13 +77,13 @@ def _rate(rate: WasteRate) -> str:
     return f"{rate.devices:,}{cost}"
 
 
-def _print_incidents(client: Client, limit: int) -> None:
+def _open_incidents(client: Client, limit: int) -> tuple[list[Incident], int]:
     # A server of an earlier release has no such route.
     with suppress(UserError):
         limit = min(limit, LIMIT_MAX)
         found = client.get("/api/v1/incidents", IncidentList, state="open", limit=limit)
-        print_incidents("Open incidents", [IncidentRow.of(each) for each in found.incidents])
-        say_more(found.omitted, "raise --limit to see them")
+        return found.incidents, found.omitted
+    return [], 0
 
 
 def _print_offenders(status: Status) -> None:
