@@ -164,3 +164,19 @@ def test_a_heading_that_may_mean_something_else_is_not_read():
     assert csv("utilization.gpu, utilization", "5, 90").gpu_util_percent == 5
     assert csv("gpu_util", "0.9").gpu_util_percent is None
     assert csv("utilization.gpu, power", "5, on").gpu_util_percent == 5
+
+
+@pytest.mark.parametrize(
+    ("util", "sensors", "unresponsive"),
+    [(0, [1], True), (90, [1], False), (0, [0, 1], False), (0, [], False)],
+)
+def test_an_exporters_gpu_that_lacks_its_siblings_sensors_and_does_nothing(
+    util, sensors, unresponsive
+):
+    def line(name, value, index):
+        return series(name, value, gpu=str(index), UUID=f"GPU-{index}")
+
+    text = line("DEV_GPU_UTIL", util, 0) + line("DEV_GPU_UTIL", 0, 1)
+    text += "".join(line(n, 60, i) for i in sensors for n in ("DEV_GPU_TEMP", "DEV_POWER_USAGE"))
+    gpus = read_page(text, LineParser(), Counter()).gpus()
+    assert [gpu.unresponsive for gpu in gpus] == [unresponsive, False]

@@ -63,16 +63,17 @@ ORIGINS = {
     "jq": Origin("jq"),
     "systemd-analyze": Origin("systemd"),
 }
-# Large, and needed only by a long test, so installed on first use.
-_SLURM = {
+# Needed only by long tests, so installed on first use.
+_LONG_TESTS = {
     "slurmctld": Origin("slurmctld"),
     "slurmd": Origin("slurmd"),
     "slurmdbd": Origin("slurmdbd"),
     "scontrol": Origin("slurm-client"),
     "munged": Origin("munge"),
     "mariadbd": Origin("mariadb-server"),
+    "faketime": Origin("faketime"),
 }
-ORIGINS |= _SLURM
+ORIGINS |= _LONG_TESTS
 
 
 def program(name: str) -> str:
@@ -205,7 +206,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.run:
         os.execv(program(options.run[0]), options.run)
-    names = [name for name in ORIGINS if name not in _SLURM]
+    names = [name for name in ORIGINS if name not in _LONG_TESTS]
     if _can_use_apt():
         try:
             _apt_install(names)

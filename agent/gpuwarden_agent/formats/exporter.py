@@ -167,6 +167,7 @@ class Scrape:
         pairs.sort(key=lambda pair: (pair[0].index is None, pair[0].index, pair[0].uuid))
         gpus = [gpu for gpu, _ in pairs]
         tell_apart(gpus)
+        _mark_unresponsive(gpus)
         if xid_counts:
             for gpu, readings in pairs:
                 counts = {key: readings[key] for key in readings if key.startswith(XID_COUNTS)}
@@ -207,6 +208,14 @@ class Scrape:
         # A failed call to the kubelet drops all labels silently. Only empty memory shows "none".
         used = in_usual_units(device.readings).get("memory_used_mib")
         return () if used is not None and used < UNUSED_BELOW_MIB else None
+
+
+def _mark_unresponsive(gpus: list[GpuSample]) -> None:
+    """The exporter leaves out a reading that fails. A hung GPU may still give 0 for utilization."""
+    with_sensors = {gpu.model for gpu in gpus if gpu.temperature_celsius and gpu.power_watts}
+    for gpu in gpus:
+        if gpu.gpu_util_percent == 0 and gpu.model in with_sensors:
+            gpu.unresponsive |= not (gpu.temperature_celsius or gpu.power_watts or gpu.engine_ratio)
 
 
 def read_page(text: str, parser: LineParser, dropped: Dropped) -> Scrape:
