@@ -5,21 +5,13 @@ from playwright.sync_api import expect
 
 from gpuwarden_schemas import Demand, PendingRequest, Workload
 from gpuwarden_sinks.fleet.links import finding_page
+from tests.dashboard.browsing import refresh, region
 from tests.history.helpers import incident, victim
 from tests.support import loopback
 from tests.support.dashboard import TOKEN
 from tests.support.messages import START_MS, facts, gpu, owned, pod
 
 HOSTILE = """=<img src=x onerror="window.ran=1"> '&q=#?%2F `${1}`"""
-
-
-def refresh(page):
-    """Do as a returning tab does, which spares the wait for the timer."""
-    page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
-
-
-def region(page, name):
-    return page.get_by_role("region", name=name, exact=True)
 
 
 def test_a_hostile_name_stays_text_on_every_page_and_its_links_work(site, page):

@@ -54,6 +54,9 @@ class Site:
     def store_history(self):
         self._call(self.server.history.flush())
 
+    def step_reclaimer(self):
+        self._call(self.server.reclaimer.step())
+
     def close_history(self):
         """Let commands open the file, as they can once a server has stopped."""
         self._call(self.server.history._history.close())
