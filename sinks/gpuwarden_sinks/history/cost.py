@@ -18,6 +18,7 @@ from gpuwarden_sinks.history.models import CostReport, CostRow, Costs
 from gpuwarden_sinks.history.requests import CostBy, CostRequest
 from gpuwarden_sinks.history.scope import (
     SPEND_COLUMNS,
+    SPEND_TOTAL,
     Row,
     Scope,
     bounds,
@@ -45,7 +46,6 @@ _SUMMED_OVER_CLUSTERS: Final = ("namespace", "team", "model")
 _WORKLOADS_MIN: Final = 1000
 """So many are read for any page, so that up to here every page rounds a row to the same cent."""
 _AMOUNTS: Final = (*SPEND_COLUMNS, "spread_nano_usd", "released_gpu_hours", "saved_nano_usd")
-_SUMS: Final = ", ".join(f"sum({column}) AS {column}" for column in SPEND_COLUMNS)
 _RANKED_BY: Final = (
     *([f"waste_{cause}_{unit}" for cause in WASTE_CAUSES] for unit in ("nano_usd", "gpu_ms")),
     ["nano_usd"],
@@ -192,7 +192,7 @@ def _select(
     listed = "rowid IN (FROM keyed)"
     rows = query.rows(f"""
         SELECT CASE WHEN free THEN [cluster] WHEN {listed} THEN [{key}] ELSE [] END AS key,
-            cluster, free, wanted, current, {_SUMS} FROM sums GROUP BY ALL ORDER BY key""")
+            cluster, free, wanted, current, {SPEND_TOTAL} FROM sums GROUP BY ALL ORDER BY key""")
     unread = query.row(f"""
         SELECT count(DISTINCT hash({key})) AS n FROM sums
         WHERE wanted AND NOT free AND NOT {listed}""")

@@ -3,7 +3,7 @@
 from typing import Final
 
 from gpuwarden_sinks.history.inserts import CLASSES
-from gpuwarden_sinks.history.models import DeviceDiag, Diag, GpuDiag, Utilization
+from gpuwarden_sinks.history.models import DeviceDiag, Diag, GpuDiag, PastDevice, Utilization
 from gpuwarden_sinks.history.scope import Row, Scope, mean, ratio, rounded
 
 _HIGHEST: Final = (
@@ -94,8 +94,8 @@ def xid_codes(text: str | None) -> list[int]:
 
 
 def _device(row: Row) -> DeviceDiag:
-    names = ("cluster", "node", "uuid", "instance", "index", "model", "profile")
-    return DeviceDiag(**{name: row[name] for name in names}, utilization=_utilization(row))
+    device = {name: row[name] for name in PastDevice.__struct_fields__}
+    return DeviceDiag(**device, utilization=_utilization(row))
 
 
 def _utilization(row: Row) -> Utilization:

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Final, TypeVar
 
@@ -93,11 +94,8 @@ class History:
                     if not self.has_waiting:
                         return
                     self._batches.append(WriteBatch())
-                await self._commit(self._batches[0])
+                await self.change(partial(Writer.write, batch=self._batches[0]))
                 del self._batches[0]
-
-    async def _commit(self, batch: WriteBatch) -> None:
-        await self.change(lambda writer: writer.write(batch))
 
     async def change(self, action: Callable[[Writer], T]) -> T:
         """Run an action in the writer's thread."""

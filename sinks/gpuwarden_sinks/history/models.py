@@ -75,7 +75,7 @@ class Readings(Struct):
     memory_used_mib: list[float | None]
 
 
-class DeviceSeries(Struct):
+class PastDevice(Struct):
     cluster: str
     node: str
     uuid: str
@@ -83,6 +83,9 @@ class DeviceSeries(Struct):
     index: int | None
     model: str
     profile: str
+
+
+class DeviceSeries(PastDevice):
     memory_total_mib: float | None
     readings: Readings
 
@@ -166,14 +169,7 @@ class Utilization(Struct):
     class_ratios: dict[WorkloadClass, float]
 
 
-class DeviceDiag(Struct):
-    cluster: str
-    node: str
-    uuid: str
-    instance: int | None
-    index: int | None
-    model: str
-    profile: str
+class DeviceDiag(PastDevice):
     utilization: Utilization
 
 

@@ -61,7 +61,7 @@ class JobsRequest(HistoryRequest, kw_only=True, frozen=True):
     name: Text | None = None
     running: bool = False
     limit: Annotated[int, Meta(ge=1, le=1000)] = 20
-    offset: Annotated[int, Meta(ge=0, le=10**9)] = 0
+    offset: Offset = 0
 
     def __post_init__(self) -> None:
         if self.subject is None and self.name is None:

@@ -38,6 +38,8 @@ _SPEND: Final = {
 }
 SPEND: Final = ", ".join(f"sum({value}) AS {name}" for name, value in _SPEND.items())
 SPEND_COLUMNS: Final = tuple(_SPEND)
+SPEND_TOTAL: Final = ", ".join(f"sum({name}) AS {name}" for name in _SPEND)
+"""Adds up rows that are results of SPEND."""
 
 
 @dataclass(frozen=True)
@@ -59,9 +61,6 @@ class Scope:
         wanted = {"cluster": request.cluster, **equal}
         given = {column: text for column, text in wanted.items() if text is not None}
         return cls(db, *bounds(request, now_ms), given)
-
-    def since(self, from_ms: int) -> "Scope":
-        return replace(self, from_ms=from_ms)
 
     @property
     def matches(self) -> str:

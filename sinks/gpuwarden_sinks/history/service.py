@@ -13,7 +13,7 @@ from gpuwarden_schemas import KafkaSettings
 from gpuwarden_sinks.history.counters import UsageCollector
 from gpuwarden_sinks.history.database import HistoryError, copy_to
 from gpuwarden_sinks.history.history import History
-from gpuwarden_sinks.history.jobs.names import PastWorkloads
+from gpuwarden_sinks.history.jobs.names import WorkloadNames
 from gpuwarden_sinks.history.kafka import HistoryConsumer
 from gpuwarden_sinks.history.routes import HistoryRoutes
 from gpuwarden_sinks.history.scope import LAG_MS
@@ -40,7 +40,7 @@ class HistoryService(Service):
         self._history = History(context.state_dir, settings)
         self._consumer = None if kafka is None else HistoryConsumer(kafka, self._history)
         self._routes = HistoryRoutes(context, self._history)
-        self.workloads = PastWorkloads(self._history)
+        self.workloads = WorkloadNames(self._history)
         self._missing_since_ms: dict[str, int] = {}
         context.fleet.on_finding.append(self.add)
         context.fleet.on_incident.append(self.add)

@@ -1,6 +1,7 @@
 """Failed jobs, and those that ran out of memory. A job is a pod or a Slurm job."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Final
 
 from gpuwarden_common.text import counted, percent, workload_label
@@ -29,7 +30,7 @@ def job_signals(scope: Scope, limit: int) -> Iterator[TopInsights]:
         CREATE OR REPLACE TEMP TABLE ended AS
         WITH full_memory AS (
             SELECT DISTINCT {_JOB}, node FROM usage
-            WHERE {scope.since(scope.from_ms - LAG_MS).where}
+            WHERE {replace(scope, from_ms=scope.from_ms - LAG_MS).where}
                 AND memory_total_mib > 0
                 AND memory_peak_mib >= {MEMORY_FULL_SHARE} * memory_total_mib
         )

@@ -14,7 +14,7 @@ _SEARCHED: Final = (
 )
 
 
-class PastWorkloads:
+class WorkloadNames:
     def __init__(self, history: History) -> None:
         self._history = history
 

@@ -9,14 +9,13 @@ from gpuwarden_sinks.fleet.links import workload_page
 from gpuwarden_sinks.history.jobs.advice import advice
 from gpuwarden_sinks.history.jobs.models import JobDevice, PastJob, PastJobs
 from gpuwarden_sinks.history.requests import JobsRequest
-from gpuwarden_sinks.history.scope import LAG_MS, SPEND, SPEND_COLUMNS, Row, Scope, mean, spend
+from gpuwarden_sinks.history.scope import LAG_MS, SPEND, SPEND_TOTAL, Row, Scope, mean, spend
 from gpuwarden_sinks.history.series import DEVICES_MAX
 
 _NAMES: Final = (
     *("cluster", "holder_kind", "holder_name", "holder_uid", "holder_user", "job_name"),
     *("namespace", "workload_kind", "workload_name", "team"),
 )
-_SUMS: Final = ", ".join(f"sum({column}) AS {column}" for column in SPEND_COLUMNS)
 _READINGS: Final = f"""
     {mean("activity_ratio")} AS activity_ratio, max(activity_peak_ratio) AS activity_peak_ratio,
     max(memory_peak_mib) AS memory_peak_mib, max(memory_total_mib) AS memory_total_mib"""
@@ -28,7 +27,7 @@ def past_jobs(scope: Scope, request: JobsRequest) -> PastJobs:
     _select_parts(scope, request.subject)
     _add_up_jobs(scope)
     listed = "jobs_found" if request.running else "jobs_found WHERE NOT running"
-    total = scope.row(f"SELECT count(*) AS count, {_SUMS} FROM {listed}")
+    total = scope.row(f"SELECT count(*) AS count, {SPEND_TOTAL} FROM {listed}")
     scope.rows(f"""
         CREATE OR REPLACE TEMP TABLE jobs_shown AS FROM {listed}
         ORDER BY ended_at_ms DESC, job LIMIT {request.limit:d} OFFSET {request.offset:d}""")
@@ -96,7 +95,7 @@ def _add_up_jobs(scope: Scope) -> None:
             SELECT cluster, node, max(to_ms) AS node_ms FROM spans
             SEMI JOIN job_parts USING (cluster, node) GROUP BY ALL
         ), sums AS (
-            SELECT job, {latest}, {_SUMS}, min(first_ms) AS first_ms, max(node_ms) AS node_ms,
+            SELECT job, {latest}, {SPEND_TOTAL}, min(first_ms) AS first_ms, max(node_ms) AS node_ms,
                 max(last_ms) FILTER (result IS NULL) AS seen_ms,
                 max(last_ms) FILTER (result IS NOT NULL) AS outcome_ms,
                 max_by(result, last_ms) AS outcome, bool_or(last_ms >= node_ms) AS in_last_span
@@ -115,7 +114,7 @@ def _devices(scope: Scope, jobs: list[Row]) -> dict[int, list[Row]]:
     from_ms = min((job["first_ms"] for job in jobs), default=scope.to_ms)
     devices = defaultdict(list)
     for row in scope.rows(f"""
-        SELECT job, node, uuid, instance, max(index) AS index, max(model) AS model, {_SUMS},
+        SELECT job, node, uuid, instance, max(index) AS index, max(model) AS model, {SPEND_TOTAL},
             sum(busy_ms) AS busy_ms, sum(observed_ms) AS held_ms, {_READINGS},
             bool_or(EXISTS (
                 FROM gpus g WHERE health = 'CRIT' AND from_ms >= {from_ms:d}
