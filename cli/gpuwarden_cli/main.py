@@ -24,7 +24,7 @@ PANELS = {
         "export",
     ),
     "Act": ("ack", "silence", "quarantine", "reclaim"),
-    "Run": ("run", "agent", "cluster-agent", "stream", "serve"),
+    "Run": ("run", "agent", "cluster-agent", "stream", "serve", "backup"),
 }
 
 

@@ -16,6 +16,7 @@ from gpuwarden_agent.prometheus.follower import Follower
 from gpuwarden_cli.config.settings import Settings
 from gpuwarden_cli.daemons.schedulers import scheduler_watcher
 from gpuwarden_cli.daemons.server import Server
+from gpuwarden_cli.daemons.state_folder import StateFolder
 from gpuwarden_common import clock
 from gpuwarden_common.prometheus_settings import PrometheusSettings
 from gpuwarden_sinks.fleet.view import Fleet
@@ -79,6 +80,7 @@ async def _registries(settings: Settings) -> dict[str, CollectorRegistry]:
     writer = KafkaWriter(settings.kafka, fleet)
     server = Server(settings, fleet, writer.acknowledge, from_kafka=True)
     serve = server.context.registry
+    StateFolder(settings, server.history, serve)
     IncidentPublisher(server.context, server.incidents.decider.records, writer.send_incidents)
     KafkaReader(settings.kafka, fleet, serve)
     supervisor = asyncio.create_task(run_services([], serve))

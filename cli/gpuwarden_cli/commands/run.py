@@ -37,6 +37,8 @@ async def _work(settings: Settings, listen: str) -> None:
     from gpuwarden_cli.daemons.following import Following
     from gpuwarden_cli.daemons.schedulers import scheduler_watcher
     from gpuwarden_cli.daemons.server import Server
+    from gpuwarden_cli.daemons.state_folder import StateFolder
+    from gpuwarden_sinks.alerts.heartbeat import Heartbeat
     from gpuwarden_sinks.fleet.view import Fleet
 
     async def acknowledge(command: Acknowledgement) -> None:
@@ -45,8 +47,12 @@ async def _work(settings: Settings, listen: str) -> None:
     fleet = Fleet(clock.now_ms)
     server = Server(settings, fleet, acknowledge)
     engine = EmbeddedEngine(settings, fleet, server.history)
-    server.services.append(engine)
     registry = server.context.registry
+    server.services += [
+        engine,
+        StateFolder(settings, server.history, registry, engine.save),
+        Heartbeat(fleet, settings.alerts.heartbeat_url),
+    ]
     read_gpus: Callable[[], Coroutine[Any, Any, None]]
     if settings.prometheus.url:
         follower = Follower(

@@ -4,6 +4,7 @@ import re
 from typing import Annotated, Final, get_origin, get_type_hints
 
 from gpuwarden_common.settings import Section, about
+from gpuwarden_schemas import Secret
 from gpuwarden_sinks.alerts.receivers.alertmanager import Alertmanager, AlertmanagerSettings
 from gpuwarden_sinks.alerts.receivers.base import Receiver, ReceiverSettings
 from gpuwarden_sinks.alerts.receivers.email import Email, EmailSettings
@@ -18,6 +19,9 @@ class AlertSettings(Section, frozen=True):
         float,
         about("Delay before a non-critical alert, so that it covers all its GPUs.", ge=0, le=600),
     ] = 5
+    heartbeat_url: Annotated[
+        Secret | None, about("A dead man's switch, which is called while samples flow.")
+    ] = None
 
     # One row for each type of receiver: its settings, its class, and a description.
     pagerduty: Annotated[

@@ -127,8 +127,8 @@ def explained(path: Path) -> Iterator[None]:
 
 def _means_damage(error: Exception, cause: str) -> bool:
     """Errors of other types may quote a query's text, which must never cost the file."""
-    is_storage = isinstance(error, duckdb.IOException | duckdb.FatalException)
-    signs = ("not a valid DuckDB", "Corrupt database", "Corrupt WAL", "not read enough bytes")
+    is_storage = type(error) in (duckdb.Error, duckdb.IOException, duckdb.FatalException)
+    signs = ("not a valid DuckDB", "Corrupt ", "WAL does not match", "not read enough bytes")
     return is_storage and any(sign in cause for sign in signs)
 
 

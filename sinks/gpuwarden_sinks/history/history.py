@@ -127,8 +127,7 @@ class History:
         except HistoryDamaged as error:
             with self._opening:
                 self._close()
-                cause = str(error.__cause__).partition("\n")[0]
-                set_aside(self.path, cause, "History starts again, from what Kafka still has.")
+                self._set_aside(str(error.__cause__).partition("\n")[0])
                 self._damage, self._replaced = None, self._replaced + 1
             raise HistoryError(f"{self.path} was damaged, and a new one is started.") from error
         except Exception:
@@ -138,6 +137,12 @@ class History:
             raise
         self.counters, self._failing = writer.counters, False
         return result
+
+    def _set_aside(self, cause: str) -> None:
+        """A damaged write-ahead log costs only the latest rows."""
+        wal = Path(f"{self.path}.wal")
+        path = wal if " WAL " in cause and wal.exists() else self.path
+        set_aside(path, cause, "What it held is read again, as far as Kafka still has it.")
 
     def _read(self, query: Callable[[Connection], T]) -> T:
         replaced = self._replaced

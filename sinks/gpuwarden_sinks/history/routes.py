@@ -1,6 +1,5 @@
 """History's HTTP routes: the queries and the export."""
 
-import asyncio
 import shutil
 import tempfile
 from collections.abc import Sequence
@@ -18,10 +17,9 @@ from gpuwarden_sinks.history.database import HistoryError, explained
 from gpuwarden_sinks.history.history import History
 from gpuwarden_sinks.history.queries import prepare, prepare_file
 from gpuwarden_sinks.server.service import ServerContext
-from gpuwarden_sinks.server.web import json_response
+from gpuwarden_sinks.server.web import json_response, send_file
 
-_SCRATCH_PREFIX: Final = "history-export-"
-_CHUNK_BYTES: Final = 1 << 20
+SCRATCH_PREFIX: Final = "history-export-"
 _REQUESTS: Final = (
     q.FleetRequest,
     q.NodeRequest,
@@ -50,7 +48,7 @@ class HistoryRoutes:
     def __init__(self, context: ServerContext, history: History) -> None:
         self._context = context
         self._history = history
-        for left_by_a_crash in context.state_dir.glob(f"{_SCRATCH_PREFIX}*"):
+        for left_by_a_crash in context.state_dir.glob(f"{SCRATCH_PREFIX}*"):
             shutil.rmtree(left_by_a_crash, ignore_errors=True)
 
     def routes(self) -> Sequence[web.AbstractRouteDef]:
@@ -75,11 +73,12 @@ class HistoryRoutes:
         context = self._context
         name = params.table if isinstance(params, q.ExportRequest) else f"cost-by-{params.by}"
         with explained(context.state_dir):
-            scratch = tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX, dir=context.state_dir)
+            scratch = tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=context.state_dir)
         with scratch as folder:
             path = Path(folder) / f"{name}.{params.format}"
             query = prepare_file(params, context.store, context.fleet.now_ms(), old, path)
-            return await _send(request, path, await self._history.read(query, slow=True))
+            rows = await self._history.read(query, slow=True)
+            return await send_file(request, path, {q.ROWS_HEADER: str(rows)})
 
 
 def _parse(kind: type[Q], request: web.Request) -> Q:
@@ -93,22 +92,3 @@ def _parse(kind: type[Q], request: web.Request) -> Q:
             f"Cannot use the query: {str(error).replace('$.', '')}. "
             f"The parameters are {', '.join(kind.__struct_fields__)}."
         ) from None
-
-
-async def _send(request: web.Request, path: Path, rows: int) -> web.StreamResponse:
-    response = web.StreamResponse(
-        headers={
-            "Content-Disposition": f'attachment; filename="{path.name}"',
-            q.ROWS_HEADER: str(rows),
-        }
-    )
-    response.content_type = "text/csv" if path.suffix == ".csv" else "application/octet-stream"
-    response.content_length = path.stat().st_size
-    await response.prepare(request)
-    with path.open("rb") as file:
-        while request.method != "HEAD" and (
-            chunk := await asyncio.to_thread(file.read, _CHUNK_BYTES)
-        ):
-            await response.write(chunk)
-    await response.write_eof()
-    return response

@@ -1,6 +1,8 @@
 """What the routes of every service share."""
 
+import asyncio
 import math
+from pathlib import Path
 from typing import TypeVar
 
 import msgspec
@@ -10,11 +12,31 @@ from gpuwarden_common.errors import UserError
 
 T = TypeVar("T")
 
+_CHUNK_BYTES = 1 << 20
+
 
 def json_response(value: object, status: int = 200) -> web.Response:
     """Respond with Structs, dataclasses or plain values as JSON."""
     body = msgspec.json.encode(value)
     return web.Response(body=body, status=status, content_type="application/json")
+
+
+async def send_file(
+    request: web.Request, path: Path, headers: dict[str, str] | None = None
+) -> web.StreamResponse:
+    """Send a download. Unlike with aiohttp's FileResponse, the file may then be deleted."""
+    response = web.StreamResponse(headers=headers)
+    response.headers["Content-Disposition"] = f'attachment; filename="{path.name}"'
+    response.content_type = "text/csv" if path.suffix == ".csv" else "application/octet-stream"
+    response.content_length = path.stat().st_size
+    await response.prepare(request)
+    with path.open("rb") as file:
+        while request.method != "HEAD" and (
+            chunk := await asyncio.to_thread(file.read, _CHUNK_BYTES)
+        ):
+            await response.write(chunk)
+    await response.write_eof()
+    return response
 
 
 async def json_body(request: web.Request, shape: type[T]) -> T:

@@ -64,7 +64,8 @@ def working_watts(limit_watts: float | None, rules: Rules) -> float:
 def hung_below_ratio(limit_watts: float | None, rules: Rules) -> float:
     """Return the share of its limit that a hung GPU stays under. A small card rests above 35%."""
     if rules.stalled_power_below_ratio and limit_watts and limit_watts <= _SMALL_CARD_WATTS_MAX:
-        return max(working_watts(limit_watts, rules) / limit_watts, rules.stalled_power_below_ratio)
+        working_ratio = working_watts(limit_watts, rules) / max(limit_watts, 1.0)
+        return max(working_ratio, rules.stalled_power_below_ratio)
     return rules.stalled_power_below_ratio
 
 
