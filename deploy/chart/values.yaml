@@ -109,12 +109,14 @@ worker:
     limits: {memory: 1Gi}
 
 server:
-  # Holds history, the reclaim log and the record of alerts sent. `helm uninstall` does not delete it.
+  # With 2, a standby runs on another node, with its own volume. It needs settings.http.token.
+  replicas: 1
+  # Holds history and a copy of the servers' state. `helm uninstall` does not delete it.
   volume:
     size: 20Gi
     # If empty, the cluster's default is used. Choose block storage: the databases need file locks.
     storageClassName: ""
-    # The name of your own PersistentVolumeClaim. If set, size and storageClassName are ignored.
+    # The name of your own PersistentVolumeClaim. If set, the first server uses it.
     existingClaim: ""
   # A fixed IP for the Service. Set it if kube-scheduler calls the extender but has no cluster DNS.
   clusterIP: ""

@@ -51,5 +51,5 @@ spec:
       # Workers need this to delete old checkpoints. Without it the topic grows for ever.
       - resource: {type: topic, name: gpuwarden.checkpoints.v1, patternType: literal}
         operations: [Delete]
-      - resource: {type: group, name: gpuwarden.stream, patternType: literal}
+      - resource: {type: group, name: gpuwarden., patternType: prefix}
         operations: [Read]

@@ -28,12 +28,17 @@ HEALTHY = {
 TROUBLES = {
     "GpuwardenServerDown": {SERVER_UP: "1x60 0x9"},
     "GpuwardenServerBehind": {"gpuwarden_fleet_caught_up": "1x60 0x9"},
+    "GpuwardenNoLeader": {"gpuwarden_server_leader": ZERO, "gpuwarden_fleet_caught_up": ONE},
+    "GpuwardenStateUnshared": {"gpuwarden_server_unshared": ONE},
+    "GpuwardenStateDamaged": {"gpuwarden_damaged_files": ONE},
     "GpuwardenTelemetryStopped": {AGE: "70x60 130+60x9"},
     "GpuwardenAlertsDelayed": {"gpuwarden_alert_delay_seconds": "0x60 60+60x9"},
     "GpuwardenAlertRefused": {REQUESTS % "refused": "0x60 1x9"},
     "GpuwardenDiskRefusesWrites": {"gpuwarden_alerts_unrecorded": ONE},
     "GpuwardenEventsBehind": {"gpuwarden_event_backlog_objects": ONE},
-    "GpuwardenQuarantineBreakerTripped": {"gpuwarden_quarantine_breaker_tripped": ONE},
+    "GpuwardenQuarantineBreakerTripped": {
+        f'gpuwarden_quarantine_breaker_tripped{{instance="{each}"}}': ONE for each in "ab"
+    },
     "GpuwardenServerPartFailing": {'gpuwarden_server_part_failures_total{part="api"}': RISING},
     "GpuwardenServerSkipsRecords": {"gpuwarden_server_skipped_records_total": RISING},
     "GpuwardenProcessDown": {'up{job="gpuwarden-cluster-agent"}': ZERO},
@@ -49,6 +54,11 @@ TROUBLES = {
 ORDINARY = {
     "a healthy fleet": {},
     "a restart": {SERVER_UP: "1x66 0 0 1 1", "gpuwarden_fleet_caught_up": "1x66 _ _ 0 0"},
+    "a standby that is behind": {
+        f'gpuwarden_{name}{{instance="{instance}"}}': values
+        for name in ("server_leader", "fleet_caught_up")
+        for instance, values in (("a", ONE), ("b", ZERO))
+    },
     "a fleet scaled down to nothing": {NODES: "16x30 0x39", AGE: "70x30 130+60x39"},
     "a busy worker, ten seconds behind": {LAG: "1000x70"},
     "one bad message": {"gpuwarden_stream_rejected_messages_total": "0x60 1x9"},
@@ -90,3 +100,28 @@ def test_every_query_of_the_dashboard_finds_data_and_its_labels_in_the_demo(daem
             assert all(math.isfinite(sample.value) for sample in samples), query
             for label in re.findall(r"{{(\w+)}}", target.get("legendFormat", "")):
                 assert any(label in sample.labels for sample in samples), query
+
+
+def test_a_second_server_changes_no_figure_in_the_dashboard():
+    dashboard = json.loads((DEPLOY / "grafana" / "dashboard.json").read_text())
+    targets = [target for panel in dashboard["panels"] for target in panel.get("targets", ())]
+    queries = [target["expr"].replace("$__range", "5m") for target in targets]
+    labels = (
+        'verdict="idle",health="CRIT",state="silent",severity="critical",nvlink="false",size="8"',
+        'verdict="stalled",cause="hardware",state="reporting"',
+    )
+    # A day apart, one server and then two report the same. Only the leader counts its reclaims.
+    start, days = 1_700_000_000, {"a": (0, 86_400), "b": (86_400,)}
+    lines = [
+        f'{name}{{{own},instance="{server}",pod="{server}"}} {value} {start + day + minute * 60}'
+        for name in sorted(set(re.findall(r"gpuwarden_\w+", " ".join(queries))))
+        for own in labels
+        for server in days
+        for day in days[server]
+        for minute in range(10)
+        for value in [0 if server == "b" and "_reclaim_" in name else minute * len(name)]
+    ]
+    with Prometheus(backfill="\n".join(lines) + "\n") as prometheus:
+        for query in queries:
+            one, two = (prometheus.query(query, at=start + day + 540) for day in days["a"])
+            assert one and sorted(map(repr, one)) == sorted(map(repr, two)), query

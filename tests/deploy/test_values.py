@@ -154,7 +154,7 @@ def test_the_operator_gets_the_shipped_rules_and_keeps_the_workloads_labels(obje
     [
         ("workers.replicas=3", "workers"),
         ("agent.sysadmin=true", "sysadmin"),
-        ("server.replicas=2", "replicas"),
+        ("server.replicas=3", "replicas"),
         ("server.resources.limit.memory=1Gi", "limit"),
         ("settings.reclaim.mode=enforced", "mode"),
         ("settings.rules.window_second=60", "window_second"),
@@ -186,3 +186,21 @@ def test_values_added_since_the_first_release_are_optional_for_reuse_values():
         *("image", "settings", "priceFile", "ownerResources", "ipv6", "monitoring"),
         *("agent", "clusterAgent", "worker", "server"),
     }
+
+
+def test_two_servers_run_on_different_nodes_with_a_volume_each_and_one_token():
+    server = {"replicas": 2, "volume": {"existingClaim": "mine"}}
+    with pytest.raises(Refused, match="the same token"):
+        render({"server": server})
+    settings = {"http": {"token": {"secret": "api", "key": "token"}}}
+    objects, claims = render({"server": server, "settings": settings}), []
+    for name in ("gpuwarden-server", "gpuwarden-second"):
+        pod = objects["StatefulSet", name]["spec"]["template"]
+        labels, spec = pod["metadata"]["labels"].items(), pod["spec"]
+        rules = spec["affinity"]["podAntiAffinity"]
+        (apart,) = rules["requiredDuringSchedulingIgnoredDuringExecution"]
+        assert apart["labelSelector"]["matchLabels"].items() <= labels
+        assert objects["Service", "gpuwarden-server"]["spec"]["selector"].items() <= labels
+        claims += [v["persistentVolumeClaim"] for v in spec["volumes"] if v["name"] == "state"]
+    assert claims == [{"claimName": "mine"}, {"claimName": "gpuwarden-second"}]
+    assert ("PersistentVolumeClaim", "gpuwarden-second") in objects

@@ -84,6 +84,7 @@ class Volume(Table):
 
 
 class Server(Pod):
+    replicas: Annotated[int, Meta(ge=1, le=2)]
     volume: Volume
     cluster_ip: str = msgspec.field(name="clusterIP")
 

@@ -1,7 +1,7 @@
 # Prometheus alerts on gpuwarden's own health, because gpuwarden cannot page you when it is broken.
 # Alerts about GPUs are not in this file: the server sends those itself. The rules expect scrape jobs
 # named gpuwarden-server (also for `gpuwarden run`), gpuwarden-worker, gpuwarden-agent and
-# gpuwarden-cluster-agent.
+# gpuwarden-cluster-agent. Every server reports the whole fleet, so such figures are taken with `max`.
 groups:
   - name: gpuwarden-server
     rules:
@@ -10,20 +10,42 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: The gpuwarden server is down, so nobody is being paged about GPUs.
+          summary: No gpuwarden server is up, so nobody is being paged about GPUs.
           description: Read its log. On Kubernetes, check that its node is up and its volume is attached.
       - alert: GpuwardenServerBehind
-        expr: gpuwarden_fleet_caught_up == 0
+        expr: max without (instance, pod) (gpuwarden_fleet_caught_up) == 0
         for: 5m
         labels: {severity: critical}
         annotations:
           summary: The server has not caught up with Kafka or Prometheus, so it sends no alerts and reclaims nothing.
           description: The server's /readyz gives the reason, which is usually a problem with Kafka.
+      - alert: GpuwardenNoLeader
+        expr: |
+          max without (instance, pod) (gpuwarden_server_leader) == 0
+          and max without (instance, pod) (gpuwarden_fleet_caught_up) == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No server leads, so nobody is being paged about GPUs.
+          description: Read the servers' logs, and check Kafka's group coordinator with `gpuwarden doctor`.
+      - alert: GpuwardenStateUnshared
+        expr: max without (instance, pod) (gpuwarden_server_unshared) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The server pages from its own file, so no standby can take over from it.
+          description: Kafka lacks or denies the server topic or group. `gpuwarden doctor` says which.
+      - alert: GpuwardenStateDamaged
+        expr: gpuwarden_damaged_files > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A damaged file in state_dir was set aside on {{ $labels.instance }}.
+          description: The server's log says what was lost. Check the disk, then delete the damaged copy.
       - alert: GpuwardenTelemetryStopped
         # A fleet that was scaled down to zero nodes has nothing to send.
         expr: |
-          gpuwarden_newest_sample_age_seconds > 300
-          and sum without (state) (gpuwarden_nodes) > 0
+          min without (instance, pod) (gpuwarden_newest_sample_age_seconds) > 300
+          and max without (instance, pod, state) (gpuwarden_nodes) > 0
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -57,7 +79,7 @@ groups:
           summary: The server is behind on writing Kubernetes Events or pod annotations.
           description: The Kubernetes API is unreachable, or an RBAC permission is missing. The server's log says which.
       - alert: GpuwardenQuarantineBreakerTripped
-        expr: gpuwarden_quarantine_breaker_tripped > 0
+        expr: max without (instance, pod) (gpuwarden_quarantine_breaker_tripped) > 0
         labels: {severity: warning}
         annotations:
           summary: So many nodes have failed that gpuwarden takes no more out of service.
@@ -80,7 +102,7 @@ groups:
     rules:
       - alert: GpuwardenProcessDown
         # An agent that is down becomes a node_silent finding.
-        expr: up{job=~"gpuwarden-worker|gpuwarden-cluster-agent"} == 0
+        expr: up{job=~"gpuwarden-server|gpuwarden-worker|gpuwarden-cluster-agent"} == 0
         for: 10m
         labels: {severity: warning}
         annotations:
