@@ -20,6 +20,8 @@ def command(
 
 async def _work(settings: Settings, listen: str) -> None:
     from gpuwarden_cli.daemons.server import Server
+    from gpuwarden_cli.daemons.state_folder import StateFolder
+    from gpuwarden_sinks.alerts.heartbeat import Heartbeat
     from gpuwarden_sinks.fleet.view import Fleet
     from gpuwarden_sinks.incidents.publisher import IncidentPublisher
     from gpuwarden_sinks.server.kafka import KafkaReader, KafkaWriter
@@ -31,6 +33,12 @@ async def _work(settings: Settings, listen: str) -> None:
     reader = KafkaReader(settings.kafka, fleet, server.context.registry)
     records = server.incidents.decider.records
     publisher = IncidentPublisher(server.context, records, writer.send_incidents)
-    server.services += [writer, reader, publisher]
+    server.services += [
+        writer,
+        reader,
+        publisher,
+        StateFolder(settings, server.history, server.context.registry),
+        Heartbeat(fleet, settings.alerts.heartbeat_url),
+    ]
     async with server.listening(listen, reader.not_ready):
         await server.run()
