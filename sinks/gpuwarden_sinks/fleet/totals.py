@@ -65,6 +65,12 @@ class Totals(Struct):
     waste_by_cause: dict[str, WasteRate] = {}
 
 
+def priced_sum(costs: Iterable[float | None]) -> float | None:
+    """Return the sum of the costs that are known, or None if none is."""
+    known = [cost for cost in costs if cost is not None]
+    return round(sum(known), 6) if known else None
+
+
 def waste_cost_usd(
     priced_usd: float, *, any_waste: bool, any_waste_priced: bool, any_priced: bool
 ) -> float | None:

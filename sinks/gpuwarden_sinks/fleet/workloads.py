@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from gpuwarden_schemas import Demand, DeviceState, Holding, NodeState
+from gpuwarden_schemas import Demand, DeviceState, HolderFacts, Holding, NodeState
 from gpuwarden_sinks.fleet.view import Fleet
 
 WorkloadId = tuple[str, str]
@@ -27,6 +27,15 @@ class Held(NamedTuple):
     def cost_usd_per_hour(self) -> float | None:
         price = self.device.price_usd_per_hour
         return None if price is None else price / len(self.device.holdings)
+
+
+def held_on(node: NodeState | None) -> list[Held]:
+    return [Held(node, d, holding) for d in node.devices for holding in d.holdings] if node else []
+
+
+def scheduled_on(node: NodeState | None) -> tuple[HolderFacts, ...]:
+    """Return the holders that the scheduler has put on a node, whether or not samples show them."""
+    return node.facts.holders if node and node.facts else ()
 
 
 class WorkloadIndex:
@@ -74,7 +83,7 @@ class WorkloadIndex:
         node = new or old
         assert node is not None
         before = self._on_node.pop(node.key, {})
-        after = _workloads_on(new) if new else {}
+        after = workloads_on(new) if new else {}
         if after:
             self._on_node[node.key] = after
         if after == before:
@@ -90,11 +99,10 @@ class WorkloadIndex:
                 self._scheduled[node.cluster].add(key)
 
 
-def _workloads_on(node: NodeState) -> dict[str, bool]:
+def workloads_on(node: NodeState) -> dict[str, bool]:
     """Return each workload's key, and whether its holders are pods or jobs."""
     if node.facts and node.facts.removed:
         return {}
     found = {h.workload.key: h.holder.kind in _SCHEDULED for d in node.devices for h in d.holdings}
-    if node.facts:
-        found.update((h.workload.key, h.holder.kind in _SCHEDULED) for h in node.facts.holders)
+    found.update((h.workload.key, h.holder.kind in _SCHEDULED) for h in scheduled_on(node))
     return found

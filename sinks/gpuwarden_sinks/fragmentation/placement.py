@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from gpuwarden_schemas import NodeState
 from gpuwarden_sinks.fleet.view import Fleet
+from gpuwarden_sinks.fleet.workloads import scheduled_on
 from gpuwarden_sinks.fragmentation.assumed_pods import AssumedPods, GpuPod
 from gpuwarden_sinks.fragmentation.device_groups import DeviceGroup
 from gpuwarden_sinks.fragmentation.models import HeldNode
@@ -178,7 +179,7 @@ class Placer:
             _reserve_state(group) for group in groups if _can_be_whole(group)
         ]
         self._reserve_counts.update(self._reserve_states[node])
-        for held in state.facts.holders if state.facts else ():
+        for held in scheduled_on(state):
             self._assumed.drop(held.holder.uid)
 
 

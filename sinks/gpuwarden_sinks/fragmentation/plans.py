@@ -10,6 +10,7 @@ from gpuwarden_common.kubernetes import selectors
 from gpuwarden_common.text import counted, workload_label
 from gpuwarden_schemas import Taint
 from gpuwarden_sinks.fleet.view import Fleet
+from gpuwarden_sinks.fleet.workloads import workloads_on
 from gpuwarden_sinks.fragmentation.device_groups import DeviceGroup, Occupant
 from gpuwarden_sinks.fragmentation.models import Plan, Step
 from gpuwarden_sinks.fragmentation.search import (
@@ -175,8 +176,7 @@ class Planner:
         devices: Counter[str] = Counter()
         vetoed = {entry.request.workload.key for entry in self._supply.queue}
         for state in self._supply.unseen:
-            vetoed.update(h.workload.key for device in state.devices for h in device.holdings)
-            vetoed.update(h.workload.key for h in (state.facts.holders if state.facts else ()))
+            vetoed.update(workloads_on(state))
         for group in self._supply.groups:
             for occupant in () if candidates.isdisjoint(group.workloads) else group.occupants:
                 if self._may_go(occupant):

@@ -20,9 +20,10 @@ from gpuwarden_schemas import (
 )
 from gpuwarden_sinks.fleet.incident_index import NODE_DIED, STRAGGLER
 from gpuwarden_sinks.fleet.view import RESOLVED_KEPT_MS, Fleet
+from gpuwarden_sinks.fleet.workloads import held_on
 from gpuwarden_sinks.incidents import changes
 from gpuwarden_sinks.incidents.faults import FaultFinder
-from gpuwarden_sinks.incidents.jobs import Jobs, held_on
+from gpuwarden_sinks.incidents.jobs import Jobs
 from gpuwarden_sinks.incidents.losses import with_losses
 from gpuwarden_sinks.incidents.records import MONTH_MS, Records, node_key
 from gpuwarden_sinks.incidents.stragglers import LASTING_MS, StragglerFinder
@@ -279,10 +280,10 @@ class Decider:
                     cost_usd_per_hour=finding.cost_usd_per_hour,
                 )
         for name, each in listed.items():
-            gpus, cost = self._jobs.size(key, incident.cluster, each.workload)
-            each = listed[name] = replace(each, released=not gpus)
-            if gpus >= each.gpus:
-                each.gpus, each.cost_usd_per_hour = gpus, cost
+            job = self._jobs.on(key, incident.cluster, each.workload)
+            each = listed[name] = replace(each, released=not job.gpus)
+            if job.gpus >= each.gpus:
+                each.gpus, each.cost_usd_per_hour = job.gpus, job.cost_usd_per_hour
         return replace(incident, workloads=tuple(listed.values()))
 
     def _review_victims(self, due: list[Incident], refresh: bool) -> None:

@@ -6,8 +6,10 @@ from gpuwarden_common.health_causes import CAUSES
 from gpuwarden_common.text import moment
 from gpuwarden_schemas import DeviceState, Fault, Finding, NodeState
 from gpuwarden_sinks.fleet.incident_index import NODE_DIED
+from gpuwarden_sinks.fleet.totals import priced_sum
 from gpuwarden_sinks.fleet.view import Fleet
-from gpuwarden_sinks.incidents.jobs import Jobs, held_on, priced_sum
+from gpuwarden_sinks.fleet.workloads import held_on
+from gpuwarden_sinks.incidents.jobs import Jobs
 from gpuwarden_sinks.incidents.victims import TOGETHER_MS, was_working
 
 
@@ -81,7 +83,7 @@ class FaultFinder:
         elif any(
             abs(stopped_ms - last_ms) <= TOGETHER_MS
             for workload in working
-            for stopped_ms in self._jobs.stops(node.key, node.cluster, workload)
+            for stopped_ms in self._jobs.on(node.key, node.cluster, workload).stops_ms
         ):
             proof = "the rest of its job stopped with it"
         else:

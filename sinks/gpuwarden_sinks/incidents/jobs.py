@@ -1,14 +1,27 @@
 """Which GPUs of a workload work together."""
 
-from collections.abc import Iterable
 from typing import Final
 
-from gpuwarden_schemas import NodeState, Workload
+from gpuwarden_schemas import Workload
+from gpuwarden_sinks.fleet.totals import priced_sum
 from gpuwarden_sinks.fleet.view import Fleet
-from gpuwarden_sinks.fleet.workloads import Held, WorkloadIndex
+from gpuwarden_sinks.fleet.workloads import Held, WorkloadIndex, held_on
 
 REPLICATED_KINDS: Final = ("Deployment", "ReplicaSet", "DaemonSet", "Rollout", "InferenceService")
 """The pods of these do not wait for each other."""
+
+
+class Job:
+    """The holdings that work together, on all their nodes."""
+
+    def __init__(self, workload: Workload, held: list[Held]) -> None:
+        self.held = held
+        self.gpus = round(sum(each.gpus for each in held), 6)
+        self.cost_usd_per_hour = priced_sum(each.cost_usd_per_hour for each in held)
+        times = {each.device.stopped_since_ms for each in held if not each.node.silent}
+        whole = None not in times or workload.kind not in REPLICATED_KINDS
+        self.stops_ms = set(filter(None, times)) if whole else set()
+        """When its GPUs stopped, on nodes that report. One replica proves nothing."""
 
 
 class Jobs:
@@ -17,56 +30,24 @@ class Jobs:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._index = WorkloadIndex(fleet)
-        self._stops: dict[tuple[str, str, str], set[int]] = {}
-        self._held: dict[tuple[str, str, str], list[Held]] = {}
-        self._sizes: dict[tuple[str, str, str], tuple[float, float | None]] = {}
+        self._known: dict[tuple[str, str, str], Job] = {}
 
     def refresh(self) -> None:
-        self._held.clear()
-        self._sizes.clear()
-        self._stops.clear()
+        self._known.clear()
 
-    def held(self, node_key: str, cluster: str, workload: Workload) -> list[Held]:
-        """Return the holdings of the job that runs on this node, on all its nodes."""
+    def on(self, node_key: str, cluster: str, workload: Workload) -> Job:
+        """Return the workload's job that runs on this node."""
         key = job_key(node_key, cluster, workload)
-        if key not in self._held:
+        if key not in self._known:
             if key[2]:
                 here = held_on(self._fleet.nodes.get(node_key))
-                self._held[key] = [h for h in here if h.holding.workload.key == workload.key]
+                held = [each for each in here if each.holding.workload.key == workload.key]
             else:
-                self._held[key] = self._index.held((cluster, workload.key))
-        return self._held[key]
-
-    def size(self, node_key: str, cluster: str, workload: Workload) -> tuple[float, float | None]:
-        """Return the job's GPUs and their hourly cost."""
-        key = job_key(node_key, cluster, workload)
-        if key not in self._sizes:
-            held = self.held(node_key, cluster, workload)
-            gpus = round(sum(each.gpus for each in held), 6)
-            self._sizes[key] = gpus, priced_sum(each.cost_usd_per_hour for each in held)
-        return self._sizes[key]
-
-    def stops(self, node_key: str, cluster: str, workload: Workload) -> set[int]:
-        """Return when its GPUs stopped, on nodes that report. One replica proves nothing."""
-        key = job_key(node_key, cluster, workload)
-        if key not in self._stops:
-            held = [h for h in self.held(node_key, cluster, workload) if not h.node.silent]
-            times = {each.device.stopped_since_ms for each in held}
-            whole = None not in times or workload.kind not in REPLICATED_KINDS
-            self._stops[key] = set(filter(None, times)) if whole else set()
-        return self._stops[key]
+                held = self._index.held((cluster, workload.key))
+            self._known[key] = Job(workload, held)
+        return self._known[key]
 
 
 def job_key(node_key: str, cluster: str, workload: Workload) -> tuple[str, str, str]:
     """Two hosts that both run `python` do not run one job."""
     return cluster, workload.key, node_key if workload.kind in ("Process", "Unknown") else ""
-
-
-def held_on(node: NodeState | None) -> list[Held]:
-    return [Held(node, d, holding) for d in node.devices for holding in d.holdings] if node else []
-
-
-def priced_sum(costs: Iterable[float | None]) -> float | None:
-    """Return the sum of the costs that are known, or None if none is."""
-    known = [cost for cost in costs if cost is not None]
-    return round(sum(known), 6) if known else None

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from gpuwarden_common.times import HOUR_MS
 from gpuwarden_schemas import Fault, Incident
-from gpuwarden_sinks.incidents.jobs import priced_sum
+from gpuwarden_sinks.fleet.totals import priced_sum
 from gpuwarden_sinks.incidents.victims import OPEN_END_MS
 
 

@@ -6,9 +6,9 @@ from statistics import median_high
 from typing import Final
 
 from gpuwarden_schemas import DeviceState, Fault, NodeState, Workload
-from gpuwarden_sinks.fleet.workloads import Held
+from gpuwarden_sinks.fleet.workloads import Held, held_on
 from gpuwarden_sinks.incidents.faults import gpu_fault
-from gpuwarden_sinks.incidents.jobs import REPLICATED_KINDS, Jobs, held_on, job_key
+from gpuwarden_sinks.incidents.jobs import REPLICATED_KINDS, Jobs, job_key
 from gpuwarden_sinks.incidents.victims import was_working
 
 SLOW_CLOCK: Final = "slow_clock"
@@ -39,7 +39,7 @@ class StragglerFinder:
         before, self._slow_since_ms = self._slow_since_ms, {}
         found: defaultdict[str, dict[str, Fault]] = defaultdict(dict)
         for key, place in due.items():
-            for node, device, codes, evidence in _slow(self._jobs.held(*place)):
+            for node, device, codes, evidence in _slow(self._jobs.on(*place).held):
                 self._due[key] = place
                 since_ms = before.get((node.key, device.uuid), node.sampled_at_ms or 0)
                 self._slow_since_ms[node.key, device.uuid] = since_ms

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from gpuwarden_schemas import DeviceState, Fault, Holder, Incident, NodeState, Victim, Workload
 from gpuwarden_sinks.fleet.incident_index import device_name
 from gpuwarden_sinks.fleet.view import Fleet
-from gpuwarden_sinks.fleet.workloads import Held
-from gpuwarden_sinks.incidents.jobs import REPLICATED_KINDS, Jobs, held_on, job_key
+from gpuwarden_sinks.fleet.workloads import Held, held_on
+from gpuwarden_sinks.incidents.jobs import REPLICATED_KINDS, Jobs, job_key
 from gpuwarden_sinks.incidents.records import node_key
 
 # Some faults take minutes to recognize, and a job takes a step or two to notice a dead rank.
@@ -87,7 +87,7 @@ class VictimFinder:
     def _claim(self, incident: Incident, workload: Workload) -> Iterator[tuple[int, Held]]:
         node = node_key(incident)
         key = job_key(node, incident.cluster, workload)
-        job = self._jobs.held(node, incident.cluster, workload)
+        job = self._jobs.on(node, incident.cluster, workload).held
         if key not in self._unclaimed:
             self._unclaimed[key] = self._stopped(job, incident, workload)
         if not (stopped := self._unclaimed[key]):

@@ -7,7 +7,7 @@ from gpuwarden_common.kubernetes.pods import NOTIFY
 from gpuwarden_common.times import HOUR_MS
 from gpuwarden_schemas import HolderFacts, NodeState
 from gpuwarden_sinks.alerts.alert import clip
-from gpuwarden_sinks.fleet.workloads import WorkloadId, WorkloadIndex
+from gpuwarden_sinks.fleet.workloads import WorkloadId, WorkloadIndex, scheduled_on
 from gpuwarden_sinks.owners.models import Contact
 from gpuwarden_sinks.owners.settings import OwnerSettings
 from gpuwarden_sinks.reclaim import snoozes
@@ -37,7 +37,9 @@ class Directory:
         nodes = self._workloads.nodes(id_)
         if any(node.replayed for node in nodes):
             return Contact(reason="It comes from a replay, which tells no owner.")
-        holders = [each for node in nodes for each in _holders(node) if each.workload.key == id_[1]]
+        holders = [
+            each for node in nodes for each in scheduled_on(node) if each.workload.key == id_[1]
+        ]
         if not holders and id_ in self._departed:
             holders = [self._departed[id_][1]]
         now_ms = self._fleet.now_ms()
@@ -76,7 +78,7 @@ class Directory:
         return Contact(reason=reason, refused=True)
 
     def _follow_node(self, old: NodeState | None, new: NodeState | None) -> None:
-        before, after = _holders(old), _holders(new)
+        before, after = scheduled_on(old), scheduled_on(new)
         if before == after:
             return
         if old is not None and not old.replayed:
@@ -86,7 +88,3 @@ class Directory:
             for each in after:
                 for listener in self.on_change:
                     listener(new.cluster, each)
-
-
-def _holders(node: NodeState | None) -> tuple[HolderFacts, ...]:
-    return node.facts.holders if node and node.facts else ()

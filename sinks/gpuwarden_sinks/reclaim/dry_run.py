@@ -11,8 +11,9 @@ from gpuwarden_common.times import HOUR_MS
 from gpuwarden_schemas import NodeState, Workload
 from gpuwarden_sinks.actions.breaker import Breaker
 from gpuwarden_sinks.actions.freshness import is_fresh
+from gpuwarden_sinks.fleet.totals import priced_sum
 from gpuwarden_sinks.fleet.view import Fleet
-from gpuwarden_sinks.fleet.workloads import WorkloadId
+from gpuwarden_sinks.fleet.workloads import WorkloadId, held_on
 from gpuwarden_sinks.reclaim.judge import Judge
 from gpuwarden_sinks.reclaim.judgement import (
     ASSUMED_IN_DRY_RUN,
@@ -198,22 +199,21 @@ class DryRun:
                 else:
                     reclaim.cost_usd = (reclaim.cost_usd or 0) + price * span_ms / HOUR_MS
 
-    def _notice_work(self, _: NodeState | None, node: NodeState | None) -> None:
+    def _notice_work(self, _old: NodeState | None, node: NodeState | None) -> None:
         """Look at every state, as a workload may do its work and leave between two reviews."""
         if node is None or not self._stopped:
             return
-        for device in node.devices:
-            for holding in device.holdings:
-                id_ = node.cluster, holding.workload.key
-                stopped = self._stopped.get(id_)
-                if stopped is None or not is_among(holding, stopped.reclaim.jobs):
-                    continue
-                reclaim = stopped.reclaim
-                if reclaim.workload.uid not in ("", holding.workload.uid) and holding.workload.uid:
-                    del self._stopped[id_]
-                elif has_worked(device, max(reclaim.reclaimed_at_ms, holding.since_ms)):
-                    reclaim.worked_at_ms = at_ms = device.last_active_at_ms or 0
-                    self._count(id_, self._stopped.pop(id_), at_ms, at_ms)
+        for _, device, holding in held_on(node):
+            id_ = node.cluster, holding.workload.key
+            stopped = self._stopped.get(id_)
+            if stopped is None or not is_among(holding, stopped.reclaim.jobs):
+                continue
+            reclaim = stopped.reclaim
+            if reclaim.workload.uid not in ("", holding.workload.uid) and holding.workload.uid:
+                del self._stopped[id_]
+            elif has_worked(device, max(reclaim.reclaimed_at_ms, holding.since_ms)):
+                reclaim.worked_at_ms = at_ms = device.last_active_at_ms or 0
+                self._count(id_, self._stopped.pop(id_), at_ms, at_ms)
 
     def _reset_breakers(self, now_ms: int) -> None:
         """Assume that someone resets a tripped breaker, or the rest would go untested."""
@@ -239,13 +239,12 @@ class DryRun:
 
 
 def totals_of(done: Sequence[WouldReclaim]) -> DryRunTotals:
-    costs = [reclaim.cost_usd for reclaim in done if reclaim.cost_usd is not None]
     return DryRunTotals(
         reclaims=len(done),
         regrets=sum(reclaim.worked_at_ms is not None for reclaim in done),
         gpu_hours=round(fsum(reclaim.gpu_hours for reclaim in done), 6),
         unpriced_gpu_hours=round(fsum(reclaim.unpriced_gpu_hours for reclaim in done), 6),
-        cost_usd=round(fsum(costs), 6) if costs else None,
+        cost_usd=priced_sum(reclaim.cost_usd for reclaim in done),
     )
 
 

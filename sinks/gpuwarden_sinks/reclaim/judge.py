@@ -11,7 +11,7 @@ from gpuwarden_schemas import (
 )
 from gpuwarden_sinks.actions.freshness import TRANSIT_MS, is_fresh
 from gpuwarden_sinks.fleet.view import Fleet
-from gpuwarden_sinks.fleet.workloads import Held, WorkloadId, WorkloadIndex
+from gpuwarden_sinks.fleet.workloads import Held, WorkloadId, WorkloadIndex, held_on, scheduled_on
 from gpuwarden_sinks.reclaim.judgement import (
     ASSUMED_IN_DRY_RUN,
     REPLACED,
@@ -85,8 +85,8 @@ class Judge:
             return held, [Veto("replaced", "Its GPUs belong to two users' jobs with the same id.")]
         nodes_of: defaultdict[str, list[NodeState]] = defaultdict(list)
         for node in self.index.nodes(id_):
-            given = {each.holder.name for each in node.facts.holders} if node.facts else set()
-            for name in given | {h.holder.name for d in node.devices for h in d.holdings}:
+            given = {each.holder.name for each in scheduled_on(node)}
+            for name in given | {each.holding.holder.name for each in held_on(node)}:
                 nodes_of[name].append(node)
         tasks = [
             (own, list(self._vetoes(id_, own, announced_at_ms, nodes_of[name])))
@@ -124,7 +124,7 @@ class Judge:
         holder = held[0].holding.holder
         jobs = (holder.name,) if holder.kind == "job" else ()
         if jobs:
-            given = held[0].node.facts.holders if held[0].node.facts else ()
+            given = scheduled_on(held[0].node)
             facts = next((each.slurm for each in given if is_among(each, jobs)), None)
             yield from job_vetoes(holder, facts, self._settings)
         else:
@@ -138,8 +138,8 @@ class Judge:
     def _pod_vetoes(self, id_: WorkloadId, held: list[Held]) -> Iterator[Veto]:
         """The vetoes that only Kubernetes has. All others hold for any kind of holder."""
         workload = held[0].holding.workload
-        listed = (node.facts.holders for node in self.index.nodes(id_) if node.facts)
-        if any(f.owner_unread and f.workload == workload for each in listed for f in each):
+        given = (each for node in self.index.nodes(id_) for each in scheduled_on(node))
+        if any(each.owner_unread and each.workload == workload for each in given):
             yield Veto("kubernetes", cannot_read(workload))
             return
         if not self.owners.knows(workload):
@@ -169,22 +169,14 @@ class Judge:
         elif not is_fresh(node, now_ms):
             age = duration(max(0, now_ms - node.sampled_at_ms))
             yield Veto("stale", f"The latest sample of {node.node} is {age} old.")
-        if node.facts is None:
-            return
         seen = Counter(
-            holding.holder.name
-            for device in node.devices
-            for holding in device.holdings
-            if holding.workload.key == key
+            h.holding.holder.name for h in held_on(node) if h.holding.workload.key == key
         )
-        for facts in node.facts.holders:
-            asked = max(1, sum(facts.requests.values()))
-            if (
-                facts.workload.key == key
-                and is_among(facts, jobs)
-                and seen[facts.holder.name] < asked
-            ):
-                yield unsampled(facts.holder, asked, seen[facts.holder.name])
+        for facts in scheduled_on(node):
+            if facts.workload.key == key and is_among(facts, jobs):
+                asked = max(1, sum(facts.requests.values()))
+                if seen[facts.holder.name] < asked:
+                    yield unsampled(facts.holder, asked, seen[facts.holder.name])
 
     def _device_vetoes(self, held: Held) -> Iterator[Veto]:
         node, device, holding = held

@@ -14,6 +14,7 @@ from gpuwarden_schemas import (
     Workload,
 )
 from gpuwarden_sinks.actions.freshness import transit_ms
+from gpuwarden_sinks.fleet.totals import priced_sum
 from gpuwarden_sinks.fleet.workloads import Held, WorkloadId
 from gpuwarden_sinks.reclaim.models import Veto
 from gpuwarden_sinks.reclaim.slurm.vetoes import is_job
@@ -65,8 +66,7 @@ class Judgement:
 
     @property
     def cost_usd_per_hour(self) -> float | None:
-        costs = [cost for held in self.held if (cost := held.cost_usd_per_hour) is not None]
-        return round(sum(costs), 6) if costs else None
+        return priced_sum(held.cost_usd_per_hour for held in self.held)
 
     @property
     def unpriced_gpus(self) -> float:
