@@ -62,7 +62,7 @@ def test_a_reclaim_and_a_quarantine_are_each_done_once(
         kafka__partitions=1,
         kubernetes__kubeconfig=kubernetes.kubeconfig,
         cluster_agent__debounce_seconds=0.2,
-        rules__window_seconds=4,
+        rules__window_seconds=10,
         rules__idle_warn_after_seconds=1,
         reclaim__mode="enforce",
         reclaim__grace_seconds=4,
@@ -98,7 +98,7 @@ def test_a_reclaim_and_a_quarantine_are_each_done_once(
 
     leader = servers.leader()
     report_until(lambda: "announced," in leader.log)
-    disturb_once_logged("announced,", 2)
+    disturb_once_logged("announced,", 0.5)
     report_until(lambda: objects.replicas() == 0)
 
     leader = servers.leader()
@@ -117,7 +117,8 @@ def test_a_reclaim_and_a_quarantine_are_each_done_once(
     def both_logs_are_right():
         for server in both:
             done = Counter(actions(server, "reclaims"))
-            assert done == {"announced": 1, "reclaimed": 1, "breaker_tripped": 1, "undone": 1}
+            wanted = {"announced": 1, "reclaimed": 1, "breaker_tripped": 1, "undone": 1}
+            assert done == wanted, server.get("/api/v1/reclaims").json()["log"]
             assert set(Counter(actions(server, "quarantine")).values()) == {1}
             assert "ada" in server.get("/api/v1/reclaims").text
         return True
