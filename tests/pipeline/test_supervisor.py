@@ -7,6 +7,7 @@ from prometheus_client import CollectorRegistry
 
 from gpuwarden_common.errors import UserError
 from gpuwarden_sinks.server import service
+from gpuwarden_sinks.server.store import Store
 from tests.support.processes import eventually_async
 
 
@@ -32,3 +33,26 @@ async def test_it_runs_again_until_the_server_stops(monkeypatch, error):
 
     labels = {"part": "brittle"}
     assert registry.get_sample_value("gpuwarden_server_part_failures_total", labels) == 1
+
+
+async def test_a_leaders_service_that_fails_as_it_is_deposed_waits_for_the_next_term():
+    store, seen = Store(leading=False), asyncio.Queue()
+
+    class Untidy(service.Service):
+        name, leader_only = "untidy", True
+
+        async def run(self):
+            seen.put_nowait(("started", store.leading))
+            try:
+                await asyncio.Future()
+            finally:
+                seen.put_nowait(("stopped", store.leading))
+                raise KeyError
+
+    running = asyncio.create_task(service.run_services([Untidy()], CollectorRegistry(), store))
+    for leading in (True, False, True):
+        store.set_leading(leading)
+        happened = await asyncio.wait_for(seen.get(), 30)
+        assert happened == ("started" if leading else "stopped", leading)
+    assert not running.done()
+    running.cancel()

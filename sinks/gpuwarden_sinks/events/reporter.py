@@ -83,10 +83,13 @@ class Reporter(Service, Collector):
         for incident in context.fleet.incidents.values():
             self._follow_victims(incident)
         context.fleet.on_incident.append(self._follow_victims)
-        context.store.on_role.append(self._reload)
+        self._outdated = False
+        context.store.on_role.append(lambda: setattr(self, "_outdated", True))
         context.registry.register(self)
 
     async def run(self) -> None:
+        if self._outdated:
+            self._reload()
         client = self._kubernetes.client()
         api = KubernetesApi(client, self._context.store.confirm)
         try:
@@ -110,6 +113,8 @@ class Reporter(Service, Collector):
         )
 
     def _reload(self) -> None:
+        """Another server may have led since the last run."""
+        self._outdated = False
         self._records = {record.target: record for record in self._table.items().values()}
         self._unsaved.clear()
         self._queue = dict.fromkeys([*self._records, *self._open])

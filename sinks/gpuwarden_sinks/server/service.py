@@ -71,13 +71,17 @@ async def run_services(
         while True:
             try:
                 return await service.run()
-            except UserError as error:
-                log.error("%s: %s", service.name, error)
-            except (Exception, asyncio.CancelledError):
-                # A library may leak the cancellation of a task of its own. That is a failure too.
+            except (Exception, asyncio.CancelledError) as error:
+                # An error on the way out must neither end the server nor restart the service.
                 if (task := asyncio.current_task()) and task.cancelling():
-                    raise
-                log.exception("%s failed, and will start again", service.name)
+                    if isinstance(error, Exception):
+                        log.exception("%s failed as it stopped", service.name)
+                    raise asyncio.CancelledError from None
+                # A library may leak the cancellation of a task of its own. That is a failure too.
+                if isinstance(error, UserError):
+                    log.error("%s: %s", service.name, error)
+                else:
+                    log.exception("%s failed, and will start again", service.name)
             failed.inc()
             await asyncio.sleep(RESTART_DELAY_SECONDS)
 
