@@ -19,7 +19,7 @@ from gpuwarden_sinks.fleet.kinds import KINDS
 from gpuwarden_sinks.fleet.open_findings import FindingIndex
 from gpuwarden_sinks.fleet.subjects import identity, join_subject, subject_of
 from gpuwarden_sinks.fleet.view import Fleet
-from gpuwarden_sinks.fleet.workloads import Held, WorkloadIndex
+from gpuwarden_sinks.fleet.workloads import Held
 from gpuwarden_sinks.silences.service import Silences
 
 _VICTIMS_RECHECK_MS: Final = 60_000
@@ -30,7 +30,6 @@ class AlertIndex(FindingIndex):
         super().__init__(fleet)
         self._fleet = fleet
         self._silences = silences
-        self.workloads = WorkloadIndex(fleet)
         self._incidents: dict[str, dict[str, Incident]] = {}
         self._victim_subjects: set[str] = set()
         self._recheck_at_ms = 0
@@ -50,7 +49,7 @@ class AlertIndex(FindingIndex):
         if group.category != "waste" or finding.workload is None:
             return []
         node = identity(finding).get("node")
-        held = self.workloads.held((finding.cluster, finding.workload.key))
+        held = self._fleet.workloads.held((finding.cluster, finding.workload.key))
         return [each for each in held if node in (None, each.node.node)]
 
     def tick(self, now_ms: int) -> None:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from gpuwarden_common.findings import SEVERITY_RANK
 from gpuwarden_schemas import Demand, DeviceState, Finding, FindingKind, Incident, NodeState
 from gpuwarden_sinks.fleet.incident_index import STRAGGLER, IncidentIndex
+from gpuwarden_sinks.fleet.workloads import WorkloadIndex
 
 RESOLVED_KEPT_MS = 3_600_000
 _UNCONFIRMED = -1
@@ -24,6 +25,7 @@ class Fleet:
         self.now_ms = now_ms
         self.nodes: dict[str, NodeState] = {}
         self.demand: dict[str, Demand] = {}
+        self.workloads = WorkloadIndex(self.nodes, self.demand)
         self.open: dict[str, Finding] = {}
         self.resolved: dict[str, Finding] = {}
         self.on_finding: list[Callable[[Finding], None]] = []
@@ -38,6 +40,7 @@ class Fleet:
         """Called as the view catches up, before any service can run."""
         self.may_declare: Callable[[], bool] = lambda: True
         """A standby declares nothing, and reads the leader's findings from Kafka."""
+        self.on_node.append(self.workloads.follow_node)
         self._incidents = IncidentIndex()
         self._caught_up = False
         self._resolved_ms: dict[str, int] = {}

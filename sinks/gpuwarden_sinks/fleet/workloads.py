@@ -1,10 +1,10 @@
 """Finds a workload's GPUs without scanning the fleet."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from gpuwarden_schemas import Demand, DeviceState, HolderFacts, Holding, NodeState
-from gpuwarden_sinks.fleet.view import Fleet
 
 WorkloadId = tuple[str, str]
 """A cluster, and a workload's key."""
@@ -39,24 +39,22 @@ def scheduled_on(node: NodeState | None) -> tuple[HolderFacts, ...]:
 
 
 class WorkloadIndex:
-    """Follows the fleet, and knows which nodes each workload is on."""
+    """Knows which nodes each workload is on. The fleet view keeps it up to date."""
 
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
+    def __init__(self, states: Mapping[str, NodeState], demand: Mapping[str, Demand]) -> None:
+        self._states = states
+        self._demand = demand
         self._nodes: defaultdict[WorkloadId, set[str]] = defaultdict(set)
         self._on_node: dict[str, dict[str, bool]] = {}
         self._scheduled: defaultdict[str, set[str]] = defaultdict(set)
         self._pending: dict[str, tuple[Demand, dict[str, str]]] = {}
-        for node in fleet.nodes.values():
-            self._follow_node(None, node)
-        fleet.on_node.append(self._follow_node)
 
     def count(self, cluster: str) -> int:
         """Return how many workloads of pods or Slurm jobs hold GPUs."""
         return len(self._scheduled.get(cluster, ()))
 
     def nodes(self, id_: WorkloadId) -> list[NodeState]:
-        return [self._fleet.nodes[key] for key in sorted(self._nodes.get(id_, ()))]
+        return [self._states[key] for key in sorted(self._nodes.get(id_, ()))]
 
     def held(self, id_: WorkloadId) -> list[Held]:
         """Return a workload's holdings, with those on silent nodes that may still exist."""
@@ -71,7 +69,7 @@ class WorkloadIndex:
     def pending_pod(self, id_: WorkloadId) -> str | None:
         """Return the name of one of the workload's pods that waits for GPUs."""
         cluster, key = id_
-        if (demand := self._fleet.demand.get(cluster)) is None:
+        if (demand := self._demand.get(cluster)) is None:
             return None
         if cluster not in self._pending or self._pending[cluster][0] is not demand:
             claims = (request for request in demand.other_requests if request.waits_for == "claim")
@@ -79,7 +77,7 @@ class WorkloadIndex:
             self._pending[cluster] = demand, names
         return self._pending[cluster][1].get(key)
 
-    def _follow_node(self, old: NodeState | None, new: NodeState | None) -> None:
+    def follow_node(self, old: NodeState | None, new: NodeState | None) -> None:
         node = new or old
         assert node is not None
         before = self._on_node.pop(node.key, {})

@@ -5,7 +5,7 @@ from typing import Final
 from gpuwarden_schemas import Workload
 from gpuwarden_sinks.fleet.totals import priced_sum
 from gpuwarden_sinks.fleet.view import Fleet
-from gpuwarden_sinks.fleet.workloads import Held, WorkloadIndex, held_on
+from gpuwarden_sinks.fleet.workloads import Held, held_on
 
 REPLICATED_KINDS: Final = ("Deployment", "ReplicaSet", "DaemonSet", "Rollout", "InferenceService")
 """The pods of these do not wait for each other."""
@@ -29,7 +29,6 @@ class Jobs:
 
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
-        self._index = WorkloadIndex(fleet)
         self._known: dict[tuple[str, str, str], Job] = {}
 
     def refresh(self) -> None:
@@ -43,7 +42,7 @@ class Jobs:
                 here = held_on(self._fleet.nodes.get(node_key))
                 held = [each for each in here if each.holding.workload.key == workload.key]
             else:
-                held = self._index.held((cluster, workload.key))
+                held = self._fleet.workloads.held((cluster, workload.key))
             self._known[key] = Job(workload, held)
         return self._known[key]
 

@@ -7,7 +7,7 @@ from gpuwarden_common.kubernetes.pods import NOTIFY
 from gpuwarden_common.times import HOUR_MS
 from gpuwarden_schemas import HolderFacts, NodeState
 from gpuwarden_sinks.alerts.alert import clip
-from gpuwarden_sinks.fleet.workloads import WorkloadId, WorkloadIndex, scheduled_on
+from gpuwarden_sinks.fleet.workloads import WorkloadId, scheduled_on
 from gpuwarden_sinks.owners.models import Contact
 from gpuwarden_sinks.owners.settings import OwnerSettings
 from gpuwarden_sinks.reclaim import snoozes
@@ -20,21 +20,18 @@ _DEPARTED_KEPT_MS: Final = HOUR_MS
 
 
 class Directory:
-    def __init__(
-        self, context: ServerContext, workloads: WorkloadIndex, settings: OwnerSettings
-    ) -> None:
+    def __init__(self, context: ServerContext, settings: OwnerSettings) -> None:
         self.on_change: list[Callable[[str, HolderFacts], None]] = []
         """Called with a cluster, and a holder there that is new or has changed."""
         self._fleet = context.fleet
         self._cluster = context.cluster
         self._snoozes = context.store.table(snoozes.TABLE, Snooze)
-        self._workloads = workloads
         self._settings = settings
         self._departed: dict[WorkloadId, tuple[int, HolderFacts]] = {}
         context.fleet.on_node.append(self._follow_node)
 
     def contact(self, id_: WorkloadId) -> Contact:
-        nodes = self._workloads.nodes(id_)
+        nodes = self._fleet.workloads.nodes(id_)
         if any(node.replayed for node in nodes):
             return Contact(reason="It comes from a replay, which tells no owner.")
         holders = [
@@ -51,7 +48,7 @@ class Directory:
             return self._checked(named.strip(), f"Its annotation {NOTIFY}", snoozed)
         # Without a cluster agent, only the nodes know a job's user.
         jobs = [each.holder for each in holders] or [
-            held.holding.holder for held in self._workloads.held(id_)
+            held.holding.holder for held in self._fleet.workloads.held(id_)
         ]
         user = min((job.user for job in jobs if job.kind == "job" and job.user), default="")
         if user and (pattern := self._settings.slurm_address):

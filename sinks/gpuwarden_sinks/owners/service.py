@@ -65,7 +65,7 @@ class Owners(Service):
             return
         fleet = context.fleet
         self._index = AlertIndex(fleet, silences)
-        self._directory = Directory(context, self._index.workloads, settings)
+        self._directory = Directory(context, settings)
         self._notices = Notices(fleet, self._index, self._directory)
         for name in self._receivers:
             receiver = self._create(name)

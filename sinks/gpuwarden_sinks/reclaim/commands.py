@@ -135,7 +135,7 @@ class Commands:
 
     def _known_workload(self, workload: Workload) -> Workload | None:
         context = self._context
-        if held := context.judge.index.held((context.cluster_name, workload.key)):
+        if held := context.fleet.workloads.held((context.cluster_name, workload.key)):
             return held[0].holding.workload
         last = context.store.latest.get(workload.key)
         return last.workload if last else None

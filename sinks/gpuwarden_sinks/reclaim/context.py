@@ -82,7 +82,7 @@ class ReclaimContext:
         """Workloads that were just stopped still count, or each stop would lower the limit."""
         recent = self.store.breaker.recent(self.now_ms(), self.settings)
         keys = {self.store.records[id_].workload.key for id_ in recent if id_ in self.store.records}
-        index = self.judge.index
+        index = self.fleet.workloads
         stopped = sum(not index.nodes((self.cluster_name, key)) for key in keys)
         return self.settings.breaker_limit(index.count(self.cluster_name) + stopped)
 
@@ -97,7 +97,7 @@ class ReclaimContext:
         leaving = {
             key
             for key, record in records
-            if record.verifying and self.judge.index.nodes((self.cluster_name, key))
+            if record.verifying and self.fleet.workloads.nodes((self.cluster_name, key))
         }
         able, most = {*keys, *warned, *leaving}, self.stops_left() + len(leaving)
         return await asyncio.to_thread(self.unblocking, self.cluster_name, able, most)

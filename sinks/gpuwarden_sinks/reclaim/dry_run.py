@@ -61,6 +61,7 @@ class DryRun:
         self.announcements = 0
         self.trips: defaultdict[str, int] = defaultdict(int)
         self._settings = settings
+        self._workloads = fleet.workloads
         self._judge = judge
         self._unblocking = unblocking
         self._considers = considers
@@ -229,7 +230,7 @@ class DryRun:
             )
 
     def _limit(self, cluster: str) -> int:
-        return self._settings.breaker_limit(self._judge.index.count(cluster))
+        return self._settings.breaker_limit(self._workloads.count(cluster))
 
     def _stops_left(self, cluster: str, now_ms: int) -> int:
         return self._breakers[cluster].stops_left(self._limit(cluster), now_ms, self._settings)

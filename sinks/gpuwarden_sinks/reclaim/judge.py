@@ -11,7 +11,7 @@ from gpuwarden_schemas import (
 )
 from gpuwarden_sinks.actions.freshness import TRANSIT_MS, is_fresh
 from gpuwarden_sinks.fleet.view import Fleet
-from gpuwarden_sinks.fleet.workloads import Held, WorkloadId, WorkloadIndex, held_on, scheduled_on
+from gpuwarden_sinks.fleet.workloads import Held, WorkloadId, held_on, scheduled_on
 from gpuwarden_sinks.reclaim.judgement import (
     ASSUMED_IN_DRY_RUN,
     REPLACED,
@@ -41,7 +41,6 @@ class Judge:
     """Judges workloads."""
 
     def __init__(self, fleet: Fleet, settings: ReclaimSettings) -> None:
-        self.index = WorkloadIndex(fleet)
         self.owners = OwnerKinds(settings.owners)
         self._fleet = fleet
         self._settings = settings
@@ -55,7 +54,7 @@ class Judge:
         return set(self._idle_warnings.values())
 
     def held(self, id_: WorkloadId, jobs: Collection[str] = ()) -> list[Held]:
-        return [each for each in self.index.held(id_) if is_among(each.holding, jobs)]
+        return [each for each in self._fleet.workloads.held(id_) if is_among(each.holding, jobs)]
 
     def judge(
         self,
@@ -69,7 +68,9 @@ class Judge:
         if held and all(each.holding.holder.kind == "job" for each in held):
             held, vetoes = self._judge_tasks(id_, held, announced_at_ms)
         else:
-            vetoes = list(self._vetoes(id_, held, announced_at_ms, self.index.nodes(id_)))
+            vetoes = list(
+                self._vetoes(id_, held, announced_at_ms, self._fleet.workloads.nodes(id_))
+            )
         first: dict[VetoCode, Veto] = {}
         if uid and any(each.holding.workload.uid != uid for each in held):
             first["replaced"] = REPLACED
@@ -84,7 +85,7 @@ class Judge:
         if len({each.holding.holder.user for each in held}) > 1:
             return held, [Veto("replaced", "Its GPUs belong to two users' jobs with the same id.")]
         nodes_of: defaultdict[str, list[NodeState]] = defaultdict(list)
-        for node in self.index.nodes(id_):
+        for node in self._fleet.workloads.nodes(id_):
             given = {each.holder.name for each in scheduled_on(node)}
             for name in given | {each.holding.holder.name for each in held_on(node)}:
                 nodes_of[name].append(node)
@@ -138,7 +139,7 @@ class Judge:
     def _pod_vetoes(self, id_: WorkloadId, held: list[Held]) -> Iterator[Veto]:
         """The vetoes that only Kubernetes has. All others hold for any kind of holder."""
         workload = held[0].holding.workload
-        given = (each for node in self.index.nodes(id_) for each in scheduled_on(node))
+        given = (each for node in self._fleet.workloads.nodes(id_) for each in scheduled_on(node))
         if any(each.owner_unread and each.workload == workload for each in given):
             yield Veto("kubernetes", cannot_read(workload))
             return
@@ -155,7 +156,7 @@ class Judge:
                     "unconfirmed",
                     f"The cluster agent has not confirmed the UID of pod {holding.holder.name}.",
                 )
-        if pod := self.index.pending_pod(id_):
+        if pod := self._fleet.workloads.pending_pod(id_):
             yield pending(pod)
 
     def _node_vetoes(self, node: NodeState, key: str, jobs: Collection[str]) -> Iterator[Veto]:

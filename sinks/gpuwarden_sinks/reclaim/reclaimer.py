@@ -233,7 +233,7 @@ class Reclaimer(Service):
         context, key = self._context, record.workload.key
         if record.phase != "reclaimed" or context.store.latest[key].id != record.id:
             return False
-        return record.verifying or not context.judge.index.nodes((record.cluster, key))
+        return record.verifying or not context.fleet.workloads.nodes((record.cluster, key))
 
     def _snoozed(self) -> list[Snooze]:
         context = self._context
@@ -241,7 +241,7 @@ class Reclaimer(Service):
             key: Snooze(workload=held[0].holding.workload, until_ms=None, reason=veto.reason)
             for key, (_, veto) in context.live_vetoes.items()
             if veto.code == "snoozed"
-            and (held := context.judge.index.held((context.cluster_name, key)))
+            and (held := context.fleet.workloads.held((context.cluster_name, key)))
         }
         return [snooze for _, snooze in sorted((found | context.snoozes.current()).items())]
 

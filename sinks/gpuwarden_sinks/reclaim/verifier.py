@@ -83,7 +83,7 @@ class Verifier:
     def _verify(self, record: ReclaimRecord, now_ms: int) -> tuple[ReclaimRecord, list[Accrual]]:
         context = self._context
         end_ms = (record.reclaimed_at_ms or 0) + round(context.settings.verify_seconds * 1000)
-        held = context.judge.index.held((record.cluster, record.workload.key))
+        held = context.fleet.workloads.held((record.cluster, record.workload.key))
         is_back = not record.jobs and any(
             each.holding.holder.uid not in record.pods for each in held
         )
