@@ -50,7 +50,7 @@ def test_a_duration_is_worked_out_when_shown_and_a_resolved_finding_is_in_the_pa
     assert lasted not in finding.summary
     page.goto(site.url + WORKLOAD)
     expect(region(page, "Open findings")).to_contain_text(lasted)
-    expect(page.get_by_role("main")).to_contain_text("Wasted dollars are not time")
+    expect(page.get_by_role("main")).to_contain_text("Wasted dollars can be less than time")
 
     site.change(lambda: site.timeline.run(20, [gpu(0.9, hog)]))
     page.goto(f"{site.url}/#/findings?state=resolved&kind=idle")

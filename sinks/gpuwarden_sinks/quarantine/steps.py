@@ -62,6 +62,8 @@ class Steps:
         if (state := live_state(self._fleet, self._key(name))) is None:
             return f"Node {name} has no recent sample to show that it is healthy. Check its agent."
         if fault := fault_of(state):
+            if any(device.row_remap_failed for device in state.devices):
+                return f"{fault}. A failed row remap cannot be acknowledged. Replace that GPU."
             return f"{fault}. Reset or replace it, then run `gpuwarden ack {name}`."
         return None
 

@@ -50,17 +50,24 @@ const hasLatchedFault = (device) => canClear(device.health === "CRIT", device.he
 
 export const acknowledgeDevice = ({ cluster, node, device }) => hasLatchedFault(device) && acknowledge(cluster, node, device);
 
+/** The server caches a large fleet's findings, and goes on listing these for some seconds. */
+const acknowledged = new Set();
+const version = (finding) => `${finding.id} ${finding.updated_at_ms}`;
+
+export const wasAcknowledged = (finding) => acknowledged.has(version(finding));
+
 export const acknowledgeFinding = (finding) =>
   finding.kind === "health" &&
   canClear(finding.severity === "critical", finding.health_codes) &&
-  acknowledge(finding.cluster, finding.node, finding);
+  acknowledge(finding.cluster, finding.node, finding, () => acknowledged.add(version(finding)));
 
-function acknowledge(cluster, node, { uuid, index }) {
+function acknowledge(cluster, node, { uuid, index }, onCleared) {
   const gpu = `${f.deviceName({ uuid, index })} on ${node}`;
   const send = async ({ by }) => {
     const { sent } = await post("ack", { subject: index == null ? uuid : `${cluster}/${node}:${index}`, by });
     if (!sent.length) throw new Refused(`${gpu} has no fault now that an acknowledgement clears.`);
     await untilCleared(cluster, node, uuid);
+    onCleared?.();
     return `The fault of ${gpu} is cleared.`;
   };
   const effect =

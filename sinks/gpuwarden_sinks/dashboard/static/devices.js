@@ -12,7 +12,7 @@ import * as ui from "./components.js";
 export const DEVICE_PAGING = { parameter: "devices-offset", size: 256 };
 const EVIDENCE_PAGING = { parameter: "evidence-offset", size: 16 };
 const WHY_NOT_TIME_BY_RATE =
-  "Wasted dollars are not time × rate: the first window of each idle or stalled spell is not counted, because the verdict " +
+  "Wasted dollars can be less than time × rate: the first window of each idle or stalled spell is not counted, because the verdict " +
   "needs it. Nor is time without readings, or the last few minutes, which are not in history yet.";
 
 const keyOf = ({ node, uuid, instance }) => `${node}/${uuid}/${instance ?? ""}`;

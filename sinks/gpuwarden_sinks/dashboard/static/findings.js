@@ -1,6 +1,6 @@
 // The list of findings, each with what can be done about it.
 
-import { acknowledgeFinding, controls, resetReclaimBreaker, snooze, undo } from "./actions.js";
+import { acknowledgeFinding, controls, resetReclaimBreaker, snooze, undo, wasAcknowledged } from "./actions.js";
 import * as ui from "./components.js";
 import { h } from "./dom.js";
 import * as f from "./format.js";
@@ -23,7 +23,8 @@ function currentSummary({ summary, since_ms: sinceMs, resolved_at_ms: resolvedAt
 }
 
 export function findingList({ groups }, nowMs, whenEmpty) {
-  return groups.length ? h("ul.items", null, groups.map((group) => item(group, nowMs))) : ui.empty(whenEmpty);
+  const current = groups.filter(({ finding }) => finding.resolved_at_ms != null || !wasAcknowledged(finding));
+  return current.length ? h("ul.items", null, current.map((group) => item(group, nowMs))) : ui.empty(whenEmpty);
 }
 
 /** Return the open findings of a node or workload, if it has any. */

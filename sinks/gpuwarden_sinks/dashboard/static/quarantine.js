@@ -9,9 +9,10 @@ import { h } from "./dom.js";
 export const waitsFor = (held) =>
   ui.sentences(held.waits_for.replace(/run `gpuwarden ack [^`]*`/, held.release_refusal ? "acknowledge the fault" : "return it to service"));
 
+export const quarantineStatus = () => optional(get("quarantine", { limit: 1 }));
+
 /** Return a card if the node is in quarantine, and otherwise null. */
-export async function quarantineCard(cluster, node) {
-  const status = await optional(get("quarantine", { limit: 1 }));
+export function quarantineCard(status, cluster, node) {
   const held = (cluster ?? status.cluster) === status.cluster && status.nodes?.find((each) => each.node === node);
   if (!held) return null;
   const aside = ["since ", ui.when(held.since_ms)];

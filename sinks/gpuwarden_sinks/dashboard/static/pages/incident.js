@@ -1,10 +1,10 @@
-import { acknowledgeDevice, controls } from "../actions.js";
+import { acknowledgeDevice, controls, resetQuarantineBreaker } from "../actions.js";
 import { get, optional } from "../api.js";
 import * as ui from "../components.js";
 import { h } from "../dom.js";
 import * as f from "../format.js";
 import { causeName, incidentTable, isOpen, isStraggler, lasted, stateBadge } from "../incidents.js";
-import { quarantineCard } from "../quarantine.js";
+import { quarantineCard, quarantineStatus } from "../quarantine.js";
 import { nodeTarget, silenceControl, silenceNote } from "../silencing.js";
 
 const STEPS_TAKEN = ["quarantined", "condition_set", "cordoned", "evicted", "returned", "left_alone", "refused", "breaker_tripped"];
@@ -12,11 +12,14 @@ const STEPS_TAKEN = ["quarantined", "condition_set", "cordoned", "evicted", "ret
 export async function incident({ id }, { at_ms: nowMs }) {
   const found = await get("incident", { id });
   const { cluster, node } = found;
-  const [now, quarantine, all] = await Promise.all([
+  const [now, quarantined, all] = await Promise.all([
     optional(get("node", { cluster, node })),
-    quarantineCard(cluster, node),
+    quarantineStatus(),
     incidentTable({ subject: `${cluster}/${node}` }),
   ]);
+  const quarantine = quarantineCard(quarantined, cluster, node);
+  const leftInService = isOpen(found) && !isStraggler(found) && !quarantine && quarantined.cluster === cluster;
+  const did = [stepsTaken(found), controls(leftInService && resetQuarantineBreaker(quarantined))];
   const target = nodeTarget(cluster, node);
   const facts = [
     stateBadge(found),
@@ -29,7 +32,7 @@ export async function incident({ id }, { at_ms: nowMs }) {
     ui.heading(`${causeName(found)} on ${node}`, facts, isOpen(found) && controls(silenceControl(target))),
     headline(found),
     ui.card("Cause", {}, h("p.lead", null, ui.sentences(isOpen(found) ? cause : f.pastTense(cause))), faultTable(found, now.devices ?? [])),
-    ui.columns(ui.card("What to do", {}, whatToDo(found, quarantine)), ui.card("What gpuwarden did", {}, stepsTaken(found))),
+    ui.columns(ui.card("What to do", {}, whatToDo(found, quarantine)), ui.card("What gpuwarden did", {}, did)),
     quarantine,
     found.workloads && ui.card("Workloads", {}, workloadTable(found)),
     found.victims && ui.card("Victims", { aside: "holders that the fault kept from working" }, victimTable(found, nowMs)),

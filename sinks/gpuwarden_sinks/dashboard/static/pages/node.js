@@ -6,19 +6,20 @@ import { openFindingsCard } from "../findings.js";
 import * as f from "../format.js";
 import { incidentTable } from "../incidents.js";
 import { askedPeriod, periodSwitcher } from "../period.js";
-import { quarantineCard } from "../quarantine.js";
+import { quarantineCard, quarantineStatus } from "../quarantine.js";
 import { nodeTarget, silenceControl, silenceNote } from "../silencing.js";
 import { insightList } from "./insights.js";
 
 export async function node({ cluster, node: name, device }, { at_ms: nowMs }) {
   const period = askedPeriod(6);
-  const [now, history, insights, quarantine, incidents] = await Promise.all([
+  const [now, history, insights, quarantined, incidents] = await Promise.all([
     optional(get("node", { cluster, node: name })),
     getSlow("history/node", { cluster, node: name, ...period }),
     getSlow("insights", { cluster, node: name, ...period, limit: 3 }),
-    quarantineCard(cluster, name),
+    quarantineStatus(),
     name && incidentTable({ cluster, subject: name }),
   ]);
+  const quarantine = quarantineCard(quarantined, cluster, name);
   const incidentCard = incidents && ui.card("Incidents", {}, incidents);
   if (now.error) {
     const past = history.devices?.length > 0 && historyCards(history, device);
