@@ -32,6 +32,9 @@ export function dialog({ title, body, confirm, submit }) {
   open();
 }
 
+// A question about one page must not be answered over another.
+addEventListener("hashchange", () => document.querySelector("dialog")?.close());
+
 export const field = (label, properties) => h("label.field", null, h("span", null, label), h("input", properties));
 
 /** `choices` are `[value, label]`. */

@@ -80,7 +80,7 @@ function whatToDo(found, quarantine) {
 function stepsTaken({ timeline = [] }) {
   const steps = timeline.filter(({ kind }) => STEPS_TAKEN.includes(kind));
   if (!steps.length) return h("p", null, "It recorded the incident, and changed nothing in the cluster.");
-  return h("ul", null, steps.map(({ at_ms: atMs, text }) => h("li", null, h("span.second", null, ui.when(atMs)), " ", ui.sentences(text))));
+  return h("ul.steps", null, steps.map(({ at_ms: atMs, text }) => h("li", null, h("span.second", null, ui.when(atMs)), " ", ui.sentences(text))));
 }
 
 function workloadTable({ cluster, workloads }) {
