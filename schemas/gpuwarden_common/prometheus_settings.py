@@ -11,7 +11,7 @@ class PrometheusSettings(Section, frozen=True):
     """The Prometheus that scrapes dcgm-exporter, or another server with its query API."""
 
     url: Annotated[
-        str, about("Its URL, up to /api/v1. With it, `run` and `agent` follow it and read no GPU.")
+        str, about("Its URL, up to /api/v1. `run` then follows it. `agent` needs `--prometheus`.")
     ] = ""
     token: Annotated[
         Secret | None, about("Bearer token. Without one, `GPUWARDEN_PROMETHEUS_TOKEN` is used.")

@@ -1,12 +1,13 @@
 """What owners are told, through a real SMTP server."""
 
 import math
+import re
 
 import pytest
 from msgspec.structs import replace
 
 from gpuwarden_common.errors import UserError
-from gpuwarden_schemas import Holder, HolderFacts, NodeFacts, NodeState, Workload
+from gpuwarden_schemas import Holder, HolderFacts, NodeFacts, NodeState, SlurmFacts, Workload
 from gpuwarden_sinks.alerts.routing import Route
 from gpuwarden_sinks.alerts.service import Alerts
 from gpuwarden_sinks.alerts.settings import AlertSettings
@@ -104,7 +105,7 @@ async def test_each_owner_gets_one_message_for_all_their_waste(site, mail, chat)
     text = mail.bodies[mail.recipients.index(ANN)]
     for part in ("Job ml/a holds 1 GPU idle", "Job ml/b", "$2.50 an hour", "Use the GPUs"):
         assert part in text
-    assert "gpuwarden silence create workload ml/Job/a --cluster default --for 7d" in text
+    assert re.search(r"kubectl annotate --overwrite -n ml job\S*/a \S+/snooze-until=\S+Z", text)
     assert "ml/c" not in text
     (line,) = chat.lines
     assert "Job ml/d" in line
@@ -160,6 +161,17 @@ async def test_a_slurm_jobs_snooze_mutes_its_waste_until_it_ends(site, mail):
         assert not mail.mails
         await server.settle(HOUR)
     assert mail.recipients == [ANN]
+
+
+async def test_a_slurm_user_is_given_a_comment_that_mutes_the_jobs_waste(site, mail):
+    job = slurm_job("ann")
+    async with site([replace(job, slurm=SlurmFacts(opt_in=False))]) as server:
+        server.open(finding("idle", holder=job.holder, workload=job.workload))
+        await server.settle()
+        assert not mail.mails
+        server.hold(job)
+        await server.settle()
+    assert "scontrol update JobId=42 Comment=gpuwarden.io/reapable=false" in mail.bodies[0]
 
 
 async def test_a_guess_an_early_finding_and_a_replay_tell_nobody(site, mail):

@@ -37,6 +37,7 @@ def test_explain_gives_the_evidence_the_policy_and_why_it_is_not_reclaimed(fille
     assert "idle Activity 0% under 5% yes" in shown
     assert "Policy default: idle under 5% over 15 min, and a warning 15 min later." in shown
     assert "Reclaiming Deployment ml/hog Not reclaimable." in shown
+    assert "Its owner is not told. Set owners.email or owners.webhooks" in shown
     assert "PCIe traffic is not reported" in shown and "only a guess" not in shown
     unknown = filled.cli("explain", "nobody")
     assert (unknown.returncode, unknown.stderr.count("\n")) == (1, 1)

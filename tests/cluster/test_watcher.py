@@ -39,6 +39,7 @@ async def test_the_first_facts_of_a_node_are_complete(
     deployment.metadata.annotations = {
         "gpu-cost.io/reapable": "true",
         "gpuwarden.io/notify": "ann@example.com",
+        "gpuwarden.io/snooze-until": "2999-01-01",
     }
     uid = kubernetes.client.create(deployment).metadata.uid
     [pod] = kubernetes.running_pods(namespace)
@@ -54,7 +55,7 @@ async def test_the_first_facts_of_a_node_are_complete(
     assert (held.workload.key, held.workload.uid) == (f"{namespace}/Deployment/serve", uid)
     assert (held.team, held.labels, held.requests) == ("vision", {"tier": "a"}, {GPU: 2})
     assert held.reapable and held.restartable
-    assert held.notify == "ann@example.com"
+    assert (held.notify, held.snoozed_until) == ("ann@example.com", "2999-01-01")
     assert not agent.all_facts(cpu_node)
 
 
@@ -85,7 +86,8 @@ async def test_any_chain_is_followed_until_an_owner_may_not_be_read(
     forbidden = make("example.org/v1", "studies", "Study", "forbidden", unseen)
     make("batch/v1", "jobs", "Job", "trial", forbidden, job)
     kubernetes.client.create(gpu_pod("bare", namespace, labels={"team": "own"}))
-    labels = {"metadata": {"labels": {"team": "research"}}}
+    notes = {"gpuwarden.io/notify": "lab@example.com", "gpuwarden.io/snooze-until": "2999-01-01"}
+    labels = {"metadata": {"labels": {"team": "research"}, "annotations": notes}}
     call(kubernetes, "PATCH", f"/api/v1/namespaces/{namespace}", labels)
 
     facts = await agent.facts(node, lambda f: sum(bool(h.team) for h in f.holders) == 4)
@@ -96,6 +98,7 @@ async def test_any_chain_is_followed_until_an_owner_may_not_be_read(
         ("Pod", "bare", "own"),
     }
     assert not any(held.restartable or held.reapable for held in facts.holders)
+    assert {(h.notify, h.snoozed_until) for h in facts.holders} == {("lab@example.com", "")}
 
 
 async def test_the_leader_and_workers_of_a_leader_worker_set_are_one_workload(

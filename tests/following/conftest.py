@@ -6,6 +6,14 @@ from tests.support.stack import Stack
 
 
 @pytest.fixture
+def following():
+    """Give `agent`, among some commands, the flag that makes it follow a Prometheus."""
+    return lambda commands, url: [
+        f"{c} --prometheus {url}" if c == "agent" else c for c in commands
+    ]
+
+
+@pytest.fixture
 def gpus():
     with Gpus(2) as node:
         yield node

@@ -32,7 +32,9 @@ def test_one_pod_runs_at_the_restricted_level_and_grows_into_kafka_with_its_volu
     path, plain = f"/api/v1/namespaces/{namespace}/pods?dryRun=All", gpu_pod("plain", namespace)
     eventually(lambda: "PodSecurity" in kubernetes.request("POST", path, plain.to_dict()).text)
 
-    assert "gpuwarden-server-0 -- gpuwarden doctor" in helm("install", CHART, *ONE_POD)
+    notes = helm("install", CHART, *ONE_POD)
+    assert "gpuwarden-server-0 -- gpuwarden doctor" in notes
+    assert "and waste to owners with settings.owners.\n" in notes
     (pod,) = kubernetes.running_pods(namespace)
     assert pod.spec.containers[0].args[0] == "run"
     eventually(has_the_cluster_agents_rights)
@@ -67,3 +69,8 @@ def test_the_one_pod_gets_its_secrets_and_settings_that_load():
     settings = msgspec.convert(tomllib.loads(text), Settings).prometheus
     assert settings.token.file == "/var/run/secrets/gpuwarden/mimir/token"
     assert settings.headers == {"X-Scope-OrgID": "ml"}
+
+
+def test_with_kafka_the_one_agent_is_told_to_follow():
+    pod = pod_templates(render({}, flags=(*ONE_POD, REQUIRED[1])))["agent"]
+    assert pod["spec"]["containers"][0]["args"][-2:] == ["--prometheus", "http://127.0.0.1:1"]

@@ -86,7 +86,7 @@ def test_an_idle_pod_and_a_failing_gpu_reach_every_sink_with_no_kafka(
     ("commands", "silent_seconds", "outage_seconds"),
     [
         (["run"], 8, 0),
-        (["serve", "stream", "agent"], 8, 0),
+        pytest.param(["serve", "stream", "agent"], 8, 0, marks=pytest.mark.long),
         pytest.param(["run"], 180, 600, marks=[pytest.mark.long, pytest.mark.timeout(1200)]),
         pytest.param(
             ["serve", "stream", "agent"],
@@ -98,7 +98,7 @@ def test_an_idle_pod_and_a_failing_gpu_reach_every_sink_with_no_kafka(
     ids=["run", "kafka", "run-ten-minutes", "kafka-ten-minutes"],
 )
 def test_an_outage_is_one_page_about_prometheus(
-    request, gpus, pagerduty, commands, silent_seconds, outage_seconds
+    request, gpus, pagerduty, following, commands, silent_seconds, outage_seconds
 ):
     stack = request.getfixturevalue("stack" if "agent" in commands else "alone")
     with scraping(gpus, "n1", "n2", "n3") as prometheus:
@@ -107,7 +107,7 @@ def test_an_outage_is_one_page_about_prometheus(
             prometheus__delay_seconds=1,
             rules__silent_seconds=silent_seconds,
         )
-        server, *_ = stack.up(*commands)
+        server, *_ = stack.up(*following(commands, prometheus.url))
         stack.wait(lambda: metric(server, "gpuwarden_nodes", state="reporting") == 3)
 
         prometheus.kill()
@@ -127,6 +127,16 @@ def test_an_outage_is_one_page_about_prometheus(
         gpus.exporter.status = 500
         stack.wait(lambda: metric(server, "gpuwarden_nodes", state="silent") == 3, 300)
         assert not metric(server, "gpuwarden_findings", kind="telemetry_fault")
+
+
+def test_an_agent_follows_only_with_the_flag_so_that_nodes_can_share_the_settings(alone, gpus):
+    url = f"http://127.0.0.1:{free_port()}"
+    alone.set(prometheus__url=url)
+    on_node = alone.start("agent", gpus.env("nvml"))
+    follower = alone.start(f"agent --prometheus {url}")
+    for daemon, follows in ((on_node, False), (follower, True)):
+        daemon.wait_until(lambda: daemon.get("/metrics").status == 200, 120)  # noqa: B023
+        assert ("gpuwarden_prometheus_read" in daemon.get("/metrics").text) == follows
 
 
 def test_a_wrong_url_token_or_empty_store_is_one_line_and_it_keeps_trying(alone, gpus, tmp_path):

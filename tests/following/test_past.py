@@ -93,7 +93,7 @@ def by_agents(samples):
     ids=["run", "kafka"],
 )
 def test_the_past_gives_the_agents_findings_and_dollars_once_and_pages_only_for_what_is_open(
-    request, tmp_path, pagerduty, samples, prometheus, commands
+    request, tmp_path, pagerduty, samples, prometheus, following, commands
 ):
     stack = request.getfixturevalue("stack" if "agent" in commands else "alone")
     prices = tmp_path / "prices.toml"
@@ -102,7 +102,7 @@ def test_the_past_gives_the_agents_findings_and_dollars_once_and_pages_only_for_
         "".join(f'[[gpu]]\nmodel="{m}"\nusd_per_hour={USD_PER_HOUR}\n' for m in models)
     )
     stack.page(pagerduty).set(prometheus__url=prometheus.url, prices__file=prices)
-    daemons = [stack.start(command) for command in commands]
+    daemons = [stack.start(command) for command in following(commands, prometheus.url)]
     server, follower = daemons[0], daemons[-1]
 
     def read_to_ms():
@@ -147,6 +147,7 @@ def test_the_past_gives_the_agents_findings_and_dollars_once_and_pages_only_for_
     assert len({alert.payload["summary"] for alert in pagerduty.alerts}) == len(pagerduty.alerts)
 
 
+@pytest.mark.long
 def test_a_pod_that_ended_on_a_node_that_is_gone_keeps_its_owner_and_pages_nobody(
     alone, pagerduty, kubernetes
 ):

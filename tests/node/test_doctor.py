@@ -130,3 +130,8 @@ async def test_slurm_without_accounting_and_without_a_controller(slurm):
     assert statuses(await check_slurm(Settings())) == {"controller": "ok", "accounting": "warning"}
     (slurm.folder / "down").touch()
     assert statuses(await check_slurm(Settings())) == {"controller": "problem"}
+
+
+async def test_reclaiming_slurm_jobs_needs_their_users_addresses(slurm):
+    checks = await check_slurm(Settings(reclaim=ReclaimSettings(mode="enforce")))
+    assert [c.status for c in checks if "Set owners.slurm_address" in c.detail] == ["warning"]

@@ -126,6 +126,14 @@ def test_an_interval_reads_fewer_points_for_nearly_the_same_answer(prometheus, r
     assert thinned["totals"]["idle_gpu_hours"] == pytest.approx(idle_hours, rel=0.03)
 
 
+@pytest.mark.parametrize("name", ["dcgm_fi_dev_gpu_util", "dcgm_gpu_utilization"])
+def test_lower_cased_and_old_names_are_found(name):
+    lines = "".join(series("X", 0, START + 60 * n, pod="a", namespace="ml") for n in range(30))
+    with Prometheus(backfill=lines.replace("DCGM_FI_X", name)) as server:
+        report = replay("--prometheus", server.url, *SPAN)
+    assert (column(report, "samples"), column(report, "verdict")) == ([30], ["idle"])
+
+
 def test_a_span_with_no_metrics_says_so(prometheus):
     span = ("--since", "2026-01-01", "--until", "2026-01-02")
     assert "has no dcgm-exporter metrics" in refusal("--prometheus", prometheus.url, *span)

@@ -95,7 +95,8 @@ class Stack:
         )
 
     def start(self, command, env=None):
-        self.daemons.append(daemon := Daemon(command, env=self.env | (env or {})).start())
+        """`command` may have flags, separated by spaces."""
+        self.daemons.append(daemon := Daemon(*command.split(), env=self.env | (env or {})).start())
         return daemon
 
     def up(self, *commands):

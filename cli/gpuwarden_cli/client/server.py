@@ -28,6 +28,10 @@ class ServerUnreachable(UserError):
     """No server answers. A command that can read the stored files does that instead."""
 
 
+class NotFound(UserError):
+    """The server answered 404, as an older one does for a route that it lacks."""
+
+
 class Client:
     """The server's JSON API. `url` is the address that last answered, or the first one to try."""
 
@@ -79,7 +83,8 @@ class Client:
                 ):
                     self.url, self._urls = url, [url]
                     if not response.is_success:
-                        raise UserError(self._error_message(response))
+                        kind = NotFound if response.status_code == 404 else UserError
+                        raise kind(self._error_message(response))
                     yield response
                     return
             # An ImportError says that a SOCKS proxy is set, which needs another package.

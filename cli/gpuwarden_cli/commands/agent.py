@@ -27,7 +27,8 @@ def command(
 ) -> None:
     """Sample this node's GPUs, other nodes' over SSH or a Prometheus, and publish to Kafka."""
     settings = load_settings(config, kafka=kafka, prometheus=prometheus).over_ssh(nodes, ssh_user)
-    if settings.prometheus.url:
+    # Node agents may share a settings file that has prometheus.url, so only the flag counts.
+    if prometheus:
         from gpuwarden_cli.daemons.following_to_kafka import follow_to_kafka
         from gpuwarden_cli.daemons.runtime import run_daemon
 

@@ -8,7 +8,7 @@ from msgspec import Struct
 from typer import Argument
 
 from gpuwarden_cli.client.history import HistoryClient
-from gpuwarden_cli.client.server import Client, ServerUnreachable
+from gpuwarden_cli.client.server import Client, NotFound, ServerUnreachable
 from gpuwarden_cli.client.visible_devices import deciding_variable, listed_uuids, visible
 from gpuwarden_cli.config.loader import load_settings
 from gpuwarden_cli.config.options import Config, Json, Server
@@ -172,10 +172,17 @@ def _reclaiming(client: Client, cases: list[list[Explanation]]) -> list[_Reclaim
             cluster,
             w,
             client.get(route, Reclaimability, workload=w.key, cluster=cluster),
-            client.get(OWNERS_ROUTE, Contact, workload=w.key, cluster=cluster),
+            _owner(client, cluster, w),
         )
         for cluster, w in list(workloads)[:_CASES_MAX]
     ]
+
+
+def _owner(client: Client, cluster: str, workload: Workload) -> Contact:
+    try:
+        return client.get(OWNERS_ROUTE, Contact, workload=workload.key, cluster=cluster)
+    except NotFound:
+        return Contact(reason="Upgrade the server to reach owners.")
 
 
 def _print(state: ServerState, output: _ExplainOutput, cases: list[list[Explanation]]) -> None:

@@ -25,7 +25,7 @@ Prometheus = Annotated[
     Option(
         "--prometheus",
         metavar="URL",
-        help="Read the whole fleet from this Prometheus. Default: prometheus.url.",
+        help="Read the whole fleet from this Prometheus.",
     ),
 ]
 SshUser = Annotated[str | None, Option("--ssh-user", metavar="USER", help="User on those nodes.")]

@@ -161,6 +161,8 @@ async def _cancelling(settings: Settings, slurm: Slurm) -> list[Check]:
     problems = [] if await slurm.is_operator() else [NO_RIGHTS]
     if not shutil.which("scancel"):
         problems.append("scancel is not on PATH. Add the folder of Slurm's commands.")
+    if not settings.owners.slurm_address:
+        problems.append("No user can be warned, so no job is cancelled. Set owners.slurm_address.")
     known = {name for node in await slurm.nodes() for name in node.partitions}
     if unknown := sorted(set(settings.reclaim.slurm_partitions) - known):
         problems.append(

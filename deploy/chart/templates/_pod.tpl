@@ -1,7 +1,7 @@
 {{/*
 The pod template of every component. It takes:
   root, component, values   The chart, the component's name, and its part of the values.
-  command, port             What it runs.
+  command, port, flags      What it runs.
   secretsOf                 The tables of the settings whose Secrets it gets.
   file                      Its settings file, unless that is gpuwarden.toml.
   callsKubernetes           Whether it has a ServiceAccount of its own, and a token.
@@ -59,7 +59,7 @@ spec:
       {{- $repository := required "Set image.repository. No image is published: build deploy/Dockerfile and push it to your registry." $image.repository }}
       image: {{ printf "%s:%s" $repository ($image.tag | default $root.Chart.AppVersion) | quote }}
       imagePullPolicy: {{ $image.pullPolicy }}
-      args: [{{ .command }}, --listen, "{{ $root.Values.ipv6 | ternary "[::]" "0.0.0.0" }}:{{ .port }}"]
+      args: [{{ .command }}, --listen, "{{ $root.Values.ipv6 | ternary "[::]" "0.0.0.0" }}:{{ .port }}"{{ range .flags }}, {{ quote . }}{{ end }}]
       {{- $config := dict "name" "GPUWARDEN_CONFIG" "value" (printf "/etc/gpuwarden/%s" $file) }}
       env: {{- concat (list $config) (.env | default list) (.values.env | default list) | toYaml | nindent 8 }}
       ports:

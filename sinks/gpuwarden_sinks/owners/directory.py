@@ -41,7 +41,8 @@ class Directory:
             holders = [self._departed[id_][1]]
         now_ms = self._fleet.now_ms()
         snoozed = any(h.snoozed_until and is_snoozed(h.snoozed_until, now_ms) for h in holders)
-        # A Slurm job has no annotation, so only this server's record shows its snooze.
+        # A Slurm job has no annotation. It has its comment, and this server's record.
+        snoozed |= any(each.slurm and each.slurm.opt_in is False for each in holders)
         if id_[0] == self._cluster and (snooze := self._snoozes.get(id_[1])):
             snoozed |= (snooze.until_ms or 0) > now_ms
         if named := min((each.notify for each in holders if each.notify), default=""):

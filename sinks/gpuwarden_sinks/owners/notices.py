@@ -9,6 +9,7 @@ from typing import Final
 
 from gpuwarden_common.problem_log import ProblemLog
 from gpuwarden_common.text import counted, dollars, printable, workload_label
+from gpuwarden_common.times import DAY_MS
 from gpuwarden_schemas import AffectedWorkload, Finding, FindingKind, Incident, Workload
 from gpuwarden_sinks.alerts.alert import Alert, describe
 from gpuwarden_sinks.alerts.grouping import group_subject
@@ -23,6 +24,7 @@ from gpuwarden_sinks.fleet.view import Fleet
 from gpuwarden_sinks.incidents.wording import evidence
 from gpuwarden_sinks.owners.directory import Directory
 from gpuwarden_sinks.owners.models import Contact
+from gpuwarden_sinks.reclaim.wording import snooze_command
 
 log = logging.getLogger(__name__)
 
@@ -120,7 +122,7 @@ class Notices:
             affected = next(a for a in incident.workloads if a.workload.key == workload.key)
             silenced = self._index.is_silenced(cluster, incident.node, workload, affected.team)
             if _cost_a_run(incident, affected) and not silenced:
-                text = f"{_lost_run(incident, affected)} {_how_to_snooze(cluster, workload)}"
+                text = f"{_lost_run(incident, affected)} {_how_to_silence(cluster, workload)}"
                 yield "health", incident.id, text, affected.cost_usd_per_hour
         if watched.stops or contact.snoozed:
             return
@@ -132,7 +134,8 @@ class Notices:
                 advice = "Use the GPUs, or stop it so that others can."
                 if "stalled" in alert.kinds:
                     advice = "It looks hung, so check its logs, and restart or stop it."
-                text = f"{alert.summary} {advice} {_how_to_snooze(cluster, workload)}"
+                command = snooze_command(workload, self._fleet.now_ms() + 7 * DAY_MS)
+                text = f"{alert.summary} {advice} To snooze, run: {command}"
                 yield alert.kinds[0], contact.recipient, text, alert.cost_usd_per_hour
 
     def _watch(self, cluster: str, workload: Workload) -> _Watched:
@@ -180,6 +183,7 @@ def _lost_run(incident: Incident, affected: AffectedWorkload) -> str:
     )
 
 
-def _how_to_snooze(cluster: str, workload: Workload) -> str:
+def _how_to_silence(cluster: str, workload: Workload) -> str:
     names = shlex.join([workload.key, "--cluster", cluster])
-    return f"To snooze, run: gpuwarden silence create workload {names} --for 7d --reason snoozed"
+    command = f"gpuwarden silence create workload {names} --for 7d --reason snoozed"
+    return f"To snooze, ask an operator to run: {command}"

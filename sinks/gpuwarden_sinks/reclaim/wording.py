@@ -1,15 +1,19 @@
 """What a workload's owners read about a reclaim, and the findings that carry it."""
 
+import shlex
 from collections.abc import Collection, Iterator, Sequence
 
 from gpuwarden_common.findings import finding_id
+from gpuwarden_common.kubernetes.pods import SNOOZE
 from gpuwarden_common.slurm.records import OPT_IN
-from gpuwarden_common.text import counted, dollars, duration, moment, workload_label
-from gpuwarden_schemas import Finding, Severity
+from gpuwarden_common.text import counted, dollars, duration, moment, rfc3339, workload_label
+from gpuwarden_common.times import DAY_MS
+from gpuwarden_schemas import Finding, Severity, Workload
 from gpuwarden_sinks.actions.breaker import Breaker
 from gpuwarden_sinks.reclaim.judgement import Judgement, reverted
 from gpuwarden_sinks.reclaim.models import Reclaim
 from gpuwarden_sinks.reclaim.owners import is_bare_pod
+from gpuwarden_sinks.reclaim.slurm.vetoes import is_job
 from gpuwarden_sinks.reclaim.store import JobRun, ReclaimRecord
 
 NOTICE_OPEN_MS = 3_600_000
@@ -26,16 +30,24 @@ def warning(judgement: Judgement, jobs: Sequence[JobRun], due_at_ms: int, now_ms
         return (
             f"gpuwarden will cancel {_jobs(jobs)} after {moment(due_at_ms)}. "
             f"Save your work: a cancel cannot be undone. It has held {held}{_price(judgement)}. "
-            "To keep it, use the GPUs, or run: "
-            f"scontrol update JobId={workload.name} Comment={OPT_IN}=false"
+            f"To keep it, use the GPUs, or run: {snooze_command(workload, due_at_ms)}"
         )
     verb = "evict" if is_bare_pod(workload) else "stop"
     return (
         f"gpuwarden will {verb} {workload_label(workload)} after {moment(due_at_ms)}. "
         "Save your work: an undo cannot bring back lost progress or an evicted pod. "
         f"It has held {held}{_price(judgement)}. "
-        f"To keep it, use the GPUs, or run: gpuwarden reclaim snooze {workload.key}"
+        f"To keep it, use the GPUs, or run: {snooze_command(workload, due_at_ms + DAY_MS)}"
     )
+
+
+def snooze_command(workload: Workload, until_ms: int) -> str:
+    """Owners have no token, so it goes to their scheduler. A Slurm job opts out until it ends."""
+    if is_job(workload):
+        return f"scontrol update JobId={shlex.quote(workload.name)} Comment={OPT_IN}=false"
+    kind = f"{workload.kind.lower()}.{workload.api_version.rpartition('/')[0]}".rstrip(".")
+    target = shlex.join(["-n", workload.namespace, f"{kind}/{workload.name}"])
+    return f"kubectl annotate --overwrite {target} {SNOOZE}={rfc3339(until_ms // 1000 * 1000)}"
 
 
 def reclaimed(reclaim: ReclaimRecord) -> str:
