@@ -1,6 +1,7 @@
 """A seeded fleet's three hours, what an undisturbed run makes of them, and a run to disturb."""
 
 import asyncio
+import csv
 import tempfile
 import threading
 import time
@@ -122,6 +123,12 @@ def _alert_key(dedup_key):
     return dedup_key.removesuffix("/critical")
 
 
+def _rows(text):
+    """Leave out the causes of waste, which depend on the moments when a server saw an incident."""
+    rows = csv.DictReader(text.splitlines())
+    return sorted([v for name, v in row.items() if not name.startswith("waste_")] for row in rows)
+
+
 async def _tables(records):
     with tempfile.TemporaryDirectory() as folder:
         history, path = History(Path(folder), HistorySettings()), Path(folder, "table.csv")
@@ -131,7 +138,7 @@ async def _tables(records):
         tables = {}
         for question in (ExportRequest(table=table) for table in TABLES):
             await history.read(lambda db, q=question: export(Scope.of(db, q, END_MS), q, path))
-            tables[question.table] = sorted(path.read_text().splitlines())
+            tables[question.table] = _rows(path.read_text())
         await history.close()
         return tables
 
@@ -225,7 +232,5 @@ class Run:
 
 def _check_history(server, tables):
     for table in reversed(TABLES):
-        assert (
-            sorted(server.get(f"/api/v1/export?table={table}").text.splitlines()) == tables[table]
-        )
+        assert _rows(server.get(f"/api/v1/export?table={table}").text) == tables[table]
     return True

@@ -43,10 +43,11 @@ def test_pages_ledger_and_both_histories_equal_an_undisturbed_run(stack, pagerdu
         run.finish(server)
 
     def answers(path):
-        first, second = (server.get(path).text for server in both)
+        first, second = (sorted(server.get(path).text.splitlines()) for server in both)
         return first == second and first
 
-    assert stack.wait(lambda: answers("/api/v1/export?table=incidents")).count("\n") > 1
+    assert len(stack.wait(lambda: answers("/api/v1/export?table=incidents"))) > 1
+    stack.wait(lambda: answers("/api/v1/export?table=usage"))
     stack.wait(lambda: answers("/api/v1/incidents"))
     check_takeovers(servers, pagerduty)
 
