@@ -10,7 +10,12 @@ from gpuwarden_cli.config.options import Config, Json, Server, user_name
 from gpuwarden_cli.output import terminal
 from gpuwarden_common.text import counted, moment
 from gpuwarden_sinks.actions.models import Outcome
-from gpuwarden_sinks.quarantine.models import ROUTE, QuarantineStatus, ReleaseRequest, ResetRequest
+from gpuwarden_sinks.quarantine.models import (
+    ROUTE,
+    QuarantineRequest,
+    QuarantineStatus,
+    ReleaseRequest,
+)
 
 app = typer.Typer(help="List quarantined nodes, or return them to service.", no_args_is_help=True)
 
@@ -60,5 +65,5 @@ def release(
 @app.command("reset-breaker")
 def reset_breaker(server: Server = None, config: Config = None) -> None:
     """Resume quarantine after the breaker has tripped."""
-    client, request = Client(load_settings(config), server), ResetRequest(by=user_name())
+    client, request = Client(load_settings(config), server), QuarantineRequest(by=user_name())
     terminal.say(client.post(f"{ROUTE}/reset-breaker", Outcome, request).message)

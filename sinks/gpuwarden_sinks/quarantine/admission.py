@@ -9,7 +9,7 @@ from gpuwarden_sinks.actions.leadership import Leadership
 from gpuwarden_sinks.quarantine.evidence import fault_of, live_state
 from gpuwarden_sinks.quarantine.nodes import Nodes
 from gpuwarden_sinks.quarantine.settings import QuarantineSettings
-from gpuwarden_sinks.quarantine.store import NodeRecord, QuarantineStore
+from gpuwarden_sinks.quarantine.store import QuarantineRecord, QuarantineStore
 from gpuwarden_sinks.server.service import ServerContext
 
 _NODES_MAX = 1000
@@ -66,7 +66,7 @@ class Admission:
         """Record the intent to quarantine a node, or why not. This does not touch the node."""
         store, name, key = self._store, incident.node, f"{self._cluster}/{incident.node}"
         fault = fault_of(self._fleet.nodes.get(key))
-        record = NodeRecord(
+        record = QuarantineRecord(
             id=name, incident=incident.id, since_ms=self._fleet.now_ms(), reason=fault
         )
         if name in self._replayed:
@@ -94,7 +94,7 @@ class Admission:
         if (node := await self._nodes.read(name)) is None or not node.ours:
             self._marked.discard(name)
             return
-        record = NodeRecord(
+        record = QuarantineRecord(
             id=name,
             incident="",
             since_ms=self._fleet.now_ms(),
@@ -107,7 +107,7 @@ class Admission:
         entry = self._store.entry("quarantined", f"{record.reason}.", record)
         self._store.write(record, entries=[entry])
 
-    async def _count(self, record: NodeRecord) -> bool:
+    async def _count(self, record: QuarantineRecord) -> bool:
         store, now_ms, limit = self._store, self._fleet.now_ms(), self.limit()
         reset_at_ms = store.breaker.reset_at_ms
         counting = {each.id for each in store.quarantined() if each.since_ms > reset_at_ms}

@@ -1,8 +1,8 @@
 """What the routes under /api/v1/quarantine take and give.
 
-GET  /api/v1/quarantine?limit=N                        QuarantineStatus
-POST /api/v1/quarantine/release        ReleaseRequest  Outcome
-POST /api/v1/quarantine/reset-breaker  ResetRequest    Outcome
+GET  /api/v1/quarantine?limit=N                           QuarantineStatus
+POST /api/v1/quarantine/release        ReleaseRequest     Outcome
+POST /api/v1/quarantine/reset-breaker  QuarantineRequest  Outcome
 """
 
 from typing import Literal
@@ -27,7 +27,7 @@ Action = Literal[
 ]
 
 
-class LogEntry(Struct, kw_only=True):
+class QuarantineEntry(Struct, kw_only=True):
     """One line of the log. `by` names the person who asked for it."""
 
     at_ms: int
@@ -62,12 +62,12 @@ class QuarantineStatus(Struct, kw_only=True):
     breaker_tripped_at_ms: int | None
     breaker_limit: int
     nodes: list[QuarantinedNode]
-    log: list[LogEntry]
+    log: list[QuarantineEntry]
 
 
-class ResetRequest(Struct, kw_only=True, forbid_unknown_fields=True):
+class QuarantineRequest(Struct, kw_only=True, forbid_unknown_fields=True):
     by: Text = ""
 
 
-class ReleaseRequest(ResetRequest, kw_only=True, forbid_unknown_fields=True):
+class ReleaseRequest(QuarantineRequest, kw_only=True, forbid_unknown_fields=True):
     node: Text

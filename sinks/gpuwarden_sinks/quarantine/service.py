@@ -19,11 +19,11 @@ from gpuwarden_sinks.actions.store import KEPT_MAX
 from gpuwarden_sinks.quarantine.admission import Admission
 from gpuwarden_sinks.quarantine.models import (
     ROUTE,
-    LogEntry,
     QuarantinedNode,
+    QuarantineEntry,
+    QuarantineRequest,
     QuarantineStatus,
     ReleaseRequest,
-    ResetRequest,
 )
 from gpuwarden_sinks.quarantine.nodes import Nodes
 from gpuwarden_sinks.quarantine.settings import QuarantineSettings
@@ -146,7 +146,7 @@ class Quarantine(Service):
             if breaker is None:
                 return "The breaker has not tripped, so there is nothing to reset."
             text = "The breaker is reset. The nodes that are in quarantine no longer count."
-            entry = LogEntry(at_ms=now_ms, action="breaker_reset", reason=text, by=by)
+            entry = QuarantineEntry(at_ms=now_ms, action="breaker_reset", reason=text, by=by)
             self._store.write(breaker=breaker, entries=[entry])
         return text
 
@@ -159,7 +159,7 @@ class Quarantine(Service):
             return json_response(Outcome(await self.release(asked.node, acting_user(asked.by))))
 
         async def reset_breaker(request: web.Request) -> web.Response:
-            asked = await json_body(request, ResetRequest)
+            asked = await json_body(request, QuarantineRequest)
             return json_response(Outcome(await self.reset_breaker(acting_user(asked.by))))
 
         return (

@@ -6,10 +6,10 @@ from gpuwarden_common.kubernetes.errors import Conflict, KubernetesError
 from gpuwarden_common.text import duration, moment
 from gpuwarden_schemas import Holder
 from gpuwarden_sinks.quarantine.evidence import fault_of, live_state, victim_pods
-from gpuwarden_sinks.quarantine.models import Action, LogEntry
+from gpuwarden_sinks.quarantine.models import Action, QuarantineEntry
 from gpuwarden_sinks.quarantine.nodes import LiveNode, Nodes
 from gpuwarden_sinks.quarantine.settings import QuarantineSettings, Step
-from gpuwarden_sinks.quarantine.store import NodeRecord, QuarantineStore
+from gpuwarden_sinks.quarantine.store import QuarantineRecord, QuarantineStore
 from gpuwarden_sinks.server.service import ServerContext
 
 _ACKNOWLEDGEMENT_LAPSES_MS = 300_000
@@ -45,7 +45,7 @@ class Steps:
         else:
             await self._hold(record, node)
 
-    async def end(self, record: NodeRecord, node: LiveNode, ending: LogEntry) -> None:
+    async def end(self, record: QuarantineRecord, node: LiveNode, ending: QuarantineEntry) -> None:
         returning = ending.action == "returned"
         if returning and (node.ours or node.condition) and self.release_refusal(record.id):
             # The fault came back, or the evidence grew old, since the return was decided.
@@ -67,7 +67,7 @@ class Steps:
             return f"{fault}. Reset or replace it, then run `gpuwarden ack {name}`."
         return None
 
-    def waits_for(self, record: NodeRecord) -> str:
+    def waits_for(self, record: QuarantineRecord) -> str:
         if refusal := self.release_refusal(record.id):
             return refusal
         if record.needs_person:
@@ -75,7 +75,7 @@ class Steps:
         since_ms = self.healthy_since_ms.get(record.id, self._fleet.now_ms())
         return f"If it stays healthy, it returns at {moment(since_ms + self._healthy_ms)}."
 
-    def _overruled(self, record: NodeRecord, node: LiveNode) -> LogEntry | None:
+    def _overruled(self, record: QuarantineRecord, node: LiveNode) -> QuarantineEntry | None:
         if node.opted_out:
             text = f"Node {node.name} has opted out, so it is left to a person as it is."
         elif (record.seen_cordoned or node.marked) and not node.cordoned:
@@ -84,7 +84,7 @@ class Steps:
             return None
         return self._store.entry("left_alone", text, record)
 
-    def _recovered(self, record: NodeRecord) -> LogEntry | None:
+    def _recovered(self, record: QuarantineRecord) -> QuarantineEntry | None:
         name, now_ms = record.id, self._fleet.now_ms()
         if self.release_refusal(name):
             self.healthy_since_ms.pop(name, None)
@@ -103,7 +103,7 @@ class Steps:
         )
         return self._store.entry("returned", text, record)
 
-    async def _hold(self, record: NodeRecord, node: LiveNode) -> None:
+    async def _hold(self, record: QuarantineRecord, node: LiveNode) -> None:
         name, settings = record.id, self._settings
         incident = self._fleet.incident_on(self._key(name))
         fault = self._fault(name)
@@ -177,7 +177,7 @@ class Steps:
             record = replace(record, steps=(*record.steps, step), seen_cordoned=cordoned)
             self._store.write(record, entries=[self._store.entry(action, text, record)])
 
-    def _finish(self, record: NodeRecord, ending: LogEntry, *, forget: bool) -> None:
+    def _finish(self, record: QuarantineRecord, ending: QuarantineEntry, *, forget: bool) -> None:
         entries = [replace(ending, at_ms=self._fleet.now_ms())]
         if forget:
             self._store.write(drop=record, entries=entries)

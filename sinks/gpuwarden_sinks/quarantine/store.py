@@ -9,7 +9,7 @@ from prometheus_client import Counter, Gauge
 
 from gpuwarden_schemas import TimelineEntry
 from gpuwarden_sinks.actions.store import ActionStore
-from gpuwarden_sinks.quarantine.models import Action, LogEntry
+from gpuwarden_sinks.quarantine.models import Action, QuarantineEntry
 from gpuwarden_sinks.quarantine.settings import Step
 from gpuwarden_sinks.server.service import ServerContext
 
@@ -19,7 +19,7 @@ AddToTimeline = Callable[[str, TimelineEntry], object]
 """Takes an incident's id, and ignores an entry that the incident already has."""
 
 
-class NodeRecord(Struct, kw_only=True):
+class QuarantineRecord(Struct, kw_only=True):
     """The intent to keep a node out of service, written before the node is touched.
 
     `ending` is the intent to stop, as the line to log once that is done, and `evicting` has the
@@ -39,16 +39,16 @@ class NodeRecord(Struct, kw_only=True):
     seen_cordoned: bool = False
     evicting: dict[str, tuple[str, str]] = {}
     """The namespace and name of each pod, by its UID."""
-    ending: LogEntry | None = None
+    ending: QuarantineEntry | None = None
     acknowledged_at_ms: int = 0
     acknowledged_by: str = ""
 
 
-class QuarantineStore(ActionStore[NodeRecord, LogEntry]):
+class QuarantineStore(ActionStore[QuarantineRecord, QuarantineEntry]):
     """Each log entry is also counted, logged and added to its incident's timeline."""
 
     def __init__(self, server: ServerContext, add_to_timeline: AddToTimeline) -> None:
-        super().__init__(server.store, "quarantine", NodeRecord, LogEntry)
+        super().__init__(server.store, "quarantine", QuarantineRecord, QuarantineEntry)
         self._now_ms = server.fleet.now_ms
         self._add_to_timeline = add_to_timeline
         self._logged = {(e.node, e.incident, e.reason) for e in self.log(1000)}
@@ -70,16 +70,18 @@ class QuarantineStore(ActionStore[NodeRecord, LogEntry]):
             registry=server.registry,
         ).set_function(lambda: self.breaker.tripped_at_ms is not None)
 
-    def quarantined(self) -> list[NodeRecord]:
+    def quarantined(self) -> list[QuarantineRecord]:
         return [record for record in self.records.values() if record.phase == "quarantined"]
 
-    def entry(self, action: Action, reason: str, about: NodeRecord, by: str = "") -> LogEntry:
+    def entry(
+        self, action: Action, reason: str, about: QuarantineRecord, by: str = ""
+    ) -> QuarantineEntry:
         now_ms, node, incident = self._now_ms(), about.id, about.incident
-        return LogEntry(
+        return QuarantineEntry(
             at_ms=now_ms, action=action, reason=reason, node=node, incident=incident, by=by
         )
 
-    def refuse(self, reason: str, about: NodeRecord) -> None:
+    def refuse(self, reason: str, about: QuarantineRecord) -> None:
         """Log why something was not done, once for each incident."""
         if (key := (about.id, about.incident, reason)) not in self._logged:
             self.write(entries=[self.entry("refused", reason, about)])
@@ -101,7 +103,7 @@ class QuarantineStore(ActionStore[NodeRecord, LogEntry]):
         self._logged = {(e.node, e.incident, e.reason) for e in self.log(1000)}
         self._unannounced = self.log(1)
 
-    def _written(self, entries: Sequence[LogEntry]) -> None:
+    def _written(self, entries: Sequence[QuarantineEntry]) -> None:
         for entry in entries:
             self._actions.labels(entry.action).inc()
             level = logging.WARNING if entry.action == "breaker_tripped" else logging.INFO
