@@ -16,7 +16,7 @@ from gpuwarden_stream import snapshots
 from tests.support.messages import MINUTE_MS, START_MS
 
 STEP_MS = 3 * MINUTE_MS
-SHOWCASE_GPUS = 84
+SHOWCASE_GPUS = 92
 DAY_MS = 1440 * MINUTE_MS
 
 

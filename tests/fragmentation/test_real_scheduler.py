@@ -78,7 +78,7 @@ class Site:
                 state = self.fleet.nodes.get(f"default/{node}")
                 claims = state.facts.holders if state and state.facts else ()
                 held = [(c.holder,) for c in claims for _ in range(c.requests[GPU])] + [()] * 8
-                gpus = [messages.gpu(0.9, *held[index], index=index) for index in range(8)]
+                gpus = [messages.gpu(0.9 if held[n] else 0.0, *held[n], index=n) for n in range(8)]
                 self._feed(messages.sample(time.time_ns() // 1_000_000, gpus, node))
             await asyncio.sleep(0.5)
 
