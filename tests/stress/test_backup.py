@@ -1,5 +1,6 @@
 """`gpuwarden backup`, restored into an empty state_dir."""
 
+import fcntl
 import tarfile
 
 import pytest
@@ -60,3 +61,13 @@ def test_a_restored_server_goes_on_as_if_it_were_the_same(
     stack.wait(lambda: not pagerduty.open_alerts)
     assert len(pagerduty.alerts) == 1
     assert "damaged" not in second.log
+
+
+def test_no_other_server_is_asked_while_the_local_one_starts(stack, tmp_path):
+    stack.state_dir.mkdir()
+    (stack.state_dir / "server.sqlite").touch()
+    stack.set(http__url=f"http://127.0.0.1:{free_port()}")
+    with (stack.state_dir / "lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert "has not given its address" in stack.cli("backup", tmp_path / "copy.tar").stderr
+    assert not (tmp_path / "copy.tar").exists()

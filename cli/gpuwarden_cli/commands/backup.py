@@ -53,6 +53,11 @@ def _from_this_host(settings: Settings, archive: Path) -> None:
         try:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
-            Client(settings, settings.lock_path.read_text()).download(backups.ROUTE, archive)
+            if not (url := settings.lock_path.read_text()):
+                raise UserError(
+                    f"The server that uses {settings.state_path} has not given its address. "
+                    "Try again once it has started, or name it with --server."
+                ) from None
+            Client(settings, url).download(backups.ROUTE, archive)
         else:
             backups.pack(backups.files_in(settings.state_path), archive)
