@@ -1,6 +1,12 @@
 """What the engine makes of samples from Prometheus, and of its delays."""
 
+from prometheus_client import CollectorRegistry
+
+from gpuwarden_agent.prices.settings import PriceSettings
+from gpuwarden_agent.prometheus.follower import Follower
+from gpuwarden_common.clock import now_ms
 from gpuwarden_common.limits import PROMETHEUS_SOURCE
+from gpuwarden_common.prometheus_settings import PrometheusSettings
 from gpuwarden_sinks.actions.freshness import is_fresh
 from gpuwarden_stream import snapshots
 from gpuwarden_stream.engine.engine import Engine
@@ -45,3 +51,18 @@ def test_open_findings_wait_until_the_node_has_caught_up_even_across_a_restart()
     assert restarted.drain().findings == []
 
     assert timeline.step(IDLE, **FOLLOWED).open() == [("idle", "warning")]
+
+
+def test_the_problem_ends_even_if_another_node_is_scraped_again_first():
+    settings = PrometheusSettings(url="http://127.0.0.1:1")
+    follower = Follower("c", settings, PriceSettings(), 180, CollectorRegistry())
+
+    def problems(**last_ms):
+        follower._last_ms |= {f"c/{node}": at_ms for node, at_ms in last_ms.items()}
+        follower._read_to_ms = follower._available_ms = max(last_ms.values())
+        return {each.node: bool(each.source_problem) for each in follower._keepalives()}
+
+    now, ten_minutes = now_ms(), 600_000
+    assert problems(a=now - 2 * ten_minutes, b=now - 2 * ten_minutes) == {"a": True, "b": False}
+    assert problems(b=now - ten_minutes) == {"a": True, "b": False}
+    assert problems(b=now) == {"a": False, "b": False}

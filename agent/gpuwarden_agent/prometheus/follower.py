@@ -82,6 +82,7 @@ class Follower:
         self._catching_up = True
         # An earlier process may have left a problem open.
         self._was_late = True
+        self._carrier = ""
         Gauge(
             "gpuwarden_prometheus_read_timestamp_seconds",
             "The time up to which Prometheus has been read, when following one.",
@@ -198,16 +199,19 @@ class Follower:
         if self._is_overdue():
             reason = self._problem.reason or f"{self._client.name} does not answer."
             problem = bounded(reason)
-        for key, at_ms in sorted(self._last_ms.items()):
-            if at_ms >= alive_from_ms:
-                cluster, node = key.split("/", 1)
-                yield NodeSample(
-                    cluster=cluster,
-                    node=node,
-                    at_ms=at_ms,
-                    interval_ms=self._interval_ms,
-                    source=PROMETHEUS_SOURCE,
-                    gpus=(),
-                    source_problem=problem,
-                )
-                problem = ""
+        keys = sorted(key for key, at_ms in self._last_ms.items() if at_ms >= alive_from_ms)
+        # Only its carrier can end the problem, even if other nodes are scraped again before it.
+        if self._carrier in self._last_ms:
+            keys = list(dict.fromkeys([self._carrier, *keys]))
+        self._carrier = keys[0] if keys and problem else ""
+        for key in keys:
+            cluster, node = key.split("/", 1)
+            yield NodeSample(
+                cluster=cluster,
+                node=node,
+                at_ms=self._last_ms[key],
+                interval_ms=self._interval_ms,
+                source=PROMETHEUS_SOURCE,
+                gpus=(),
+                source_problem=problem if key == self._carrier else "",
+            )
