@@ -67,9 +67,11 @@ export async function optional(request) {
 
 export const get = (route, parameters = {}, bearer = token.get()) => call(route + query(parameters), bearer);
 
+export const getText = (route, parameters) => call(route + query(parameters), token.get(), {}, (text) => text);
+
 export const post = (route, body) => call(route, token.get(), { method: "POST", body: JSON.stringify(body) });
 
-async function call(address, bearer, request = {}) {
+async function call(address, bearer, request = {}, read = parse) {
   const headers = bearer ? { Authorization: `Bearer ${encodeHeader(bearer)}` } : {};
   let response, text;
   try {
@@ -80,7 +82,7 @@ async function call(address, bearer, request = {}) {
     throw new Unreachable();
   }
   if (response.status === 401) throw new Unauthorized();
-  const data = parse(text);
+  const data = response.ok ? read(text) : parse(text);
   if (response.ok && data) return data;
   if (!data?.error && [502, 503, 504].includes(response.status)) throw new Unreachable();
   const cause = data?.error ?? `The server answered ${response.status}. Its log says why.`;

@@ -16,6 +16,7 @@ import { quarantine } from "./pages/quarantine.js";
 import { reclaims } from "./pages/reclaims.js";
 import { search } from "./pages/search.js";
 import { silences } from "./pages/silences.js";
+import { team } from "./pages/team.js";
 import { workload } from "./pages/workload.js";
 import { empty, heading } from "./components.js";
 import { enterAddress } from "./scrolling.js";
@@ -24,7 +25,7 @@ import { accountControls, loadSession, session, signInPage } from "./session.js"
 const REFRESH_MS = 5000;
 const TYPING_MS = 200;
 const PAGES = new Map(
-  Object.entries({ "": overview, incidents, incident, findings, cost, insights, fragmentation, reclaims, quarantine, silences, node, workload, search }),
+  Object.entries({ "": overview, incidents, incident, findings, cost, insights, fragmentation, reclaims, quarantine, silences, node, workload, team, search }),
 );
 const TABS = [
   ["", "Overview"],
@@ -108,10 +109,14 @@ function showBanners(unreachable) {
   update(
     document.getElementById("banners"),
     unreachable && banner("unreachable", "The server does not answer.", `${since}Trying again.`),
-    !unreachable && server?.caught_up === false &&
-      banner("behind", "The server is catching up.", "This page may be out of date, and no alerts are sent until it has caught up."),
+    !unreachable && server?.caught_up === false && banner("behind", "The server is catching up.", whyBehind(server)),
     server?.simulated && banner("simulated", "Simulated fleet.", "Every GPU, workload and price here is made up."),
   );
+}
+
+function whyBehind({ old_readings_ms: oldMs }) {
+  if (oldMs == null) return "This page may be out of date, and no alerts are sent until it has caught up.";
+  return `Most readings are from ${moment(oldMs)}. If this lasts, check the workers and the agents.`;
 }
 
 function showTabs() {

@@ -7,6 +7,7 @@ import { hideTip, showTip } from "./tooltip.js";
 const HEIGHT = 170;
 const EDGE = { top: 10, right: 10, bottom: 24 };
 const SPAN_MS_MIN = 3_600_000;
+const DAY_MS = 86_400_000;
 const CHARACTER_WIDTH = 7;
 const TICK_MINUTES = [5, 15, 30, 60, 120, 180, 360, 720, 1440, 2880, 10_080, 43_200];
 
@@ -14,14 +15,14 @@ const TICK_MINUTES = [5, 15, 30, 60, 120, 180, 360, 720, 1440, 2880, 10_080, 43_
  * Draw `series`, each `{ name, values, tone, dashed, area }`, over the steps of a history answer.
  * `format` spells a value, and `axis` a tick. The axis reaches at least `top`.
  */
-export function chart({ at_ms, period }, { label, series, format, axis = format, top = 0 }) {
+export function chart({ at_ms, step_ms: stepMs, period }, { label, series, format, axis = format, top = 0 }) {
   const drawn = series.filter(({ values }) => values.some((value) => value != null));
   if (!drawn.length) {
     return h("p.empty.chart-empty", null, "Nothing is recorded in this period. History is updated every 5 minutes.");
   }
   // The time before history began is left out, so that a new server's first hour fills the chart.
   const fromMs = Math.max(period.from_ms, Math.min(period.oldest_ms, period.to_ms - SPAN_MS_MIN));
-  const data = { label, times: at_ms, fromMs, toMs: period.to_ms, series: drawn, format, axis, top };
+  const data = { label, times: at_ms, stepMs, fromMs, toMs: period.to_ms, series: drawn, format, axis, top };
   return [h("time-chart", { data }), h("ul.legend", null, drawn.map(legendEntry))];
 }
 
@@ -31,6 +32,8 @@ function legendEntry(series) {
 }
 
 const lineSelector = ({ tone, dashed }) => `path.line.tone-${tone}${dashed ? ".dashed" : ""}`;
+
+const utcDay = (atMs) => `${new Date(atMs).toLocaleDateString([], { month: "short", day: "numeric", timeZone: "UTC" })} (UTC)`;
 
 function valueTicks(highest) {
   const rough = (highest || 1) / 4;
@@ -47,7 +50,7 @@ function timeTicks(fromMs, toMs, most) {
   const ticks = [];
   for (let at = Math.ceil((fromMs - zoneMs) / stepMs) * stepMs; at + zoneMs <= toMs; at += stepMs) {
     const atMs = at + zoneMs;
-    ticks.push({ atMs, text: at % 86_400_000 === 0 ? day(atMs) : clock(atMs) });
+    ticks.push({ atMs, text: at % DAY_MS === 0 ? day(atMs) : clock(atMs) });
   }
   return ticks;
 }
@@ -146,11 +149,11 @@ class TimeChart extends Figure {
     this.#cursorMs = atMs;
     if (this.clientWidth) this.draw(this.clientWidth);
     if (atMs == null) return hideTip();
-    const { series, format, times } = this.data;
+    const { series, format, times, stepMs } = this.data;
     const step = times.indexOf(atMs);
     const box = this.getBoundingClientRect();
     const rows = series.map(({ name, values }) => [name, values[step] == null ? MISSING : format(values[step])]);
-    showTip(box.left + this.#x(atMs), box.top, moment(atMs), rows);
+    showTip(box.left + this.#x(atMs), box.top, stepMs === DAY_MS ? utcDay(atMs) : moment(atMs), rows);
   }
 }
 

@@ -85,10 +85,6 @@ export function switcher(label, parameter, current, choices) {
   return h("nav.switcher", { "aria-label": label }, choices.map(link));
 }
 
-const SPANS = [[1, "1 h"], [6, "6 h"], [24, "24 h"], [168, "7 d"], [720, "30 d"]];
-
-export const spanSwitcher = (hours) => switcher("Span", "hours", hours, SPANS);
-
 export const severityBadge = (severity) => h(`span.badge.severity-${severity}`, null, severity);
 
 export const healthBadge = (health) =>

@@ -15,6 +15,10 @@ export function saveCsv(name, columns, rows) {
   const head = columns.map(({ label, figures }, n) => quoted(label + (figures ? unit(texts.map((row) => row[n])) : "")));
   const line = (row) => row.map((text, n) => (columns[n].figures && plainNumber(text)) || quoted(text));
   const content = [head, ...texts.map(line)].map((fields) => `${fields.join(",")}\r\n`);
+  saveFile(name, content);
+}
+
+export function saveFile(name, content) {
   const href = URL.createObjectURL(new Blob([UTF8_MARK, ...content], { type: "text/csv" }));
   h("a", { href, download: fileName(name) }).click();
   URL.revokeObjectURL(href);

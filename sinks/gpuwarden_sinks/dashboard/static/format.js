@@ -52,9 +52,6 @@ export function duration(spanMs) {
   return parts.filter(([count]) => count).map((part) => part.join(" ")).join(" ");
 }
 
-/** Return how much history an answer covers: its whole period, unless much of that is missing. */
-export const covered = (period) => duration(period.partial ? period.covered_ms : period.to_ms - period.from_ms);
-
 export const clock = (atMs) =>
   new Date(atMs).toLocaleTimeString([], { hour: "2-digit", minute: "2-digit", hourCycle: "h23" });
 

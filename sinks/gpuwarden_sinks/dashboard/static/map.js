@@ -10,20 +10,22 @@ import { hideTip, showTip } from "./tooltip.js";
 const NAMED_NODES_MAX = 48;
 const ROOMY_NODES_MAX = 4;
 const HEALTH = ["OK", "WARN", "HOT", "CRIT"];
+const FLAGS = { CRIT: "failing", HOT: "too hot", WARN: "warning signs", silent: "not reporting" };
 const [COLUMNS, ROWS] = [4, 2];
 const WORST_FIRST = ["stalled", "idle", "unknown", "warming", "busy", "free"];
 
 export function fleetMap({ nodes, omitted }, verdicts) {
   const entry = (shape, text, count) =>
     h("li", null, mark(shape), text, count != null && h("b", null, number(count)));
+  const flagEntry = (name) => h("li", null, h(`span.badge.flag-${name}`, null, name), FLAGS[name]);
+  const isDense = nodes.length > NAMED_NODES_MAX;
   return [
-    nodes.length > NAMED_NODES_MAX ? h("dense-map", { data: nodes }) : tiles(nodes),
+    isDense ? h("dense-map", { data: nodes }) : tiles(nodes),
     h(
       "ul.legend",
       null,
       Object.entries(verdicts).reverse().map(([verdict, count]) => entry(verdict, verdict, count)),
-      entry("silent", "silent"),
-      entry("fault", "hardware fault"),
+      isDense ? Object.keys(FLAGS).map(flagEntry) : [entry("silent", "silent"), entry("fault", "hardware fault")],
     ),
     omitted > 0 &&
       h("p.note", null, `These nodes need attention most. Use search to find the other ${number(omitted)}.`),
@@ -52,7 +54,7 @@ function tiles(nodes) {
 
 function tile(node, roomy) {
   const cell = (verdict, n) => mark(node.silent ? "silent" : verdict, roomy ? 32 : 15, node.health[n] !== "OK");
-  const badge = node.silent ? h("span.badge", null, "silent") : healthBadge(worstHealth(node));
+  const badge = node.silent ? h("span.badge.flag-silent", null, "silent") : healthBadge(worstHealth(node));
   return h(
     "a.tile",
     {
@@ -68,12 +70,10 @@ function tile(node, roomy) {
   );
 }
 
-/** Return a node's devices as cells. If they do not all fit, the worst are shown. */
-function cells(node) {
-  const all = node.verdicts.map((verdict, n) => ({ verdict, faulty: node.health[n] !== "OK" }));
-  if (all.length <= COLUMNS * ROWS) return all;
-  const rank = ({ verdict, faulty }) => (faulty ? -1 : WORST_FIRST.indexOf(verdict));
-  return all.sort((a, b) => rank(a) - rank(b)).slice(0, COLUMNS * ROWS);
+/** Return the verdicts of a node's devices. If they do not all fit, the worst are shown. */
+function cells({ verdicts }) {
+  if (verdicts.length <= COLUMNS * ROWS) return verdicts;
+  return verdicts.toSorted((a, b) => WORST_FIRST.indexOf(a) - WORST_FIRST.indexOf(b)).slice(0, COLUMNS * ROWS);
 }
 
 /** All marks of one shape are one path, which keeps 10,000 GPUs to a dozen elements. */
@@ -97,23 +97,31 @@ class DenseMap extends Figure {
     const across = Math.max(1, Math.floor(width / (COLUMNS * pitch + gap)));
     this.#grid = { pitch, across, width: Math.floor(width / across), height: ROWS * pitch + gap };
     const paths = Object.fromEntries(Object.keys(SHAPES).map((shape) => [shape, ""]));
-    let frames = "";
+    const flags = [];
     nodes.forEach((node, position) => {
       const [left, top] = this.#corner(position);
-      cells(node).forEach(({ verdict, faulty }, n) => {
-        const box = [left + (n % COLUMNS) * pitch, top + Math.floor(n / COLUMNS) * pitch, pitch - 1];
-        const shape = node.silent ? "silent" : verdict;
-        paths[shape] += SHAPES[shape](...box);
-        if (faulty) paths.fault += SHAPES.fault(...box);
-      });
-      if (worstHealth(node) !== "OK") frames += this.#frame(position);
+      const trouble = node.silent ? "silent" : worstHealth(node);
+      if (trouble !== "OK") flags.push(this.#flag(position, trouble));
+      else
+        cells(node).forEach((verdict, n) => {
+          paths[verdict] += SHAPES[verdict](left + (n % COLUMNS) * pitch, top + Math.floor(n / COLUMNS) * pitch, pitch - 1);
+        });
     });
     Object.assign(this, { tabIndex: 0, role: "application" });
     this.ariaLabel = `Map of ${counted(nodes.length, "node")}. The arrow keys move, and Enter opens one.`;
     const height = Math.ceil(nodes.length / across) * this.#grid.height + 2;
     const marks = Object.entries(paths).map(([shape, d]) => symbolPath(shape, d));
     const chosen = svg("path.chosen", { d: this.#frame(this.#chosen) });
-    update(this, svg("svg", { width, height }, marks, svg("path.faulty", { d: frames }), chosen));
+    update(this, svg("svg", { width, height }, marks, flags, chosen));
+  }
+
+  /** A mark is too small to tell faults apart, so the whole node is given to a word. */
+  #flag(position, name) {
+    const [left, top] = this.#corner(position);
+    const { pitch } = this.#grid;
+    const middle = { x: left + (COLUMNS * pitch - 1) / 2, y: top + (ROWS * pitch - 1) / 2 };
+    const word = svg("text", { ...middle, "font-size": Math.min(13, 1.3 * pitch) }, name);
+    return svg(`g.flag-${name}`, null, svg("path", { d: this.#frame(position) }), word);
   }
 
   #corner(position) {

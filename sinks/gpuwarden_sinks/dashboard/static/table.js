@@ -13,11 +13,12 @@ import { everyPage, pager, shownPart } from "./paging.js";
  * download. Without `load`, `rows` are all there are, and the table pages them. With it, `rows`
  * are one page from the server, `omitted` more follow, and `load({ offset, limit })` resolves to
  * `{ rows, omitted }` for any other. `parameter` and `size` are as for `pager`. `foot` rows, such as
- * a total, end every page. `download` replaces the CSV that is made from the cells.
+ * a total, end every page. `download` takes the place of `load` where the server writes the CSV.
  */
 export function table(names, rows, { name = "table", load, omitted = 0, parameter, size, foot = [], download } = {}) {
-  const paging = { parameter: parameter ?? (load ? "offset" : `${name}-offset`), size };
-  const shown = load ? { items: rows, omitted } : shownPart(rows, paging);
+  const isOnePage = load || download;
+  const paging = { parameter: parameter ?? (isOnePage ? "offset" : `${name}-offset`), size };
+  const shown = isOnePage ? { items: rows, omitted } : shownPart(rows, paging);
   const columns = names.map((each) => ({ label: each.replace(/^>/, ""), figures: each.startsWith(">") }));
   const hasControls = shown.items.some(({ controls }) => [controls].flat(Infinity).some(Boolean));
   const align = ({ figures }) => (figures ? ".right" : "");

@@ -5,7 +5,9 @@ import { nodeLink } from "../links.js";
 import { mark } from "../symbols.js";
 import * as ui from "../components.js";
 
-const NODES_MAX = 120;
+const REQUESTS = { parameter: "requests-offset", size: 10 };
+const NODES = { parameter: "nodes-offset", size: 60 };
+const WAITS_FOR = { admission: "Kueue has not admitted it", claim: "its DRA claim is not allocated" };
 const SLOTS = {
   free: { shape: "gap", label: "free" },
   taken: { shape: "busy", label: "taken" },
@@ -19,20 +21,20 @@ const STATES = {
   fits: { severity: "info", why: "it waits for something other than GPUs" },
 };
 
-export async function fragmentation() {
+export async function fragmentation(_, { at_ms: nowMs }) {
   const answer = await get("fragmentation");
   const title = ui.heading("Fragmentation", ["Free GPUs that are too scattered to use"]);
   if (!answer.models.length) return [title, ui.empty("No node has reported yet.")];
   return [
     title,
-    headline(answer),
-    ui.card("Waiting requests", {}, waiting(answer)),
+    headline(answer, nowMs),
+    ui.card("Waiting requests", {}, waiting(answer, nowMs)),
     ui.card("Gaps by node", { aside: "nodes with gaps first" }, gaps(answer)),
     ui.card("By model", { aside: "stranded: the share of free GPUs that requests of a size cannot use" }, models(answer)),
   ];
 }
 
-function headline({ models: measures, waiting: requests, waiting_omitted: omitted }) {
+function headline({ models: measures, waiting: requests, waiting_omitted: omitted, at_ms: analysedMs }, nowMs) {
   const known = (name) => measures.map((measure) => measure[name]).filter((value) => value != null);
   const sum = (name) => (known(name).length ? known(name).reduce((a, b) => a + b) : null);
   const scattered = sum("scattered");
@@ -42,15 +44,16 @@ function headline({ models: measures, waiting: requests, waiting_omitted: omitte
     ui.stat("Free for work", f.number(sum("free")), `of ${f.counted(sum("devices"), "device")}`),
     ui.stat("Largest block", f.number(Math.max(...known("largest_block"))), "Free together on one node"),
     ui.stat("Scattered", f.number(scattered), scattered == null ? "The queue is unknown" : cost, { alarming: scattered > 0 }),
-    ui.stat("Waiting", f.number(requests.length + omitted), longest ? `Multi-GPU requests for up to ${f.duration(longest)}` : "No multi-GPU request is waiting"),
+    ui.stat("Waiting", f.number(requests.length + omitted), longest ? `Multi-GPU requests for up to ${f.duration(longest + nowMs - analysedMs)}` : "No multi-GPU request is waiting"),
   );
 }
 
-function waiting({ waiting: requests, waiting_omitted: omitted, without_demand: blind, holds, at_ms: nowMs }) {
+function waiting({ waiting: requests, waiting_omitted: omitted, without_demand: blind, holds }, nowMs) {
   const item = (request) => {
-    const { cluster, holder, workload, count, nodes, resource, state, plan } = request;
-    const size = `${count} × ${resource}${nodes > 1 ? ` on each of ${nodes} nodes` : ""}${request.needs_nvlink ? " with NVLink" : ""}`;
-    const facts = [`${f.number(request.free)} free`, `largest block ${request.largest_block}`, STATES[state].why];
+    const { cluster, holder, workload, count, nodes, pods, resource, state, plan } = request;
+    const places = (nodes > 1 && ` on each of ${nodes} nodes`) || (pods > 1 && ` for each of ${pods} pods`) || "";
+    const size = `${count} × ${resource}${places}${request.needs_nvlink ? " with NVLink" : ""}`;
+    const facts = [h("b", null, modelsNeeded(request)), `${f.number(request.free)} free`, `largest block ${request.largest_block}`, STATES[state].why];
     return h(
       "li",
       { key: `${cluster}/${holder.namespace}/${holder.name}` },
@@ -58,18 +61,25 @@ function waiting({ waiting: requests, waiting_omitted: omitted, without_demand: 
       h(
         "div",
         null,
-        h("p", null, h("b", null, f.workloadName(workload)), ` has waited ${f.duration(nowMs - request.since_ms)} for ${size}.`),
-        h("p.facts", null, facts.map((fact) => h("span", null, fact))),
+        h("p", null, ui.workloadAnchor(cluster, workload), " has waited ", ui.since(request.since_ms, nowMs), ` for ${size}.`),
+        ui.facts([...facts, WAITS_FOR[request.waits_for]]),
         plan && advice(cluster, plan),
       ),
     );
   };
+  const page = ui.shownPart(requests, REQUESTS);
   return [
-    requests.length ? h("ul.items", null, requests.map(item)) : !blind.length && ui.empty("Nothing is waiting for a GPU."),
-    ui.more(omitted, "request"),
+    requests.length ? h("ul.items", null, page.items.map(item)) : !blind.length && ui.empty("Nothing is waiting for a GPU."),
+    ui.pager(page.items.length, page.omitted, REQUESTS),
+    omitted > 0 && ui.note(`Another ${f.number(omitted)} wait that are not listed.`),
     holds.map(({ node, workload }) => ui.note(`${node} is left to drain for ${f.workloadName(workload)}.`)),
     blind.length > 0 && ui.note(`The queue of ${blind.join(", ")} is unknown. Run `, ui.code("gpuwarden cluster-agent"), " there."),
   ];
+}
+
+function modelsNeeded({ models: names }) {
+  if (!names.length) return "no node that takes work is of the kind that it needs";
+  return `${names.length > 1 ? "can use" : "needs"} ${names.map(f.shortModel).join(" or ")}`;
 }
 
 function advice(cluster, { summary, steps }) {
@@ -95,7 +105,7 @@ function gaps({ nodes, nodes_omitted: omitted }) {
       h("span.cells", null, slots.map(({ state }) => mark(SLOTS[state].shape, 15))),
     );
   };
-  const shown = nodes.slice(0, NODES_MAX);
+  const { items: shown, omitted: following } = ui.shownPart(nodes, NODES);
   const ofModel = (model) =>
     h(
       "div",
@@ -106,7 +116,8 @@ function gaps({ nodes, nodes_omitted: omitted }) {
   return [
     h("ul.legend", null, Object.values(SLOTS).map(({ shape, label }) => h("li", null, mark(shape), label))),
     h("div.shelves", null, [...new Set(shown.map(({ model }) => model))].map(ofModel)),
-    ui.more(omitted + nodes.length - shown.length, "node"),
+    ui.pager(shown.length, following, NODES),
+    omitted > 0 && ui.note(`Another ${f.number(omitted)} are not listed. The table below counts them all.`),
   ];
 }
 
@@ -121,13 +132,14 @@ function models({ models: measures }) {
       key: `${measure.cluster}/${measure.model}`,
       cells: [
         ui.twoLines(f.shortModel(measure.model), several && measure.cluster),
-        `${f.number(measure.free)} of ${f.number(measure.devices)}`,
+        f.number(measure.devices),
+        f.number(measure.free),
         f.number(measure.largest_block),
         f.number(measure.scattered),
         ...sizes.map((key) => ui.meter(stranded(key), f.ratio(stranded(key)), "amber")),
       ],
     };
   };
-  const names = ["Model", ">Free", ">Largest block", ">Scattered", ...sizes.map((key) => `>Stranded for ${key}`)];
-  return ui.table(names, measures.map(row));
+  const names = ["Model", ">Devices", ">Free", ">Largest block", ">Scattered", ...sizes.map((key) => `>Stranded for ${key}`)];
+  return ui.table(names, measures.map(row), { name: "models" });
 }

@@ -3,10 +3,8 @@ import { h } from "../dom.js";
 import { served } from "../links.js";
 import * as ui from "../components.js";
 
-const HITS_PER_PAGE = 50;
-
-export async function search({ q = "", offset = 0 }) {
-  const { hits, omitted, history_missing: historyMissing } = await get("search", { q, offset, limit: HITS_PER_PAGE });
+export async function search({ q = "" }) {
+  const { hits, omitted, history_missing: historyMissing } = await get("search", { q, ...ui.askedPage() });
   const item = ({ kind, name, detail, page, ended }) =>
     h("li", { key: `${page} ${name}` }, h("span.badge", null, ended ? "ended" : kind), h("p", null, h("a", { href: served(page) }, name), " ", h("span.second", null, detail)));
   const none = q ? "No node, workload, pod, job, user, team or GPU has that in its name." : "Type a name above.";
@@ -15,7 +13,7 @@ export async function search({ q = "", offset = 0 }) {
     ui.card(
       "Matches",
       {},
-      hits.length ? h("ul.items", null, hits.map(item)) : ui.empty(none),
+      hits.length ? h("ul.items", null, hits.map(item)) : !ui.askedPage().offset && ui.empty(none),
       ui.pager(hits.length, omitted),
       historyMissing && ui.note("History did not answer, so workloads that have ended are not listed."),
     ),
