@@ -31,7 +31,7 @@ def test_a_hostile_name_stays_text_on_every_page_and_its_links_work(site, page):
     main = page.get_by_role("main")
 
     page.goto(site.url)
-    region(page, "Top offenders").get_by_role("link", name=HOSTILE).click()
+    region(page, "Top offenders").get_by_role("link", name=HOSTILE).first.click()
     expect(page.get_by_role("heading", level=1)).to_have_text(f"{HOSTILE}/{HOSTILE}")
     region(page, "Devices").get_by_role("link", name=HOSTILE).click()
     expect(page.get_by_role("heading", level=1)).to_have_text(HOSTILE)
