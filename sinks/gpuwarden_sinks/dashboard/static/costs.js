@@ -38,7 +38,7 @@ export function scopeSwitchers({ cluster, spread_free: spread }, { clusters, req
 
 export function costStats({ total, period, previous_total: before, previous_period: earlier }) {
   // The two periods may cover different times, and then only their rates can be compared.
-  const rate = (usd, { covered_ms: ms }) => usd != null && ms > 0 && `, or ${f.hourly((usd * HOUR_MS) / ms)}`;
+  const rate = (usd, { covered_ms: ms }) => usd != null && ms > 0 && `, or ${f.cents((usd * HOUR_MS) / ms)}/h`;
   const compared = (name) => [
     h("div", null, `in ${coveredTime(period)}`, rate(total[name], period)),
     before ? [`${f.cents(before[name])} in the ${coveredTime(earlier)} before`, rate(before[name], earlier)] : "No earlier history",

@@ -19,7 +19,7 @@ function trendCard({ title, tone, usd, hours, gpus, verb }, history, notes) {
   const { total, period } = history;
   const priced = total[usd] != null;
   const sum = priced ? f.cents(total[usd]) : `${f.number(total[hours], 1)} GPU-hours`;
-  const measure = priced ? { name: `Dollars ${verb} an hour`, values: history[`${usd}_per_hour`] } : { name: "GPUs", values: history[gpus] };
+  const measure = priced ? { name: `Dollars ${verb} an hour`, values: history[`${usd}_per_hour`] } : { name: gpus === WASTE.gpus ? "Wasted GPUs" : "Held GPUs", values: history[gpus] };
   return ui.card(
     label,
     { aside: period.covered_ms > 0 && `${sum} in ${coveredTime(period)}` },
