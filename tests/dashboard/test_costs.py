@@ -67,6 +67,7 @@ def test_rows_add_up_and_the_csv_equals_the_screen_in_every_period(stack, page):
 
 
 def test_a_bad_address_gets_a_plain_message(site, page):
+    site.change(lambda: site.timeline.run(1, [gpu(0.0)]))
     for address, said in {
         "cost?hours=abc": "Give hours in the address as a number",
         "cost?by=colour": "Give by as one of",
