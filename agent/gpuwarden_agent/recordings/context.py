@@ -25,7 +25,7 @@ Row = tuple[int, SeriesLabels, Readings]
 """Some of one device's readings at one time, in milliseconds."""
 
 
-class Delivery(NamedTuple):
+class Arrival(NamedTuple):
     """A message, and when a broker stored it if one did."""
 
     message: Telemetry

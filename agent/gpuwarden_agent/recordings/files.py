@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Final
 
-from gpuwarden_agent.recordings.context import UNNAMED_NODE, Delivery, ReadContext
+from gpuwarden_agent.recordings.context import UNNAMED_NODE, Arrival, ReadContext
 from gpuwarden_agent.recordings.csv_table import CsvLayout, check_columns
 from gpuwarden_agent.recordings.dmon_log import read_dmon
 from gpuwarden_agent.recordings.exporter_text import ExporterText
@@ -28,7 +28,7 @@ _QUERY: Final = (
 _OTHER_VIEWS: Final = r"NVIDIA-SMI \d|NVSMI LOG|<nvidia_smi_log|^# *(gpu|Date|Time) +\w+ +\w+"
 
 
-def read_files(paths: Sequence[str], context: ReadContext) -> Iterator[Delivery]:
+def read_files(paths: Sequence[str], context: ReadContext) -> Iterator[Arrival]:
     """Yield all the files' messages by time. Nothing is yielded unless every file can be read."""
     check_columns(context.columns)
     paths = list(dict.fromkeys(paths))
@@ -48,7 +48,7 @@ def read_files(paths: Sequence[str], context: ReadContext) -> Iterator[Delivery]
                         read_dmon(text, buffer, node)
                     case _:
                         SmiLog(text, node, nodes_by_uuid).read(buffer)
-        yield from buffer.deliveries()
+        yield from buffer.arrivals()
 
 
 def _format_of(text: TextFile) -> str:

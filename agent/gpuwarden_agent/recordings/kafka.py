@@ -9,7 +9,7 @@ from typing import Final
 
 from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
 
-from gpuwarden_agent.recordings.context import Delivery, ReadContext
+from gpuwarden_agent.recordings.context import Arrival, ReadContext
 from gpuwarden_common.errors import UserError
 from gpuwarden_common.kafka import KAFKA_ERRORS, open_consumer, partitions_of, read_range
 from gpuwarden_schemas import TELEMETRY, KafkaSettings
@@ -19,7 +19,7 @@ _READ_TIMEOUT_SECONDS: Final = 60
 
 def read_kafka(
     settings: KafkaSettings, from_ms: int, to_ms: int | None, context: ReadContext
-) -> Iterator[Delivery]:
+) -> Iterator[Arrival]:
     """Yield what the topic held at the start, with its partitions merged by the broker's time."""
     # The library logs each failure that it then raises, which would bury our one line.
     logging.getLogger("aiokafka").setLevel(logging.CRITICAL)
@@ -40,7 +40,7 @@ def read_kafka(
                 except ValueError as error:
                     context.skip(topic, None, f"it is undecodable ({str(error)[:100]})")
                     continue
-                yield Delivery(message, record.timestamp if record.timestamp > 0 else None)
+                yield Arrival(message, record.timestamp if record.timestamp > 0 else None)
         except KAFKA_ERRORS as error:
             raise UserError(
                 f"Cannot read {topic} at {settings.bootstrap}: {str(error) or 'no answer'}. "

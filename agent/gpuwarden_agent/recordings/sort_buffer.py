@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Self
 
 from gpuwarden_agent.recordings.assemble import Assembler
-from gpuwarden_agent.recordings.context import Delivery, ReadContext
+from gpuwarden_agent.recordings.context import Arrival, ReadContext
 from gpuwarden_agent.recordings.spool import RowSpool, Spool
 from gpuwarden_common.duplicates import tell_apart
 from gpuwarden_schemas import TELEMETRY, NodeSample
@@ -30,7 +30,7 @@ class SortBuffer:
         for spool in (*self.dated.values(), *self.undated.values(), self.messages):
             spool.close()
 
-    def deliveries(self) -> Iterator[Delivery]:
+    def arrivals(self) -> Iterator[Arrival]:
         """Yield everything by time. What has no date ends with the rest, or starts in 1970."""
         dated = _span([*self.dated.values(), self.messages])
         undated = _span(list(self.undated.values())) or (0, 0)
@@ -42,23 +42,23 @@ class SortBuffer:
             *(self._samples(source, spool, 0) for source, spool in self.dated.items()),
             *(self._samples(source, spool, shift_ms) for source, spool in self.undated.items()),
         ]
-        for count, (at_ms, delivery) in enumerate(heapq.merge(*streams, key=lambda pair: pair[0])):
+        for count, (at_ms, arrival) in enumerate(heapq.merge(*streams, key=lambda pair: pair[0])):
             if count % 256 == 0:
                 self._context.progress("Replaying", (at_ms - first_ms) / span_ms)
-            yield delivery
+            yield arrival
 
     def _samples(
         self, source: str, spool: RowSpool, shift_ms: int
-    ) -> Iterator[tuple[int, Delivery]]:
+    ) -> Iterator[tuple[int, Arrival]]:
         for sample in Assembler(source, self._context).samples(spool.rows(shift_ms)):
-            yield sample.at_ms, Delivery(sample)
+            yield sample.at_ms, Arrival(sample)
 
-    def _messages(self) -> Iterator[tuple[int, Delivery]]:
+    def _messages(self) -> Iterator[tuple[int, Arrival]]:
         for at_ms, (value, broker_ms) in self.messages:
             message = TELEMETRY.decode(value)
             if isinstance(message, NodeSample):
                 tell_apart(message.gpus)
-            yield at_ms, Delivery(message, broker_ms)
+            yield at_ms, Arrival(message, broker_ms)
 
 
 def _span(spools: list[Spool]) -> tuple[int, int] | None:

@@ -17,7 +17,7 @@ _RETRY_ROUNDS_MAX: Final = 6
 _FROZEN_AFTER_SECONDS: Final = 120
 
 
-class Candidate:
+class SourceCandidate:
     """Each read is a task that may outlast its round, so a slow source delays no sample.
 
     `works` is None until the source has been tried.

@@ -8,7 +8,7 @@ from pkgutil import resolve_name
 from typing import Final
 
 from gpuwarden_agent.sources.base import NodeReading, Source, SourceContext
-from gpuwarden_agent.sources.candidate import Candidate
+from gpuwarden_agent.sources.candidate import SourceCandidate
 from gpuwarden_agent.sources.continuity import Continuity
 from gpuwarden_agent.sources.kernel_log import KernelLog
 from gpuwarden_agent.sources.merge import devices, has_readings
@@ -84,7 +84,7 @@ class _Chooser:
         self._owns_shell = shell is None
         self._on_host = f" on {self._shell.host}" if self._shell.host else ""
         sources = _allowed_sources(SourceContext(settings, interval, self._shell))
-        self._candidates = [Candidate(source, interval) for source in sources]
+        self._candidates = [SourceCandidate(source, interval) for source in sources]
         self._kernel_log = KernelLog("" if self._shell.host else settings.kernel_log)
         self._continuity = Continuity(self._kernel_log)
         self._working: set[str] = set()
@@ -106,7 +106,7 @@ class _Chooser:
         if self._owns_shell:
             await self._shell.close()
 
-    async def _read_round(self, candidates: list[Candidate]) -> None:
+    async def _read_round(self, candidates: list[SourceCandidate]) -> None:
         started = asyncio.get_running_loop().time()
         direct = [each for each in candidates if not each.traits.runs_program]
         programs = [each for each in candidates if each.traits.runs_program]
@@ -124,7 +124,7 @@ class _Chooser:
         if not any(each.reading for each in candidates):
             await _wait(candidates, deadline)
 
-    def _begin(self, candidate: Candidate) -> None:
+    def _begin(self, candidate: SourceCandidate) -> None:
         """A source that failed is retried with backoff, unless nothing else works."""
         if candidate.rounds_to_skip and any(each.works for each in self._candidates):
             candidate.rounds_to_skip -= 1
@@ -132,7 +132,7 @@ class _Chooser:
             candidate.rounds_to_skip = 0
             candidate.begin()
 
-    def _needed(self, program: Candidate, direct: list[Candidate]) -> bool:
+    def _needed(self, program: SourceCandidate, direct: list[SourceCandidate]) -> bool:
         has_driver = any(each.traits.calls_driver and each.works is not False for each in direct)
         if program.traits.driver_fallback:
             return not has_driver
@@ -146,7 +146,7 @@ class _Chooser:
             program.useless_rounds = 0
         return program.useless_rounds < _USELESS_ROUNDS_MAX
 
-    def _join(self, candidates: list[Candidate]) -> NodeReading:
+    def _join(self, candidates: list[SourceCandidate]) -> NodeReading:
         readings = [reading for each in candidates if (reading := each.take())]
         for candidate in candidates:
             _count_useless_round(candidate, readings)
@@ -168,7 +168,7 @@ class _Chooser:
             if not before or len(str(total)) > len(str(before)):
                 log.warning("Unusable %s dropped so far%s: %d.", kind, self._on_host, total)
 
-    def _log_changes(self, candidates: list[Candidate], falls_back: bool) -> None:
+    def _log_changes(self, candidates: list[SourceCandidate], falls_back: bool) -> None:
         place = self._on_host
         for candidate in candidates:
             if candidate.works and candidate.name not in self._working:
@@ -182,7 +182,7 @@ class _Chooser:
                     )
 
 
-def _count_useless_round(candidate: Candidate, readings: list[NodeReading]) -> None:
+def _count_useless_round(candidate: SourceCandidate, readings: list[NodeReading]) -> None:
     """Count the rounds in a row without profiling from this source, and those that it rests."""
     own = [reading for reading in readings if reading.source == candidate.name]
     loads = [device for reading in own for gpu in reading.gpus for device in devices(gpu)]
@@ -192,18 +192,18 @@ def _count_useless_round(candidate: Candidate, readings: list[NodeReading]) -> N
         candidate.useless_rounds += 1
 
 
-def _undecided(candidates: list[Candidate], is_first: bool) -> bool:
+def _undecided(candidates: list[SourceCandidate], is_first: bool) -> bool:
     untried = is_first and any(each.works is None for each in candidates)
     slow = any(each.works and each.reading_now for each in candidates)
     return (untried or slow) and not any(each.reading for each in candidates)
 
 
-def _expected(candidates: list[Candidate]) -> list[Candidate]:
+def _expected(candidates: list[SourceCandidate]) -> list[SourceCandidate]:
     """A source that failed last time is tried in the background, and not waited for."""
     return [each for each in candidates if each.works is not False]
 
 
-async def _wait(candidates: list[Candidate], deadline: float) -> None:
+async def _wait(candidates: list[SourceCandidate], deadline: float) -> None:
     if tasks := [each.task for each in candidates if each.task and each.reading_now]:
         await asyncio.wait(tasks, timeout=max(0, deadline - asyncio.get_running_loop().time()))
 
@@ -220,7 +220,7 @@ def _profiled(readings: list[NodeReading], frozen: set[tuple[str, str]]) -> bool
     return bool(gpus) and all(gpu.uuid in profiled for _, gpu in gpus)
 
 
-def _explain(candidates: list[Candidate]) -> str:
+def _explain(candidates: list[SourceCandidate]) -> str:
     if not candidates:
         programs = " and ".join(name for name, row in SOURCES.items() if row.runs_program)
         return f"Over SSH only {programs} work. Add one of them to sources.use."

@@ -14,7 +14,7 @@ from gpuwarden_common import clock
 from gpuwarden_common.errors import UserError
 
 if TYPE_CHECKING:
-    from gpuwarden_agent.recordings.context import Delivery, ReadContext
+    from gpuwarden_agent.recordings.context import Arrival, ReadContext
 
 _OTHER, _HINTS = "Other inputs", "Details that a file may lack"
 
@@ -115,12 +115,12 @@ def command(
         gpus=gpus,
     )
     if prometheus is None:
-        deliveries = _read(files or [], from_kafka, (since, until), settings, context)
+        arrivals = _read(files or [], from_kafka, (since, until), settings, context)
     else:
         from gpuwarden_cli.replay.prometheus import read_prometheus
 
         # What is published must be whole, and old facts must not replace the live ones.
-        deliveries = read_prometheus(
+        arrivals = read_prometheus(
             settings,
             _times(since, until),
             context,
@@ -128,14 +128,14 @@ def command(
             with_facts=kafka is None,
             with_prices=price is None,
         )
-    deliveries = replaying.priced(deliveries, price, settings)
+    arrivals = replaying.priced(arrivals, price, settings)
     if kafka is None:
-        report = replaying.analyze(deliveries, settings, context)
+        report = replaying.analyze(arrivals, settings, context)
         if html:
             write_html(report.build(), html)
         report.print(json)
     else:
-        replaying.publish(deliveries, settings, context, json)
+        replaying.publish(arrivals, settings, context, json)
 
 
 def _check_range(flag: str, value: float | None, least: float, most: float) -> None:
@@ -149,7 +149,7 @@ def _read(
     span: tuple[str | None, str | None],
     settings: Settings,
     context: "ReadContext",
-) -> Iterator["Delivery"]:
+) -> Iterator["Arrival"]:
     if from_kafka is not None:
         from gpuwarden_agent.recordings.kafka import read_kafka
 

@@ -46,7 +46,7 @@ _SIGNALS: Final = {
 }
 
 
-class Means:
+class StretchMeans:
     """A stretch's means over any scrapes. It answers the engine's `judge` as a window does."""
 
     observed_ms = float("inf")
@@ -102,7 +102,9 @@ class Means:
 class Moments:
     """The choice for one node."""
 
-    def __init__(self, times_ms: list[int], devices: list[Means], config: EngineConfig) -> None:
+    def __init__(
+        self, times_ms: list[int], devices: list[StretchMeans], config: EngineConfig
+    ) -> None:
         self._times_ms, self._devices, self._config = times_ms, devices, config
         self._gaps_ms = [later - earlier for earlier, later in pairwise(times_ms)]
         self.interval_ms = min(median_high(self._gaps_ms or [_STRIDE_MS]), _STRIDE_MS)
@@ -167,7 +169,7 @@ class Moments:
                     for n in _crossings(used, bound, start):
                         yield from (n - 1, n, n + self._grace)
 
-    def _verdicts(self, device: Means, thresholds: Thresholds) -> Iterator[int]:
+    def _verdicts(self, device: StretchMeans, thresholds: Thresholds) -> Iterator[int]:
         _, start, stop, columns, _ = device.stretch
         width = self._scrapes(thresholds.window_ms)
         if start + width < stop:
@@ -200,7 +202,7 @@ class Moments:
             if now != was:
                 yield next(n for n in range(before + 1, after + 1) if verdict(n) != was), was
 
-    def _health(self, device: Means) -> Iterator[int]:
+    def _health(self, device: StretchMeans) -> Iterator[int]:
         series, start, _, columns, _ = device.stretch
         rules = self._config.rules
         for key, values in columns.items():
@@ -235,7 +237,7 @@ class Moments:
             yield from (n - 1, n, *(n + self._scrapes(wait * 1000) + 1 for wait in waits))
 
 
-def _may_be_held(device: Means) -> bool:
+def _may_be_held(device: StretchMeans) -> bool:
     used = device.stretch.columns.get("memory_used_mib")
     return bool(device.stretch.series.holder) or not used or max(used) >= UNUSED_BELOW_MIB
 

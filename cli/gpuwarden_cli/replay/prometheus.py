@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Final
 
 from gpuwarden_agent.formats.metric_names import field_named
-from gpuwarden_agent.recordings.context import Delivery, ReadContext
+from gpuwarden_agent.recordings.context import Arrival, ReadContext
 from gpuwarden_agent.recordings.prometheus import RETRIES, PrometheusReader
 from gpuwarden_agent.recordings.prometheus_facts import PastFacts
 from gpuwarden_cli.config.settings import Settings
@@ -33,7 +33,7 @@ def read_prometheus(
     may_thin: bool,
     with_facts: bool,
     with_prices: bool,
-) -> Iterator[Delivery]:
+) -> Iterator[Arrival]:
     """Yield the messages of one span of time, which must have samples."""
     from_ms, to_ms = span
     client = PrometheusClient.from_settings(settings.prometheus, on_warning=context.note)
@@ -60,8 +60,8 @@ def read_prometheus(
         first_ms = page[0].at_ms if page and first_ms is None else first_ms
         for message in facts.with_facts(page) if with_facts and page else page:
             if thins:
-                yield from map(Delivery, ticks.before(message.at_ms))
-            yield Delivery(message)
+                yield from map(Arrival, ticks.before(message.at_ms))
+            yield Arrival(message)
     if first_ms is None:
         raise UserError(
             f"{client.name} has no dcgm-exporter metrics, such as DCGM_FI_DEV_GPU_UTIL, from "

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from msgspec.structs import replace
 
 from gpuwarden_agent.prices.file import PriceFile
-from gpuwarden_agent.recordings.context import Delivery, ReadContext
+from gpuwarden_agent.recordings.context import Arrival, ReadContext
 from gpuwarden_cli.config.settings import Settings
 from gpuwarden_cli.output.report import input_notes
 from gpuwarden_cli.output.terminal import print_json, say
@@ -24,11 +24,11 @@ from gpuwarden_sinks.backtest.report_models import SkippedRows
 
 
 def priced(
-    deliveries: Iterable[Delivery], price: float | None, settings: Settings
-) -> Iterator[Delivery]:
+    arrivals: Iterable[Arrival], price: float | None, settings: Settings
+) -> Iterator[Arrival]:
     """Give every GPU this price, or if it is None, use the price file. 0 means unpriced."""
     prices = PriceFile(settings.prices) if price is None else None
-    for message, broker_ms in deliveries:
+    for message, broker_ms in arrivals:
         if isinstance(message, NodeSample):
             if prices:
                 # A log may be of only some GPUs, so only an agent's list can divide a node's price.
@@ -38,10 +38,10 @@ def priced(
             else:
                 for gpu in message.gpus:
                     gpu.price_usd_per_hour = price or None
-        yield Delivery(message, broker_ms)
+        yield Arrival(message, broker_ms)
 
 
-def analyze(deliveries: Iterable[Delivery], settings: Settings, context: ReadContext) -> Report:
+def analyze(arrivals: Iterable[Arrival], settings: Settings, context: ReadContext) -> Report:
     """Return the report of these messages, with the backtest of these settings."""
     pipeline = Pipeline(settings.rules)
     report = Report(pipeline, Backtest(pipeline.fleet, settings.alerts, settings.reclaim))
@@ -49,7 +49,7 @@ def analyze(deliveries: Iterable[Delivery], settings: Settings, context: ReadCon
     pipeline.fleet.on_node.append(caveats.on_node)
     samples = 0
     with report.collecting(), _progress(context):
-        for message, broker_ms in deliveries:
+        for message, broker_ms in arrivals:
             report.has_owners = context.has_owners
             samples += isinstance(message, NodeSample)
             pipeline.feed(message, broker_ms)
@@ -67,10 +67,10 @@ def analyze(deliveries: Iterable[Delivery], settings: Settings, context: ReadCon
 
 
 def publish(
-    deliveries: Iterable[Delivery], settings: Settings, context: ReadContext, as_json: bool
+    arrivals: Iterable[Arrival], settings: Settings, context: ReadContext, as_json: bool
 ) -> None:
     with _progress(context):
-        sent = asyncio.run(_send(deliveries, settings, context))
+        sent = asyncio.run(_send(arrivals, settings, context))
     topic, skipped = TELEMETRY.name(settings.kafka.prefix), _skipped(context)
     if as_json:
         left_out = {"skipped": skipped, "dropped_values": context.dropped, "notes": context.notes}
@@ -81,13 +81,13 @@ def publish(
         say(note)
 
 
-async def _send(deliveries: Iterable[Delivery], settings: Settings, context: ReadContext) -> int:
+async def _send(arrivals: Iterable[Arrival], settings: Settings, context: ReadContext) -> int:
     from gpuwarden_cli.replay.backfill import backfilling, latest_published
 
     too_old: Counter[str] = Counter()
     async with backfilling(settings) as publisher:
         latest_ms = await latest_published(settings.kafka)
-        for message, _ in deliveries:
+        for message, _ in arrivals:
             if isinstance(message, NodeSample):
                 if message.at_ms <= latest_ms.get(message.key, -1):
                     too_old[message.key] += 1

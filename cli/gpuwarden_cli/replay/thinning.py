@@ -11,7 +11,7 @@ from gpuwarden_agent.formats.metric_names import field_named
 from gpuwarden_agent.recordings.columns import Columns, Stretch
 from gpuwarden_agent.recordings.context import INTERVAL, ReadContext, Row
 from gpuwarden_agent.recordings.prometheus import RETRIES, PrometheusReader
-from gpuwarden_cli.replay.moments import Means, Moments
+from gpuwarden_cli.replay.moments import Moments, StretchMeans
 from gpuwarden_common.prometheus import PrometheusClient, seconds
 from gpuwarden_common.times import HOUR_MS, MINUTE_MS
 from gpuwarden_stream.engine.agent_tracker import GAP_INTERVALS
@@ -76,7 +76,7 @@ class ThinningReader(PrometheusReader):
     def _thinned(
         self, times_ms: list[int], stretches: list[Stretch], after_ms: int
     ) -> Iterator[Row]:
-        devices = [Means(stretch, self._config) for stretch in stretches]
+        devices = [StretchMeans(stretch, self._config) for stretch in stretches]
         moments, first = Moments(times_ms, devices, self._config), bisect_right(times_ms, after_ms)
         places = moments.choose(first)
         before = [first - 1, *places]
