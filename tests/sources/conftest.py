@@ -1,6 +1,7 @@
 import pytest
 
-from gpuwarden_agent.sources.choose import open_source
+from gpuwarden_agent.sources.choose import SourceChooser
+from gpuwarden_common.shell import LocalShell
 from gpuwarden_common.ssh import SshShell
 from tests.support.gpus.node import Gpus
 from tests.support.sshd import Sshd
@@ -34,14 +35,15 @@ async def connect(sshd):
 @pytest.fixture
 async def watch(gpus):
     """Open the chooser on some sources. A long interval keeps a slow machine from mattering."""
-    sources = []
+    sources, local = [], LocalShell()
 
     def make(*names, interval=None, shell=None):
         # dmon prints twice an interval, so tests that use it need a short one.
         interval = interval or (0.4 if not names or "dcgmi" in names else 60)
-        sources.append(open_source(gpus.settings(*names), interval, shell))
+        sources.append(SourceChooser(gpus.settings(*names), interval, shell or local))
         return sources[-1]
 
     yield make
     for source in sources:
         await source.close()
+    await local.close()

@@ -319,7 +319,7 @@ async def test_with_nothing_working_each_source_says_why(gpus, watch):
 async def test_each_source_can_be_tried_alone(gpus):
     gpus.switch("nvidia-smi", works=False)
 
-    *working, failing = await try_sources(gpus.settings(), 10)
+    *working, failing = await try_sources(gpus.settings(), 10, LocalShell())
 
     assert [(trial.name, trial.reading.gpus[0].engine_ratio) for trial in working] == [
         (name, 0) for name in SOURCE_NAMES[:3]

@@ -120,7 +120,9 @@ async def test_a_page_that_is_not_an_exporters_is_refused(gpus, source, page, wo
 async def test_a_password_in_the_url_never_shows():
     url = f"http://ops:hunter2@127.0.0.1:{free_port()}/metrics?token=hunter2"
 
-    (trial,) = await try_sources(SourceSettings(use=("dcgm-exporter",), exporter_url=url), 10)
+    (trial,) = await try_sources(
+        SourceSettings(use=("dcgm-exporter",), exporter_url=url), 10, LocalShell()
+    )
 
     assert "nothing answers" in trial.reason
     assert "hunter2" not in trial.reason

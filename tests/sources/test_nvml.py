@@ -176,7 +176,8 @@ def test_a_process_exits_although_a_call_hangs(gpus):
         "import asyncio\n"
         "from gpuwarden_agent.sources.choose import try_sources\n"
         "from gpuwarden_agent.sources.settings import SourceSettings\n"
-        "(trial,) = asyncio.run(try_sources(SourceSettings(use=('nvml',)), 1))\n"
+        "from gpuwarden_common.shell import LocalShell\n"
+        "(trial,) = asyncio.run(try_sources(SourceSettings(use=('nvml',)), 1, LocalShell()))\n"
         "print(*(gpu.uuid for gpu in trial.reading.gpus))"
     )
     env = environ | gpus.env("nvml")

@@ -14,11 +14,7 @@ from gpuwarden_agent.formats.metric_names import (
     is_dcgm_field,
     with_slowdowns,
 )
-from gpuwarden_agent.formats.samples import (
-    DEVICE_KEYS,
-    gpu_sample,
-    mig_sample,
-)
+from gpuwarden_agent.formats.samples import DEVICE_KEYS, gpu_sample, mig_sample
 from gpuwarden_agent.formats.xid_counts import XidCounts
 from gpuwarden_common.duplicates import tell_apart
 from gpuwarden_common.limits import GPUS_PER_NODE_MAX, HOLDERS_PER_DEVICE_MAX

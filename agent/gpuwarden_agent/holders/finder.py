@@ -53,14 +53,9 @@ class HolderFinder:
 
     @property
     def problems(self) -> list[str]:
-        problem_logs = [
-            self._pods and self._pods.problem_log,
-            self._jobs.tracker.problem_log,
-            self._problem_log,
-        ]
-        return [
-            problem_log.reason for problem_log in problem_logs if problem_log and problem_log.reason
-        ]
+        logs = [self._pods.problem_log] if self._pods else []
+        logs += [self._jobs.tracker.problem_log, self._problem_log]
+        return [each.reason for each in logs if each.reason]
 
     async def with_holders(self, reading: NodeReading) -> tuple[GpuSample, ...]:
         processes = await self._processes_by_device(reading)
@@ -130,9 +125,9 @@ class HolderFinder:
         for each in reading.processes:
             if (process := described.get(each.pid)) and not self._processes.is_service(each.pid):
                 device = DeviceRef(each.uuid, each.instance)
-                found.setdefault(device if device in listed else DeviceRef(each.uuid), []).append(
-                    process
-                )
+                if device not in listed:
+                    device = DeviceRef(each.uuid)
+                found.setdefault(device, []).append(process)
         return found
 
     def _decide(self, device: DeviceRef, layers: Iterable[Claims]) -> _Holders:

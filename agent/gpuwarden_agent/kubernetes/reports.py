@@ -21,12 +21,7 @@ from gpuwarden_common.kubernetes.pods import (
     owner_chain,
     top_workload,
 )
-from gpuwarden_schemas import (
-    HolderFacts,
-    JobOutcome,
-    NodeFacts,
-    Workload,
-)
+from gpuwarden_schemas import HolderFacts, JobOutcome, NodeFacts, Workload
 
 _HOLDERS_MAX = 1024
 _TERMS_BYTES_MAX = 1000

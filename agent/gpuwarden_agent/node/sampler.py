@@ -7,7 +7,7 @@ import uuid
 from gpuwarden_agent.holders.finder import HolderFinder
 from gpuwarden_agent.prices.file import PriceFile
 from gpuwarden_agent.settings import AgentSettings
-from gpuwarden_agent.sources.choose import open_source
+from gpuwarden_agent.sources.choose import SourceChooser
 from gpuwarden_agent.sources.settings import SourceSettings
 from gpuwarden_common import clock
 from gpuwarden_common.problem_log import ProblemLog
@@ -38,7 +38,7 @@ class Sampler:
         self._cluster = cluster
         self._shell = shell
         self._interval_ms = round(settings.interval_seconds * 1000)
-        self._source = open_source(sources, settings.interval_seconds, shell)
+        self._source = SourceChooser(sources, settings.interval_seconds, shell)
         self._prices = prices
         self._described: set[str] = set()
         self._slow_log = ProblemLog(log)

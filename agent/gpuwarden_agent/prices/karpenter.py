@@ -33,21 +33,19 @@ class KarpenterPrices:
 
     def __init__(self, settings: PriceSettings) -> None:
         self._settings = settings
-        self._setting = (
-            "prices.karpenter_url" if settings.karpenter_url else "prices.prometheus_url"
-        )
-        self._wanted = bool(settings.karpenter_url or settings.prometheus_url)
+        self.setting = "prices.karpenter_url" if settings.karpenter_url else "prices.prometheus_url"
+        self.wanted = bool(settings.karpenter_url or settings.prometheus_url)
         self._problem_log = ProblemLog(log)
         self.problem = ""
         self.prices: dict[Offering, float] = {}
-        self.tried = not self._wanted
+        self.tried = not self.wanted
 
     @property
     def failing(self) -> bool:
         return bool(self.problem)
 
     async def run(self) -> None:
-        while self._wanted:
+        while self.wanted:
             await self.refresh()
             wait = self._settings.refresh_seconds
             await asyncio.sleep(min(wait, _RETRY_SECONDS) if self.failing else wait)
@@ -61,7 +59,7 @@ class KarpenterPrices:
         if self.problem:
             self._problem_log.report(
                 f"Cannot read Karpenter's prices: {self.problem}. The last ones stay in use. "
-                f"Check {self._setting}."
+                f"Check {self.setting}."
             )
         self.take(readings)
         self.tried = True

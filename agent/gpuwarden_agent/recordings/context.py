@@ -84,8 +84,9 @@ class ReadContext:
 
     def note_unread(self, source: str, columns: Sequence[str]) -> None:
         if columns:
-            names = ", ".join(name[:40] for name in columns[:20]) + ", ..." * (len(columns) > 20)
-            self.note(f"Did not read {counted(len(columns), 'column')} of {source}: {names}.")
+            names = ", ".join(name[:40] for name in columns[:20])
+            more = ", ..." if len(columns) > 20 else ""
+            self.note(f"Did not read {counted(len(columns), 'column')} of {source}: {names}{more}.")
 
     def note_clash(self, series: SeriesLabels, earlier: Readings, readings: Readings) -> None:
         """Say so if series that only an index identifies have two values at one moment."""

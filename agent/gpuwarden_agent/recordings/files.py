@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Final
 
@@ -32,7 +33,7 @@ def read_files(paths: Sequence[str], context: ReadContext) -> Iterator[Arrival]:
     """Yield all the files' messages by time. Nothing is yielded unless every file can be read."""
     check_columns(context.columns)
     paths = list(dict.fromkeys(paths))
-    with SortBuffer(context) as buffer:
+    with closing(SortBuffer(context)) as buffer:
         exporter = ExporterText(buffer)
         nodes_by_uuid: dict[str, str] = {}
         for path, node in zip(paths, _node_names(paths), strict=True):

@@ -87,7 +87,8 @@ class PastFacts:
             self._fetch(metric, "instance_type", types, span)
         for sample in samples:
             holders = tuple(filter(None, (self._holder(pod, sample) for pod in _pods(sample))))
-            known = holders, *self._price(sample)
+            price, source, gpus = self._price(sample)
+            known = holders, price, source, gpus
             if known != self._sent.get(sample.key, ((), None, "", None)):
                 self._sent[sample.key] = known
                 yield NodeFacts(
@@ -96,9 +97,9 @@ class PastFacts:
                     at_ms=sample.at_ms,
                     scheduler="kubernetes",
                     holders=holders,
-                    price_usd_per_hour=known[1],
-                    price_source=known[2],
-                    physical_gpus=known[3],
+                    price_usd_per_hour=price,
+                    price_source=source,
+                    physical_gpus=gpus,
                 )
             yield sample
 
@@ -135,10 +136,12 @@ class PastFacts:
     def _fetch(
         self, metric: str, label: str, names: set[str], span: tuple[int, int]
     ) -> list[ResultSeries]:
+        if metric not in self._names:
+            return []
         patterns = sorted(re.sub(r"[^\w-]", ".", name) for name in names if name)
-        only = ',owner_is_controller!="false"' * metric.endswith("_owner")
+        only = ',owner_is_controller!="false"' if metric.endswith("_owner") else ""
         found = []
-        for first in range(0, len(patterns) * (metric in self._names), _NAMES_PER_QUERY):
+        for first in range(0, len(patterns), _NAMES_PER_QUERY):
             pattern = "|".join(patterns[first : first + _NAMES_PER_QUERY])
             query = " or ".join(
                 f'last_over_time({metric}{{{name}=~"{pattern}"{only}}}[1m])'

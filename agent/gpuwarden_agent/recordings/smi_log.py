@@ -125,7 +125,7 @@ class SmiLog:
                 failures.append((stamp, error))
         if len(failures) <= len(stamps) // 2:
             return True
-        stamp, cause = failures[len(failures) > 1]
+        stamp, cause = failures[1] if len(failures) > 1 else failures[0]
         if self._context.interval_ms is None:
             line = next(n for n, line in enumerate(self._text.head_lines(), 1) if stamp in line)
             raise self._text.error(
@@ -159,7 +159,8 @@ class SmiLog:
                     self._table = headed if headed.known >= self._table.known else self._table
                 elif looks_like_row or (last_cells and not line.startswith("#")):
                     self._text.skip(number, str(error))
-                    yield from [_LogRow(number, block)] * looks_like_row
+                    if looks_like_row:
+                        yield _LogRow(number, block)
                 continue
             last_cells.append(cells[-1])
             last_ms = entry.at_ms
@@ -221,7 +222,7 @@ class SmiLog:
         place = row.bus_id or ("" if row.index is None else str(row.index))
         if row.uuid:
             self._uuids[host, place] = row.uuid
-            uuid, node = row.uuid, host or self._node_of(row.uuid)
+            uuid, node = row.uuid, host or self._nodes.setdefault(row.uuid, self._node)
         elif place:
             # A GPU that fell off the bus may no longer give its UUID.
             uuid = self._uuids.get((host, place), f"gpu-{place}")
@@ -229,9 +230,6 @@ class SmiLog:
         else:
             return None
         return SeriesLabels(node, uuid, row.index, row.model, serial=row.serial, bus=row.bus_id)
-
-    def _node_of(self, uuid: str) -> str:
-        return self._nodes.setdefault(uuid, self._node)
 
 
 def _is_cut(cell: str, earlier: Sequence[str]) -> bool:

@@ -4,7 +4,6 @@ import heapq
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Self
 
 from gpuwarden_agent.recordings.assemble import Assembler
 from gpuwarden_agent.recordings.context import Arrival, ReadContext
@@ -23,10 +22,7 @@ class SortBuffer:
         self.stretches = itertools.count()
         self._context = context
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         for spool in (*self.dated.values(), *self.undated.values(), self.messages):
             spool.close()
 
@@ -63,6 +59,6 @@ class SortBuffer:
 
 def _span(spools: list[Spool]) -> tuple[int, int] | None:
     for spool in spools:
-        spool.seal()
+        spool.flush()
     times = [at for spool in spools for at in (spool.first_ms, spool.last_ms) if at is not None]
     return (min(times), max(times)) if times else None

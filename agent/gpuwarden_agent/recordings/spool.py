@@ -37,22 +37,19 @@ class Spool:
     def add(self, at_ms: int, value: Any) -> None:
         self._batch.append((at_ms, marshal.dumps(value)))
         if len(self._batch) >= _BATCH:
-            self._flush()
-
-    def seal(self) -> None:
-        """Store what is waiting, so that `first_ms` and `last_ms` are final."""
-        self._flush()
+            self.flush()
 
     def close(self) -> None:
         self._database.close()
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
-        self._flush()
+        self.flush()
         with _disk():
             for at_ms, value in self._database.execute("SELECT * FROM spool ORDER BY at, rowid"):
                 yield at_ms, marshal.loads(value)
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
+        """Store what is waiting, and bring `first_ms` and `last_ms` up to date."""
         times = [at_ms for at_ms, _ in self._batch]
         times += [at_ms for at_ms in (self.first_ms, self.last_ms) if at_ms is not None]
         self.first_ms, self.last_ms = min(times, default=None), max(times, default=None)

@@ -63,7 +63,7 @@ class Source(Protocol):
     async def read(self) -> NodeReading:
         """Return a new reading, or raise SourceUnavailable.
 
-        Every source has a time limit. After its first read, the one from `open_source` keeps
+        Every source has a time limit. After its first read, `SourceChooser` keeps
         within the sampling interval, unless its only working source is slower.
         """
 

@@ -15,7 +15,7 @@ from gpuwarden_agent.sources.merge import devices, has_readings
 from gpuwarden_agent.sources.settings import SourceSettings
 from gpuwarden_agent.sources.table import SOURCES
 from gpuwarden_common.errors import SourceUnavailable
-from gpuwarden_common.shell import LocalShell, Shell
+from gpuwarden_common.shell import Shell
 
 log = logging.getLogger(__name__)
 
@@ -32,21 +32,10 @@ class Trial:
     reason: str = ""
 
 
-def open_source(
-    settings: SourceSettings, interval_seconds: float, shell: Shell | None = None
-) -> Source:
-    """Return a source that reads through the best that the node has. Nothing runs until `read`.
-
-    Over SSH, only sources that run a program are used. The caller closes a shell that it gives.
-    """
-    return _Chooser(settings, interval_seconds, shell)
-
-
 async def try_sources(
-    settings: SourceSettings, interval_seconds: float, shell: Shell | None = None
+    settings: SourceSettings, interval_seconds: float, shell: Shell
 ) -> list[Trial]:
     """Try each allowed source alone, best first."""
-    place = shell or LocalShell()
 
     async def attempt(source: Source) -> Trial:
         try:
@@ -59,12 +48,8 @@ async def try_sources(
         finally:
             await source.close()
 
-    try:
-        context = SourceContext(settings, min(interval_seconds, 1), place)
-        return await asyncio.gather(*map(attempt, _allowed_sources(context)))
-    finally:
-        if shell is None:
-            await place.close()
+    context = SourceContext(settings, min(interval_seconds, 1), shell)
+    return await asyncio.gather(*map(attempt, _allowed_sources(context)))
 
 
 def _allowed_sources(context: SourceContext) -> list[Source]:
@@ -75,17 +60,20 @@ def _allowed_sources(context: SourceContext) -> list[Source]:
     ]
 
 
-class _Chooser:
+class SourceChooser:
+    """A source that reads through the best that the node has. Nothing runs until `read`.
+
+    Over SSH, only sources that run a program are used. The caller closes the shell.
+    """
+
     name = "auto"
 
-    def __init__(self, settings: SourceSettings, interval: float, shell: Shell | None) -> None:
+    def __init__(self, settings: SourceSettings, interval: float, shell: Shell) -> None:
         self._interval_seconds = interval
-        self._shell = shell or LocalShell()
-        self._owns_shell = shell is None
-        self._on_host = f" on {self._shell.host}" if self._shell.host else ""
-        sources = _allowed_sources(SourceContext(settings, interval, self._shell))
+        self._on_host = f" on {shell.host}" if shell.host else ""
+        sources = _allowed_sources(SourceContext(settings, interval, shell))
         self._candidates = [SourceCandidate(source, interval) for source in sources]
-        self._kernel_log = KernelLog("" if self._shell.host else settings.kernel_log)
+        self._kernel_log = KernelLog("" if shell.host else settings.kernel_log)
         self._continuity = Continuity(self._kernel_log)
         self._working: set[str] = set()
         self._first = True
@@ -103,8 +91,6 @@ class _Chooser:
     async def close(self) -> None:
         await asyncio.gather(*(candidate.close() for candidate in self._candidates))
         self._kernel_log.close()
-        if self._owns_shell:
-            await self._shell.close()
 
     async def _read_round(self, candidates: list[SourceCandidate]) -> None:
         started = asyncio.get_running_loop().time()

@@ -49,7 +49,7 @@ def _kubernetes_watcher(
         settings.rules.label_keys,
         publish,
     )
-    if settings.prices.karpenter_url or settings.prices.prometheus_url:
+    if watcher.karpenter.wanted:
         Gauge(
             "gpuwarden_karpenter_prices_up",
             "1 if Karpenter's prices were read at the last try. Otherwise older ones are used.",

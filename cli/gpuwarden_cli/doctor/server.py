@@ -91,12 +91,11 @@ def _secrets(value: object, name: str) -> Iterator[tuple[str, Secret]]:
 
 
 async def check_karpenter(settings: Settings) -> list[Check]:
-    if not (settings.prices.karpenter_url or settings.prices.prometheus_url):
-        return []
     karpenter = KarpenterPrices(settings.prices)
+    if not karpenter.wanted:
+        return []
     await karpenter.refresh()
     if karpenter.problem:
-        setting = "karpenter_url" if settings.prices.karpenter_url else "prometheus_url"
-        detail = f"Cannot read them: {karpenter.problem}. Check prices.{setting}."
+        detail = f"Cannot read them: {karpenter.problem}. Check {karpenter.setting}."
         return [Check("prices", "Karpenter", "problem", detail)]
     return [Check("prices", "Karpenter", "ok", f"{counted(len(karpenter.prices), 'price')}.")]
