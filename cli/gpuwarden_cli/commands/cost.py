@@ -101,22 +101,19 @@ def _print_periods(report: CostReport, month: str | None) -> None:
 
 
 def _print_rows(report: CostReport) -> None:
-    compared = report.previous_total is not None
-    totals = [costs for costs in (report.total, report.previous_total) if costs]
-    causes = report.total.waste_by_cause if report.total else {}
-    found = [name for name, cause in _CAUSES.items() if causes and causes[cause].gpu_hours]
-    names = ["Waste", *found, "Spend"]
-    names += ["Free share"] * bool(report.total and report.total.spread_usd is not None)
-    names += ["GPU-h", "Wasted h"] + ["Hardware h"] * ("Hardware" in found)
-    names += ["Unpriced h"] * any(costs.unpriced_gpu_hours for costs in totals)
-    names += ["Saved"] * any(costs.released_gpu_hours is not None for costs in totals)
-    earlier = [name for name in names if compared and name in ("Spend", "Waste", "Saved")]
-    columns = [(name, old) for name in names for old in (False, True)[: 1 + (name in earlier)]]
+    names = _column_names(report)
+    columns = []
+    for name in names:
+        columns.append((name, False))
+        if report.previous_total is not None and name in ("Spend", "Waste", "Saved"):
+            columns.append((name, True))
 
     def cells(name: Cell, current: Costs | None, previous: Costs | None) -> list[Cell]:
-        values = (_cell(column, previous if old else current) for column, old in columns)
-        shown = zip(values, columns, strict=True)
-        return [name, *(styled(text, "dim") if text and old else text for text, (_, old) in shown)]
+        row = [name]
+        for column, old in columns:
+            text = _cell(column, previous if old else current)
+            row.append(styled(text, "dim") if text and old else text)
+        return row
 
     clusters = (
         report.by != "cluster" and len({row.cluster for row in report.rows if row.cluster}) > 1
@@ -136,10 +133,25 @@ def _print_rows(report: CostReport) -> None:
     if "Free share" in names:
         say("Free share is the part of the spend that pays for its cluster's free GPUs.", "dim")
     say("Waste is the cost of GPUs that were held and did no work.", "dim")
-    if causes and causes[HARDWARE].gpu_hours:
+    if "Hardware" in names:
         say("Hardware is the part that faults caused, which is not the holder's doing.", "dim")
     if "Unpriced h" in names:
         say("The dollar figures leave out unpriced hours. Set prices.file to include them.", "dim")
+
+
+def _column_names(report: CostReport) -> list[str]:
+    """Leave out the columns that would be empty."""
+    totals = [costs for costs in (report.total, report.previous_total) if costs]
+    causes = report.total.waste_by_cause if report.total else {}
+    found = [name for name, cause in _CAUSES.items() if causes and causes[cause].gpu_hours]
+    optional = {
+        "Free share": report.total and report.total.spread_usd is not None,
+        "Hardware h": "Hardware" in found,
+        "Unpriced h": any(costs.unpriced_gpu_hours for costs in totals),
+        "Saved": any(costs.released_gpu_hours is not None for costs in totals),
+    }
+    figures = ("Spend", "Free share", "GPU-h", "Wasted h", "Hardware h", "Unpriced h", "Saved")
+    return ["Waste", *found, *(name for name in figures if optional.get(name, True))]
 
 
 def _print_period(label: str, period: Period, total: Costs | None) -> None:

@@ -43,7 +43,8 @@ def command(
         print_json(found)
         return
     if not found.incidents:
-        say(f"No {'open ' * only_open}incident is on record{f' for {subject}' * bool(subject)}.")
+        what = "open incident" if only_open else "incident"
+        say(f"No {what} is on record{f' for {subject}' if subject else ''}.")
     print_incidents("Incidents", [IncidentRow.of(incident) for incident in found.incidents])
     say_more(found.omitted, "raise --limit to see them")
     for incident in found.incidents:

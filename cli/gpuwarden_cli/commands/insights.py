@@ -58,16 +58,12 @@ def command(
     if not shown:
         say("Nothing needs attention: no waste, hardware faults or repeated job failures.")
     elif brief:
-        _print_brief(shown, sum(n for s, n in found.omitted.items() if s != "productive"))
+        for insight in shown:
+            _print_sentence(insight)
+        say_more(sum(n for s, n in found.omitted.items() if s != "productive"), _HOW_TO_SEE_MORE)
     else:
         _print_sections(found)
     return None
-
-
-def _print_brief(insights: list[Insight], omitted: int) -> None:
-    for insight in insights:
-        _print_sentence(insight)
-    say_more(omitted, _HOW_TO_SEE_MORE)
 
 
 def _print_sections(found: Insights) -> None:

@@ -12,6 +12,7 @@ from gpuwarden_cli.config.loader import load_settings
 from gpuwarden_cli.config.settings import Settings
 from gpuwarden_common import clock
 from gpuwarden_common.errors import UserError
+from gpuwarden_common.times import parse_moment
 
 if TYPE_CHECKING:
     from gpuwarden_agent.recordings.context import Arrival, ReadContext
@@ -163,8 +164,6 @@ def _read(
 
 
 def _times(since: str | None, until: str | None) -> tuple[int, int]:
-    from gpuwarden_common.times import parse_moment
-
     now_ms = clock.now_ms()
     to_ms = parse_moment("--until", until, now_ms) if until else now_ms
     from_ms = parse_moment("--since", since or "7d", now_ms if since else to_ms)

@@ -21,10 +21,9 @@ def read_past_facts(settings: Settings, page: list[NodeSample]) -> dict[tuple[st
     context = ReadContext(cluster=settings.cluster)
     with suppress(UserError):
         names = client.metric_names(page[0].at_ms, now_ms())
-        labels = settings.cluster_agent.team_labels, settings.rules.label_keys
-        facts = PastFacts(
-            PrometheusReader(client, context), names, context, *labels, settings.prices
-        )
+        reader = PrometheusReader(client, context)
+        teams, policies = settings.cluster_agent.team_labels, settings.rules.label_keys
+        facts = PastFacts(reader, names, context, teams, policies, settings.prices)
         return {(f.key, f.at_ms): f for f in facts.with_facts(page) if isinstance(f, NodeFacts)}
     return {}
 

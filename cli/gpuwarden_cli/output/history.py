@@ -51,13 +51,9 @@ def say_empty(period: Period, flag: str, node: str | None = None) -> None:
         return
     unit_ms = DAY_MS if flag == "--days" else HOUR_MS
     needed = math.ceil((period.to_ms - period.newest_ms) / unit_ms) + 1
+    hint = f" Try {flag} {needed}." if flag != "--month" and period.oldest_ms < period.to_ms else ""
     say(
         f"No history{f' of {node}' if node else ''} in the {length(period)} before "
         f"{utc_minute(period.to_ms)} UTC. It runs from {utc_minute(period.oldest_ms)} to "
-        f"{utc_minute(period.newest_ms)}."
-        + (
-            f" Try {flag} {needed}."
-            if flag != "--month" and period.oldest_ms < period.to_ms
-            else ""
-        )
+        f"{utc_minute(period.newest_ms)}.{hint}"
     )

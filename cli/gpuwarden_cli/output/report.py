@@ -63,7 +63,7 @@ def print_report(report: ReportData, backtest: BacktestResult | None) -> None:
 
 
 def report_notes(report: ReportData) -> list[str]:
-    notes = [_LOWER_BOUND] * bool(report.totals.idle_gpu_hours)
+    notes = [_LOWER_BOUND] if report.totals.idle_gpu_hours else []
     return [*notes, *report.notes, *input_notes(report.skipped, report.dropped_values)]
 
 

@@ -94,7 +94,8 @@ class StretchMeans:
 
     def _mean(self, key: str, unit: float) -> float | None:
         if (sums := self._sums.get(key)) is None:
-            return value if (value := self.stretch.constants.get(key)) is None else value / unit
+            value = self.stretch.constants.get(key)
+            return None if value is None else value / unit
         first, stop = self._span
         return (sums[stop] - sums[first]) / (stop - first) / unit * _ROUNDING
 

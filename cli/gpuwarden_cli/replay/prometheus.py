@@ -14,15 +14,14 @@ from gpuwarden_cli.replay.moments import STEP_MS_MAX
 from gpuwarden_cli.replay.thinning import ThinningReader
 from gpuwarden_common.errors import UserError
 from gpuwarden_common.prometheus import PrometheusClient, QueryTooLarge, seconds
-from gpuwarden_common.text import duration, rfc3339
-from gpuwarden_common.times import HOUR_MS, MINUTE_MS
+from gpuwarden_common.text import duration, moment
+from gpuwarden_common.times import DAY_MS, HOUR_MS, MINUTE_MS
 from gpuwarden_schemas import Tick
 
 THINNED_FROM_SAMPLES = 250_000
 _COUNTED_KEYS: Final = ("gpu_util_percent", "engine_ratio", "memory_used_mib", "power_watts")
 _TICK_MS: Final = 2 * MINUTE_MS
 """With rarer ticks, a node between two thinned samples could pass for silent."""
-_DAY_MS: Final = 24 * HOUR_MS
 
 
 def read_prometheus(
@@ -65,7 +64,7 @@ def read_prometheus(
     if first_ms is None:
         raise UserError(
             f"{client.name} has no dcgm-exporter metrics, such as DCGM_FI_DEV_GPU_UTIL, from "
-            f"{rfc3339(from_ms // 1000 * 1000)} to {rfc3339(to_ms // 1000 * 1000)}. "
+            f"{moment(from_ms)} to {moment(to_ms)}. "
             "Check that it scrapes dcgm-exporter, or reach further back with --since."
         )
     if with_facts:
@@ -83,7 +82,7 @@ def _stored_samples(
     hours: Counter[int] = Counter()
     for name in names:
         if (field := field_named(name)) and field.key.startswith((*_COUNTED_KEYS, "DEV_FB_USED")):
-            for end_ms in range(to_ms, from_ms - 1, -_DAY_MS):
+            for end_ms in range(to_ms, from_ms - 1, -DAY_MS):
                 start_ms = end_ms - min(23, (end_ms - from_ms) // HOUR_MS) * HOUR_MS
                 hours |= _count(reader, name, start_ms, end_ms, from_ms)
     return hours
