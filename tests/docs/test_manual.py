@@ -11,6 +11,7 @@ from gpuwarden_agent.prices.table import read_table
 from gpuwarden_cli.config.loader import load_settings
 from gpuwarden_cli.config.settings import Settings
 from gpuwarden_cli.main import build_app
+from gpuwarden_common.kafka import server_topic
 from gpuwarden_schemas import FindingKind, Reason, Verdict, WorkloadClass
 from gpuwarden_sinks.history.migrations import MIGRATIONS
 from gpuwarden_sinks.reclaim.kubernetes import annotations
@@ -137,6 +138,7 @@ def test_the_stored_formats_are_listed_with_their_versions():
         "gpuwarden.checkpoints.v1": str(snapshots.FORMAT_VERSION),
         "engine.checkpoint": str(snapshots.FORMAT_VERSION),
         store.FILE_NAME: str(store.FORMAT_VERSION),
+        server_topic("gpuwarden"): server_topic("gpuwarden").rpartition(".v")[2],
         "history.duckdb": str(len(MIGRATIONS)),
         annotations.UNDO: str(annotations.UNDO_VERSION),
     }

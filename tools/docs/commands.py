@@ -34,5 +34,5 @@ def _option(option: Any) -> str:
         return f"`{option.opts[0]}`"
     value = option.metavar or "|".join(getattr(option.type, "choices", "N"))
     return f"`{option.opts[0]} {value}`" + (
-        "" if option.default is None else f" ({option.default})"
+        "" if option.default in (None, "") else f" ({option.default})"
     )

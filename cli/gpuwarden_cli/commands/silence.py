@@ -25,16 +25,18 @@ from gpuwarden_sinks.silences.models import (
 
 app = typer.Typer(help="Mute alerts for a time.", no_args_is_help=True)
 
-By = Annotated[str, Option(help="Who asks. The default is your user name.")]
+By = Annotated[str, Option(metavar="NAME", help="Who asks. The default is your user name.")]
 
 
 @app.command()
 def create(
     scope: Annotated[Scope, Argument(metavar="node|workload|namespace|team")],
     name: Annotated[str, Argument(metavar="NAME", help="Write a workload as NAMESPACE/KIND/NAME.")],
-    span: Annotated[str, Option("--for", help=f"How long, such as 90m, up to {DAYS_MAX}d.")],
-    reason: Annotated[str, Option(help="Why, for whoever is on call.")],
-    cluster: Annotated[str, Option(help="Only in this cluster.")] = "",
+    span: Annotated[
+        str, Option("--for", metavar="SPAN", help=f"How long, such as 90m, up to {DAYS_MAX}d.")
+    ],
+    reason: Annotated[str, Option(metavar="TEXT", help="Why, for whoever is on call.")],
+    cluster: Annotated[str, Option(metavar="NAME", help="Only in this cluster.")] = "",
     by: By = "",
     json: Json = False,
     server: Server = None,
