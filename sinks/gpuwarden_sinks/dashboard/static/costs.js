@@ -83,8 +83,6 @@ export function costTable(report, scope) {
 
 export const WASTE_IS_LOW = "Waste counts from the verdict, which takes a whole quiet window, so it is less than the time idle × the hourly rate.";
 
-export const causeName = (cause) => f.words(cause).replace(/^./, (first) => first.toUpperCase());
-
 function rowLabel(by, { name, free, cluster, workload }, scope, withCluster) {
   const place = withCluster && cluster;
   if (workload) return ui.twoLines(ui.workloadAnchor(cluster, workload), ui.dotted(workload.kind, place));
@@ -103,7 +101,7 @@ function figureColumns({ total, previous_total: compared, request }) {
   };
   return [
     ["Wasted", now((costs) => h("b", null, f.cents(costs.waste_cost_usd)))],
-    ...causes.map((cause) => [causeName(cause), now((costs) => f.wasted(costs.waste_by_cause[cause]))]),
+    ...causes.map((cause) => [f.capitalWords(cause), now((costs) => f.wasted(costs.waste_by_cause[cause]))]),
     ["Share", share],
     ["GPU-hours wasted", now((costs) => f.number(costs.waste_gpu_hours, 1))],
     ["Spent", now((costs) => f.cents(costs.cost_usd))],

@@ -62,6 +62,8 @@ export const moment = (atMs) => `${day(atMs)}, ${clock(atMs)}`;
 
 export const words = (name) => name.replaceAll("_", " ");
 
+export const capitalWords = (name) => words(name).replace(/^./, (first) => first.toUpperCase());
+
 /** The dollars of one cause of waste, or its GPU-hours where it has no price. */
 export function wasted({ gpu_hours: hours, cost_usd: usd }) {
   if (!hours) return null;

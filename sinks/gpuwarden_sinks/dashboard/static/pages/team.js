@@ -1,6 +1,6 @@
 import { Refused, getSlow } from "../api.js";
 import * as ui from "../components.js";
-import { askedScope, causeName, costReport, costStats, costTable, scopeSwitchers } from "../costs.js";
+import { askedScope, costReport, costStats, costTable, scopeSwitchers } from "../costs.js";
 import { h } from "../dom.js";
 import * as f from "../format.js";
 import { pageLink } from "../links.js";
@@ -39,7 +39,7 @@ export async function team({ team: name }, { at_ms: nowMs }) {
 function causeTable({ waste_by_cause: causes, gpu_hours: held }) {
   const row = ([cause, { gpu_hours: hours, cost_usd: usd }]) => {
     const share = held ? hours / held : null;
-    const cells = [ui.twoLines(causeName(cause), CAUSES[cause]), h("b", null, f.cents(usd)), f.number(hours, 1), ui.meter(share, f.ratio(share), "amber")];
+    const cells = [ui.twoLines(f.capitalWords(cause), CAUSES[cause]), h("b", null, f.cents(usd)), f.number(hours, 1), ui.meter(share, f.ratio(share), "amber")];
     return { key: cause, cells };
   };
   return ui.table(["Cause", ">Wasted", ">GPU-hours", ">Share of time held"], Object.entries(causes).map(row), { name: "waste-by-cause" });
