@@ -25,8 +25,6 @@ from gpuwarden_sinks.history.history import History
 from gpuwarden_sinks.history.requests import ExportRequest
 from gpuwarden_sinks.history.scope import Scope
 from gpuwarden_sinks.history.settings import HistorySettings
-from gpuwarden_sinks.incidents.decider import Decider
-from gpuwarden_sinks.server.store import Store
 from gpuwarden_stream.engine.settings import Rules
 from tests.support.alerts import open_alerts
 from tests.support.messages import gpu, pod, sample
@@ -75,16 +73,21 @@ class Undisturbed:
         self._pipeline = Pipeline(Rules(silent_seconds=NEVER_SECONDS))
         self.fleet, self.usage = self._pipeline.fleet, []
         self._pipeline.on_usage.append(self.usage.append)
-        self._decider = Decider(self.fleet, Store())
         self.alerts, self.pages = set(), Counter()
 
     def hear(self, step):
         for message in step:
             self._pipeline.driver.feed(message)
         self._pipeline.flush()
-        self._decider.step()
         # A node's later faults join the page of its incident.
-        joined = tuple(f.uuid for each in self.fleet.incidents.values() for f in each.faults[1:])
+        faults = [
+            f for f in self.fleet.open.values() if (f.kind, f.severity) == ("health", "critical")
+        ]
+        joined = tuple(
+            f.uuid
+            for f in faults
+            if any(o.node == f.node and o.since_ms < f.since_ms for o in faults)
+        )
         keys = open_alerts(self.fleet.open.values(), END_MS)
         alerts = {key for key in keys if not key.endswith(joined)}
         self.pages.update(alerts - self.alerts)

@@ -18,7 +18,7 @@ FAULTS = ("kill", "pause", "cut")
 
 
 def check_takeovers(servers, pagerduty):
-    """Only a request that was under way at a fault may be repeated."""
+    """A request that was under way at a fault is repeated, so repeats are only shown."""
     opened = Counter(alert.dedup_key for alert in pagerduty.alerts)
     repeated = (triggers(pagerduty) - opened).total()
     print(f"Takeovers: {servers.takeover_seconds}. Repeated {repeated} of {opened.total()} pages.")
@@ -48,7 +48,13 @@ def test_pages_ledger_and_both_histories_equal_an_undisturbed_run(stack, pagerdu
 
     assert len(stack.wait(lambda: answers("/api/v1/export?table=incidents"))) > 1
     stack.wait(lambda: answers("/api/v1/export?table=usage"))
-    stack.wait(lambda: answers("/api/v1/incidents"))
+
+    def same_incidents():
+        first, second = (server.get("/api/v1/incidents").json() for server in both)
+        assert first == second
+        return True
+
+    stack.wait(same_incidents)
     check_takeovers(servers, pagerduty)
 
 
