@@ -143,3 +143,16 @@ async def test_with_kafka_it_publishes_the_past_and_then_goes_on(kafka, topic_pr
     assert samples[-1].at_ms - samples[0].at_ms > 8 * 3_600_000
     assert "treats this fleet as real: it pages" in running.log
     assert running.stop() == 0
+
+
+def test_its_made_up_breakers_log_no_warning(demo):
+    assert "breaker_tripped" not in demo.log
+
+
+def test_only_a_stalled_gpu_is_explained_with_the_missing_pipes(demo):
+    def explained(workload):
+        return run_cli("explain", workload, "--json", "--server", demo.url).stdout
+
+    assert "can look stalled" in explained("video-diffusion")
+    idle = explained("churn-study")
+    assert "no other counter shows work" in idle and "can look stalled" not in idle

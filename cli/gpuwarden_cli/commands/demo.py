@@ -1,6 +1,7 @@
 """`gpuwarden demo`: a simulated fleet, with results in seconds and then a live dashboard."""
 
 import asyncio
+import logging
 import os
 import sys
 import tempfile
@@ -53,8 +54,9 @@ def command(
         if as_json:
             asyncio.run(_report(gpus, seed, Path(folder)))
         else:
-            # Log lines about made-up reclaims would bury the report, and alarm its reader.
+            # Log lines about made-up actions would bury the report, and alarm its reader.
             quiet = replace(settings, log_level="warning")
+            logging.getLogger("gpuwarden_sinks.quarantine").setLevel(logging.ERROR)
             run_daemon(quiet, _serve(settings, gpus, seed, Path(folder), listen))
 
 

@@ -2,7 +2,7 @@
 
 from typing import Final, Literal, Protocol
 
-from gpuwarden_common.caveats import CAVEATS
+from gpuwarden_common.caveats import CAVEATS, NO_PIPES
 from gpuwarden_common.duplicates import SAME_UUID, was_told_apart
 from gpuwarden_common.text import duration, percent
 from gpuwarden_schemas import DeviceState, Means, NodeState, Reason
@@ -59,7 +59,9 @@ def explain(node: NodeState, device: DeviceState, rules: FixedThresholds) -> Exp
         why += " Activity is GPU util here, which cannot tell waiting from computing."
     if device.holders_stale:
         why += " Its holders cannot be read now, so the last known ones are shown."
-    why = " ".join([why, *caveats_of(device)])
+    # The missing pipes put only one verdict in doubt.
+    beside_the_point = None if device.verdict == "stalled" else CAVEATS[NO_PIPES]
+    why = " ".join([why, *(each for each in caveats_of(device) if each != beside_the_point)])
     if node.silent:
         why = f"Its node is silent. When it last reported: {why}"
     checks = _checks(device, rules)
