@@ -56,3 +56,23 @@ async def test_a_leaders_service_that_fails_as_it_is_deposed_waits_for_the_next_
         assert happened == ("started" if leading else "stopped", leading)
     assert not running.done()
     running.cancel()
+
+
+async def test_a_service_whose_task_group_fails_is_started_again(monkeypatch):
+    monkeypatch.setattr(service, "RESTART_DELAY_SECONDS", 0)
+    runs = []
+
+    async def fail():
+        raise UserError("The disk is full.")
+
+    class Grouped(service.Service):
+        name = "grouped"
+
+        async def run(self):
+            runs.append(self)
+            async with asyncio.TaskGroup() as group:
+                group.create_task(fail())
+
+    running = asyncio.create_task(service.run_services([Grouped()], CollectorRegistry()))
+    await eventually_async(lambda: len(runs) > 1)
+    running.cancel()

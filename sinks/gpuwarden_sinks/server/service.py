@@ -70,7 +70,8 @@ async def run_services(
         failed = failures.labels(service.name)
         while True:
             try:
-                return await service.run()
+                # In its own task, because a TaskGroup that fails can leave its task `cancelling`.
+                return await asyncio.create_task(service.run())
             except (Exception, asyncio.CancelledError) as error:
                 # An error on the way out must neither end the server nor restart the service.
                 if (task := asyncio.current_task()) and task.cancelling():
