@@ -106,6 +106,8 @@ def test_an_outage_is_one_page_about_prometheus(
             prometheus__url=prometheus.url,
             prometheus__delay_seconds=1,
             rules__silent_seconds=silent_seconds,
+            # `run` ticks once in a poll, and a tick counts for at most two of these.
+            stream__tick_seconds=5 if outage_seconds else 0.5,
         )
         server, *_ = stack.up(*following(commands, prometheus.url))
         stack.wait(lambda: metric(server, "gpuwarden_nodes", state="reporting") == 3)
