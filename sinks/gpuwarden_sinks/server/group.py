@@ -16,7 +16,7 @@ _SESSION_MS: Final = 10_000
 _RETRY_SECONDS: Final = 5
 
 
-class Group:
+class ServerGroup:
     """The member that is given the topic's first partition is `chosen`. It reads nothing."""
 
     def __init__(self, kafka: KafkaSettings, cluster: str, topic: str) -> None:

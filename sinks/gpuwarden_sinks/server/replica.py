@@ -16,9 +16,15 @@ from gpuwarden_common.problem_log import ProblemLog
 from gpuwarden_schemas import KafkaSettings
 from gpuwarden_sinks.server.cache import Cache, Sharing
 from gpuwarden_sinks.server.caller import current_caller
-from gpuwarden_sinks.server.group import Group
+from gpuwarden_sinks.server.group import ServerGroup
 from gpuwarden_sinks.server.service import ServerContext
-from gpuwarden_sinks.server.shared_log import LEADER, TIMEOUT_SECONDS, Record, SharedLog, open_log
+from gpuwarden_sinks.server.shared_log import (
+    LEADER,
+    TIMEOUT_SECONDS,
+    LogRecord,
+    SharedLog,
+    open_log,
+)
 from gpuwarden_sinks.server.store import Place, StoreError
 
 log = logging.getLogger(__name__)
@@ -47,7 +53,7 @@ class Replica:
         self._store = store = context.store
         self._cache = Cache(store)
         self._topic = server_topic(kafka.prefix)
-        self._group = Group(kafka, context.cluster, self._topic)
+        self._group = ServerGroup(kafka, context.cluster, self._topic)
         self._joined: asyncio.Task[None] | None = None
         self._log: SharedLog | None = None
         self._epoch: int | None = None
@@ -196,7 +202,7 @@ class Replica:
             async with self._progress:
                 self._progress.notify_all()
 
-    def _take(self, records: list[Record]) -> None:
+    def _take(self, records: list[LogRecord]) -> None:
         changes, offers = {}, {}
         for place, value, fenced in records:
             table, key = place

@@ -25,7 +25,7 @@ LEADER: Final = ".leader", ""
 TIMEOUT_SECONDS: Final = 5
 
 
-class Record(NamedTuple):
+class LogRecord(NamedTuple):
     place: Place
     value: bytes | None
     fenced: bool
@@ -51,7 +51,7 @@ class SharedLog:
             end: int = (await self._consumer.end_offsets([self._partition]))[self._partition]
         return end
 
-    async def read_all(self) -> AsyncIterator[Record]:
+    async def read_all(self) -> AsyncIterator[LogRecord]:
         end = await self.end()
         await self._consumer.seek_to_beginning()
         async for batch in read_range(self._consumer, self._partition, end, TIMEOUT_SECONDS):
@@ -60,7 +60,7 @@ class SharedLog:
         self._consumer.seek(self._partition, end)
         self.position = end
 
-    async def read(self) -> list[Record]:
+    async def read(self) -> list[LogRecord]:
         fetched = await self._consumer.getmany(timeout_ms=250, max_records=5000)
         return list(self._decode(fetched.get(self._partition, ())))
 
@@ -79,7 +79,7 @@ class SharedLog:
         offset: int = (await asyncio.wait_for(asyncio.gather(*sends), TIMEOUT_SECONDS))[-1].offset
         return offset
 
-    def _decode(self, messages: Iterable[ConsumerRecord]) -> Iterator[Record]:
+    def _decode(self, messages: Iterable[ConsumerRecord]) -> Iterator[LogRecord]:
         for message in messages:
             self.position = message.offset + 1
             headers, value = dict(message.headers), message.value
@@ -95,7 +95,7 @@ class SharedLog:
                 self.epoch = epoch
                 if (table, key) == LEADER:
                     self.leader = (value or b"").decode(errors="replace")
-            yield Record((table, key), value, fenced)
+            yield LogRecord((table, key), value, fenced)
 
 
 @asynccontextmanager
