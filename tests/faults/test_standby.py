@@ -1,14 +1,17 @@
 """Two servers share one store, and one of them delivers."""
 
 import pytest
+from aiokafka.protocol.admin import CreateAclsRequest
 
+from gpuwarden_common.kafka import server_group
 from gpuwarden_common.times import HOUR_MS
 from gpuwarden_sinks.server.store import FILE_NAME, Store
 from gpuwarden_sinks.silences.models import ROUTE as SILENCES
 from gpuwarden_sinks.silences.models import Silence
 from tests.faults.servers import TOKEN, Servers, fail_gpu, leads, post, triggers
 from tests.faults.story import END_MS
-from tests.support.stack import metric
+from tests.support.kafka import Kafka
+from tests.support.stack import Stack, metric
 
 
 def silenced(server):
@@ -84,3 +87,40 @@ def test_without_the_topic_a_server_pages_alone_and_shares_its_state_later(stack
     fail_gpu(stack, "n2")
     stack.wait(lambda: len(pagerduty.open_alerts) == 2 and leads(second))
     assert list(triggers(pagerduty).values()) == [1, 1]
+
+
+def deny_group(stack, group):
+    # Kafka's wire protocol numbers these.
+    group_type, literal, all_operations, deny = 3, 3, 2, 2
+    acl = CreateAclsRequest(group_type, group, literal, "User:*", "*", all_operations, deny)
+    [(error, _)] = stack.admin(lambda admin: admin._send_request(acl)).creation_responses
+    assert not error
+
+
+@pytest.mark.long
+def test_a_server_that_is_denied_the_group_pages_from_its_file_and_says_so(tmp_path, pagerduty):
+    authorizer = {
+        "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
+        "allow.everyone.if.no.acl.found": "true",
+    }
+    with Kafka(properties=authorizer) as kafka, Stack(kafka.bootstrap, tmp_path) as stack:
+        stack.page(pagerduty).set(cluster="lab").up("stream")
+        group = server_group(stack.prefix, "lab")
+        deny_group(stack, group)
+        (server,) = stack.up("serve")
+        fail_gpu(stack, "n1")
+        stack.wait(
+            lambda: "delivered" in server.log and metric(server, "gpuwarden_server_unshared")
+        )
+        assert "This server pages from its own file" in server.log
+        assert f"Kafka denies the group {group}" in server.log
+        assert f"Kafka denies the group {group}" in " ".join(stack.cli("doctor").stdout.split())
+
+        assert server.stop() == 0
+        fail_gpu(stack, "n2")
+        server.start().wait_ready()
+        stack.wait(lambda: len(pagerduty.open_alerts) == 2)
+        stack.wait(lambda: metric(server, "gpuwarden_server_unshared"))
+        fail_gpu(stack, "n3")
+        stack.wait(lambda: len(pagerduty.open_alerts) == 3)
+        assert list(triggers(pagerduty).values()) == [1, 1, 1]
