@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from decimal import Decimal
 from functools import cache
 from itertools import chain
 from pathlib import Path
@@ -19,7 +20,8 @@ from msgspec.structs import replace
 
 from gpuwarden_agent.simulator.simulator import Simulator
 from gpuwarden_cli.replay.pipeline import Pipeline
-from gpuwarden_schemas import USAGE, Demand, NodeUsage, Verdict
+from gpuwarden_common.waste import HARDWARE, WASTE_CAUSES
+from gpuwarden_schemas import INCIDENTS, USAGE, Demand, NodeUsage, Verdict
 from gpuwarden_sinks.history.export import export
 from gpuwarden_sinks.history.history import History
 from gpuwarden_sinks.history.requests import ExportRequest
@@ -127,9 +129,11 @@ def _alert_key(dedup_key):
 
 
 def _rows(text):
-    """Leave out the causes of waste, which depend on the moments when a server saw an incident."""
-    rows = csv.DictReader(text.splitlines())
-    return sorted([v for name, v in row.items() if not name.startswith("waste_")] for row in rows)
+    return sorted(csv.DictReader(text.splitlines()), key=_without_waste)
+
+
+def _without_waste(row):
+    return [value for name, value in row.items() if not name.startswith("waste_")]
 
 
 async def _tables(records):
@@ -201,7 +205,7 @@ class Run:
         self.check_pages()
         self.stack.wait(lambda: self._check_ledger(server))
         self.stack.wait(self._check_topics)
-        self.stack.wait(lambda: _check_history(server, tables))
+        self.stack.wait(lambda: self._check_history(server, tables))
         self.check_pages()
 
     def check_pages(self):
@@ -232,8 +236,35 @@ class Run:
         assert spans_of(self.stack.messages(USAGE)) == spans_of(self.expected.usage)
         return True
 
+    def _check_history(self, server, tables):
+        for table in reversed(TABLES):
+            rows = _rows(server.get(f"/api/v1/export?table={table}").text)
+            assert list(map(_without_waste, rows)) == list(map(_without_waste, tables[table]))
+            if table == "usage":
+                _check_waste(rows, tables[table], self.stack.messages(INCIDENTS))
+        return True
 
-def _check_history(server, tables):
-    for table in reversed(TABLES):
-        assert _rows(server.get(f"/api/v1/export?table={table}").text) == tables[table]
-    return True
+
+def _check_waste(rows, undisturbed_rows, incidents):
+    """A victim's time moves to `hardware`. How much depends on when a server saw the incident."""
+    victims = {
+        (victim.node, device, victim.holder.namespace, victim.holder.name)
+        for incident in incidents
+        for victim in incident.victims
+        for device in victim.devices
+    }
+    for row, undisturbed in zip(rows, undisturbed_rows, strict=True):
+        device = "/".join(filter(None, (row["uuid"], row["instance"])))
+        if (row["node"], device, row["namespace"], row["holder_name"]) not in victims:
+            assert row == undisturbed
+            continue
+        for unit, whole in (("ms", "observed_ms"), ("usd", "cost_usd")):
+            columns = {cause: f"waste_{cause}_{unit}" for cause in WASTE_CAUSES}
+            gained = {
+                cause: Decimal(row[name] or 0) - Decimal(undisturbed[name] or 0)
+                for cause, name in columns.items()
+            }
+            hardware = gained.pop(HARDWARE)
+            assert max(gained.values()) <= 0, row
+            # Hardware also takes busy time, and earlier rows have what it took of never_used.
+            assert -gained["idle"] - gained["stalled"] <= hardware <= Decimal(row[whole] or 0), row
