@@ -8,11 +8,14 @@ from collections import Counter
 from contextlib import suppress
 
 from gpuwarden_common.clock import now_ms
+from gpuwarden_sinks.server.replica import LEASE_SECONDS
 from tests.support import loopback
 from tests.support.messages import gpu, sample
 from tests.support.stack import metric
 
 TOKEN = "a-token-for-tests"
+_REQUEST_SECONDS = 2
+"""The longest that a request and the record of its answer take on a busy machine."""
 
 
 class Link(socketserver.ThreadingTCPServer):
@@ -49,6 +52,7 @@ class Servers:
     def __init__(self, stack):
         self._stack = stack
         self._links = {}
+        self._unsure = []
         self.takeover_seconds = []
 
     def folder(self, name):
@@ -77,16 +81,25 @@ class Servers:
         standbys = leader.log.count("Standing by") if fault != "kill" else 0
         begin()
         began = time.monotonic()
+        # A leader that is cut off from Kafka still sends critical alerts while its lease lasts.
+        lease_seconds = LEASE_SECONDS if fault == "cut" else 0
+        self._unsure.append((began - _REQUEST_SECONDS, began + lease_seconds + _REQUEST_SECONDS))
 
         def recover(meanwhile=lambda: None, waiting=self._stack.wait):
             waiting(lambda: leads(standby))
             self.takeover_seconds.append((fault, round(time.monotonic() - began, 1)))
             meanwhile()
+            if fault == "pause":
+                self._unsure.append((now := time.monotonic(), now + _REQUEST_SECONDS))
             mend()
             leader.wait_until(lambda: leader.log.count("Standing by") > standbys)
             assert not leads(leader.wait_ready())
 
         return recover
+
+    def was_under_way(self, at):
+        """Whether a request that arrived then may be one whose answer a leader could not share."""
+        return any(first <= at <= last for first, last in self._unsure)
 
 
 def leads(server):
@@ -96,6 +109,26 @@ def leads(server):
 def post(server, path, body):
     headers = {"Authorization": f"Bearer {TOKEN}"}
     return loopback.request("POST", server.url + path, body, headers=headers)
+
+
+def enforcing(stack, kubernetes, namespace):
+    """Have an idle workload warned and reclaimed within seconds."""
+    return stack.set(
+        http__token=TOKEN,
+        kafka__partitions=1,
+        kubernetes__kubeconfig=kubernetes.kubeconfig,
+        cluster_agent__debounce_seconds=0.2,
+        rules__window_seconds=10,
+        rules__idle_warn_after_seconds=1,
+        reclaim__mode="enforce",
+        reclaim__grace_seconds=4,
+        reclaim__lease_namespace=namespace,
+    )
+
+
+def actions(server, route):
+    log = server.get(f"/api/v1/{route}").json()["log"]
+    return [entry["action"] for entry in reversed(log) if entry["action"] != "refused"]
 
 
 def fail_gpu(stack, node):

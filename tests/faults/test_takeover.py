@@ -1,6 +1,8 @@
 """The leader is killed, paused or cut off, and the outcome is that of an undisturbed run."""
 
 import itertools
+import operator
+import re
 import time
 from collections import Counter
 from random import Random
@@ -8,7 +10,7 @@ from random import Random
 import pytest
 
 from gpuwarden_common.clock import now_ms
-from tests.faults.servers import TOKEN, Servers, post, triggers
+from tests.faults.servers import Servers, actions, enforcing, post
 from tests.faults.story import Run
 from tests.reclaim.conftest import objects  # noqa: F401
 from tests.support.messages import gpu, pod, sample
@@ -18,11 +20,32 @@ FAULTS = ("kill", "pause", "cut")
 
 
 def check_takeovers(servers, pagerduty):
-    """A request that was under way at a fault is repeated, so repeats are only shown."""
-    opened = Counter(alert.dedup_key for alert in pagerduty.alerts)
-    repeated = (triggers(pagerduty) - opened).total()
-    print(f"Takeovers: {servers.takeover_seconds}. Repeated {repeated} of {opened.total()} pages.")
+    """An open alert is sent again only as its incident grows, or if a fault hit its request."""
+    updates, repeats, last = 0, 0, {}
+    for request in pagerduty.requests:
+        key = request.event["dedup_key"]
+        earlier = last.pop(key, None)
+        if request.event["event_action"] != "trigger":
+            continue
+        last[key] = request
+        if earlier is None:
+            continue
+        if any(map(operator.gt, harm(request), harm(earlier))):
+            updates += 1
+        else:
+            assert servers.was_under_way(earlier.at) or servers.was_under_way(request.at), request
+            repeats += 1
+    print(f"Takeovers: {servers.takeover_seconds}. Updates: {updates}. Repeats: {repeats}.")
     assert max(seconds for _, seconds in servers.takeover_seconds) < 30
+
+
+def harm(request):
+    """Return how many GPUs a trigger says are stopped, failing, and out of work."""
+    payload = request.event["payload"]
+    patterns = r"^(\d+) GPUs .* are failing", r"put ([\d.]+) GPUs? out of work"
+    found = (re.search(pattern, payload["summary"]) for pattern in patterns)
+    stopped = payload["custom_details"].get("stopped_gpus", 0)
+    return stopped, *(float(each[1]) if each else 0 for each in found)
 
 
 @pytest.mark.parametrize("seed", [2, 3])
@@ -64,19 +87,8 @@ def test_a_reclaim_and_a_quarantine_are_each_done_once(
 ):  # fmt: skip
     random, node, broken = Random(fault), add_node(gpus=1), add_node(gpus=0)
     objects.deploy()
-    stack.page(pagerduty, "critical").set(
-        http__token=TOKEN,
-        kafka__partitions=1,
-        kubernetes__kubeconfig=kubernetes.kubeconfig,
-        cluster_agent__debounce_seconds=0.2,
-        rules__window_seconds=10,
-        rules__idle_warn_after_seconds=1,
-        reclaim__mode="enforce",
-        reclaim__grace_seconds=4,
-        reclaim__lease_namespace=namespace,
-        quarantine__cordon=True,
-        quarantine__condition=True,
-    ).up("stream", "cluster-agent")
+    stack.page(pagerduty, "critical").set(quarantine__cordon=True, quarantine__condition=True)
+    enforcing(stack, kubernetes, namespace).up("stream", "cluster-agent")
     servers = Servers(stack)
     both = [servers.start("a"), servers.start("b")]
     cents = itertools.count(50)
@@ -93,10 +105,6 @@ def test_a_reclaim_and_a_quarantine_are_each_done_once(
 
     def report_until(check):
         stack.wait(lambda: report() or check(), timeout=180)
-
-    def actions(server, route):
-        log = server.get(f"/api/v1/{route}").json()["log"]
-        return [entry["action"] for entry in reversed(log) if entry["action"] != "refused"]
 
     def disturb_once_logged(words, most_seconds):
         leader.wait_until(lambda: words in leader.log)
