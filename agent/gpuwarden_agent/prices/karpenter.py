@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections.abc import Iterable, Mapping
 
-import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
 from gpuwarden_agent.prices.settings import PriceSettings
@@ -54,7 +53,7 @@ class KarpenterPrices:
         try:
             readings = await (self._scrape() if self._settings.karpenter_url else self._query())
             self.problem = "" if readings else "the answer has no price estimates"
-        except (aiohttp.ClientError, OSError, ValueError, UserError) as error:
+        except (OSError, ValueError, UserError) as error:
             readings, self.problem = [], _cause(error)
         if self.problem:
             self._problem_log.report(
@@ -83,13 +82,8 @@ class KarpenterPrices:
 
     async def _scrape(self) -> list[_Reading]:
         """Only the leader has prices, and Karpenter's Service picks a replica per connection."""
-        timeout = aiohttp.ClientTimeout(total=_TIMEOUT_SECONDS)
         for _ in range(_CONNECTIONS_MAX):
-            async with (
-                aiohttp.ClientSession(timeout=timeout, raise_for_status=True) as session,
-                session.get(self._settings.karpenter_url) as response,
-            ):
-                text = await response.text("utf-8")
+            text = await _fetch(self._settings.karpenter_url)
             if readings := await asyncio.to_thread(_parse_metrics, text):
                 return readings
         return []
@@ -117,16 +111,30 @@ def _parse_metrics(text: str) -> list[_Reading]:
     ]
 
 
-def _cause(error: Exception) -> str:
+async def _fetch(url: str) -> str:
     """Avoid aiohttp's own messages: they repeat the URL, which may hold a password."""
+    import aiohttp  # It is slow to load, and a replay reads prices from Prometheus.
+
+    timeout = aiohttp.ClientTimeout(total=_TIMEOUT_SECONDS)
+    try:
+        async with (
+            aiohttp.ClientSession(timeout=timeout, raise_for_status=True) as session,
+            session.get(url) as response,
+        ):
+            return await response.text("utf-8")
+    except aiohttp.ClientResponseError as error:
+        raise UserError(f"the answer was {error.status}") from None
+    except aiohttp.ClientSSLError:
+        raise UserError("the server's certificate is not trusted") from None
+    except aiohttp.ClientError:
+        raise ConnectionError from None
+
+
+def _cause(error: Exception) -> str:
     if isinstance(error, PrometheusError):
         return error.cause
     if isinstance(error, UserError):
         return str(error).rstrip(".")
-    if isinstance(error, aiohttp.ClientResponseError):
-        return f"the answer was {error.status}"
-    if isinstance(error, aiohttp.ClientSSLError):
-        return "the server's certificate is not trusted"
-    if isinstance(error, aiohttp.ClientError | OSError):
+    if isinstance(error, OSError):
         return "nothing answers"
     return "the answer is not in the expected format"

@@ -6,7 +6,7 @@ faults and its victims then open no alert of their own at a destination that is 
 
 from collections.abc import Collection, Sequence
 from functools import cache
-from typing import Final
+from typing import TYPE_CHECKING, Final
 
 from msgspec.structs import replace
 
@@ -20,13 +20,15 @@ from gpuwarden_sinks.fleet.open_findings import FindingIndex
 from gpuwarden_sinks.fleet.subjects import identity, join_subject, subject_of
 from gpuwarden_sinks.fleet.view import Fleet
 from gpuwarden_sinks.fleet.workloads import Held
-from gpuwarden_sinks.silences.service import Silences
+
+if TYPE_CHECKING:  # It loads the web server, which a replay has no use for.
+    from gpuwarden_sinks.silences.service import Silences
 
 _VICTIMS_RECHECK_MS: Final = 60_000
 
 
 class AlertIndex(FindingIndex):
-    def __init__(self, fleet: Fleet, silences: Silences | None = None) -> None:
+    def __init__(self, fleet: Fleet, silences: "Silences | None" = None) -> None:
         super().__init__(fleet)
         self._fleet = fleet
         self._silences = silences

@@ -67,6 +67,7 @@ class UsageSum:
     idle_at_end: set[tuple[str, str, int | None]] = field(default_factory=set)
 
     def add(self, usage: HoldingUsage, model: str) -> None:
+        """Add all but the waste, which `add_waste` takes."""
         for verdict, span_ms in usage.verdict_ms.items():
             self.gpu_ms[verdict] += span_ms * usage.gpu_share
             if usage.activity_ratio is not None:
@@ -75,7 +76,6 @@ class UsageSum:
         for verdict, nano_usd in usage.cost_nano_usd.items():
             self.nano_usd[verdict] += nano_usd
         self.unpriced_gpu_ms += usage.unpriced_ms * usage.gpu_share
-        self.add_waste(booked_in(usage), usage.gpu_share)
         if usage.holder:
             self.holders.add((usage.holder.namespace, usage.holder.name))
         if model:
@@ -158,9 +158,11 @@ class WasteAccumulator:
         self._see(usage.cluster, usage.key, (gpu.uuid for gpu in usage.gpus))
         span = self._spans[usage.from_ms // USAGE_SPAN_MS]
         for holding, model, all_sums in self._sums_of(usage, owners_known):
-            span.add_waste(booked_in(holding), holding.gpu_share)
             for sums in all_sums:
                 sums.add(holding, model)
+            booked = booked_in(holding)
+            for sums in (span, *all_sums):
+                sums.add_waste(booked, holding.gpu_share)
         # Encoded, it takes a fraction of the memory.
         self._unsettled.append(
             (usage.to_ms, usage.key, owners_known, msgspec.msgpack.encode(usage))
