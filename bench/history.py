@@ -1,7 +1,6 @@
 """How long each command and page takes, with 10,000 live GPUs and a day of their history."""
 
 import asyncio
-import tempfile
 import time
 from pathlib import Path
 
@@ -10,14 +9,10 @@ from bench.pipeline import WINDOW_MS, Stack
 from gpuwarden_agent.simulator.nodes import CLUSTER
 from gpuwarden_common.clock import now_ms
 from gpuwarden_common.limits import USAGE_SPAN_MS
-from gpuwarden_common.text import rfc3339
-from gpuwarden_common.times import DAY_MS, HOUR_MS
-from gpuwarden_sinks.history.daily import day_start, sum_day
+from gpuwarden_common.times import HOUR_MS
 from gpuwarden_sinks.history.database import FILE_NAME, open_to_write
 from gpuwarden_sinks.history.settings import HistorySettings
-from tests.history.helpers import Server
-from tests.support.browser import open_page
-from tests.support.history import generate
+from tests.support.browser import open_page, wait_until_shown
 from tests.support.processes import eventually_async, run_cli
 
 _GPUS, _HOURS = 10_000, 24
@@ -52,13 +47,6 @@ _PAGES = {
     ),
     "search": ("search?q=chat", "serving/chat-70b"),
 }
-# Playwright's own waits look again only every half second.
-_UNTIL_SHOWN = """async (words) => {
-    while (!document.querySelector("main").textContent.includes(words)) {
-        if (performance.now() > 60_000) throw new Error(`${location.hash} never showed ${words}`);
-        await new Promise(requestAnimationFrame);
-    }
-}"""
 # Readings that repeat exactly would compress, and so be read, better than real ones.
 _READINGS = {
     "usage": {"gpu_util_percent": 2, "real_util_percent": 2, "memory_used_mib": 0}
@@ -70,50 +58,7 @@ _READINGS = {
 
 def latencies():
     """Return the wall seconds of each command, and of each page until its content shows."""
-    return asyncio.run(_measure()) | {"month_query_seconds": month_query_seconds()}
-
-
-def month_query_seconds():
-    """Time `cost` and its route for 30 days of 10,000 GPUs, beside the 30 days before."""
-    with tempfile.TemporaryDirectory() as folder:
-        note(f"Generating 61 days of history for {_GPUS:,} GPUs")
-        last_day_ms = day_start(now_ms()) - DAY_MS
-        _generate_months(Path(folder), last_day_ms)
-        return asyncio.run(_time_months(Path(folder), last_day_ms + DAY_MS // 2))
-
-
-def _generate_months(state_dir, last_day_ms):
-    """Repeat one day with new workloads. Only the days at the periods' edges need their rows."""
-    path = generate(state_dir, gpus=_GPUS, hours=24, until_ms=last_day_ms + DAY_MS)
-    with open_to_write(path, HistorySettings(memory_mib=2048)) as db:
-        sum_day(db, last_day_ms)
-        for days in range(1, 61):
-            start, end = (f"{name} - {days * DAY_MS} AS {name}" for name in ("from_ms", "to_ms"))
-            name = f"workload_name || '-{days}' AS workload_name"
-            changes = {"spans": f"{start}, {end}", "daily": f"{start}, {name}"}
-            if days % 30 == 0:
-                changes["usage"] = f"{start}, {end}, {name}"
-            for table, change in changes.items():
-                day = f"FROM {table} WHERE from_ms >= {last_day_ms}"
-                db.execute(f"INSERT INTO {table} SELECT * REPLACE ({change}) {day}")
-
-
-async def _time_months(state_dir, until_ms):
-    seconds = {}
-    async with Server(state_dir) as server:
-        server.now_ms = until_ms
-        await server.service.sum_days()
-        for by in ("team", "workload"):
-            started = time.perf_counter()
-            report = await server.get("cost", by=by, hours=30 * 24)
-            seconds[f"route by {by}"] = round(time.perf_counter() - started, 2)
-            assert report["total"]["gpu_hours"] == _GPUS * 30 * 24, "history is not whole"
-            words = f"cost --by {by} --days 30 --until {rfc3339(until_ms)} --server {server.url}"
-            started = time.perf_counter()
-            result = await asyncio.to_thread(run_cli, *words.split())
-            seconds[f"cost --by {by}"] = round(time.perf_counter() - started, 2)
-            assert result.returncode == 0, result.stderr
-    return seconds
+    return asyncio.run(_measure())
 
 
 async def _measure():
@@ -194,6 +139,6 @@ def _time_pages(server):
             page.goto("about:blank")  # Or the page would keep the history that it has fetched.
             started = time.perf_counter()
             page.goto(f"{server.url}/#/{address}")
-            page.evaluate(_UNTIL_SHOWN, words)
+            wait_until_shown(page, words)
             seconds[name] = round(time.perf_counter() - started, 2)
     return seconds

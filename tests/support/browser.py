@@ -31,6 +31,12 @@ _FLAGS = (
     "--no-first-run",
     "--no-pings",
 )
+_UNTIL_SHOWN = """async (words) => {
+    while (!document.querySelector("main").textContent.includes(words)) {
+        if (performance.now() > 60_000) throw new Error(`${location.hash} never showed ${words}`);
+        await new Promise(requestAnimationFrame);
+    }
+}"""
 
 
 @contextmanager
@@ -47,3 +53,8 @@ def open_page(**context_options: Any) -> Iterator[Page]:
         closing(playwright.chromium.launch(executable_path=executable, args=_FLAGS)) as browser,
     ):
         yield browser.new_context(**defaults | context_options).new_page()
+
+
+def wait_until_shown(page: Page, words: str) -> None:
+    """For benchmarks, because Playwright's own waits look again only every half second."""
+    page.evaluate(_UNTIL_SHOWN, words)
