@@ -19,6 +19,15 @@ class AgentSettings(Section, frozen=True):
         ),
     ] = ""
     interval_seconds: Annotated[float, about("Time between samples.", ge=0.1, le=60)] = 10
+    batch_samples: Annotated[
+        int,
+        about(
+            "How many quiet samples go to Kafka in one request. None waits over a minute, and news "
+            "goes at once. With 1, each sample is sent as it is taken.",
+            ge=1,
+            le=60,
+        ),
+    ] = 6
     buffer_mib: Annotated[
         float,
         about(

@@ -6,6 +6,7 @@ from msgspec import Meta
 
 from gpuwarden_schemas._base import (
     GPUS_PER_NODE_MAX,
+    HEARTBEAT_MS,
     HOLDERS_PER_DEVICE_MAX,
     INSTANCES_PER_GPU_MAX,
     Amount,
@@ -127,6 +128,9 @@ class NodeSample(NodeRecord, kw_only=True, tag="sample"):
     With `catching_up`, the sender has later samples to come, and the node's open findings wait for
     them. A message with a `source_problem`, even an empty one, is no reading: it repeats the last
     sample's time, and says that Prometheus is late and the node not silent. Its text is a finding.
+
+    `hold_ms` is how long the agent may keep a later sample, to send it with others. Samples with
+    news, such as a fault, are not kept.
     """
 
     at_ms: TimeMs
@@ -139,3 +143,4 @@ class NodeSample(NodeRecord, kw_only=True, tag="sample"):
     catching_up: bool = False
     source_problem: Text | None = None
     replayed: bool = False
+    hold_ms: Annotated[int, Meta(ge=0, le=HEARTBEAT_MS)] = 0

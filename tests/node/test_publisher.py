@@ -7,7 +7,10 @@ from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from prometheus_client import CollectorRegistry
 
 from gpuwarden_agent.kafka.publisher import LosslessPublisher, Publisher
+from gpuwarden_cli.commands.agent import new_batcher
+from gpuwarden_cli.config.settings import Settings
 from gpuwarden_common.errors import UserError
+from gpuwarden_common.signs import phase_ms
 from gpuwarden_schemas import DEMAND, TELEMETRY, Demand, GpuSample, KafkaSettings, NodeSample
 from tests.node.helpers import create_topics, running, stored, until
 from tests.support.kafka import Kafka, read_topic_async
@@ -41,7 +44,7 @@ async def test_a_node_goes_to_the_partition_that_any_default_producer_picks(sett
 
 async def test_a_recording_arrives_whole_in_order_and_unstamped(settings):
     # Batches are split until they fit a topic that takes less than Kafka's default.
-    await create_topics(settings, configs={"max.message.bytes": "100000"})
+    await create_topics(settings, configs={"max.message.bytes": "3000"})
     messages = [sample(n, gpus=16) for n in range(3000)]
     async with LosslessPublisher(settings) as publisher:
         for message in messages:
@@ -62,6 +65,22 @@ async def test_stopping_sends_what_is_left_each_to_its_topic(settings):
     assert (record.key, DEMAND.decode(record.value).at_ms) == (b"c", 2)
 
 
+async def test_held_samples_go_when_their_source_stops_and_when_the_agent_does(
+    settings, monkeypatch
+):
+    monkeypatch.setattr("gpuwarden_agent.kafka.publisher._OVERDUE_CHECK_SECONDS", 0.1)
+    await create_topics(settings)
+    registry, start_ms = CollectorRegistry(), phase_ms("c/n1")
+    async with running(Publisher(settings, registry, batcher=new_batcher(Settings()))) as publisher:
+        for n in range(3):
+            publisher.publish(sample(start_ms + n))
+        await until(lambda: registry.get_sample_value("gpuwarden_published_messages_total") == 3)
+        publisher.publish(sample(start_ms + 3))
+    assert [message.at_ms - start_ms for message in await stored(settings)] == [0, 1, 2, 3]
+    records = await read_topic_async(settings.bootstrap, TELEMETRY.name(settings.prefix))
+    assert records[1].timestamp == records[2].timestamp
+
+
 async def test_a_full_buffer_drops_the_oldest_and_counts_them(settings):
     registry = CollectorRegistry()
     async with running(Publisher(settings, registry, buffer_bytes=2000)) as publisher:
@@ -79,7 +98,7 @@ async def test_a_full_buffer_drops_the_oldest_and_counts_them(settings):
 
 
 async def test_a_message_over_a_limit_is_refused_and_holds_up_no_other(settings, caplog):
-    await create_topics(settings, configs={"max.message.bytes": "1000"})
+    await create_topics(settings, configs={"max.message.bytes": "400"})
     registry = CollectorRegistry()
     async with running(Publisher(settings, registry)) as publisher:
         for message in (sample(1, gpus=129), sample(2, gpus=100), sample(3)):

@@ -39,6 +39,8 @@ log = logging.getLogger(__name__)
 
 _METADATA_AGE_SECONDS_MAX = 300
 _ALL_REPLICAS = -1
+# zstd would save a tenth more, but several Kafka clients read it only with an extra library.
+_GZIP = 1
 _TOO_LARGE = (errors.MessageSizeTooLargeError.errno, errors.RecordListTooLargeError.errno)
 
 
@@ -191,8 +193,7 @@ def _partition(key: bytes, count: int) -> int:
 
 
 def _batch(records: list[Outgoing]) -> bytes:
-    # Not compressed: for one record, that costs the worker more CPU than the bytes are worth.
-    builder = DefaultRecordBatchBuilder(2, 0, False, -1, -1, -1, 1 << 30)
+    builder = DefaultRecordBatchBuilder(2, _GZIP, False, -1, -1, -1, 1 << 30)
     now_ms = clock.now_ms()
     stamp = b',"sent_at_ms":%d}' % now_ms
     for offset, record in enumerate(records):

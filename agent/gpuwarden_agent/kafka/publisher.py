@@ -11,6 +11,7 @@ from typing import Any, Self
 import msgspec
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
+from gpuwarden_agent.kafka.batching import Batcher
 from gpuwarden_agent.kafka.connections import KafkaConnections, KafkaUnavailable, Outgoing
 from gpuwarden_common.errors import UserError
 from gpuwarden_common.limits import MESSAGE_BYTES_MAX
@@ -40,17 +41,24 @@ _STAMP_BYTES = 32
 _RETRY_SECONDS_MIN = 0.1
 _RETRY_SECONDS_MAX = 5
 _SHUTDOWN_SECONDS = 5
+_OVERDUE_CHECK_SECONDS = 10
 
 
 class Publisher:
     """Takes messages without waiting, and delivers them in order whenever Kafka is up.
 
     Keep `run()` going as a task. When it is cancelled, it takes a few seconds to send what is left.
+    With a `batcher`, quiet samples wait for later ones.
     """
 
     def __init__(
-        self, settings: KafkaSettings, registry: CollectorRegistry, buffer_bytes: int = 64 << 20
+        self,
+        settings: KafkaSettings,
+        registry: CollectorRegistry,
+        buffer_bytes: int = 64 << 20,
+        batcher: Batcher | None = None,
     ) -> None:
+        self._batcher = batcher
         self._prefix = settings.prefix
         self._connections = KafkaConnections(settings)
         self._bytes_max = buffer_bytes
@@ -74,16 +82,28 @@ class Publisher:
         )
         self._overflowed, self._refused = dropped.labels("buffer_full"), dropped.labels("refused")
         Gauge(
-            "gpuwarden_buffered_messages", "Messages not yet sent to Kafka.", registry=registry
+            "gpuwarden_buffered_messages",
+            "Messages that are due to be sent to Kafka, but have not been yet.",
+            registry=registry,
         ).set_function(self._unsent)
 
     def publish(self, message: Message) -> None:
         """Queue a message. One that is over a limit is logged and counted instead."""
+        if self._batcher and isinstance(message, NodeSample):
+            self._queue_all(self._batcher.add(message))
+        else:
+            self._queue(message)
+
+    def _queue_all(self, samples: list[NodeSample]) -> None:
+        for sample in samples:
+            self._queue(sample)
+
+    def _queue(self, message: Message) -> None:
         stamped = isinstance(message, NodeSample)
         if isinstance(message, NodeSample) and message.sent_at_ms is not None:
             message = msgspec.structs.replace(message, sent_at_ms=None)
         try:
-            record = _outgoing(message, self._prefix, stamped)
+            record = outgoing(message, self._prefix, stamped)
         except UserError as error:
             self._refuse(str(error))
             return
@@ -106,6 +126,7 @@ class Publisher:
         try:
             await self._deliver_for_ever()
         except asyncio.CancelledError:
+            self._queue_all(self._batcher.take_all() if self._batcher else [])
             await self._flush_on_shutdown()
             raise
         finally:
@@ -143,7 +164,16 @@ class Publisher:
             backoff.succeeded()
             self._kafka.clear()
             self._overflow.clear()
-            await self._arrived.wait()
+            await self._wait_for_messages()
+
+    async def _wait_for_messages(self) -> None:
+        while self._batcher:
+            self._queue_all(self._batcher.take_overdue())
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_OVERDUE_CHECK_SECONDS):
+                    await self._arrived.wait()
+                return
+        await self._arrived.wait()
 
     async def _drain(self) -> None:
         while self._unsent():
@@ -212,7 +242,7 @@ class LosslessPublisher:
             self._connections.close()
 
     async def publish(self, message: Message) -> None:
-        record = _outgoing(message, self._prefix, stamped=False)
+        record = outgoing(message, self._prefix, stamped=False)
         self._batch.append(record)
         self._batch_bytes += len(record.value)
         if self._batch_bytes >= _BATCH_BYTES:
@@ -236,7 +266,7 @@ class LosslessPublisher:
         self._batch_bytes = 0
 
 
-def _outgoing(message: Message, prefix: str, stamped: bool) -> Outgoing:
+def outgoing(message: Message, prefix: str, stamped: bool) -> Outgoing:
     topic: Topic[Any] = DEMAND if isinstance(message, Demand) else TELEMETRY
     try:
         value = encode(message)

@@ -81,8 +81,9 @@ class Profiler:
         self._request.sample1, self._request.sample2 = buffers.older, buffers.newer
         pynvml.nvmlGpmMetricsGet(self._request)
         self._buffers[device] = _Buffers(buffers.newer, buffers.older, time.monotonic())
+        # Rounded as dcgm-exporter does it. Further digits are noise, which does not compress.
         return {
-            key: result.value * factor
+            key: round(result.value * factor, 6 if factor < 1 else 0)
             for result, (_, key, factor) in zip(self._results, _METRICS, strict=True)
             if result.nvmlReturn == pynvml.NVML_SUCCESS
         }

@@ -4,6 +4,8 @@ import asyncio
 import os
 import sys
 
+from gpuwarden_agent.kafka.batching import Batcher
+from gpuwarden_agent.kafka.news import Bounds
 from gpuwarden_cli.config.loader import load_settings
 from gpuwarden_cli.config.options import (
     AGENT_ADDRESS,
@@ -36,11 +38,22 @@ def command(
         return
     # aiohttp uses frozenlist only for its hooks, and the compiled form takes 1 MB of our 60.
     os.environ.setdefault("FROZENLIST_NO_EXTENSIONS", "1")
-    # The agent compresses nothing, so keep aiokafka from loading its optional codecs: 1.6 MB.
+    # The agent needs only gzip, so keep aiokafka from loading its other codecs: 1.6 MB.
     sys.modules.setdefault("cramjam", None)  # type: ignore[arg-type]
     from gpuwarden_cli.daemons.runtime import run_daemon
 
     run_daemon(settings, _work(settings, listen))
+
+
+def new_batcher(settings: Settings) -> Batcher:
+    rules = settings.rules
+    bounds = Bounds(
+        hot_celsius=min([rules.health.hot_celsius, *rules.health.hot_celsius_by_model.values()]),
+        held_from_mib=rules.held_from_mib,
+        working_power_ratio=rules.stuck_power_from_ratio,
+        transfer_bytes_per_second=rules.transfer_from_bytes_per_second,
+    )
+    return Batcher(settings.agent.batch_samples, bounds)
 
 
 async def _work(settings: Settings, listen: str) -> None:
@@ -50,7 +63,7 @@ async def _work(settings: Settings, listen: str) -> None:
 
     registry = new_registry()
     buffer_bytes = int(settings.agent.buffer_mib * 2**20) * len(shells(settings.agent))
-    publisher = Publisher(settings.kafka, registry, buffer_bytes)
+    publisher = Publisher(settings.kafka, registry, buffer_bytes, new_batcher(settings))
     agent = NodeAgent(
         settings.cluster,
         settings.agent,

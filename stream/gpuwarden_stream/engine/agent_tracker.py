@@ -53,9 +53,9 @@ class AgentTracker(Stored):
             self.set_back_ms = set_back_ms
             self.second_agent_since_ms = self.second_agent_heard_ms = None
 
-    def has_second_agent(self, now_ms: int, interval_ms: int) -> bool:
+    def has_second_agent(self, now_ms: int, interval_ms: int, hold_ms: int) -> bool:
         """Whether two agents have both been sending, for longer than a restart overlaps."""
-        gap_ms = GAP_INTERVALS * interval_ms
+        gap_ms = GAP_INTERVALS * interval_ms + hold_ms
         if self.second_agent_heard_ms is None or self.second_agent_since_ms is None:
             return False
         return (
@@ -67,7 +67,7 @@ class AgentTracker(Stored):
     def _accept_agent(self, sample: NodeSample, last_ms: int) -> bool:
         """Accept a new agent at once, and an earlier one only if the current one has stopped."""
         if sample.agent_id in self.former_agents:
-            gap_ms = GAP_INTERVALS * sample.interval_ms
+            gap_ms = GAP_INTERVALS * sample.interval_ms + sample.hold_ms
             if sample.at_ms - self.skew_ms - last_ms <= gap_ms:
                 if (
                     self.second_agent_heard_ms is None

@@ -50,7 +50,7 @@ def conditions(node: Node, now_ms: int, clock_ms: int, config: EngineConfig) -> 
             )
         if node.agent.in_trouble(now_ms):
             yield _telemetry_fault("times", now_ms, partial(describer.times, node.agent), config)
-        if node.agent.has_second_agent(now_ms, node.interval_ms):
+        if node.agent.has_second_agent(now_ms, node.interval_ms, node.hold_ms):
             yield _telemetry_fault("agents", now_ms, describer.two_agents, config)
     yield from _unclaimed(node, now_ms, describer, config)
 

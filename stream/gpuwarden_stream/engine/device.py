@@ -1,5 +1,6 @@
 """A physical GPU or a MIG instance: its holders, its window and its verdict."""
 
+from gpuwarden_common.signs import WORK_FROM_RATIO
 from gpuwarden_schemas import (
     Holder,
     HoldingUsage,
@@ -21,7 +22,6 @@ from gpuwarden_stream.engine.stored import Stored, shared, written_often
 from gpuwarden_stream.engine.usage_rows import usage_rows
 from gpuwarden_stream.engine.verdicts import judge
 from gpuwarden_stream.engine.work import (
-    WORK_FROM_RATIO,
     Progress,
     only_spins,
     shows_work,

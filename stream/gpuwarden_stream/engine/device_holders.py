@@ -33,7 +33,9 @@ def _without_finished(
     device: Device, named: tuple[Holder, ...], load: Load, context: SampleContext
 ) -> tuple[Holder, ...]:
     at_ms, grace_ms = context.at_ms, context.config.grace_ms
-    running = tuple(h for h in named if not any(f.matches(h) for f in device.finished))
+    # An outcome may overtake the samples that an agent holds, which are from before the end.
+    ended = [each for each in device.finished if each.ended_at_ms <= at_ms]
+    running = tuple(h for h in named if not any(each.matches(h) for each in ended))
     # Work that nobody else accounts for comes from a new holder with the same name.
     reused = not running and shows_a_holder(load, device.gpu_util_in(load))
     for each in device.finished:

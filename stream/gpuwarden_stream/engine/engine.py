@@ -1,9 +1,9 @@
 """The engine for one ordered input. The same messages always give the same results."""
 
-import zlib
 from dataclasses import dataclass
 
 from gpuwarden_common.limits import PROMETHEUS_SOURCE
+from gpuwarden_common.signs import ends_minute, phase_ms
 from gpuwarden_schemas import (
     Acknowledgement,
     Finding,
@@ -23,7 +23,7 @@ from gpuwarden_stream.engine.agent_tracker import (
     AgentTracker,
 )
 from gpuwarden_stream.engine.conditions import conditions
-from gpuwarden_stream.engine.config import SLICE_MS_MAX, EngineConfig, ms
+from gpuwarden_stream.engine.config import EngineConfig, ms
 from gpuwarden_stream.engine.node import Node
 from gpuwarden_stream.engine.open_findings import OpenFindings
 from gpuwarden_stream.engine.settings import Rules
@@ -133,7 +133,7 @@ class Engine:
                 shared(message.cluster), message.node, at_ms, self.memory.clock_ms, OpenFindings()
             )
             if len(self.memory.nodes) >= UNSTAGGERED_NODES_MAX:
-                node.phase_ms = zlib.crc32(key.encode()) % SLICE_MS_MAX
+                node.phase_ms = phase_ms(key)
             self.memory.nodes[key] = node
         return node
 
@@ -157,6 +157,9 @@ class Engine:
             agent.note_trouble(at_ms, set_back_ms=node.at_ms - at_ms)
             self._usage += node.restart_timeline(at_ms, self._offset, self._config)
         agent.is_live = sample.sent_at_ms is not None
+        # An agent sends its batch as its own minute ends, and state must not wait for the next.
+        if sample.hold_ms and ends_minute(key, (node.at_ms or 0) + agent.skew_ms, sample.at_ms):
+            self._changed[key] = node
         due = node.observe(sample, at_ms, self._offset, self._config, self._usage)
         was_silent, node.silent, node.heard_ms = node.silent, False, self.memory.clock_ms
         self._set_catching_up(key, node, sample.catching_up)
@@ -243,9 +246,12 @@ class Engine:
         memory.last_tick_at_ms = at_ms
         # A sample is dated by the tick before it, so it may be one tick younger than it looks.
         sure_ms = memory.clock_ms - min(interval_ms, _TICK_MS_MAX)
-        horizon_ms = sure_ms - self._config.silent_ms
+        silent_ms = self._config.silent_ms
+        horizon_ms = sure_ms - silent_ms
         for key, node in [item for item in memory.nodes.items() if item[1].heard_ms <= horizon_ms]:
-            if sure_ms - node.heard_ms > GAP_INTERVALS * node.interval_ms:
+            # An outage may have begun just before the agent's next batch was due.
+            late_ms = sure_ms - node.heard_ms - node.hold_ms
+            if late_ms >= silent_ms and late_ms > GAP_INTERVALS * node.interval_ms:
                 self._handle_silence(key, node)
 
     def _handle_silence(self, key: str, node: Node) -> None:

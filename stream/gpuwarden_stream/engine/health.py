@@ -5,21 +5,25 @@ from msgspec.structs import astuple, replace
 from gpuwarden_common import health_causes as causes
 from gpuwarden_common import xids
 from gpuwarden_common.health_causes import CAUSES, Clears
+from gpuwarden_common.signs import (
+    HARDWARE_SLOWDOWN,
+    HARDWARE_THERMAL,
+    POWER_BRAKE,
+    SLOWDOWNS,
+    THERMAL_THROTTLING,
+)
 from gpuwarden_schemas import Counters, GpuSample, Health, Load
 from gpuwarden_stream.engine.config import EngineConfig, ms
 from gpuwarden_stream.engine.faults import Faults
 from gpuwarden_stream.engine.gpu_models import hot_celsius
 from gpuwarden_stream.engine.stored import Stored, shared
 
-HARDWARE_SLOWDOWN, HARDWARE_THERMAL, POWER_BRAKE = 0x8, 0x40, 0x80
-THERMAL_THROTTLING = 0x20 | HARDWARE_THERMAL
 ECC_WINDOWS_IN_A_ROW = 3
 RETIRED_PAGES_MAX = 60
 LOADED_FROM_RATIO = 0.3
 GAUGE_WATCHED_MS = 65_000
 """Two of an exporter's collections. Until then, its XID series may merely be late."""
 
-SLOWDOWNS = HARDWARE_SLOWDOWN | POWER_BRAKE | THERMAL_THROTTLING
 _LINK_ERRORS = {causes.XID[xid] for xid in xids.LINK_ERRORS}
 _NO_COUNTERS = Counters()
 

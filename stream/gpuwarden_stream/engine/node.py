@@ -73,6 +73,8 @@ class Node(Stored):
     replayed: bool = False
     early_outcomes: tuple[JobOutcome, ...] = ()
     """The outcomes that came before any sample."""
+    hold_ms: int = 0
+    """How long its agent may keep a sample before sending it."""
 
     def facts(self) -> NodeFacts | None:
         return _FACTS.decode(zlib.decompress(self.packed_facts)) if self.packed_facts else None
@@ -139,7 +141,7 @@ class Node(Stored):
             self.most_gpus, context.reprice = listed, True
         if listed < len(gpus):
             self._handle_missing_gpus(listed, sample.lists_all_gpus, span_ms, context)
-        self.at_ms, self.interval_ms = at_ms, sample.interval_ms
+        self.at_ms, self.interval_ms, self.hold_ms = at_ms, sample.interval_ms, sample.hold_ms
         if self.early_outcomes and gpus:
             outcomes, self.early_outcomes = self.early_outcomes, ()
             for outcome in outcomes:

@@ -2,12 +2,11 @@
 
 from typing import Final
 
+from gpuwarden_common.signs import WORK_FROM_RATIO
 from gpuwarden_schemas import Load
 from gpuwarden_stream.engine.settings import Rules
 from gpuwarden_stream.engine.stored import Stored, written_often
 
-WORK_FROM_RATIO: Final = 0.01
-"""A reading this high is work, and stops a reclaim. Counters of an unused GPU hover just over 0."""
 STREAMING_BYTES_PER_SECOND: Final = 500e6
 """A kernel that looks hung is not, if this much passes between the device and its host."""
 
