@@ -7,7 +7,7 @@ from collections import defaultdict
 from aiohttp import web
 
 from bench.feed import INTERVAL_MS
-from gpuwarden_agent.simulator.simulator import Simulator
+from bench.readings import RealisticFleet
 from gpuwarden_common.clock import now_ms
 from gpuwarden_schemas import Counters, NodeSample
 
@@ -34,10 +34,10 @@ READ = {
     "DEV_XID_ERRORS": lambda gpu, load: gpu.xid_gauge,
     "DEV_UNCORRECTABLE_REMAPPED_ROWS": lambda gpu, load: 0,
     "DEV_CORRECTABLE_REMAPPED_ROWS": lambda gpu, load: 0,
+    "DEV_SM_CLOCK": lambda gpu, load: gpu.sm_clock_mhz,
     "DEV_ROW_REMAP_FAILURE": lambda gpu, load: 0,
 }
 UNREAD = {
-    "DEV_SM_CLOCK": lambda gpu, load: 1410,
     "DEV_MEM_CLOCK": lambda gpu, load: 1593,
     "DEV_MEMORY_TEMP": lambda gpu, load: gpu.temperature_celsius,
     "DEV_MEM_COPY_UTIL": lambda gpu, load: round((load.dram_ratio or 0) * 100),
@@ -48,9 +48,9 @@ UNREAD = {
 
 def samples(gpus, steps=1):
     """Yield each node's sample for so many steps, from the same seed as the feed."""
-    simulator = Simulator(start_ms := now_ms(), gpus=gpus, seed=1)
+    fleet = RealisticFleet(start_ms := now_ms(), gpus)
     for step in range(steps):
-        for message in simulator.step(start_ms + step * INTERVAL_MS, INTERVAL_MS):
+        for message in fleet.step(start_ms + step * INTERVAL_MS, INTERVAL_MS):
             if isinstance(message, NodeSample):
                 yield message
 

@@ -1,36 +1,39 @@
-"""Publishes a simulated fleet as its agents would: one record a batch, and one batch a request."""
+"""Publishes a simulated fleet as its agents would: through their batching, a request a batch."""
 
 import asyncio
-import time
 from contextlib import suppress
-from itertools import cycle
 
-from gpuwarden_agent.kafka.connections import KafkaConnections, KafkaUnavailable, Outgoing
-from gpuwarden_agent.simulator.simulator import Simulator
+from bench.readings import RealisticFleet
+from gpuwarden_agent.kafka.connections import KafkaConnections, KafkaUnavailable
+from gpuwarden_agent.kafka.publisher import outgoing
+from gpuwarden_cli.commands.agent import new_batcher
+from gpuwarden_cli.config.settings import Settings
 from gpuwarden_common.clock import now_ms
-from gpuwarden_schemas import DEMAND, TELEMETRY, Demand, GpuSample, NodeSample, encode
+from gpuwarden_schemas import GpuSample, NodeSample
 
 INTERVAL_MS = 10_000
 _CONNECTIONS = 32
-_BURSTS_PER_STEP = 500
 
 
-async def _deliver(connections, record):
+async def _deliver(connections, records):
     """Retry as an agent does. A new topic's partitions take a moment to get their leaders."""
     for _ in range(100):
         with suppress(KafkaUnavailable):
-            return await connections.send([record])
+            return await connections.send(records)
         await asyncio.sleep(0.3)
-    return await connections.send([record])
+    return await connections.send(records)
 
 
 class Feed:
+    """`gpu_samples` and `requests` count what has been sent, and not what the agents hold."""
+
     def __init__(self, kafka, gpus, start_ms):
-        self.gpu_samples = 0
+        self.gpu_samples = self.requests = 0
         self.at_ms = start_ms
         self._prefix = kafka.prefix
-        self._simulator = Simulator(now_ms(), gpus=gpus, seed=1)
-        self.node_names = [node.name for node in self._simulator.nodes]
+        self._fleet = RealisticFleet(now_ms(), gpus)
+        self._batcher = new_batcher(Settings())
+        self.node_names = self._fleet.node_names
         self._connections = [KafkaConnections(kafka) for _ in range(_CONNECTIONS)]
         self._alarm_connections = KafkaConnections(kafka)
 
@@ -41,52 +44,50 @@ class Feed:
     async def backlog(self, until_ms, interval_ms=INTERVAL_MS):
         """Publish at full speed, up to the time that `until_ms()` gives."""
 
-        async def send(connections, records):
-            for record in records:
-                await _deliver(connections, record)
+        async def send(connections, requests):
+            for records in requests:
+                await _deliver(connections, records)
 
         while self.at_ms + interval_ms <= until_ms():
-            shares = [[] for _ in self._connections]
-            for record in self._step(interval_ms):
-                shares[hash(record.key) % len(shares)].append(record)
-            await asyncio.gather(*map(send, self._connections, shares))
+            shares = {connections: [] for connections in self._connections}
+            for _, records in self._step(interval_ms):
+                shares[self._connections_for(records)].append(records)
+            await asyncio.gather(*map(send, shares, shares.values()))
 
     async def live(self, seconds):
-        """Publish in real time, with the nodes spread evenly over each interval."""
-        started, links = time.monotonic(), cycle(self._connections)
-        burst = max(1, len(self.node_names) // _BURSTS_PER_STEP)
-        for step in range(round(seconds * 1000 / INTERVAL_MS)):
-            nodes_done, sends = 0, []
-            for record in self._step(INTERVAL_MS):
-                sends.append(next(links).send([record]))
-                nodes_done += record.value.startswith(b'{"type":"sample"')
-                if len(sends) >= burst:
-                    await asyncio.gather(*sends)
-                    sends = []
-                    due = started + (step + nodes_done / len(self.node_names)) * INTERVAL_MS / 1000
-                    await asyncio.sleep(max(due - time.monotonic(), 0))
-            await asyncio.gather(*sends)
+        """Publish each sample at its own time. Return how late the feed was at the end, in ms."""
+        async with asyncio.TaskGroup() as sends:
+            for _ in range(round(seconds * 1000 / INTERVAL_MS)):
+                for at_ms, records in self._step(INTERVAL_MS):
+                    await asyncio.sleep(max(at_ms - now_ms(), 0) / 1000)
+                    sends.create_task(self._connections_for(records).send(records))
+        return max(now_ms() - self.at_ms, 0)
 
     async def raise_alarm(self, node):
-        """Publish a CRIT sample from a node of its own."""
+        """Publish a CRIT sample from a cluster of its own, or it would be grouped with others."""
         gpus = (GpuSample(uuid=f"GPU-{node}", xids=(79,)),)
         sample = NodeSample(
-            cluster="alarms",
+            cluster=node,
             node=node,
             at_ms=now_ms(),
             interval_ms=3_600_000,
             source="bench",
             gpus=gpus,
         )
-        await self._alarm_connections.send([self._record(sample)])
+        await self._alarm_connections.send([outgoing(sample, self._prefix, stamped=True)])
+
+    def _connections_for(self, records):
+        return self._connections[hash(records[0].key) % _CONNECTIONS]
 
     def _step(self, interval_ms):
+        """Yield the time and the records of each request."""
+        at_ms = self.at_ms
         self.at_ms += interval_ms
-        for message in self._simulator.step(self.at_ms, interval_ms):
-            if isinstance(message, NodeSample):
-                self.gpu_samples += len(message.gpus)
-            yield self._record(message)
-
-    def _record(self, message):
-        topic = DEMAND if isinstance(message, Demand) else TELEMETRY
-        return Outgoing(topic.name(self._prefix), message.key.encode(), encode(message))
+        for message in self._fleet.step(self.at_ms, interval_ms):
+            messages = [message]
+            if is_sample := isinstance(message, NodeSample):
+                at_ms, messages = message.at_ms, self._batcher.add(message)
+                self.gpu_samples += sum(len(sample.gpus) for sample in messages)
+            if messages:
+                self.requests += 1
+                yield at_ms, [outgoing(each, self._prefix, is_sample) for each in messages]
