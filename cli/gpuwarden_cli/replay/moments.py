@@ -15,14 +15,14 @@ from gpuwarden_agent.formats.exporter import ROUNDS_WITH_FREE_MIN, UNUSED_BELOW_
 from gpuwarden_agent.formats.fields import Readings
 from gpuwarden_agent.formats.samples import DEVICE_KEYS, gpu_sample
 from gpuwarden_agent.recordings.columns import Stretch
+from gpuwarden_common.signs import SLOWDOWNS, WORK_FROM_RATIO
 from gpuwarden_common.times import MINUTE_MS
 from gpuwarden_stream.engine import window
 from gpuwarden_stream.engine.agent_tracker import GAP_INTERVALS
 from gpuwarden_stream.engine.config import EngineConfig, Thresholds
 from gpuwarden_stream.engine.gpu_models import gpu_model, hot_celsius
-from gpuwarden_stream.engine.health import SLOWDOWNS
 from gpuwarden_stream.engine.verdicts import judge
-from gpuwarden_stream.engine.work import WORK_FROM_RATIO, working_watts
+from gpuwarden_stream.engine.work import working_watts
 
 STEP_MS_MAX: Final = 60 * MINUTE_MS
 _STRIDE_MS: Final = 5 * MINUTE_MS
