@@ -60,7 +60,8 @@ def _generate(state_dir, last_day_ms):
         for days in range(1, _DAYS_STORED):
             start, end = (f"{name} - {days * DAY_MS} AS {name}" for name in ("from_ms", "to_ms"))
             name = f"workload_name || '-' || md5(workload_name || {days})[:10] AS workload_name"
-            changes = {"spans": f"{start}, {end}", "daily": f"{start}, {name}"}
+            changes = dict.fromkeys(("spans", "daily_spans"), f"{start}, {end}")
+            changes["daily"] = f"{start}, {name}"
             if days % _DAYS == 0:
                 changes["usage"] = f"{start}, {end}, {name}"
             for table, change in changes.items():

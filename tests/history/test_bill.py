@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from gpuwarden_common.errors import UserError
 from gpuwarden_common.text import printable
-from gpuwarden_sinks.history import cost
+from gpuwarden_sinks.history import cost_table
 from gpuwarden_sinks.history.database import FILE_NAME, open_to_read, open_to_write
 from gpuwarden_sinks.history.migrations import MIGRATIONS
 from gpuwarden_sinks.history.settings import HistorySettings
@@ -88,6 +88,7 @@ async def test_equal_names_in_two_clusters_stay_apart(server):
     assert spent(await server.get("cost", by="user", cluster="west")) == {("west", "ann"): 0.1}
     by_cluster = spent(await server.get("cost", by="cluster"))
     assert list(by_cluster.values()) == [0.4, 0.1, 0.1]
+    assert (await server.get("cost", cluster="west"))["clusters"] == ["east", "north", "west"]
     assert "no cluster called south" in await cli(*options, "team", "--cluster", "south")
 
 
@@ -135,7 +136,7 @@ async def test_the_table_and_its_csv_add_up_to_the_cent(server):
 
 
 async def test_pages_reach_every_row_and_each_adds_up_with_its_rest(server, monkeypatch):
-    monkeypatch.setattr(cost, "_WORKLOADS_MIN", 1)
+    monkeypatch.setattr(cost_table, "_WORKLOADS_MIN", 1)
     rows = [holding(f"job-{n}", index=n) for n in range(7)]
     await server.add(span(0, *rows, holding(None, index=7)))
     names = []
@@ -178,6 +179,43 @@ async def test_daily_totals_follow_late_usage_redelivery_and_incidents(server):
     assert await same_from_rows_and_totals() == (0.5, 0.5)
     await server.add(incident(victim(0, 5), minute=70))
     assert await same_from_rows_and_totals() == (0.5, 0.1)
+
+
+async def test_a_summed_day_covers_the_same_time_when_nodes_report_out_of_step(server):
+    def moved(node, from_ms, to_ms):
+        record = span(0, holding(), node=node)
+        return replace(record, from_ms=START_MS + from_ms, to_ms=START_MS + to_ms)
+
+    times = [(1000, 2000), (2000, 402_000), (3000, 4000), (200_000, 500_000), (250_000, 260_000)]
+    await server.add(*(moved(f"n{n}", *each) for n, each in enumerate(times)))
+    server.now_ms = START_MS + 2 * DAY_MS
+    before = (await server.get("cost", month="2026-01"))["period"]
+    assert await summed_days(server) == 1
+    assert (await server.get("cost", month="2026-01"))["period"] == before
+    found = before["first_ms"] - START_MS, before["last_ms"] - START_MS, before["covered_ms"]
+    assert found == (1000, 500_000, 400_000)
+
+
+async def test_the_csv_has_the_figures_of_the_report_with_and_without_prices(server):
+    unpriced, dear = holding("b", "idle", None, 1), holding("c", "stalled", 7.77, 2)
+    await server.add(span(-1, holding("gone"), dear), span(0, holding("a"), unpriced, dear))
+    await server.add(span(1, holding("c", "idle", None, 2), holding(None)))
+    query = {"month": "2026-01", "by": "workload", "cents": "true", "per_cluster": "true"}
+    report = await server.get("cost", **query)
+    _, body = await server.request("/api/v1/cost", format="csv", **query)
+    total = {"current": report["total"], "previous": report["previous_total"]}
+    lines = csv.DictReader(io.StringIO(body.decode()))
+    for row, line in zip([*report["rows"], total], lines, strict=True):
+        now, before = row["current"] or {}, row["previous"] or {}
+        figures = {
+            "waste_usd": now.get("waste_cost_usd"),
+            **{f"waste_{c}_usd": w["cost_usd"] for c, w in now.get("waste_by_cause", {}).items()},
+            **{n: now.get(n) for n in ("cost_usd", "gpu_hours", "unpriced_gpu_hours")},
+            "previous_waste_usd": before.get("waste_cost_usd"),
+            "previous_cost_usd": before.get("cost_usd"),
+        }
+        assert {name: float(line[name]) if line[name] else None for name in figures} == figures
+    assert [row["name"][7:] for row in report["rows"]] == ["c", "b", "a", "gone", ""]
 
 
 async def test_daily_totals_outlive_the_rows_in_whole_days_for_13_months(server):

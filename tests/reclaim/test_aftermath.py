@@ -133,7 +133,7 @@ async def test_a_free_gpu_is_released_but_saves_only_once_its_node_is_gone(node,
     await world.until(lambda: server.status().done[0].ended_at_ms, seconds=600)
     await world.run(120)
     (done,) = server.status().done
-    savings = read_savings(server.store, 0, world.now_ms)[()]
+    savings = (await read_savings(server.store, 0, world.now_ms))[()]
     assert 2 * 8 / 60 <= savings.released_gpu_hours <= 2 * 10 / 60
     assert savings.released_gpu_hours == pytest.approx(done.released_gpu_hours, abs=1e-6)
     assert savings.saved_usd == pytest.approx(done.saved_usd, abs=1e-6)

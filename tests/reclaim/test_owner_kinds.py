@@ -93,7 +93,8 @@ async def test_an_idle_workload_gives_way_to_a_pending_pod_until_it_is_undone(
     objects.pods("hog", 0)
 
     # Two GPUs are released, and one of them has found work for a minute.
-    savings = read_savings(server.store, 0, world.now_ms, ["team", "model"])["vision", "Tesla T4"]
+    by_team_and_model = await read_savings(server.store, 0, world.now_ms, ["team", "model"])
+    savings = by_team_and_model["vision", "Tesla T4"]
     assert savings.saved_usd == pytest.approx(GPU_USD_PER_HOUR / 60, abs=1e-6)
     assert server.metric("saved_usd_total") == pytest.approx(GPU_USD_PER_HOUR / 60)
     released = server.metric("released_gpu_seconds_total")

@@ -1,5 +1,7 @@
 """The breaker's arithmetic, savings by span, and the bounds on what is kept."""
 
+import asyncio
+
 import msgspec
 import pytest
 from prometheus_client import CollectorRegistry
@@ -48,7 +50,7 @@ def test_two_copies_agree_whatever_the_clocks_say():
     assert reset.merged(again).tripped_at_ms is not None
 
 
-def test_savings_are_cut_to_the_span_and_unpriced_is_not_zero():
+async def test_savings_are_cut_to_the_span_and_unpriced_is_not_zero():
     store = Store()
     for name, amounts in (
         ("a", {"saved_nano_usd": 2 * 10**9}),
@@ -59,22 +61,38 @@ def test_savings_are_cut_to_the_span_and_unpriced_is_not_zero():
         span = {"from_ms": HOUR_MS, "to_ms": 2 * HOUR_MS, "released_gpu_ms": HOUR_MS}
         add_accrual(store, Accrual(**names, **span, **amounts))
 
-    assert read_savings(store, HOUR_MS * 3 // 2, 9 * HOUR_MS, ["workload"]) == {
+    assert await read_savings(store, HOUR_MS * 3 // 2, 9 * HOUR_MS, ["workload"]) == {
         ("ml/Job/a",): Savings(released_gpu_hours=0.5, saved_usd=1, unpriced_gpu_hours=0),
         ("ml/Job/b",): Savings(released_gpu_hours=0.5, saved_usd=None, unpriced_gpu_hours=0.5),
     }
-    assert read_savings(store, 0, HOUR_MS) == read_savings(store, 0, KEPT_MS, cluster="d") == {}
+    assert await read_savings(store, 0, HOUR_MS) == {}
+    assert await read_savings(store, 0, KEPT_MS, cluster="d") == {}
     forget_old_savings(store, KEPT_MS + 2 * HOUR_MS)
-    assert read_savings(store, 0, KEPT_MS) == {}
+    assert await read_savings(store, 0, KEPT_MS) == {}
 
 
-def test_the_savings_of_adjacent_spans_add_up():
+async def test_reading_many_days_counts_each_hour_once_and_lets_other_tasks_run():
+    store, workload = Store(), Workload(kind="Job", name="a", namespace="ml")
+    names = {"cluster": "c", "workload": workload, "team": "", "model": "T4"}
+    for at_ms in range(0, 100 * HOUR_MS, HOUR_MS):
+        span = {"from_ms": at_ms, "to_ms": at_ms + HOUR_MS, "released_gpu_ms": HOUR_MS}
+        add_accrual(store, Accrual(**names, **span))
+    turns = []
+    asyncio.get_running_loop().call_soon(turns.append, "another task")
+
+    savings = await read_savings(store, HOUR_MS * 3 // 2, 99 * HOUR_MS)
+
+    assert savings[()].released_gpu_hours == 97.5
+    assert turns
+
+
+async def test_the_savings_of_adjacent_spans_add_up():
     store, workload = Store(), Workload(kind="Job", name="a", namespace="ml")
     names = {"cluster": "c", "workload": workload, "team": "", "model": "T4"}
     span = {"from_ms": HOUR_MS - 15_000, "to_ms": HOUR_MS + 45_000, "released_gpu_ms": 60_000}
     add_accrual(store, Accrual(**names, **span, saved_nano_usd=4 * 10**9))
 
-    hours = [read_savings(store, start, start + HOUR_MS) for start in (0, HOUR_MS)]
+    hours = [await read_savings(store, start, start + HOUR_MS) for start in (0, HOUR_MS)]
 
     assert [savings.saved_usd for hour in hours for savings in hour.values()] == [1, 3]
 

@@ -3,7 +3,7 @@
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -42,10 +42,11 @@ class HistoryClient:
             self._answered_by = client
             return result
 
-        def from_file(db: "Connection", store: "Store", old_days: range) -> T:
+        async def from_file(db: "Connection", store: "Store", old_days: range) -> T:
             from gpuwarden_sinks.history.queries import prepare
 
-            return msgspec.convert(prepare(request, store, now_ms(), old_days)(db), model)
+            query = await prepare(request, store, now_ms(), old_days)
+            return msgspec.convert(query(db), model)
 
         return self._from_server_or_file(request, from_server, from_file)
 
@@ -62,10 +63,10 @@ class HistoryClient:
             headers = client.download(request.path, target, **asdict(request))
             return int(headers.get(ROWS_HEADER, 0))
 
-        def from_file(db: "Connection", store: "Store", old_days: range) -> int:
+        async def from_file(db: "Connection", store: "Store", old_days: range) -> int:
             from gpuwarden_sinks.history.queries import prepare_file
 
-            return prepare_file(request, store, now_ms(), old_days, target)(db)
+            return (await prepare_file(request, store, now_ms(), old_days, target))(db)
 
         return self._from_server_or_file(request, from_server, from_file)
 
@@ -84,13 +85,15 @@ class HistoryClient:
         self,
         request: HistoryRequest,
         from_server: Callable[[Client], T],
-        from_file: Callable[["Connection", "Store", range], T],
+        from_file: Callable[["Connection", "Store", range], Coroutine[None, None, T]],
     ) -> T:
         _check(request)
         client = Client(self._settings, self._server)
         try:
             return from_server(client)
         except ServerUnreachable:
+            import asyncio
+
             from gpuwarden_sinks.history import daily, database
             from gpuwarden_sinks.server.store import FILE_NAME, Store
 
@@ -110,7 +113,7 @@ class HistoryClient:
             database.explained(path),
             closing(Store(stored if stored.exists() else None)) as store,
         ):
-            return from_file(db, store, daily.old_days(db))
+            return asyncio.run(from_file(db, store, daily.old_days(db)))
 
 
 def hours_of(value: float, flag: str) -> float:

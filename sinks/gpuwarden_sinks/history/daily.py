@@ -17,10 +17,10 @@ from gpuwarden_sinks.history.scope import SPEND, SPEND_COLUMNS, Scope, length_of
 HELD: Final = """sum(idle_ms) AS idle_ms, sum(observed_ms - free_ms) AS held_ms,
     sum((observed_ms - free_ms) * gpu_share) AS held_gpu_ms"""
 HELD_COLUMNS: Final = ("idle_ms", "held_ms", "held_gpu_ms")
-ALL_SPANS: Final = "(FROM spans UNION ALL BY NAME FROM old_spans)"
 FREE: Final = "(holder_kind IS NULL)"
 DAY_START: Final = f"from_ms // {DAY_MS} * {DAY_MS}"
 
+_ALL_SPANS: Final = "(FROM spans UNION ALL BY NAME FROM old_spans)"
 _KEYS: Final = (
     "cluster, model, holder_kind, holder_user, namespace, workload_kind, workload_name, team"
 )
@@ -44,6 +44,15 @@ def sum_day(db: Connection, day_ms: int) -> None:
         WHERE usage.from_ms >= {day_ms:d} AND usage.from_ms < {day_ms + DAY_MS:d}
             AND NOT EXISTS (FROM daily WHERE daily.from_ms = {day_ms:d})
         GROUP BY {_KEYS}""")
+    # Of a cluster's spans in five minutes, only these three decide how much time it covered.
+    db.execute(f"""
+        INSERT INTO daily_spans SELECT span.*, cluster FROM (
+            SELECT unnest([min(span), arg_max(span, to_ms), arg_max(span, to_ms - from_ms)])
+                AS span, cluster
+            FROM (SELECT *, {{'from_ms': from_ms, 'to_ms': to_ms}} AS span FROM spans)
+            WHERE from_ms >= {day_ms:d} AND from_ms < {day_ms + DAY_MS:d}
+            GROUP BY cluster, from_ms // {USAGE_SPAN_MS}
+        ) EXCEPT FROM daily_spans""")
 
 
 def forget_days(db: Connection, changed_ms: Iterable[int]) -> None:
@@ -77,31 +86,39 @@ def whole_days(old: range, from_ms: int, to_ms: int) -> tuple[int, int]:
 
 
 def period(scope: Scope, old: range) -> Period:
-    found = scope.period(ALL_SPANS)
+    found = scope.period(_ALL_SPANS, spans(scope))
     found.whole_days = scope.from_ms in old or scope.to_ms in old
     return found
+
+
+def spans(scope: Scope) -> str:
+    """Return SQL for enough spans to tell when each cluster reported in the scope."""
+    unsummed = (f"FROM spans WHERE {replace(gap, equal={}).where}" for gap in _gaps(scope))
+    return f"({' UNION ALL BY NAME '.join(('FROM daily_spans', 'FROM old_spans', *unsummed))})"
 
 
 def sums(scope: Scope, keys: str, where: str = "true", *, held: bool = False) -> str:
     """Return SQL for the keys and SPEND, from daily totals where they fit and else from rows.
 
-    A key may come more than once. Run it in the transaction in which it was made.
+    A key may come more than once. The rows are summed now, so that the SQL is cheap to run again.
+    Run it in the transaction in which it was made.
     """
     whole = replace(scope, to_ms=day_start(scope.to_ms))
-    days = replace(whole, equal={})
-    found = days.rows(f"SELECT DISTINCT from_ms FROM daily WHERE {days.where} ORDER BY 1")
-    days_ms = [row["from_ms"] for row in found]
-    gaps = zip(
-        [scope.from_ms, *(day_ms + DAY_MS for day_ms in days_ms)],
-        [*days_ms, scope.to_ms],
-        strict=True,
-    )
     columns = ", ".join((*SPEND_COLUMNS, *HELD_COLUMNS) if held else SPEND_COLUMNS)
     parts = [f"SELECT {keys}, {columns} FROM daily WHERE {whole.where} AND {where}"]
-    parts += [
-        f"""SELECT {keys}, {f"{SPEND}, {HELD}" if held else SPEND} FROM usage
-        WHERE {replace(scope, from_ms=from_ms, to_ms=to_ms).where} AND {where} GROUP BY ALL"""
-        for from_ms, to_ms in gaps
-        if from_ms < to_ms
-    ]
+    for gap in _gaps(scope):
+        gap.rows(f"""
+            CREATE OR REPLACE TEMP TABLE "gap_{gap.from_ms:d}" AS
+            SELECT {keys}, {f"{SPEND}, {HELD}" if held else SPEND} FROM usage
+            WHERE {gap.where} AND {where} GROUP BY ALL""")
+        parts.append(f'FROM "gap_{gap.from_ms:d}"')
     return " UNION ALL ".join(parts)
+
+
+def _gaps(scope: Scope) -> list[Scope]:
+    """Return the parts of the scope that no day's totals answer."""
+    days = replace(scope, to_ms=day_start(scope.to_ms), equal={})
+    found = days.rows(f"SELECT DISTINCT from_ms FROM daily WHERE {days.where} ORDER BY 1")
+    starts = [scope.from_ms, *(row["from_ms"] + DAY_MS for row in found)]
+    ends = [*(row["from_ms"] for row in found), scope.to_ms]
+    return [replace(scope, from_ms=a, to_ms=b) for a, b in zip(starts, ends, strict=True) if a < b]

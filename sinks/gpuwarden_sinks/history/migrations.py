@@ -91,6 +91,7 @@ _FORMAT_2: Final = (
         waste_idle_nano_usd HUGEINT, waste_stalled_nano_usd HUGEINT,
         waste_never_used_nano_usd HUGEINT, waste_hardware_nano_usd HUGEINT
     );
+    CREATE TABLE daily_spans (from_ms BIGINT, to_ms BIGINT, cluster TEXT);
     CREATE TABLE old_spans (from_ms BIGINT, to_ms BIGINT, cluster TEXT);
     """,
 )

@@ -154,6 +154,8 @@ class CostReport(Struct):
     rows: list[CostRow]
     omitted: int
     rest: CostRow | None = None
+    clusters: list[str] = []
+    """All that reported in either period, whichever one was asked for."""
 
 
 class Utilization(Struct):

@@ -1,11 +1,14 @@
 """Turns a request into its query, for both the server and the commands."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from gpuwarden_schemas import Finding, Incident
 from gpuwarden_sinks.history import requests as q
-from gpuwarden_sinks.history.cost import prepare_cost
+from gpuwarden_sinks.history.cost import cost_report, prepare_cost
 from gpuwarden_sinks.history.cost_csv import write_cost_csv
 from gpuwarden_sinks.history.database import Connection
 from gpuwarden_sinks.history.diag import diag
@@ -18,22 +21,27 @@ from gpuwarden_sinks.history.series import device_series, fleet_series, past_rec
 from gpuwarden_sinks.server.store import Store
 
 
-def prepare(
+async def prepare(
     request: q.HistoryRequest, store: Store, now_ms: int, old_days: range
 ) -> Callable[[Connection], object]:
     """Return the query. The store is read now, as it belongs to the caller's thread."""
     if isinstance(request, q.CostRequest):
-        return prepare_cost(request, store, now_ms, old_days)
+        return await prepare_cost(request, store, now_ms, old_days, partial(cost_report, request))
     return lambda db: _run(db, request, now_ms)
 
 
-def prepare_file(
+async def prepare_file(
     request: q.FileRequest, store: Store, now_ms: int, old_days: range, target: Path
 ) -> Callable[[Connection], int]:
     """The same for a query that writes a file, and returns its number of rows."""
     if isinstance(request, q.CostRequest):
-        query = prepare_cost(request, store, now_ms, old_days)
-        return lambda db: write_cost_csv(query(db), target)
+        return await prepare_cost(
+            replace(request, cents=True),
+            store,
+            now_ms,
+            old_days,
+            lambda db, periods, _: write_cost_csv(db, request.by, periods[True], target),
+        )
     return lambda db: export(Scope.of(db, request, now_ms), request, target)
 
 

@@ -62,7 +62,7 @@ class HistoryRoutes:
             old = await self._history.read(old_days)
             if isinstance(params, q.FileRequest) and params.format != "json":
                 return await self._download(request, params, old)
-            query = prepare(params, context.store, context.fleet.now_ms(), old)
+            query = await prepare(params, context.store, context.fleet.now_ms(), old)
             return json_response(await self._history.read(query))
         except HistoryError as error:
             return json_response({"error": str(error)}, status=503)
@@ -76,7 +76,7 @@ class HistoryRoutes:
             scratch = tempfile.TemporaryDirectory(prefix=SCRATCH_PREFIX, dir=context.state_dir)
         with scratch as folder:
             path = Path(folder) / f"{name}.{params.format}"
-            query = prepare_file(params, context.store, context.fleet.now_ms(), old, path)
+            query = await prepare_file(params, context.store, context.fleet.now_ms(), old, path)
             rows = await self._history.read(query, slow=True)
             return await send_file(request, path, {q.ROWS_HEADER: str(rows)})
 

@@ -1,7 +1,7 @@
 """Shared by all queries: the rows that a request covers, and sums over them."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any, Final
 
@@ -53,6 +53,8 @@ class Scope:
     from_ms: int
     to_ms: int
     equal: Mapping[str, str]
+    texts: Mapping[str, str] = field(default_factory=dict)
+    """More parameters, which filter nothing."""
 
     @classmethod
     def of(
@@ -78,10 +80,12 @@ class Scope:
         )
 
     def rows(self, statement: str) -> list[Row]:
-        values = {name: text for name, text in self.equal.items() if f"${name}" in statement}
+        given = {**self.equal, **self.texts}
+        values = {name: text for name, text in given.items() if f"${name}" in statement}
         result = self.db.execute(statement, values)
         names = [column[0] for column in result.description]
-        return [dict(zip(names, row, strict=True)) for row in result.fetchall()]
+        # `fetchall` would hold the interpreter, and so the event loop, until its last row.
+        return [dict(zip(names, row, strict=True)) for row in iter(result.fetchone, None)]
 
     def row(self, statement: str) -> Row:
         return self.rows(statement)[0]
@@ -109,11 +113,11 @@ class Scope:
                 least({length_of_step(USAGE_SPAN_MS)}, {self.to_ms:d} - min(from_ms)) AS length_ms
             FROM {spans} WHERE {self._places().where} GROUP BY from_ms // {USAGE_SPAN_MS})"""
 
-    def period(self, spans: str = "spans") -> Period:
+    def period(self, spans: str = "spans", in_scope: str = "spans") -> Period:
         """Tell how much of the time the cluster or node in the scope was reporting."""
         found = self.row(f"""
             SELECT coalesce(sum(length_ms), 0) AS ms, min(from_ms) AS first_ms,
-                max(to_ms) AS last_ms FROM {self.reported(spans)}""")
+                max(to_ms) AS last_ms FROM {self.reported(in_scope)}""")
         found |= self.row(f"""
             SELECT min(from_ms) AS oldest_ms, max(to_ms) AS newest_ms
             FROM {spans} WHERE {self._places().matches}""")

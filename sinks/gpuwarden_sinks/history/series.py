@@ -80,7 +80,7 @@ def fleet_series(scope: Scope) -> FleetSeries:
             # A team may hold GPUs for only a part of the time in which the fleet reported.
             lengths = scope.rows(f"""
                 SELECT {steps.column}, greatest(1, sum(length_ms)) AS length_ms
-                FROM {scope.reported(daily.ALL_SPANS)} GROUP BY at_ms""")
+                FROM {scope.reported(daily.spans(scope))} GROUP BY at_ms""")
             by_step = {row["at_ms"]: row for row in lengths}
             rows = [row | by_step[row["at_ms"]] for row in rows]
         period = daily.period(scope, old)

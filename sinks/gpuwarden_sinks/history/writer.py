@@ -26,6 +26,7 @@ _DAILY_KEPT_MS: Final = 400 * DAY_MS
 _NUMBER_MAX: Final = 2**53
 _EXPIRES_BY: Final = {
     "spans": "from_ms",
+    "daily_spans": "from_ms",
     "usage": "from_ms",
     "gpus": "from_ms",
     "jobs": "ended_at_ms",

@@ -1,18 +1,21 @@
 """Released GPU-hours and verified dollars, kept by the hour."""
 
+import asyncio
 from collections import defaultdict
 from collections.abc import Iterable
+from operator import attrgetter
 from typing import Literal
 
 from msgspec import Struct
 
-from gpuwarden_common.times import HOUR_MS
+from gpuwarden_common.times import DAY_MS, HOUR_MS
 from gpuwarden_schemas import Workload
 from gpuwarden_sinks.server.store import Store, Table
 
 KEPT_MS = 400 * 24 * HOUR_MS
 
 Dimension = Literal["cluster", "namespace", "team", "workload", "model"]
+_FIELDS = {"namespace": "workload.namespace", "workload": "workload.key"}
 
 
 class Accrual(Struct, kw_only=True):
@@ -41,7 +44,7 @@ class Savings(Struct, kw_only=True):
     unpriced_gpu_hours: float
 
 
-def read_savings(
+async def read_savings(
     store: Store,
     from_ms: int,
     to_ms: int,
@@ -53,19 +56,22 @@ def read_savings(
     With no `by`, the one key is `()`. With no reclaims there are no keys. An hour that the span
     cuts is counted in proportion.
     """
-    dimensions = tuple(by)
+    values = [attrgetter(_FIELDS.get(dimension, dimension)) for dimension in by]
     sums: defaultdict[tuple[str, ...], list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
     # An accrual is filed under the hour in which it began, and may end in the next.
-    first, last = _prefix(max(0, from_ms - HOUR_MS)), _prefix(max(0, to_ms) + HOUR_MS)
-    for accrual in _table(store).items(first, last).values():
-        overlap_ms = min(to_ms, accrual.to_ms) - max(from_ms, accrual.from_ms)
-        if overlap_ms <= 0 or cluster not in (None, accrual.cluster):
-            continue
-        part = overlap_ms / (accrual.to_ms - accrual.from_ms)
-        total = sums[tuple(_value(accrual, dimension) for dimension in dimensions)]
-        total[0] += accrual.released_gpu_ms * part
-        total[1] += accrual.saved_nano_usd * part
-        total[2] += accrual.unpriced_gpu_ms * part
+    stop_ms = max(0, to_ms) + HOUR_MS
+    for day_ms in range(max(0, from_ms - HOUR_MS), stop_ms, DAY_MS):
+        await asyncio.sleep(0)  # The event loop also sends pages.
+        first, last = _prefix(day_ms), _prefix(min(day_ms + DAY_MS, stop_ms))
+        for accrual in _table(store).items(first, last).values():
+            overlap_ms = min(to_ms, accrual.to_ms) - max(from_ms, accrual.from_ms)
+            if overlap_ms <= 0 or cluster not in (None, accrual.cluster):
+                continue
+            part = overlap_ms / (accrual.to_ms - accrual.from_ms)
+            total = sums[tuple([value(accrual) for value in values])]
+            total[0] += accrual.released_gpu_ms * part
+            total[1] += accrual.saved_nano_usd * part
+            total[2] += accrual.unpriced_gpu_ms * part
     return {
         key: Savings(
             released_gpu_hours=round(released / HOUR_MS, 6),
@@ -101,13 +107,3 @@ def _table(store: Store) -> Table[Accrual]:
 
 def _prefix(at_ms: int) -> str:
     return f"{at_ms // HOUR_MS:012d}"
-
-
-def _value(accrual: Accrual, dimension: Dimension) -> str:
-    return {
-        "cluster": accrual.cluster,
-        "namespace": accrual.workload.namespace,
-        "team": accrual.team,
-        "workload": accrual.workload.key,
-        "model": accrual.model,
-    }[dimension]

@@ -10,7 +10,6 @@ import { askedPeriod, coveredTime, fixedPeriod } from "./period.js";
 
 export const GROUPINGS = { team: "Team", namespace: "Namespace", user: "User", workload: "Workload", model: "Model", cluster: "Cluster" };
 const HOUR_MS = 3_600_000;
-const CLUSTERS_MAX = 100;
 
 /** Return the period, cluster and spreading in the address. Links between the two pages keep them. */
 export function askedScope() {
@@ -21,11 +20,7 @@ export function askedScope() {
 /** Return one page of a report, with the `request` that gives the same figures again. */
 export async function costReport(scope, nowMs, grouping) {
   const request = { ...fixedPeriod(scope, nowMs), ...grouping, per_cluster: true, cents: true };
-  const [report, byCluster] = await Promise.all([
-    getSlow("cost", { ...request, ...ui.askedPage() }),
-    getSlow("cost", { ...fixedPeriod(askedPeriod(), nowMs), by: "cluster", limit: CLUSTERS_MAX }),
-  ]);
-  return { ...report, request, clusters: (byCluster.rows ?? []).map(({ name }) => name).sort() };
+  return { clusters: [], ...(await getSlow("cost", { ...request, ...ui.askedPage() })), request };
 }
 
 export function scopeSwitchers({ cluster, spread_free: spread }, { clusters, request }) {
