@@ -1,5 +1,6 @@
 """The real pynvml binding, against the stand-in library."""
 
+import asyncio
 import subprocess
 import sys
 import threading
@@ -41,19 +42,19 @@ async def test_a_gpu_without_gpm_has_no_profiling_readings(gpus, watch):
     assert (gpu.engine_ratio, gpu.gpu_util_percent) == (None, 50)
 
 
-async def test_each_xid_comes_once_and_has_the_slow_counters_read_at_once(gpus, watch):
+async def test_each_xid_comes_once_and_has_the_slow_counters_read_next(gpus, watch):
     source = watch("nvml")
     gpus.xid(1, 48)
-    assert (await source.read()).gpus[1].xids == ()
+    first = await source.read()
+    assert first.gpus[1].xids == ()
 
-    for code in (31, 31, 64):
-        gpus.xid(1, code)
+    gpus.xid(1, 31, 31, 64)
     gpus.set(1, row_remap_failed=1)
 
-    reading = await source.read()
-    assert [gpu.xids for gpu in reading.gpus] == [(), (31, 31, 64)]
-    assert reading.gpus[1].counters.row_remap_failed is True
-    assert (await source.read()).gpus[1].xids == ()
+    told = await asyncio.wait_for(source.wait_for_xids(lambda: first.gpus), 60)
+    assert [gpu.xids for gpu in told] == [(), (31, 31, 64)]
+    after = (await source.read()).gpus[1]
+    assert (after.xids, after.counters.row_remap_failed) == ((), True)
 
 
 async def test_gpus_joined_by_nvlink_share_an_island(gpus, watch):
@@ -102,7 +103,8 @@ async def test_a_lost_gpu_keeps_its_uuid_and_brings_its_xid(gpus, watch, everyon
     for index in range(0 if everyone else 1, 2):
         gpus.lose(index)
 
-    first, second = await source.read(), await source.read()
+    first = await until(source, lambda reading: reading.gpus[1].xids)
+    second = await source.read()
 
     assert [gpu.xids for gpu in (first.gpus[1], second.gpus[1])] == [(79,), ()]
     assert [(gpu.uuid, gpu.lost) for gpu in second.gpus] == [

@@ -52,7 +52,8 @@ class NodeAgent:
         ]
         self._interval_seconds = settings.interval_seconds
         self._publish = publish
-        self._waits_for_nvml = "nvml" in sources.use and not settings.ssh_nodes
+        self._is_local = not settings.ssh_nodes
+        self._waits_for_nvml = "nvml" in sources.use and self._is_local
         self._started_at = time.monotonic()
         self._nvml_read_at: float | None = None
         attempts = Counter(
@@ -122,6 +123,8 @@ class NodeAgent:
                 for position, sampler in enumerate(self.samplers):
                     delay = self._interval_seconds * position / len(self.samplers)
                     group.create_task(self._keep_sampling(sampler, delay))
+                    if self._is_local:
+                        group.create_task(self._keep_sending_xids(sampler))
         finally:
             await self.close()
 
@@ -136,6 +139,10 @@ class NodeAgent:
             # Slow readings do not shift the schedule, and missed samples are skipped.
             missed = max(time.monotonic() - due, 0) // self._interval_seconds
             due += max(missed, 1) * self._interval_seconds
+
+    async def _keep_sending_xids(self, sampler: Sampler) -> None:
+        while True:
+            self._publish(await sampler.xid_sample())
 
     async def _sample(self, sampler: Sampler) -> None:
         try:

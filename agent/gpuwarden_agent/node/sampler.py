@@ -4,6 +4,8 @@ import logging
 import time
 import uuid
 
+from msgspec.structs import replace
+
 from gpuwarden_agent.holders.finder import HolderFinder
 from gpuwarden_agent.prices.file import PriceFile
 from gpuwarden_agent.settings import AgentSettings
@@ -13,11 +15,12 @@ from gpuwarden_common import clock
 from gpuwarden_common.problem_log import ProblemLog
 from gpuwarden_common.shell import Shell
 from gpuwarden_common.text import counted
-from gpuwarden_schemas import NodeSample
+from gpuwarden_schemas import GpuSample, NodeSample
 
 log = logging.getLogger(__name__)
 
 _AGENT_ID = uuid.uuid4().hex[:12]
+_CURRENT_FOR_INTERVALS = 2
 
 
 class Sampler:
@@ -35,6 +38,7 @@ class Sampler:
         self.holders = HolderFinder.for_node(self.node, shell, settings.kubelet_socket)
         self.problem_log = ProblemLog(log, over=f"{self.node}: the GPUs can be read again")
         self.last: NodeSample | None = None
+        self._current_until = 0.0
         self._cluster = cluster
         self._shell = shell
         self._interval_ms = round(settings.interval_seconds * 1000)
@@ -58,13 +62,31 @@ class Sampler:
             lists_all_gpus=reading.lists_all_gpus,
         )
         self._describe(sample)
+        if self.last and 0 <= self.last.at_ms - sample.at_ms < self._interval_ms:
+            sample.at_ms = self.last.at_ms + 1  # Samples for XIDs have taken these milliseconds.
         self.last = self._prices.priced(sample)
+        self._current_until = time.monotonic() + _CURRENT_FOR_INTERVALS * sample.interval_ms / 1000
+        return self.last
+
+    async def xid_sample(self) -> NodeSample:
+        """Wait for a new XID, and return it in a copy of the last sample.
+
+        A fresh read could hang on the faulty GPU. The copy is dated one millisecond after the last
+        sample, so its readings weigh nothing in a mean, and nobody takes them for newer ones.
+        """
+        gpus = await self._source.wait_for_xids(self._current_gpus)
+        assert self.last
+        self.last = replace(self.last, at_ms=self.last.at_ms + 1, gpus=gpus)
         return self.last
 
     async def close(self) -> None:
         await self.holders.close()
         await self._source.close()
         await self._shell.close()
+
+    def _current_gpus(self) -> tuple[GpuSample, ...]:
+        """A node that cannot be read must stay silent, so its XIDs wait for its next reading."""
+        return self.last.gpus if self.last and time.monotonic() < self._current_until else ()
 
     def _real_interval_ms(self, source: str, read_seconds: float) -> int:
         """A slow source sets the pace. At the set interval, each sample would follow a gap."""

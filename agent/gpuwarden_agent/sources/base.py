@@ -1,6 +1,7 @@
 """What every GPU source offers."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -27,7 +28,7 @@ class NodeReading:
     /dev/nvidiaN, and `buses` its PCI address.
 
     A GPU's `holders` is None unless the source itself names them. Where a GPU's `process_count` is
-    None, `processes` says nothing about it. `xids_watched` are the GPUs whose `xids` are complete,
+    None, `processes` says nothing about it. `xids_watched` are the GPUs whose every XID it tells,
     and `dropped` counts impossible values and broken lines by kind.
     """
 
@@ -48,11 +49,16 @@ class NodeReading:
 
 
 class SourceContext(NamedTuple):
-    """What every source's class is constructed with."""
+    """What every source's class is constructed with.
+
+    A source that hears of XIDs as they happen leaves them out of its readings. It calls `tell_xids`
+    on the event loop instead, with its name and each UUID's codes.
+    """
 
     settings: SourceSettings
     interval_seconds: float
     shell: Shell
+    tell_xids: Callable[[str, dict[str, list[int]]], None] = lambda _name, _xids: None
 
 
 class Source(Protocol):

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Final
@@ -16,11 +17,13 @@ from gpuwarden_agent.sources.settings import SourceSettings
 from gpuwarden_agent.sources.table import SOURCES
 from gpuwarden_common.errors import SourceUnavailable
 from gpuwarden_common.shell import Shell
+from gpuwarden_schemas import GpuSample
 
 log = logging.getLogger(__name__)
 
 _USELESS_ROUNDS_MAX: Final = 6
 _REST_ROUNDS: Final = 60
+_XID_PAUSE_SECONDS: Final = 0.05
 
 
 @dataclass(frozen=True)
@@ -71,13 +74,14 @@ class SourceChooser:
     def __init__(self, settings: SourceSettings, interval: float, shell: Shell) -> None:
         self._interval_seconds = interval
         self._on_host = f" on {shell.host}" if shell.host else ""
-        sources = _allowed_sources(SourceContext(settings, interval, shell))
+        sources = _allowed_sources(SourceContext(settings, interval, shell, self._add_xids))
         self._candidates = [SourceCandidate(source, interval) for source in sources]
         self._kernel_log = KernelLog("" if shell.host else settings.kernel_log)
         self._continuity = Continuity(self._kernel_log)
         self._working: set[str] = set()
         self._first = True
         self._dropped: Counter[str] = Counter()
+        self._look_for_xids = asyncio.Event()
 
     async def read(self) -> NodeReading:
         candidates = self._candidates
@@ -86,11 +90,27 @@ class SourceChooser:
         while _undecided(candidates, self._first):
             await self._read_round(candidates)
         self._first = False
+        # The first reading opens the kernel log, which can be waited for only from then on.
+        self._look_for_xids.set()
         return self._join(candidates)
+
+    async def wait_for_xids(self, last: Callable[[], Sequence[GpuSample]]) -> tuple[GpuSample, ...]:
+        """Return the GPUs that `last` gives, as soon as any has a new XID. No source is read."""
+        while True:
+            await asyncio.sleep(_XID_PAUSE_SECONDS)  # A storm is taken in batches.
+            with self._kernel_log.calling(self._look_for_xids.set):
+                await self._look_for_xids.wait()
+            self._look_for_xids.clear()
+            if gpus := self._continuity.with_new_xids(last()):
+                return gpus
 
     async def close(self) -> None:
         await asyncio.gather(*(candidate.close() for candidate in self._candidates))
         self._kernel_log.close()
+
+    def _add_xids(self, source: str, xids: dict[str, list[int]]) -> None:
+        self._continuity.add_xids(source, xids)
+        self._look_for_xids.set()
 
     async def _read_round(self, candidates: list[SourceCandidate]) -> None:
         started = asyncio.get_running_loop().time()

@@ -1,8 +1,10 @@
 """Keeps a switch of source from looking like something that happened to a GPU."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Final
+
+from msgspec.structs import replace
 
 from gpuwarden_agent.sources import merge
 from gpuwarden_agent.sources.base import NodeReading
@@ -135,6 +137,20 @@ class Continuity:
             if gpu.xids or gpu.old_xids:
                 self._remembered(gpu.uuid).xids.add(unused.source, gpu.xids, gpu.old_xids)
 
+    def add_xids(self, source: str, xids: dict[str, list[int]]) -> None:
+        for uuid, codes in xids.items():
+            self._remembered(uuid).xids.add(source, codes, ())
+
+    def with_new_xids(self, last: Sequence[GpuSample]) -> tuple[GpuSample, ...]:
+        """Return these GPUs with the XIDs since in place of their own, or none if all can wait."""
+        self._read_kernel_log()
+        if not any(self._remembered(gpu.uuid).xids.has_news(gpu) for gpu in last):
+            return ()
+        gpus = tuple(replace(gpu) for gpu in last)
+        for gpu in gpus:
+            self._remembered(gpu.uuid).xids.move_to(gpu)
+        return gpus
+
     def join(self, readings: list[NodeReading], frozen: Collection[tuple[str, str]]) -> NodeReading:
         """`readings` are best first. `frozen` has the source and UUID of stale values."""
         joined = NodeReading("", [], lists_all_gpus=False)
@@ -143,11 +159,11 @@ class Continuity:
         for reading in readings:
             self._buses |= reading.buses
         self._buses = {uuid: bus for uuid, bus in self._buses.items() if uuid in gathered}
-        logged = self._kernel_log.read(self._buses) if self._kernel_log else {}
+        self._read_kernel_log()
         for uuid, views in gathered.items():
             gpu, memory = merge.combine(views, used), self._remembered(uuid)
             memory.apply(gpu, views, used)
-            memory.xids.apply(gpu, views, logged.get(uuid, ()))
+            memory.xids.apply(gpu, views)
             joined.gpus.append(gpu)
             if memory.minor is not None:
                 joined.minors[uuid] = memory.minor
@@ -160,6 +176,11 @@ class Continuity:
         for reading in readings:
             joined.dropped.update(reading.dropped)
         return joined
+
+    def _read_kernel_log(self) -> None:
+        if self._kernel_log:
+            for uuid, logged in self._kernel_log.read(self._buses).items():
+                self._remembered(uuid).xids.add_logged(logged)
 
     def _absence_means_lost(self, readings: list[NodeReading], joined: NodeReading) -> bool:
         """A source cannot have lost a GPU that only another one ever saw."""

@@ -1,10 +1,13 @@
 """The XIDs that the driver writes to the kernel log, which has them even for a GPU that is gone."""
 
+import asyncio
 import logging
 import os
 import re
+import select
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Final, NamedTuple
 
 from gpuwarden_agent.formats.fields import RECOVERY_ACTIONS
@@ -44,7 +47,7 @@ class KernelLog:
 
     def read(self, buses: Mapping[str, str]) -> dict[str, list[LoggedXid]]:
         """Return the XIDs that are yet to be told, given each UUID's PCI address."""
-        if self.problem or not buses:
+        if self.problem or (self._file is None and not buses):
             return {}
         is_old = self._file is None
         try:
@@ -57,6 +60,24 @@ class KernelLog:
             log.info("%s XIDs come only from the other sources.", self.problem)
         slots = {_slot(bus): uuid for uuid, bus in buses.items()}
         return {slots[slot]: list(self._by_slot.pop(slot)) for slot in slots.keys() & self._by_slot}
+
+    @contextmanager
+    def calling(self, on_lines: Callable[[], None]) -> Iterator[None]:
+        """Have the event loop call `on_lines` whenever the open log has something to read."""
+        if self._file is None or self.problem:
+            yield
+            return
+        loop = asyncio.get_running_loop()
+        # The loop does not watch the log itself, because overwritten records show as an error on
+        # it, which uvloop takes for fatal.
+        with select.epoll() as lines:
+            with suppress(PermissionError):  # A plain file cannot be waited for.
+                lines.register(self._file, select.EPOLLIN)
+            loop.add_reader(lines.fileno(), on_lines)
+            try:
+                yield
+            finally:
+                loop.remove_reader(lines.fileno())
 
     def close(self) -> None:
         if self._file is not None:

@@ -1,18 +1,18 @@
 """The driver's own library, NVML, with a thread for each GPU so that a hung one stalls no other."""
 
 import asyncio
-import ctypes
 import logging
 import os
 from contextlib import suppress
 from functools import partial
 from itertools import combinations
-from typing import Any, Final
+from typing import Final
 
 import pynvml
 
 from gpuwarden_agent.sources.base import NodeReading, SourceContext
 from gpuwarden_agent.sources.call_thread import CallThread
+from gpuwarden_agent.sources.nvml_events import NvmlEvents
 from gpuwarden_agent.sources.nvml_gpu import GpuReading, NvmlGpu
 from gpuwarden_common.duplicates import tell_apart
 from gpuwarden_common.errors import SourceUnavailable
@@ -22,7 +22,6 @@ log = logging.getLogger(__name__)
 
 _OPEN_TIMEOUT_SECONDS: Final = 30
 _ISLANDS_EVERY_READS: Final = 60
-_EVENTS_PER_READ_MAX: Final = 256
 _KERNEL_GPUS: Final = "/proc/driver/nvidia/gpus"
 _REMEDIES: Final = {
     pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: (
@@ -51,9 +50,10 @@ class NvmlSource:
         self._workers: list[CallThread] = []
         self._gpus: list[NvmlGpu] = []
         self._opened_with: tuple[int, list[str]] | None = None
-        self._events: Any = None
+        self._events: NvmlEvents | None = None
         self._broken = False
-        self._xids: dict[str, list[int]] = {}
+        self._tell_xids = context.tell_xids
+        self._had_xid: set[str] = set()
         self._islands: dict[str, int] = {}
         self._islands_due = 0
         self._errors: dict[int, str] = {}
@@ -73,7 +73,6 @@ class NvmlSource:
             )
         await self._refresh_islands(polls)
         for sample in samples:
-            sample.xids = tuple(self._xids.pop(sample.uuid, ()))
             sample.nvlink_island = self._islands.get(sample.uuid)
         tell_apart(samples)
         reading = NodeReading(
@@ -93,6 +92,8 @@ class NvmlSource:
         return reading
 
     async def close(self) -> None:
+        if self._events:
+            self._events.stop()
         if self._opened_with and self._quiet():
             with suppress(TimeoutError):
                 await self._library.call(self._shut_down, self._timeout_seconds)
@@ -100,13 +101,14 @@ class NvmlSource:
             worker.stop()
 
     async def _refresh(self) -> None:
-        """Open the library, or open it again if the GPUs have changed, and collect XIDs."""
+        """Open the library, or open it again if the GPUs have changed."""
         with suppress(TimeoutError):
             if self._opened_with and not self._library.busy:
-                self._broken |= await self._library.call(self._poll, self._timeout_seconds)
+                self._broken |= await self._library.call(self._changed, self._timeout_seconds)
         if self._opened_with is None or (self._broken and self._quiet() and not self._library.busy):
             try:
-                count = await self._library.call(self._open, _OPEN_TIMEOUT_SECONDS)
+                reopen = partial(self._open, asyncio.get_running_loop())
+                count = await self._library.call(reopen, _OPEN_TIMEOUT_SECONDS)
             except TimeoutError:
                 raise SourceUnavailable(
                     "NVML hangs as it starts. Look in the kernel log for a driver fault."
@@ -129,7 +131,9 @@ class NvmlSource:
         return not any(worker.busy for worker in (self._topology, *self._workers))
 
     async def _read_gpu(self, gpu: NvmlGpu, worker: CallThread) -> GpuReading:
-        read = partial(gpu.read, self._events, had_xid=gpu.uuid in self._xids)
+        events = self._events.handle if self._events else None
+        read = partial(gpu.read, events, had_xid=gpu.uuid in self._had_xid)
+        self._had_xid.discard(gpu.uuid)
         try:
             return await worker.call(read, self._timeout_seconds)
         except TimeoutError:
@@ -155,9 +159,13 @@ class NvmlSource:
                 log.warning("GPU %d has no readings: %s. See the kernel log.", index, errors[index])
         self._errors = errors
 
+    def _note_xids(self, xids: dict[str, list[int]]) -> None:
+        self._had_xid.update(xids)
+        self._tell_xids(self.name, xids)
+
     # The rest runs on the library's thread.
 
-    def _open(self) -> int:
+    def _open(self, loop: asyncio.AbstractEventLoop) -> int:
         self._shut_down()
         pynvml.nvmlInit()
         try:
@@ -166,7 +174,9 @@ class NvmlSource:
             pynvml.nvmlShutdown()
             raise
         with suppress(pynvml.NVMLError):
-            self._events = pynvml.nvmlEventSetCreate()
+            self._events = NvmlEvents(
+                lambda: self._gpus, lambda xids: loop.call_soon_threadsafe(self._note_xids, xids)
+            )
         self._opened_with = inventory
         return inventory[0]
 
@@ -174,24 +184,16 @@ class NvmlSource:
         if self._opened_with is None:
             return
         events, self._events, self._opened_with = self._events, None, None
+        with suppress(pynvml.NVMLError):
+            if events:
+                events.free()
         for gpu in self._gpus:
             with suppress(pynvml.NVMLError):
                 gpu.release()
         with suppress(pynvml.NVMLError):
-            if events is not None:
-                pynvml.nvmlEventSetFree(events)
-        with suppress(pynvml.NVMLError):
             pynvml.nvmlShutdown()
 
-    def _poll(self) -> bool:
-        """Collect the XIDs that the driver has queued. Return whether the GPUs have changed."""
-        uuids = {_address(gpu.handle): gpu.uuid for gpu in self._gpus if gpu.handle}
-        with suppress(pynvml.NVMLError):  # An empty queue is a timeout.
-            for _ in range(_EVENTS_PER_READ_MAX if self._events is not None else 0):
-                event = pynvml.nvmlEventSetWait_v2(self._events, 0)
-                if uuid := uuids.get(_address(event.device)):
-                    codes = [*self._xids.get(uuid, ()), min(event.eventData, 2**32)]
-                    self._xids[uuid] = codes[-_EVENTS_PER_READ_MAX:]
+    def _changed(self) -> bool:
         try:
             return _inventory() != self._opened_with
         except pynvml.NVMLError:
@@ -205,10 +207,6 @@ def _inventory() -> tuple[int, list[str]]:
     except OSError:
         in_kernel = []
     return min(pynvml.nvmlDeviceGetCount(), GPUS_PER_NODE_MAX), in_kernel
-
-
-def _address(handle: Any) -> int | None:
-    return ctypes.cast(handle, ctypes.c_void_p).value
 
 
 def _find_islands(gpus: list[NvmlGpu]) -> dict[str, int]:

@@ -28,6 +28,8 @@ class Xids:
     def __init__(self) -> None:
         self._pending: list[int] = []
         self._old: list[int] = []
+        self._sent: set[int] = set()
+        self._announced_action = self._implied_action = ""
         self._gauges: dict[str, int] = {}
         self._providers: set[str] = set()
         self._recent: list[int] = []
@@ -44,16 +46,31 @@ class Xids:
                 self._pending.append(code)
         self._old += (code for code in old if code not in self._told and code not in self._old)
 
-    def apply(self, gpu: GpuSample, views: merge.Views, logged: Sequence[LoggedXid]) -> None:
-        """Fill in the GPU's XIDs, and the recovery action that the log asks for."""
-        for reading, view in views:
-            self.add(reading.source, view.xids, view.old_xids)
+    def add_logged(self, logged: Sequence[LoggedXid]) -> None:
         new = [xid for xid in logged if not xid.is_old]
         self.add(_LOG, (xid.code for xid in new), (xid.code for xid in logged if xid.is_old))
         announced = [xid for xid in new if xid.code == RECOVERY_ACTION_CHANGED]
-        # The driver's announcement is newer than any reading. A fatal line only implies an action.
-        if action := _last_action(announced) or gpu.recovery_action or _last_action(new):
-            gpu.recovery_action = action
+        self._announced_action = _last_action(announced) or self._announced_action
+        self._implied_action = _last_action(new) or self._implied_action
+
+    def has_news(self, last: GpuSample) -> bool:
+        """A code that the last reading had, or that was sent since, can wait for the next one."""
+        return not self._sent.issuperset(self._pending) or (
+            self._recovery_action(last) != last.recovery_action
+        )
+
+    def move_to(self, gpu: GpuSample) -> None:
+        """Fill in the GPU's XIDs, and the recovery action that the log asks for."""
+        gpu.xids, gpu.old_xids = tuple(self._pending[:_XIDS_MAX]), tuple(self._old[:_XIDS_MAX])
+        gpu.recovery_action = self._recovery_action(gpu)
+        self._pending, self._old = [], []
+        self._sent.update(gpu.xids)
+        self._recent = [*self._recent, *gpu.xids][-_XIDS_MAX:]
+
+    def apply(self, gpu: GpuSample, views: merge.Views) -> None:
+        """Take in a new reading's events and gauges, and then move all that is pending to it."""
+        for reading, view in views:
+            self.add(reading.source, view.xids, view.old_xids)
         watchers = {reading.source for reading, _ in views if gpu.uuid in reading.xids_watched}
         gauges = {r.source: view.xid_gauge for r, view in views if view.xid_gauge is not None}
         self._providers |= watchers
@@ -62,11 +79,15 @@ class Xids:
         # Before any XID, the exporter may have no series at all.
         absent = {r.source: 0 for r, view in views if merge.has_readings(view)}
         self._gauges = absent | self._gauges | gauges
-        gpu.xids, gpu.old_xids = tuple(self._pending[:_XIDS_MAX]), tuple(self._old[:_XIDS_MAX])
-        self._pending, self._old = [], []
-        self._recent = [*self._recent, *gpu.xids][-_XIDS_MAX:]
+        self._sent.clear()
+        self.move_to(gpu)
+        self._announced_action = self._implied_action = ""
         if self._recent and set(gauges.values()) == {self._recent[-1]}:
             del self._recent[:-1]  # The gauges have caught up, so an earlier code would be new.
+
+    def _recovery_action(self, gpu: GpuSample) -> str:
+        # The driver's announcement is newer than any reading. A fatal line only implies an action.
+        return self._announced_action or gpu.recovery_action or self._implied_action
 
     def _follow_gauge(self, gpu: GpuSample, source: str, code: int) -> None:
         changed = code not in (0, self._gauges.get(source, code), *self._recent, *self._pending)

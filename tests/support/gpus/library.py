@@ -14,6 +14,7 @@ from tests.support.programs import CACHE, program
 
 GPUS, SLOTS, LIST = 16, 8, 64
 _SOURCE = Path(__file__).with_name("nvml.c")
+_LIBC = ctypes.CDLL(None)
 _DEVICE_INTS = (
     "slot",
     "minor",
@@ -25,7 +26,7 @@ _DEVICE_INTS = (
     "nvlinks_up",
     "sensors_fail",
 )
-_NODE_INTS = ("count", "error", "gpm", "calls", "clients", "buffers")
+_NODE_INTS = ("count", "error", "gpm", "calls", "clients", "buffers", "waits", "misuses")
 
 
 class Device(ctypes.Structure):
@@ -38,10 +39,15 @@ class Device(ctypes.Structure):
 
 
 class Node(ctypes.Structure):
-    """`calls` counts calls about a device, `clients` open libraries, and `buffers` GPM samples."""
+    """`calls` counts calls about a device, `clients` open libraries, and `buffers` GPM samples.
+
+    `waits` counts waits for an event, and `misuses` the frees and shutdowns during one.
+    `xid_raised` is a POSIX semaphore, which ends a wait.
+    """
 
     _fields_ = [
         ("started", ctypes.c_double),
+        ("xid_raised", ctypes.c_double * 4),
         *((name, ctypes.c_int) for name in _NODE_INTS),
         ("devices", Device * (GPUS * SLOTS)),
     ]
@@ -68,7 +74,13 @@ def build() -> Path:
 def map_node(path: Path) -> Node:
     path.write_bytes(bytes(ctypes.sizeof(Node)))
     with path.open("r+b") as file:
-        return Node.from_buffer(mmap.mmap(file.fileno(), 0))
+        node = Node.from_buffer(mmap.mmap(file.fileno(), 0))
+    assert _LIBC.sem_init(node.xid_raised, 1, 0) == 0
+    return node
+
+
+def end_wait(node: Node) -> None:
+    assert _LIBC.sem_post(node.xid_raised) == 0
 
 
 def write(node: Node, state: dict) -> None:
@@ -92,7 +104,7 @@ def _write_device(device: Device, values: dict) -> None:
     for key in _DEVICE_INTS[1:]:
         setattr(device, key, values.get(key, 0))
     for key in ("pids", "xids"):
-        for place, number in enumerate(values.get(key, ())):
+        for place, number in list(enumerate(values.get(key, ())))[-LIST:]:
             getattr(device, key)[place % LIST] = number
     device.pid_count, device.xid_count = len(values["pids"]), len(values.get("xids", ()))
     device.serial = values.get("serial", "").encode()

@@ -4,6 +4,7 @@ import ctypes
 import json
 import marshal
 import os
+import select
 import shlex
 import shutil
 import sys
@@ -51,7 +52,9 @@ class Gpus:
         self.bin.mkdir()
         (self._folder / "runs").touch()
         self.kernel_log = self._folder / "kmsg"
-        self.kernel_log.touch()
+        # Like /dev/kmsg, a pipe that is held open has no end, and can be waited for.
+        os.mkfifo(self.kernel_log)
+        self._log_pipe = os.open(self.kernel_log, os.O_RDWR)
         tools = Path(__file__).with_name("tools.py")
         for name in ("dcgmi", "nvidia-smi"):
             words = shlex.join([sys.executable, "-IS", str(tools), str(self._folder), name])
@@ -108,14 +111,22 @@ class Gpus:
         gpu["instances"] = [self._instance(id, name) for id, name in (profiles or {}).items()]
         self._publish()
 
-    def xid(self, index: int, code: int) -> None:
-        self.set(index, xids=[*self._device(index)["xids"], code], xid_gauge=code)
+    def xid(self, index: int, *codes: int) -> None:
+        self.set(index, xids=[*self._device(index)["xids"], *codes], xid_gauge=codes[-1])
+        library.end_wait(self.nvml)
 
     def log_xid(self, index: int, code: int, text: str = "pid=1, name=python") -> None:
         """Write a record to the stand-in for /dev/kmsg. `xid` tells the other sources."""
         slot = self._device(index)["bus"][4:-2].lower()
-        with self.kernel_log.open("a") as file:
-            file.write(f"4,1,5000000,-;NVRM: Xid (PCI:{slot}): {code}, {text}\n")
+        self.log(f"NVRM: Xid (PCI:{slot}): {code}, {text}")
+
+    def log(self, text: str) -> None:
+        os.write(self._log_pipe, f"4,1,5000000,-;{text}\n".encode())
+
+    def log_is_unread(self) -> bool:
+        watch = select.poll()
+        watch.register(self._log_pipe, select.POLLIN)
+        return bool(watch.poll(0))
 
     def lose(self, index: int) -> None:
         self.set(index, error=_LOST)
@@ -157,6 +168,7 @@ class Gpus:
         for index in range(len(self.uuids)):
             self.heal(index)
         self.exporter.close()
+        os.close(self._log_pipe)
         shutil.rmtree(self._folder)
 
     def __enter__(self) -> Self:

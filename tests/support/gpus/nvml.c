@@ -2,6 +2,7 @@
  * writes and whose layout it gives in state.h. Without that variable there is no driver. */
 #include <fcntl.h>
 #include <math.h>
+#include <semaphore.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -21,6 +22,7 @@ typedef volatile struct Device *Handle;
 static volatile struct Node *node;
 static char mapped[4096];
 static int opened;
+static _Atomic int waiting;
 
 static double now(void) {
     struct timespec time;
@@ -64,6 +66,7 @@ int nvmlInitWithFlags(uint flags) {
 
 int nvmlShutdown(void) {
     if (!opened) return UNINITIALIZED;
+    node->misuses += waiting;
     opened--;
     __sync_fetch_and_sub(&node->clients, 1);
     return OK;
@@ -249,6 +252,7 @@ int nvmlEventSetCreate(struct EventSet **set) {
 }
 
 int nvmlEventSetFree(struct EventSet *set) {
+    node->misuses += waiting;
     free(set);
     return OK;
 }
@@ -261,15 +265,32 @@ int nvmlDeviceRegisterEvents(Handle d, u64 types, struct EventSet *set) {
     return OK;
 }
 
-int nvmlEventSetWait_v2(struct EventSet *set, struct Event *event, uint milliseconds) {
+/* A full queue drops its oldest events. Once it is empty, a lost GPU fails every wait at once. */
+static int next_event(struct EventSet *set, struct Event *event) {
+    int error = node->error;
     for (int index = 0; index < GPUS; index++) {
         Handle d = &node->devices[index * SLOTS];
-        if (set->watched[index] && set->seen[index] < d->xid_count) {
+        if (!set->watched[index]) continue;
+        if (set->seen[index] < d->xid_count - LIST) set->seen[index] = d->xid_count - LIST;
+        if (set->seen[index] < d->xid_count) {
             *event = (struct Event){d, 8, d->xids[set->seen[index]++ % LIST], -1, -1};
             return OK;
         }
+        if (d->error) error = d->error;
     }
-    return TIMEOUT;
+    return error ? error : TIMEOUT;
+}
+
+int nvmlEventSetWait_v2(struct EventSet *set, struct Event *event, uint milliseconds) {
+    double end = now() + milliseconds / 1e3;
+    struct timespec until = {end, (end - (time_t)end) * 1e9};
+    int result;
+    __sync_fetch_and_add(&node->waits, 1);
+    waiting++;
+    do result = next_event(set, event);
+    while (result == TIMEOUT && !sem_timedwait((sem_t *)node->xid_raised, &until));
+    waiting--;
+    return result;
 }
 
 struct Sample { Handle device; double at; };
