@@ -53,14 +53,14 @@ def build_lines(scopes: dict[bool, Scope], request: CostRequest, saved: list[Row
     if request.spread_free:
         shares.spread(query.db)
     columns = ", ".join(
-        f"{total} FILTER (current = {now}) AS {prefix}{name}"
+        f"bool_or(current = {now}) AS {prefix}present, "
+        + ", ".join(f"sum(if(current = {now}, {name}, NULL)) AS {prefix}{name}" for name in AMOUNTS)
         for now, prefix in PREFIXES.items()
-        for name, total in {"present": "bool_or(true)", **{a: f"sum({a})" for a in AMOUNTS}}.items()
     )
     query.rows(f"""
         CREATE OR REPLACE TEMP TABLE lines AS SELECT key, {columns}
         FROM (FROM parts WHERE wanted UNION ALL BY NAME FROM {_SAVED}) GROUP BY key
-        ORDER BY len(key) < 2, {_MOST_WASTE}, present NULLS LAST, key""")
+        ORDER BY len(key) < 2, {_MOST_WASTE}, NOT present, key""")
     if request.cents:
         for prefix in PREFIXES.values():
             shares.round_to_cents(query.db, prefix)
