@@ -75,9 +75,9 @@ async def test_a_warning_settles_while_a_critical_goes_at_once(paging, pagerduty
 
 async def test_a_flood_of_warnings_leaves_room_for_criticals(paging, pagerduty):
     async with paging(*(finding("idle", job=f"j{n}") for n in range(500))) as server:
-        await until(lambda: len(pagerduty.open_alerts) == 90)
-        server.open(*(crit(gpu=gpu) for gpu in range(8)))
-        await until(lambda: pages(pagerduty).count(("critical", "triggered")) == 8)
+        await until(lambda: len(pagerduty.open_alerts) == 60)
+        server.open(*(crit(gpu=gpu) for gpu in range(60)))
+        await until(lambda: pages(pagerduty).count(("critical", "triggered")) == 60)
         assert server.metric("gpuwarden_alert_delay_seconds", **ONCALL) > 0
     assert {request.status for request in pagerduty.requests} == {202}
 

@@ -46,7 +46,7 @@ class PagerDuty(HttpReceiver):
     limits = Limits(
         window_seconds=61,
         requests_max=120,
-        routine_requests_max=90,
+        routine_requests_max=60,
         routine_in_flight_max=4,
         batch_max=1,
     )
