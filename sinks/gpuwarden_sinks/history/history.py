@@ -27,7 +27,7 @@ from gpuwarden_sinks.history.writer import Positions, Record, WriteBatch, Writer
 
 log = logging.getLogger(__name__)
 
-BATCH_ROWS: Final = 20_000
+BATCH_ROWS: Final = 8000
 WAITING_ROWS_MAX: Final = 200_000
 
 T = TypeVar("T")

@@ -4,7 +4,8 @@ A row's hardware columns are worked out afresh from all the stored stops of its 
 So they come out the same in whatever order records arrive, and however often.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Final
 
 import msgspec
@@ -40,6 +41,10 @@ _INSERT: Final = f"""
     INSERT INTO incidents BY NAME SELECT workloads, record, i.*
     FROM {json_rows({"workloads": "TEXT", "record": "TEXT", "i": _INCIDENT})}
 """
+_IDS: Final = f"(SELECT id FROM {json_rows({'id': 'TEXT'})})"
+_STORED: Final = (
+    f"SELECT id, updated_at_ms, resolved_at_ms IS NOT NULL FROM incidents WHERE id IN {_IDS}"
+)
 _STOP: Final = fields("TEXT", Stop._fields) | fields("BIGINT", "from_ms to_ms")
 _UPDATE: Final = f"""
     UPDATE usage SET {", ".join(f"{name} = changed.{name}" for name in TAKEN_COLUMNS)}
@@ -69,26 +74,35 @@ def revision(incident: Incident) -> tuple[int, bool]:
     return incident.updated_at_ms, incident.resolved_at_ms is not None
 
 
-def merge_incident(db: Connection, incident: Incident) -> list[int]:
-    """Store an incident, unless a later record is stored. Return when its stops changed."""
-    statement = "SELECT updated_at_ms, resolved_at_ms IS NOT NULL FROM incidents WHERE id = ?"
-    if any(held > revision(incident) for held in db.execute(statement, [incident.id]).fetchall()):
-        return []
+def merge_incidents(db: Connection, incidents: Sequence[Incident]) -> list[int]:
+    """Store each incident, unless a later record is stored. Return when their stops changed."""
+    stored = run(db, _STORED, _ids(incidents))
+    held = {id_: (updated_at_ms, resolved) for id_, updated_at_ms, resolved in stored}
+    later = [each for each in incidents if each.id not in held or revision(each) >= held[each.id]]
+    run(db, f"DELETE FROM incidents WHERE id IN {_IDS}", _ids(i for i in later if i.id in held))
+    run(db, _INSERT, map(_row, later))
+    stops: defaultdict[str, list[Stop]] = defaultdict(list)
+    for row in run(db, f"FROM stops WHERE incident IN {_IDS}", _ids(later)):
+        stops[row[0]].append(Stop(*row))
+    return [at_ms for each in later for at_ms in _merge_stops(db, each, stops[each.id])]
+
+
+def _ids(incidents: Iterable[Incident]) -> Iterable[dict[str, str]]:
+    return ({"id": incident.id} for incident in incidents)
+
+
+def _row(incident: Incident) -> dict[str, object]:
     omitted = incident.victims_omitted + len(incident.victims)
     record = replace(incident, victims=(), victims_omitted=omitted)
-    row = {
+    return {
         "workloads": " ".join(each.workload.key for each in incident.workloads),
         "record": msgspec.json.encode(record).decode(),
         "i": record,
     }
-    db.execute("DELETE FROM incidents WHERE id = ?", [incident.id])
-    run(db, _INSERT, [row])
-    return _merge_stops(db, incident)
 
 
-def _merge_stops(db: Connection, incident: Incident) -> list[int]:
-    stored = db.execute("FROM stops WHERE incident = ?", [incident.id]).fetchall()
-    old = {row[:-1]: Stop(*row) for row in stored}
+def _merge_stops(db: Connection, incident: Incident, stored: list[Stop]) -> list[int]:
+    old = {stop[:-1]: stop for stop in stored}
     # A large incident drops its oldest ended victims. An open one that it drops was never a victim.
     new = {k: s._replace(to_ms=s.from_ms) if s.to_ms is None else s for k, s in old.items()}
     new |= {stop[:-1]: stop for stop in stops_of(incident)}
@@ -138,5 +152,5 @@ def end_incidents(db: Connection, ids: set[str]) -> list[int]:
         incident = msgspec.json.decode(record, type=Incident)
         ends_ms.append(end_ms := incident.updated_at_ms)
         db.execute("UPDATE stops SET to_ms = ? WHERE incident = ? AND to_ms IS NULL", [end_ms, id_])
-        merge_incident(db, replace(incident, resolved_at_ms=end_ms))
+        merge_incidents(db, [replace(incident, resolved_at_ms=end_ms)])
     return ends_ms

@@ -1,4 +1,4 @@
-"""Records into rows. Each statement takes its rows as one JSON text, which DuckDB parses."""
+"""Records into rows. Each statement takes its rows as lines of JSON, which DuckDB parses."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
@@ -24,7 +24,9 @@ def fields(sql_type: str, names: str | Iterable[str]) -> dict[str, Any]:
 
 def json_rows(shape: Mapping[str, Any]) -> str:
     """Return a subquery over the JSON rows in $1. A value that does not fit its type is NULL."""
-    return f"(SELECT unnest(from_json($1, '{orjson.dumps([shape]).decode()}'), max_depth := 2))"
+    # DuckDB reads lines more than twice as fast as one array of the same rows.
+    lines = "(SELECT unnest(string_split($1, chr(10))) AS line)"
+    return f"(SELECT unnest(from_json(line, '{orjson.dumps(shape).decode()}')) FROM {lines})"
 
 
 def _rounded(record: str, decimals: Mapping[str, int]) -> str:
@@ -229,6 +231,6 @@ def run(
 ) -> list[tuple[Any, ...]]:
     results, remaining = [], iter(rows)
     while chunk := list(islice(remaining, _ROWS_PER_STATEMENT)):
-        text = msgspec.json.encode(chunk).decode()
+        text = b"\n".join(map(msgspec.json.encode, chunk)).decode()
         results += db.execute(statement, [text, *values]).fetchall()
     return results

@@ -96,8 +96,7 @@ class Writer:
             new = inserts.insert_usage(self.db, spans)
             daily.forget_days(self.db, (span.from_ms for span in new))
             changed_ms = incidents.end_incidents(self.db, batch.lost_incidents)
-            for incident in batch.incidents.values():
-                changed_ms += incidents.merge_incident(self.db, incident)
+            changed_ms += incidents.merge_incidents(self.db, list(batch.incidents.values()))
             changes = incidents.book_hardware(self.db, new, changed_ms)
             if new or changes:
                 counters = counters.plus(new, changes, self._settings.ledger_workloads_max)
