@@ -12,6 +12,7 @@ from aiohttp import web
 from prometheus_client import (
     CONTENT_TYPE_PLAIN_0_0_4,
     CollectorRegistry,
+    Metric,
     ProcessCollector,
     disable_created_metrics,
     generate_latest,
@@ -22,6 +23,7 @@ from gpuwarden_cli.daemons.access import Access, AccessDenied, is_loopback
 from gpuwarden_cli.daemons.logs import log_to_stderr
 from gpuwarden_common.errors import UserError
 from gpuwarden_sinks.server.caller import current_caller
+from gpuwarden_sinks.server.yielding import cooperatively
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +31,14 @@ REQUEST_BYTES_MAX = 64 << 10
 _LEFTOVER_SECONDS = 2
 
 _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+
+class _Family:
+    def __init__(self, family: Metric) -> None:
+        self._family = family
+
+    def collect(self) -> Iterable[Metric]:
+        return [self._family]
 
 
 def run_daemon(settings: Settings, main: Coroutine[Any, Any, None]) -> None:
@@ -97,8 +107,10 @@ async def serving(
         return answer
 
     async def metrics(_: web.Request) -> web.Response:
+        # All figures are read at one moment. Formatting is the slow part, and gives way to pages.
+        texts = [generate_latest(_Family(each)) async for each in cooperatively(registry.collect())]
         headers = {"Content-Type": CONTENT_TYPE_PLAIN_0_0_4}
-        return web.Response(body=generate_latest(registry), headers=headers)
+        return web.Response(body=b"".join(texts), headers=headers)
 
     @web.middleware
     async def guard(request: web.Request, handler: _Handler) -> web.StreamResponse:

@@ -21,8 +21,9 @@ from gpuwarden_sinks.server.store import StoreError
 
 log = logging.getLogger(__name__)
 
-_TICK_SECONDS: Final = 0.1
-_SUBJECTS_PER_STEP: Final = 200
+_TICK_SECONDS_MIN: Final = 0.1
+_TICK_SECONDS_MAX: Final = 1
+_SUBJECTS_PER_STEP: Final = 50
 
 
 class Dispatcher:
@@ -53,6 +54,7 @@ class Dispatcher:
         self._wake = asyncio.Event()
         self._role_changes = 0
         outbox.store.on_role.append(self._restart)
+        fleet.on_caught_up.append(self._wake.set)
 
     @property
     def finished(self) -> bool:
@@ -82,8 +84,13 @@ class Dispatcher:
                     await asyncio.sleep(0)
                     continue
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(_TICK_SECONDS):
+                    async with asyncio.timeout(self._tick_seconds()):
                         await self._wake.wait()
+
+    def _tick_seconds(self) -> float:
+        """Other alerts wait to settle anyway, so only a critical one's retry needs a fast tick."""
+        seconds = 0 if self.schedule.urgent else self.schedule.settle_seconds / 5
+        return min(max(seconds, _TICK_SECONDS_MIN), _TICK_SECONDS_MAX)
 
     def _restart(self) -> None:
         self._role_changes += 1

@@ -38,7 +38,7 @@ class AlertIndex(FindingIndex):
         for incident in fleet.incidents.values():
             self._follow_incident(incident)
         fleet.on_incident.append(self._follow_incident)
-        fleet.on_node.append(self._follow_node)
+        fleet.on_node_changed.append(self._follow_node)
         if silences is not None:
             silences.on_change.append(self._follow_silences)
 

@@ -90,7 +90,7 @@ class Outbox(SentAlerts):
         return True
 
     def _save(self, edits: Edits) -> None:
-        with self.store.transaction():
+        with self.store.quick_transaction():
             for (_, id_), sent in edits.items():
                 key = f"{self._destination}/{id_}"
                 if sent is None:

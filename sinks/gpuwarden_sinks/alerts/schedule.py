@@ -48,7 +48,7 @@ class Schedule:
         self._index = index
         self.sent = sent
         self._receiver = receiver
-        self._settle_seconds = settle_seconds
+        self.settle_seconds = settle_seconds
         self._pending: dict[str, list[Change]] = {}
         self._in_flight: set[str] = set()
         self._stale: set[str] = set()
@@ -91,9 +91,9 @@ class Schedule:
                     change.due_at, change.attempts = earlier.due_at, earlier.attempts
                     change.refused = earlier.refused
                     continue
-                change.due_at = now + change.settles * self._settle_seconds
+                change.due_at = now + change.settles * self.settle_seconds
                 if change.action in CLOSING and _is_servers(records[change.id]):
-                    found_at = self._started_at + _RESTART_SETTLES * self._settle_seconds
+                    found_at = self._started_at + _RESTART_SETTLES * self.settle_seconds
                     change.due_at = max(change.due_at, found_at)
             if changes:
                 self._pending[subject] = changes

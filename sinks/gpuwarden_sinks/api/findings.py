@@ -7,10 +7,10 @@ from typing import TypeVar
 from gpuwarden_common.findings import SEVERITY_RANK
 from gpuwarden_schemas import Finding
 from gpuwarden_sinks.api.models import FindingGroup, Findings
-from gpuwarden_sinks.api.yielding import cooperatively
 from gpuwarden_sinks.fleet.kinds import KINDS
 from gpuwarden_sinks.fleet.links import finding_page
 from gpuwarden_sinks.fleet.subjects import subject_of
+from gpuwarden_sinks.server.yielding import cooperatively
 
 T = TypeVar("T")
 

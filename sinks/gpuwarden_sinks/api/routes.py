@@ -1,6 +1,7 @@
 """The routes over the fleet view."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from statistics import median_low
 from typing import Final, get_args
@@ -27,11 +28,12 @@ from gpuwarden_sinks.api.models import (
 from gpuwarden_sinks.api.search import HISTORY_WAIT_SECONDS, PastWorkloads, search
 from gpuwarden_sinks.api.subjects import Located, devices_named
 from gpuwarden_sinks.api.summary import Summarizer
-from gpuwarden_sinks.api.yielding import cooperatively
-from gpuwarden_sinks.fleet.totals import totals_of
+from gpuwarden_sinks.fleet.totals import Likeness, likeness, summed, totals_of
+from gpuwarden_sinks.fleet.waste import StoppedDevices
 from gpuwarden_sinks.server.caller import current_caller
 from gpuwarden_sinks.server.service import ServerContext, Service
 from gpuwarden_sinks.server.web import json_body, json_response, number, offset
+from gpuwarden_sinks.server.yielding import cooperatively
 
 _DEMO_CLUSTER: Final = "simulated"
 _DEVICES_MAX: Final = 256
@@ -175,9 +177,14 @@ class ApiRoutes(Service):
         self, located: list[Located], findings: Iterable[Finding], skip: int = 0
     ) -> Selection:
         shown = await _first(located, skip)
+        alike: Counter[Likeness] = Counter()
+        stopped = StoppedDevices(self._fleet)
+        async for node, device in cooperatively(located):
+            if not node.silent:
+                alike[likeness(device, stopped.cause(node, device))] += 1
         return Selection(
             at_ms=self._fleet.now_ms(),
-            totals=totals_of(self._fleet, located),
+            totals=summed(alike),
             devices=[explain(node, device, self._rules) for node, device in shown],
             omitted=max(0, len(located) - skip - len(shown)),
             findings=await grouped(findings, _DEVICES_MAX),

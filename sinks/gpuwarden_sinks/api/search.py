@@ -10,9 +10,9 @@ from gpuwarden_common.text import counted, workload_label
 from gpuwarden_schemas import DeviceState, NodeState, Workload
 from gpuwarden_sinks.api.findings import page_of
 from gpuwarden_sinks.api.models import Hit, HitKind, Hits
-from gpuwarden_sinks.api.yielding import cooperatively
 from gpuwarden_sinks.fleet.links import device_page, node_page, workload_page
 from gpuwarden_sinks.fleet.view import Fleet
+from gpuwarden_sinks.server.yielding import cooperatively
 
 HISTORY_WAIT_SECONDS: Final = 5
 _PARTIAL_HITS_MAX: Final = 10_000

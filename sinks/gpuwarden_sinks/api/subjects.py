@@ -4,8 +4,8 @@ from typing import Final
 
 from gpuwarden_common.text import workload_label
 from gpuwarden_schemas import DeviceState, Holding, NodeState
-from gpuwarden_sinks.api.yielding import cooperatively
 from gpuwarden_sinks.fleet.view import Fleet
+from gpuwarden_sinks.server.yielding import cooperatively
 
 Located = tuple[NodeState, DeviceState]
 

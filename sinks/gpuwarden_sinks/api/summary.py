@@ -22,11 +22,11 @@ from gpuwarden_sinks.api.models import (
     Tile,
     UnhealthyGpu,
 )
-from gpuwarden_sinks.api.yielding import cooperatively
 from gpuwarden_sinks.fleet.links import workload_page
-from gpuwarden_sinks.fleet.totals import WasteRate, totals
+from gpuwarden_sinks.fleet.totals import Likeness, WasteRate, likeness, summed, totals
 from gpuwarden_sinks.fleet.view import Fleet
 from gpuwarden_sinks.fleet.waste import StoppedDevices
+from gpuwarden_sinks.server.yielding import cooperatively
 
 MAP_NODES_MAX: Final = 1500
 
@@ -61,17 +61,15 @@ class FleetSummary:
         self._totals = totals(())
 
     async def take(self, fleet: Fleet) -> None:
-        devices: list[DeviceState] = []
-        causes: list[str | None] = []
+        alike: Counter[Likeness] = Counter()
         stopped, now_ms = StoppedDevices(fleet), fleet.now_ms()
         async for node in cooperatively(fleet.nodes.values()):
             if node.devices and not (node.facts and node.facts.removed):
                 self._tiles.append(_tile(node))
             if not node.silent:
-                causes += self._count(node, stopped)
-                devices += node.devices
+                alike.update(map(likeness, node.devices, self._count(node, stopped)))
                 self._stale_nodes += bool(node.devices) and not is_fresh(node, now_ms)
-        self._totals = totals(devices, causes)
+        self._totals = summed(alike)
         for key, offender in self._offenders.items():
             offender.devices = self._devices_held[key]
         self._devices_held.clear()

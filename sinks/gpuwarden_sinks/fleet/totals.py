@@ -1,7 +1,7 @@
 """Counts and hourly costs of a set of devices, and the rule for when waste has a known cost."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Final
 
 from msgspec import Struct
@@ -17,6 +17,8 @@ DOLLAR: Final = 10**12
 
 Use = tuple[Verdict, str | None]
 """A verdict, and the cause of waste if there is one."""
+Likeness = tuple[Verdict, str | None, float | None]
+"""A use and a price, which is all that totals need of a device."""
 
 
 class WasteSum(Struct):
@@ -167,18 +169,23 @@ def _add(amounts: dict[Use, int], use: Use, amount: int) -> None:
         amounts.pop(use, None)
 
 
-def totals(devices: Iterable[DeviceState], causes: Sequence[str | None] | None = None) -> Totals:
-    """`causes` says why each device is wasted. Without it, only the verdicts do."""
-    devices = list(devices)
-    pairs = zip(devices, map(verdict_cause, devices) if causes is None else causes, strict=True)
-    alike = Counter((device.verdict, cause, device.price_usd_per_hour) for device, cause in pairs)
+def totals(devices: Iterable[DeviceState]) -> Totals:
+    """Only the verdicts say why a device is wasted."""
+    return summed(Counter(likeness(device, verdict_cause(device)) for device in devices))
+
+
+def likeness(device: DeviceState, cause: str | None) -> Likeness:
+    return device.verdict, cause, device.price_usd_per_hour
+
+
+def summed(alike: Counter[Likeness]) -> Totals:
     tally = Tally()
     for (verdict, cause, price), count in alike.items():
         cost = None if price is None else count * round(price * DOLLAR)
         tally.add((verdict, cause), count * DEVICE, cost)
     return Totals(
-        devices=len(devices),
-        allocated=len(devices) - round(tally.devices("free")),
+        devices=alike.total(),
+        allocated=alike.total() - round(tally.devices("free")),
         idle=round(tally.devices("idle")),
         idle_ratio=tally.idle_ratio,
         unpriced=sum(tally.unpriced.values()) // DEVICE,
@@ -199,4 +206,6 @@ def totals(devices: Iterable[DeviceState], causes: Sequence[str | None] | None =
 def totals_of(fleet: Fleet, located: Iterable[tuple[NodeState, DeviceState]]) -> Totals:
     """Return the totals of some of a fleet's devices. Those of silent nodes do not count."""
     counted, stopped = [each for each in located if not each[0].silent], StoppedDevices(fleet)
-    return totals((device for _, device in counted), [stopped.cause(*each) for each in counted])
+    return summed(
+        Counter(likeness(device, stopped.cause(node, device)) for node, device in counted)
+    )

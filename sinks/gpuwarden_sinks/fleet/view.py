@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from gpuwarden_common.findings import SEVERITY_RANK
 from gpuwarden_schemas import Demand, DeviceState, Finding, FindingKind, Incident, NodeState
+from gpuwarden_sinks.fleet.changes import is_heartbeat
 from gpuwarden_sinks.fleet.incident_index import STRAGGLER, IncidentIndex
 from gpuwarden_sinks.fleet.workloads import WorkloadIndex
 
@@ -34,13 +35,15 @@ class Fleet:
         """Called with each change that `declare` made. These are the server's own findings."""
         self.on_node: list[Callable[[NodeState | None, NodeState | None], None]] = []
         """Called with a node's old and new state."""
+        self.on_node_changed: list[Callable[[NodeState | None, NodeState | None], None]] = []
+        """Called like `on_node`, and before it, except for a state that `is_heartbeat`."""
         self.on_incident: list[Callable[[Incident], None]] = []
         """Called with each incident that opened, changed or resolved."""
         self.on_caught_up: list[Callable[[], None]] = []
         """Called as the view catches up, before any service can run."""
         self.may_declare: Callable[[], bool] = lambda: True
         """A standby declares nothing, and reads the leader's findings from Kafka."""
-        self.on_node.append(self.workloads.follow_node)
+        self.on_node_changed.append(self.workloads.follow_node)
         self._incidents = IncidentIndex()
         self._caught_up = False
         self._resolved_ms: dict[str, int] = {}
@@ -167,7 +170,7 @@ class Fleet:
 
     def _drop_node(self, key: str) -> None:
         state = self.nodes.pop(key)
-        for listener in self.on_node:
+        for listener in self.on_node_changed + self.on_node:
             listener(state, None)
 
     def _apply_state(self, state: NodeState) -> None:
@@ -176,7 +179,8 @@ class Fleet:
         if old is not None and state.offset < old.offset:
             return
         self.nodes[key] = state
-        for listener in self.on_node:
+        quiet = old is not None and is_heartbeat(old, state)
+        for listener in self.on_node if quiet else self.on_node_changed + self.on_node:
             listener(old, state)
         if key in self._open_by_node:
             for finding in self.open_on(key):

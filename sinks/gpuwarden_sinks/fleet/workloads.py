@@ -1,7 +1,7 @@
 """Finds a workload's GPUs without scanning the fleet."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from gpuwarden_schemas import Demand, DeviceState, HolderFacts, Holding, NodeState
@@ -55,6 +55,9 @@ class WorkloadIndex:
 
     def nodes(self, id_: WorkloadId) -> list[NodeState]:
         return [self._states[key] for key in sorted(self._nodes.get(id_, ()))]
+
+    def keys_on(self, node_key: str) -> Collection[str]:
+        return self._on_node.get(node_key, {}).keys()
 
     def held(self, id_: WorkloadId) -> list[Held]:
         """Return a workload's holdings, with those on silent nodes that may still exist."""

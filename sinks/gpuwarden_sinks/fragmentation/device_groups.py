@@ -46,7 +46,7 @@ class Occupant(NamedTuple):
 
 @dataclass(eq=False)
 class DeviceGroup:
-    """A node's devices of one resource. It never changes, so another thread may read it.
+    """A node's devices of one resource. Only readings change, so any thread may read it.
 
     `room` is the largest request that fits. `placeable` is the same by the scheduler's count alone,
     which learns first of a pod that ended. Both count replicas on a `shared` group.
@@ -134,6 +134,12 @@ class DeviceGroup:
             found.append(self._occupant(holder, holding.workload, places[holder], claim))
         return found + [self._occupant(c.holder, c.workload, [], c) for c in claims.values()]
 
+    def take_readings(self, heartbeat: NodeState) -> None:
+        """Move on to a state in which all that this group was made from still stands."""
+        first = self.devices[0]
+        own = [device for device in heartbeat.devices if _profile(device) == _profile(first)]
+        self.state, self.devices = heartbeat, own
+
     def room_for(self, nvlink: bool) -> int:
         return max(self.free_by_island.values()) if nvlink and not self.shared else self.room
 
@@ -187,12 +193,16 @@ def device_groups(state: NodeState) -> list[DeviceGroup]:
         return []
     by_profile = defaultdict(list)
     for device in state.devices:
-        by_profile[None if device.instance is None else device.profile].append(device)
+        by_profile[_profile(device)].append(device)
     allocatable = state.facts.allocatable if state.facts else {}
     return [
         _group(state, _resource(profile, allocatable, alone=len(by_profile) == 1), devices)
         for profile, devices in by_profile.items()
     ]
+
+
+def _profile(device: DeviceState) -> str | None:
+    return None if device.instance is None else device.profile
 
 
 def _identity(holder: Holder) -> tuple[str, str]:

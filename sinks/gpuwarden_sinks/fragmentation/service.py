@@ -17,7 +17,7 @@ from gpuwarden_sinks.fragmentation.models import Fragmentation, HeldNode, ModelM
 from gpuwarden_sinks.fragmentation.placement import Placer
 from gpuwarden_sinks.fragmentation.settings import FragmentationSettings
 from gpuwarden_sinks.fragmentation.stranded import StrandedFindings
-from gpuwarden_sinks.fragmentation.supply import Snapshot, requests_of
+from gpuwarden_sinks.fragmentation.supply import Snapshot, cache_of, requests_of
 from gpuwarden_sinks.server.service import ServerContext, Service
 from gpuwarden_sinks.server.web import json_response
 
@@ -64,6 +64,7 @@ class FragmentationService(Service):
         if settings.extender.enabled:
             self._placer = Placer(fleet, context.cluster, settings.extender)
             self._routes += Extender(self._placer, context.registry).routes()
+        cache_of(fleet).follow(fleet)
         context.registry.register(Gauges(self._models))
 
     def routes(self) -> Sequence[web.AbstractRouteDef]:

@@ -22,7 +22,7 @@ _CacheEntry = tuple[NodeState, list[DeviceGroup]]
 
 
 class DeviceGroupCache:
-    """Remembers groups, so that only nodes with a new state are read again."""
+    """Remembers groups, so that only nodes that have changed are read again."""
 
     def __init__(self) -> None:
         self._known: dict[str, _CacheEntry] = {}
@@ -33,9 +33,24 @@ class DeviceGroupCache:
             known = self._known[key] = state, device_groups(state)
         return known[1]
 
+    def follow(self, fleet: Fleet) -> None:
+        """Keep groups over heartbeats. Old states are then freed one by one, not in one pause."""
+        fleet.on_node_changed.append(self._drop)
+        fleet.on_node.append(self._take_readings)
+
     def keep_only(self, nodes: dict[str, NodeState]) -> None:
         for key in self._known.copy().keys() - nodes.keys():
             self._known.pop(key, None)
+
+    def _drop(self, old: NodeState | None, _: NodeState | None) -> None:
+        if old is not None:
+            self._known.pop(old.key, None)
+
+    def _take_readings(self, old: NodeState | None, new: NodeState | None) -> None:
+        if new is not None and (known := self._known.get(new.key)) and known[0] is old:
+            for group in known[1]:
+                group.take_readings(new)
+            self._known[new.key] = new, known[1]
 
 
 _CACHES: WeakKeyDictionary[Fleet, DeviceGroupCache] = WeakKeyDictionary()

@@ -65,6 +65,7 @@ class Decider:
                 fleet.put_incident(incident)
         fleet.on_finding.insert(0, self._on_finding)
         fleet.on_node.append(self._on_node)
+        fleet.on_node_changed.append(self._on_node_changed)
         fleet.on_caught_up.append(self._on_caught_up)
         store.on_role[:0] = [lambda: self._follow_leader([]), self._on_caught_up]
         store.watch("incidents", self._follow_leader)
@@ -142,8 +143,14 @@ class Decider:
             # A job that crashes at once has already left the state that shows the fault.
             self._before_fault.setdefault(key, old)
         if self._fleet.incidents:
-            held = held_on(old) + held_on(new)
-            self._changed_workloads.update((node.cluster, h.holding.workload.key) for h in held)
+            keys = self._fleet.workloads.keys_on(key)
+            self._changed_workloads.update((node.cluster, each) for each in keys)
+
+    def _on_node_changed(self, old: NodeState | None, _: NodeState | None) -> None:
+        """A workload that has left the node has changed too."""
+        if old and self._fleet.incidents:
+            keys = (held.holding.workload.key for held in held_on(old))
+            self._changed_workloads.update((old.cluster, each) for each in keys)
 
     def _on_caught_up(self) -> None:
         self._changed_nodes.update(map(node_key, self._fleet.incidents.values()))

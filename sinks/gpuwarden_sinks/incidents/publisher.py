@@ -21,7 +21,8 @@ log = logging.getLogger(__name__)
 Send = Callable[[list[tuple[str, bytes | None]]], Awaitable[None]]
 
 _BYTES_MAX: Final = MESSAGE_BYTES_MAX // 2
-_BATCH_MAX: Final = 100
+_BATCH_MAX: Final = 500
+_PAUSE_SECONDS_MAX: Final = 10
 
 
 def message(incident: Incident) -> bytes:
@@ -57,8 +58,10 @@ class IncidentPublisher(Service):
         self._fleet.on_incident.append(lambda incident: self._unsent.add(incident.id))
 
     async def run(self) -> None:
-        backoff = Backoff(minimum=1)
+        """Each write takes a new connection, so while changes keep coming, the pauses grow."""
+        backoff = Backoff(minimum=1, maximum=_PAUSE_SECONDS_MAX)
         while True:
+            busy = 0 < len(self._unsent) <= _BATCH_MAX and self._fleet.caught_up
             try:
                 if self._fleet.caught_up:
                     await self._publish()
@@ -66,7 +69,8 @@ class IncidentPublisher(Service):
                 self._problem.report(f"Incidents page as usual, but are not published. {error}")
             else:
                 self._problem.clear()
-                backoff.succeeded()
+                if not busy:
+                    backoff.succeeded()
             await asyncio.sleep(backoff.next_delay())
 
     def _reload(self) -> None:
@@ -99,7 +103,7 @@ class IncidentPublisher(Service):
         if ended := {i.id: i.updated_at_ms for i in incidents if i.resolved_at_ms is not None}:
             self._published_ms |= ended
         if ended or old:
-            with self._store.transaction():
+            with self._store.quick_transaction():
                 for id_, at_ms in ended.items():
                     self._table.put(id_, at_ms)
                 for id_ in old:

@@ -72,7 +72,7 @@ class Records:
         """Write what has changed. After a StoreError, the next call tries again."""
         if not self._unsaved:
             return
-        with self._store.transaction():
+        with self._store.quick_transaction():
             for id_, incident in self._unsaved.items():
                 self._table.put(id_, self._by_id[id_])
                 self._write_victims(id_, incident.victims)

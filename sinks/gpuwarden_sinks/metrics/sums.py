@@ -37,7 +37,7 @@ class FleetSums:
             self._follow_node(None, node)
         for finding in fleet.open.values():
             self._follow_finding(finding)
-        fleet.on_node.append(self._follow_node)
+        fleet.on_node_changed.append(self._follow_node)
         fleet.on_finding.append(self._follow_finding)
 
     def fleet(self) -> Tally:
@@ -72,7 +72,7 @@ class FleetSums:
         self._recount(node.cluster, _rows(old, self._stopped), _rows(new, self._stopped))
 
     def _recount(self, cluster: str, before: list[_Row], after: list[_Row]) -> None:
-        # Most states are heartbeats, and most others change one device.
+        # Most changes are to one device.
         if before != after:
             for row, sign in _differences(before, after):
                 self._count(cluster, row, sign)

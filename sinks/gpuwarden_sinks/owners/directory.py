@@ -28,7 +28,7 @@ class Directory:
         self._snoozes = context.store.table(snoozes.TABLE, Snooze)
         self._settings = settings
         self._departed: dict[WorkloadId, tuple[int, HolderFacts]] = {}
-        context.fleet.on_node.append(self._follow_node)
+        context.fleet.on_node_changed.append(self._follow_node)
 
     def contact(self, id_: WorkloadId) -> Contact:
         nodes = self._fleet.workloads.nodes(id_)

@@ -1,6 +1,5 @@
 """Chooses which idle workloads to warn, and records why the others are left alone."""
 
-import asyncio
 import logging
 import secrets
 from collections.abc import Collection
@@ -17,6 +16,7 @@ from gpuwarden_sinks.reclaim.context import ReclaimContext
 from gpuwarden_sinks.reclaim.judgement import AT_LIMIT, NO_DEMAND, TRIPPED, Judgement
 from gpuwarden_sinks.reclaim.models import LogEntry, Veto, VetoCode
 from gpuwarden_sinks.reclaim.store import ReclaimRecord
+from gpuwarden_sinks.server.yielding import cooperatively
 
 log = logging.getLogger(__name__)
 
@@ -59,9 +59,7 @@ class Announcer:
         self._logged = {key: codes for key, codes in self._logged.items() if key in keys}
         refused: list[tuple[Judgement, Veto]] = []
         ready: list[Judgement] = []
-        for number, key in enumerate(sorted(keys), 1):
-            if number % 100 == 0:
-                await asyncio.sleep(0)
+        async for key in cooperatively(sorted(keys)):
             if (
                 self._is_open(key)
                 and (judgement := context.judge.judge((context.cluster_name, key))).held

@@ -1,7 +1,7 @@
 """The workloads that would have been reclaimed, and what they went on to do."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from math import fsum
 
@@ -85,14 +85,22 @@ class DryRun:
         kept = set(map(stop_id, self.done))
         self._stopped = {k: v for k, v in self._stopped.items() if stop_id(v.reclaim) in kept}
 
-    def tick(self, now_ms: int) -> None:
+    def candidates(self, now_ms: int) -> set[WorkloadId]:
+        """Return the workloads that a tick at this time would judge for a warning."""
+        if now_ms < self._review_at_ms:
+            return set()
+        return self._judge.candidates() - self._announced.keys() - self._stopped.keys()
+
+    def tick(self, now_ms: int, known: Mapping[WorkloadId, Judgement] | None = None) -> None:
+        """`known` has candidates that were `judged` a moment ago."""
         for id_ in list(self._announced):
             self._advance(id_, now_ms)
         if now_ms >= self._review_at_ms:
-            self._review_at_ms = now_ms + self._settings.review_ms
             self.count_up(now_ms)
             self._reset_breakers(now_ms)
-            self._announce(now_ms)
+            ids, known = self.candidates(now_ms), known or {}
+            self._review_at_ms = now_ms + self._settings.review_ms
+            self._announce([known.get(id_) or self.judged(id_) for id_ in ids], now_ms)
 
     def count_up(self, now_ms: int) -> None:
         """Add what stopped workloads have held since the last count."""
@@ -102,25 +110,26 @@ class DryRun:
             if ends and now_ms - stopped.seen_at_ms > _POD_GONE_MS:
                 del self._stopped[id_]
 
-    def _announce(self, now_ms: int) -> None:
-        ids = self._judge.candidates() - self._announced.keys() - self._stopped.keys()
-        judged = [each for each in map(self._judged, ids) if each.held and self._considers(each)]
+    def _announce(self, candidates: list[Judgement], now_ms: int) -> None:
+        judged = [each for each in candidates if each.held and self._considers(each)]
         needless = self._needless([each.id for each in judged if not each.vetoes], now_ms)
+        waiting = Counter(cluster for cluster, _ in self._announced)
+        left = {name: self._stops_left(name, now_ms) for name in {each.id[0] for each in judged}}
         for judgement in sorted(judged, key=lambda each: each.rank):
             cluster = judgement.id[0]
-            waiting = sum(id_[0] == cluster for id_ in self._announced)
             if judgement.vetoes:
                 self._spare(judgement.id, judgement.workload, judgement.vetoes[0], now_ms)
-            elif self._stops_left(cluster, now_ms) <= waiting:
+            elif left[cluster] <= waiting[cluster]:
                 self._spare(judgement.id, judgement.workload, self._breaker_veto(cluster), now_ms)
             elif judgement.id in needless:
                 self._spare(judgement.id, judgement.workload, NO_DEMAND, now_ms)
             else:
                 self.announcements += 1
+                waiting[cluster] += 1
                 self.spared.pop(judgement.id, None)
                 self._announced[judgement.id] = now_ms, judgement.workload, judgement.job_ids
 
-    def _judged(
+    def judged(
         self,
         id_: WorkloadId,
         announced_at_ms: int | None = None,
@@ -147,7 +156,7 @@ class DryRun:
     def _advance(self, id_: WorkloadId, now_ms: int) -> None:
         announced_at_ms, workload, jobs = self._announced[id_]
         due_at_ms = announced_at_ms + self._settings.grace_ms
-        judgement = self._judged(id_, announced_at_ms, workload.uid, jobs)
+        judgement = self.judged(id_, announced_at_ms, workload.uid, jobs)
         veto = judgement.cancelling_veto or (
             LAPSED if now_ms > due_at_ms + WARNING_LAPSES_MS else None
         )
@@ -202,7 +211,8 @@ class DryRun:
 
     def _notice_work(self, _old: NodeState | None, node: NodeState | None) -> None:
         """Look at every state, as a workload may do its work and leave between two reviews."""
-        if node is None or not self._stopped:
+        keys = self._workloads.keys_on(node.key) if node and self._stopped else ()
+        if node is None or not any((node.cluster, key) in self._stopped for key in keys):
             return
         for _, device, holding in held_on(node):
             id_ = node.cluster, holding.workload.key

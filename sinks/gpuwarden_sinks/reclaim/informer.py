@@ -9,6 +9,7 @@ from gpuwarden_sinks.reclaim.dry_run import DryRun, stop_id, totals_of
 from gpuwarden_sinks.reclaim.judgement import Judgement
 from gpuwarden_sinks.reclaim.models import WouldReclaim, WouldReclaims
 from gpuwarden_sinks.server.store import Store
+from gpuwarden_sinks.server.yielding import cooperatively
 
 
 class Informer:
@@ -22,10 +23,14 @@ class Informer:
         self._runs: list[DryRun] = []
         store.watch("reclaim.dry_run", self._reload)
 
-    def tick(self) -> None:
+    async def tick(self) -> None:
+        """Judging is most of the work, so it is done once for both runs, and gives way to pages."""
         self._runs = self._runs or [self._start(opted_in) for opted_in in (True, False)]
-        for run in self._runs:
-            run.tick(self._context.now_ms())
+        runs, now_ms = self._runs, self._context.now_ms()
+        ids = {id_ for run in runs for id_ in run.candidates(now_ms)}
+        known = {id_: runs[0].judged(id_) async for id_ in cooperatively(ids)}
+        async for run in cooperatively(runs):
+            run.tick(now_ms, known)
 
     def save(self) -> None:
         for run in self._runs:
@@ -33,7 +38,7 @@ class Informer:
         latest = {stop_id(each): copy(each) for run in self._runs for each in run.done}
         if latest == self._saved:
             return
-        with self._store.transaction():
+        with self._store.quick_transaction():
             for key in self._saved.keys() - latest.keys():
                 self._table.delete(key)
             for key, reclaim in latest.items():

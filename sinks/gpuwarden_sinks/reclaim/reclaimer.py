@@ -99,7 +99,7 @@ class Reclaimer(Service):
             paused = await self._acquire_lease() if self._enforcing else INFORMING
             await self._advance(leading=paused is None)
             if not self._enforcing:
-                self._informer.tick()
+                await self._informer.tick()
             if abs(context.now_ms() - self._reviewed_at_ms) >= context.settings.review_ms:
                 started_ms = context.now_ms()
                 await self._verifier.review()

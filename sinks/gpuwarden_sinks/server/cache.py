@@ -80,7 +80,7 @@ class Cache:
         """If the disk is full, they are sent again, which changes nothing."""
         if not sent:
             return
-        with suppress(StoreError), self._store.transaction():
+        with suppress(StoreError), self._store.quick_transaction():
             for place, value in sent.items():
                 if self.value(place) == value:
                     self._store.mark(place, unsent=False)

@@ -9,6 +9,7 @@ from aiokafka.errors import GroupAuthorizationFailedError
 
 from gpuwarden_common.kafka import KAFKA_ERRORS, server_group, stop_consumer
 from gpuwarden_schemas import KafkaSettings
+from gpuwarden_sinks.server.topic_reader import IDLE_MS
 
 log = logging.getLogger(__name__)
 
@@ -21,10 +22,14 @@ class ServerGroup:
 
     def __init__(self, kafka: KafkaSettings, cluster: str, topic: str) -> None:
         self.name = server_group(kafka.prefix, cluster)
-        self.chosen = False
         self.denied = False
+        self._member: AIOKafkaConsumer | None = None
         self._kafka = kafka
         self._topic = topic
+
+    @property
+    def chosen(self) -> bool:
+        return any(p.partition == 0 for p in self._member.assignment()) if self._member else False
 
     async def run(self) -> None:
         """Call it only once the topic exists, as subscribing could make the broker create it."""
@@ -37,19 +42,20 @@ class ServerGroup:
                 session_timeout_ms=_SESSION_MS,
                 heartbeat_interval_ms=1000,
                 request_timeout_ms=2 * _SESSION_MS,
+                consumer_timeout_ms=IDLE_MS,
             )
             try:
                 await consumer.start()
+                self._member = consumer
                 while True:
                     consumer.pause(*consumer.assignment())
-                    await consumer.getmany(timeout_ms=250)
-                    self.chosen = any(each.partition == 0 for each in consumer.assignment())
+                    await consumer.getmany(timeout_ms=250 if self.denied else IDLE_MS)
                     self.denied = False
             except GroupAuthorizationFailedError:
                 self.denied = True
             except KAFKA_ERRORS as error:
                 log.debug("Left the group %s: %r", self.name, error)
             finally:
-                self.chosen = False
+                self._member = None
                 await stop_consumer(consumer)
             await asyncio.sleep(_RETRY_SECONDS)

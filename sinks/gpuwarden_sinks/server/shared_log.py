@@ -19,6 +19,7 @@ from gpuwarden_common.kafka import open_consumer, partitions_of, read_range
 from gpuwarden_common.limits import MESSAGE_BYTES_MAX
 from gpuwarden_schemas import KafkaSettings
 from gpuwarden_sinks.server.store import Place
+from gpuwarden_sinks.server.topic_reader import IDLE_MS
 
 LEADER: Final = ".leader", ""
 """Its value is the leader's name, or empty once it has resigned."""
@@ -61,7 +62,7 @@ class SharedLog:
         self.position = end
 
     async def read(self) -> list[LogRecord]:
-        fetched = await self._consumer.getmany(timeout_ms=250, max_records=5000)
+        fetched = await self._consumer.getmany(timeout_ms=1000, max_records=5000)
         return list(self._decode(fetched.get(self._partition, ())))
 
     async def write(self, records: Iterable[tuple[Place, bytes | None]], epoch: int | None) -> int:
@@ -102,7 +103,9 @@ class SharedLog:
 async def open_log(kafka: KafkaSettings, topic: str, cluster: str) -> AsyncIterator[SharedLog]:
     """Raise UserError if the topic is missing."""
     # With no reset policy, a topic that was created again is an error, and is then read afresh.
-    async with open_consumer(kafka, auto_offset_reset="none", request_timeout_ms=10_000) as reader:
+    async with open_consumer(
+        kafka, auto_offset_reset="none", request_timeout_ms=10_000, consumer_timeout_ms=IDLE_MS
+    ) as reader:
         if not await partitions_of(reader, topic):
             raise UserError(
                 f"The topic {topic} is missing, or hidden from this user. "

@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections.abc import Callable, Collection, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, Final
 
@@ -55,10 +55,10 @@ class SqliteFile:
             return self.execute(statement, *values)
 
     @contextmanager
-    def transaction(self) -> Iterator[None]:
+    def transaction(self, *, synced: bool = True) -> Iterator[None]:
         """Make several writes one. Do not await inside."""
         try:
-            with self._db:
+            with nullcontext() if synced else self._without_sync(), self._db:
                 self._db.execute("BEGIN IMMEDIATE")
                 yield
         except _ERRORS as error:
@@ -74,6 +74,14 @@ class SqliteFile:
 
     def close(self) -> None:
         self._db.close()
+
+    @contextmanager
+    def _without_sync(self) -> Iterator[None]:
+        self._db.execute("PRAGMA synchronous = NORMAL")
+        try:
+            yield
+        finally:
+            self._db.execute("PRAGMA synchronous = FULL")
 
     def _open(self) -> None:
         try:

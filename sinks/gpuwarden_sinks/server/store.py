@@ -3,7 +3,7 @@
 import sqlite3
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -28,7 +28,7 @@ async def _nothing_to_confirm(urgent: bool = False) -> None:
 
 
 class Store(SqliteFile):
-    """Tables of typed values by key. A write is on disk when it returns.
+    """Tables of typed values by key. A write is on disk when it returns, unless it is quick.
 
     In `serve`, a `Replica` copies the leader's writes to the other servers, and only it may write.
     """
@@ -51,6 +51,14 @@ class Store(SqliteFile):
     def table(self, name: str, value_type: type[T]) -> "Table[T]":
         """Return a table. Its type may gain fields with defaults, and never lose one."""
         return Table(self, name, value_type)
+
+    def quick_transaction(self) -> AbstractContextManager[None]:
+        """Return a transaction for frequent writes, which are not synced while Kafka gets a copy.
+
+        A sync can take seconds on a busy disk, and holds up every page. Only a crash of the whole
+        machine can lose such a write, and the server then gets it back from Kafka or repeats it.
+        """
+        return self.transaction(synced=self.group is None)
 
     def set_leading(self, leading: bool) -> None:
         self.leading = leading

@@ -12,14 +12,20 @@ from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
 from gpuwarden_common.kafka import KAFKA_ERRORS, open_consumer, partitions_of, why_unreachable
 from gpuwarden_common.problem_log import ProblemLog
 from gpuwarden_schemas import KafkaSettings, Topic
+from gpuwarden_sinks.server.yielding import give_way
 
 log = logging.getLogger(__name__)
 
 Positions = dict[tuple[str, int], int]
 """The next offset to read, by topic name and partition."""
 
+IDLE_MS = 5000
+"""aiokafka's fetcher wakes for each event that matters, and by default also every 200 ms."""
+
 _RETRY_SECONDS = 1
 _PROBE_SECONDS = 10
+_BATCH_RECORDS_MAX = 100  # A page waits while a batch is decoded and applied.
+_FEW_RECORDS = 25
 
 
 @dataclass(frozen=True)
@@ -49,9 +55,9 @@ async def follow(
     *,
     in_bulk: bool = False,
 ) -> AsyncGenerator[Batch, None]:
-    """Yield a batch at least once a second while Kafka is up, and reconnect after an outage.
+    """Yield a batch at least every two seconds while Kafka is up, and reconnect after an outage.
 
-    Records come at once. With `in_bulk` they are gathered for a second, which is far cheaper.
+    Records come at once. With `in_bulk` they are gathered for 3 s, which is far cheaper.
     Close the iterator with `contextlib.aclosing`.
     """
     by_name = {topic.name(kafka.prefix): topic for topic in topics}
@@ -64,7 +70,8 @@ async def follow(
             metadata_max_age_ms=30_000,
             fetch_min_bytes=1 << 20 if in_bulk else 1,
             fetch_max_bytes=4 << 20,
-            fetch_max_wait_ms=1000,
+            fetch_max_wait_ms=3000 if in_bulk else 1000,
+            consumer_timeout_ms=IDLE_MS,
         )
         # Closing can take seconds, so it comes after the caller has been told of a failure.
         stack = AsyncExitStack()
@@ -74,7 +81,7 @@ async def follow(
                 async for batch in batches:
                     outage.clear()
                     yield batch
-                    await asyncio.sleep(0)
+                    await (give_way() if len(batch.records) > _FEW_RECORDS else asyncio.sleep(0))
         except _Rewound as topic:
             log.warning("%s has lost records or was recreated. Reading it from the start.", topic)
             positions.clear()
@@ -113,10 +120,12 @@ async def _read(
             if probing.done():
                 caught_up, ends = caught_up and not ends, probing.result()
                 probing = asyncio.create_task(probe(_PROBE_SECONDS))
-            fetched = await consumer.getmany(timeout_ms=1000 if caught_up else 100, max_records=500)
+            wait_ms = 2000 if caught_up else 100
+            fetched = await consumer.getmany(timeout_ms=wait_ms, max_records=_BATCH_RECORDS_MAX)
             records, undecodable = _decode(fetched, by_name, positions)
-            async with asyncio.timeout(_PROBE_SECONDS):
-                ends = {p: end for p, end in ends.items() if await consumer.position(p) < end}
+            if ends:
+                async with asyncio.timeout(_PROBE_SECONDS):
+                    ends = {p: end for p, end in ends.items() if await consumer.position(p) < end}
             caught_up = caught_up or not ends
             yield Batch(records, dict(positions), caught_up, undecodable)
     finally:
