@@ -11,8 +11,8 @@ import pynvml
 
 from gpuwarden_agent.sources.nvml_gpu import NvmlGpu
 
-# Nothing can interrupt a wait, so this is also how long it takes to stop.
-_WAIT_MS: Final = 250
+# Nothing can interrupt a wait, so a longer one delays the stop. A shorter one costs CPU.
+_WAIT_MS: Final = 500
 # A wait returns at once in a storm of XIDs, and for as long as the driver fails.
 _ROUND_SECONDS_MIN: Final = 0.04
 _EVENTS_PER_ROUND_MAX: Final = 1000
