@@ -28,7 +28,7 @@ class Feed:
     """`gpu_samples` and `requests` count what has been sent, and not what the agents hold."""
 
     def __init__(self, kafka, gpus, start_ms):
-        self.gpu_samples = self.requests = 0
+        self.gpu_samples = self.requests = self._alarms = 0
         self.at_ms = start_ms
         self._prefix = kafka.prefix
         self._fleet = RealisticFleet(now_ms(), gpus)
@@ -64,10 +64,11 @@ class Feed:
         return max(now_ms() - self.at_ms, 0)
 
     async def raise_alarm(self, node):
-        """Publish a CRIT sample from a cluster of its own, or it would be grouped with others."""
+        """Publish a CRIT sample. Many in one cluster would be grouped into one page."""
+        self._alarms += 1
         gpus = (GpuSample(uuid=f"GPU-{node}", xids=(79,)),)
         sample = NodeSample(
-            cluster=node,
+            cluster=f"alarms-{self._alarms % 32}",
             node=node,
             at_ms=now_ms(),
             interval_ms=3_600_000,

@@ -61,7 +61,8 @@ class Device(Stored):
     at_ms: int
     assessment: Assessment
     thresholds: Thresholds
-    sums: window.SliceSums
+    sums: window.SliceSums | None
+    """None between slices, which is where a device waits for its agent's next batch."""
     account: DeviceAccount
     due_ms: int = 0
     reported: tuple[Holder, ...] = ()
@@ -89,9 +90,7 @@ class Device(Stored):
 
     @classmethod
     def new(cls, instance: int | None, at_ms: int, config: EngineConfig) -> "Device":
-        return cls(
-            instance, at_ms, _free_since(at_ms), config.default, window.SliceSums(), DeviceAccount()
-        )
+        return cls(instance, at_ms, _free_since(at_ms), config.default, None, DeviceAccount())
 
     @property
     def key(self) -> tuple[int | None, str]:
@@ -149,7 +148,12 @@ class Device(Stored):
             self.real_util_estimated = load.sm_ratio is None or load.engine_ratio is None
             account.class_run_ms += span_ms
         # A first reading counts in the means like any other, though it books no time.
-        sums = self.sums if span_ms else window.SliceSums()
+        if not span_ms:
+            sums = window.SliceSums()
+        elif self.sums is None:
+            sums = self.sums = window.SliceSums()
+        else:
+            sums = self.sums
         weight_ms = span_ms or context.interval_ms
         sums.add(weight_ms, load, activity, util, power_ratio, real_util)
         if powered and activity is not None and activity < self.thresholds.idle_below_ratio:
@@ -214,8 +218,8 @@ class Device(Stored):
 
     def close_slice(self, *, frozen: bool) -> None:
         """Move the sums into the window and the account. Frozen readings count as missing."""
-        if (sums := self.sums).span_ms:
-            self.sums = window.SliceSums()
+        sums, self.sums = self.sums, None
+        if sums is not None and sums.span_ms:
             self.account.unbooked_ms += sums.span_ms
             if not frozen:
                 self._append_slice(sums.pack(self.at_ms))

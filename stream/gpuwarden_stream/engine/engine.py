@@ -62,6 +62,8 @@ class Engine:
         self.memory = memory or Memory()
         self.dropped_samples = 0
         """How many samples this process has left out because of their time."""
+        self.has_news = False
+        """Whether the next drain has more than routine state and findings that can wait."""
         self._config = EngineConfig(rules)
         self._changed: dict[str, Node] = {}
         self._findings: dict[str, Finding] = {}
@@ -90,9 +92,14 @@ class Engine:
             if (node := self.memory.nodes.get(message.key)) is not None:
                 node.note_outcome(message, self._config)
 
+    @property
+    def changed_nodes(self) -> int:
+        """How many states the next drain has."""
+        return len(self._changed)
+
     def drain(self) -> Outputs:
         changed, self._changed = self._changed, {}
-        findings, self._findings = self._findings, {}
+        findings, self._findings, self.has_news = self._findings, {}, False
         rules = self._config.rules
         return Outputs(
             findings=list(findings.values()),
@@ -160,14 +167,16 @@ class Engine:
         # An agent sends its batch as its own minute ends, and state must not wait for the next.
         if sample.hold_ms and ends_minute(key, (node.at_ms or 0) + agent.skew_ms, sample.at_ms):
             self._changed[key] = node
-        due = node.observe(sample, at_ms, self._offset, self._config, self._usage)
+        seen = node.observe(sample, at_ms, self._offset, self._config, self._usage)
         was_silent, node.silent, node.heard_ms = node.silent, False, self.memory.clock_ms
         self._set_catching_up(key, node, sample.catching_up)
         if node.source_problem and sample.source != PROMETHEUS_SOURCE:
-            node.source_problem, due = "", True
+            node.source_problem, seen.changed = "", True
         grace_over = node.findings.due_ms is not None and at_ms >= node.findings.due_ms
-        if due or was_silent or grace_over or skew_ms != agent.skew_ms:
+        if seen.changed or was_silent or skew_ms != agent.skew_ms:
             self._update_findings(key, node)
+        elif seen.due or grace_over:
+            self._record(key, node, self._reconcile(node), is_news=False)
 
     def _keep_alive(self, key: str, problem: str) -> None:
         """Prometheus is late, which says nothing about the node."""
@@ -280,6 +289,10 @@ class Engine:
         return at_ms + self.memory.clock_ms - node.heard_ms if node.silent else at_ms
 
     def _update_findings(self, key: str, node: Node, *, changed: bool = True) -> None:
+        if (findings := self._reconcile(node)) or changed:
+            self._record(key, node, findings)
+
+    def _reconcile(self, node: Node) -> list[Finding]:
         now_ms = self._now(node)
         if (
             node.silent
@@ -290,14 +303,11 @@ class Engine:
         elif node.unclaimed_since_ms is None:
             node.unclaimed_since_ms = now_ms
         current = conditions(node, now_ms, self.memory.clock_ms, self._config)
-        findings = node.findings.reconcile(
-            current, now_ms, self._offset, allow_grace=not node.silent
-        )
-        if changed or findings:
-            self._record(key, node, findings)
+        return node.findings.reconcile(current, now_ms, self._offset, allow_grace=not node.silent)
 
-    def _record(self, key: str, node: Node, findings: list[Finding]) -> None:
+    def _record(self, key: str, node: Node, findings: list[Finding], is_news: bool = True) -> None:
         self._changed[key] = node
+        self.has_news |= is_news
         for finding in findings:
             # What is open in the past may have ended since, and must page nobody.
             if not (node.catching_up and finding.resolved_at_ms is None and finding.node):

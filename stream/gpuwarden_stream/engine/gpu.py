@@ -126,17 +126,16 @@ class Gpu(Stored):
         self.power_watts = watts = sample.power_watts
         if sample.power_limit_watts != self.power_limit_watts and sample.power_limit_watts:
             self.power_limit_watts = shared(sample.power_limit_watts)
-        power_ratio, powered = None, False
+        power_ratio, powered, limit = None, False, self.power_limit_watts or self.limit_watts
         if watts is not None:
             account.power_sum += watts
             account.power_count += 1
-            limit = self.limit_watts
             if not limit or 0 < watts < limit * _POWER_RATIO_MAX:
                 power_ratio = watts / limit if limit else None
                 powered = watts >= working_watts(limit, context.config.rules)
 
         if not sample.instances and self.devices and self.devices[0].instance is None:
-            self._observe_device(self.devices[0], sample, power_ratio, powered, context)
+            self._observe_device(self.devices[0], sample, power_ratio, limit, powered, context)
         else:
             if sample.instances:
                 # The whole GPU's power says nothing about one MIG instance, unless no instance's
@@ -144,7 +143,7 @@ class Gpu(Stored):
                 power_ratio = None
                 powered = powered and all(mig.engine_ratio == 0 for mig in sample.instances)
             for device, load in self._match_devices(sample, context):
-                self._observe_device(device, load, power_ratio, powered, context)
+                self._observe_device(device, load, power_ratio, limit, powered, context)
         if new_xids:
             self._attribute_xids(new_xids)
 
@@ -161,9 +160,9 @@ class Gpu(Stored):
 
     def _track_speed(self, sample: GpuSample, interval_ms: int) -> None:
         self.pcie_link_width = sample.pcie_link_width or self.pcie_link_width
-        if mhz := sample.sm_clock_mhz:
+        if (mhz := sample.sm_clock_mhz) and mhz != self.sm_clock_mhz:
             steady = self.sm_clock_mhz or mhz
-            weight = min(interval_ms / _CLOCK_SMOOTHED_MS, 1.0)
+            weight = interval_ms / _CLOCK_SMOOTHED_MS if interval_ms < _CLOCK_SMOOTHED_MS else 1.0
             step = (mhz - steady) * weight
             # Rounded away from the old value, or small steps would never reach the new one.
             self.sm_clock_mhz = math.ceil(steady + step) if step > 0 else int(steady + step)
@@ -186,21 +185,23 @@ class Gpu(Stored):
         device: Device,
         load: Load,
         power_ratio: float | None,
+        limit_watts: float | None,
         powered: bool,
         context: SampleContext,
     ) -> None:
         at_ms, config = context.at_ms, context.config
         if at_ms - device.at_ms > context.gap_ms:
             device.skip_to(at_ms, observed=False)
-        if (reported := holders_in(device, load, powered, context)) != device.reported:
+        reported = holders_in(device, load, powered, context)
+        if reported is not device.reported and reported != device.reported:
             device.skip_to(at_ms, observed=True)
             context.add_rows(device.set_holders(self.uuid, reported, context.lookup(), config))
             context.changed = True
-        if device.observe(load, power_ratio, self.limit_watts, powered, context):
+        if device.observe(load, power_ratio, limit_watts, powered, context):
             context.changed = True
         if at_ms >= device.due_ms:
-            device.evaluate(config, context.phase_ms, self.limit_watts, frozen=self.frozen(config))
-            context.changed = True
+            device.evaluate(config, context.phase_ms, limit_watts, frozen=self.frozen(config))
+            context.due = True
 
     def _update_identity(self, sample: GpuSample, context: SampleContext) -> None:
         if sample.index is not None:

@@ -333,13 +333,11 @@ def _has_device_readings(sample: GpuSample) -> bool:
     )
 
 
-def is_loaded(sample: GpuSample) -> bool:
+def is_loaded(load: Load) -> bool:
     """Whether the GPU is busy enough to have its links and clocks at full speed."""
-    loads: tuple[Load, ...] = sample.instances or (sample,)
-    for load in loads:
-        if (load.engine_ratio or (load.gpu_util_percent or 0.0) / 100) >= LOADED_FROM_RATIO:
-            return True
-    return False
+    if isinstance(load, GpuSample) and load.instances:
+        return any(map(is_loaded, load.instances))
+    return (load.engine_ratio or (load.gpu_util_percent or 0.0) / 100) >= LOADED_FROM_RATIO
 
 
 def _retired_pages(counters: Counters) -> int:

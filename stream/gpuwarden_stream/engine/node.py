@@ -93,8 +93,8 @@ class Node(Stored):
         offset: int,
         config: EngineConfig,
         usage: list[NodeUsage],
-    ) -> bool:
-        """Take in a sample, adding closed spans to `usage`. Return whether to publish."""
+    ) -> SampleContext:
+        """Take in a sample, adding closed spans to `usage`. Return what it has changed."""
         context = SampleContext(
             sample, at_ms, self.phase_ms, config, self._holder_lookup, self._add_rows
         )
@@ -148,14 +148,15 @@ class Node(Stored):
                 self.note_outcome(outcome, config)
         if context.reprice:
             self._reprice(self.facts())
+            context.changed = True
         if self._span_is_over(at_ms) or len(self.closed_rows) > _ROWS_PER_RECORD_MAX:
             self._settle_unused(at_ms, config)
             usage += self.close_usage(offset)
-            context.changed = True
+            context.due = True
         if self.booked_ahead and at_ms >= self.booked_ahead[1]:
             usage += self.close_usage(offset)
             self.booked_ahead = None
-        return context.changed or context.reprice
+        return context
 
     def _settle_unused(self, now_ms: int | None, config: EngineConfig) -> None:
         """Book `never_used` for holders that will not return. With no `now_ms`, none will."""

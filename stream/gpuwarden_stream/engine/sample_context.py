@@ -28,6 +28,8 @@ class SampleContext:
         self.phase_ms = phase_ms
         self.new_indexes: tuple[int | None, ...] = ()
         self.changed = self.reprice = False
+        self.due = False
+        """Whether a slice or a usage span has ended. Unlike a change, that is no news."""
         self.unanswered = self.link_widened = self.has_xids = False
         self.add_rows = add_rows
         self._load_lookup = load_lookup

@@ -36,6 +36,7 @@ def usage_rows(
     if not verdict_ms:
         return []
     means = window.Averages(account.slices)
+    activity, util, sm, tensor, dram, fp64, _, _, _, real_util, *_ = means.all_shown()
     memory_mib = means.memory_mib()
     count = len(holdings) or 1
     return [
@@ -53,14 +54,14 @@ def usage_rows(
             cost_nano_usd=_parts(cost, place, count),
             class_ms=_parts(account.class_ms or {}, place, count),
             unpriced_ms=_part(unpriced_ms, place, count),
-            activity_ratio=means.shown(window.ACTIVITY),
+            activity_ratio=activity,
             activity_peak_ratio=account.activity_peak if account.activity_peak >= 0 else None,
-            gpu_util_percent=means.shown(window.GPU_UTIL, 100),
-            sm_ratio=means.shown(window.SM),
-            tensor_ratio=means.shown(window.TENSOR),
-            dram_ratio=means.shown(window.DRAM),
-            fp64_ratio=means.shown(window.FP64),
-            real_util_percent=means.shown(window.REAL_UTIL, 100),
+            gpu_util_percent=util,
+            sm_ratio=sm,
+            tensor_ratio=tensor,
+            dram_ratio=dram,
+            fp64_ratio=fp64,
+            real_util_percent=real_util,
             memory_used_mib=None if memory_mib is None else float(round(memory_mib)),
             memory_peak_mib=account.memory_peak_mib if account.memory_peak_mib >= 0 else None,
             memory_total_mib=memory_total_mib,

@@ -123,18 +123,20 @@ def _caveats(gpu: Gpu, device: Device, state: DeviceState) -> Iterator[str]:
 
 
 def _means(means: window.Averages, window_ms: int) -> Means:
+    activity, util, sm, tensor, dram, fp64, encoder, decoder, power, *rest = means.all_shown()
+    _, floats, integer, transfer, _ = rest
     return Means(
-        activity_ratio=means.shown(window.ACTIVITY),
-        gpu_util_percent=means.shown(window.GPU_UTIL, 100),
-        sm_ratio=means.shown(window.SM),
-        tensor_ratio=means.shown(window.TENSOR),
-        dram_ratio=means.shown(window.DRAM),
-        fp64_ratio=means.shown(window.FP64),
-        encoder_percent=means.shown(window.ENCODER, 100),
-        decoder_percent=means.shown(window.DECODER, 100),
-        power_ratio=means.shown(window.POWER),
-        float_ratio=means.shown(window.FLOAT),
-        integer_ratio=means.shown(window.INTEGER),
-        pcie_bytes_per_second=means.shown(window.TRANSFER, window.TRANSFER_UNIT),
+        activity_ratio=activity,
+        gpu_util_percent=util,
+        sm_ratio=sm,
+        tensor_ratio=tensor,
+        dram_ratio=dram,
+        fp64_ratio=fp64,
+        encoder_percent=encoder,
+        decoder_percent=decoder,
+        power_ratio=power,
+        float_ratio=floats,
+        integer_ratio=integer,
+        pcie_bytes_per_second=transfer,
         observed_ratio=min(means.observed_ms * 1000 // window_ms, 1000) / 1000,
     )

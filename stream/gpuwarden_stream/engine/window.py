@@ -15,6 +15,7 @@ from gpuwarden_stream.engine.stored import Stored, written_often
 # A slice: its midpoint, its span, the part of it with an activity reading, mean memory in KiB,
 # then 14 ratios in ten-thousandths. Integers keep a steady 5% from reading as 4.9999%.
 _SLICE: Final = struct.Struct("<qIII14H")
+_RATIOS: Final = struct.Struct("<20x14H")
 _MIDPOINT_AND_SPAN: Final = struct.Struct("<qI")
 _WORDS, _HALVES = _SLICE.size // 4, _SLICE.size // 2
 _SPAN, _OBSERVED, _MEMORY = 2, 3, 4
@@ -26,6 +27,11 @@ UNCOUNTED is the share of time in which the GPU drew working power while its act
 """
 TRANSFER_UNIT: Final = 10**10
 """The bytes per second that make a TRANSFER of 1. A slice holds up to six times that."""
+_IN_PERCENT: Final = GPU_UTIL, ENCODER, DECODER, REAL_UTIL
+_UNITS: Final = [
+    (signal, TRANSFER_UNIT if signal == TRANSFER else 100 if signal in _IN_PERCENT else 1)
+    for signal in range(ACTIVITY, UNCOUNTED + 1)
+]
 _SCALE: Final = 10_000
 _EVEN_WITHIN: Final = 1.001
 _MISSING: Final = 0xFFFF
@@ -124,9 +130,12 @@ class SliceSums(Stored):
             self.memory_missing_ms += span_ms
         elif value:
             self.memory += value * weight
-        if load.fp32_ratio is not None or load.fp16_ratio is not None:
+        value, half = load.fp32_ratio, load.fp16_ratio
+        if value is None or (half is not None and half > value):
+            value = half
+        if value is not None:
             self.floats_known_ms += span_ms
-            self.floats += max(load.fp32_ratio or 0.0, load.fp16_ratio or 0.0) * weight
+            self.floats += value * weight
         if (value := load.integer_ratio) is not None:
             self.integer_known_ms += span_ms
             self.integer += value * weight
@@ -189,10 +198,10 @@ def latest(slices: bytes, now_ms: int, window_ms: int) -> bytes:
 class Averages:
     """The means of a run of slices, each worked out only when asked for."""
 
-    __slots__ = ("_even", "_halves", "_observed", "_spans", "_words", "observed_ms")
+    __slots__ = ("_even", "_halves", "_observed", "_slices", "_spans", "_words", "observed_ms")
 
     def __init__(self, slices: bytes) -> None:
-        view = memoryview(slices)
+        self._slices, view = slices, memoryview(slices)
         self._words, self._halves = view.cast("I"), view.cast("H")
         self._spans = spans = self._words[_SPAN::_WORDS].tolist()
         self._observed = self._words[_OBSERVED::_WORDS].tolist()
@@ -215,6 +224,24 @@ class Averages:
         """Return a mean as it is published: rounded, and with `scale` 100 in percent."""
         ratio = self.ratio(signal)
         return None if ratio is None else floor(ratio * _SCALE + 0.5) * scale / _SCALE
+
+    def all_shown(self) -> list[float | None]:
+        """Return `shown` for each signal in order, in its unit. One pass over them is quickest."""
+        if not self._even:
+            return [self.shown(signal, unit) for signal, unit in _UNITS]
+        count = len(self._spans)
+        divisor, columns = count * _SCALE, zip(*_RATIOS.iter_unpack(self._slices), strict=True)
+        means: list[float | None] = []
+        for (signal, unit), values in zip(_UNITS, columns, strict=True):
+            if not (total := sum(values)):
+                means.append(0.0)
+            elif total == count * _MISSING:
+                means.append(None)
+            elif total >= _MISSING and _MISSING in values:
+                means.append(self.shown(signal, unit))
+            else:
+                means.append(floor(total / divisor * _SCALE + 0.5) * unit / _SCALE)
+        return means
 
 
 def _mean(values: list[int], weights: list[int], missing: int, scale: int) -> float | None:

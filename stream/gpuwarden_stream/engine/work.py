@@ -57,7 +57,8 @@ def working_watts(limit_watts: float | None, rules: Rules) -> float:
     """Return the power from which a GPU works, whatever its counters say."""
     if not limit_watts:
         return _WORKING_WATTS_WITH_NO_LIMIT
-    return max(limit_watts * rules.stuck_power_from_ratio, _WORKING_WATTS_MIN)
+    watts = limit_watts * rules.stuck_power_from_ratio
+    return watts if watts > _WORKING_WATTS_MIN else _WORKING_WATTS_MIN
 
 
 def hung_below_ratio(limit_watts: float | None, rules: Rules) -> float:

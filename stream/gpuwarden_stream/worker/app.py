@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import faust
+import uvloop
 from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
 from aiokafka.coordinator.assignors.roundrobin import RoundRobinPartitionAssignor
 from aiokafka.errors import KafkaError
@@ -55,6 +56,7 @@ class _AsIs(Codec):
 
 class _ConsumerOnly(BootStrategy):
     enable_kafka_producer = False
+    enable_sensors = False
     enable_web = False
 
 
@@ -86,7 +88,9 @@ class _Consumer(driver.Consumer):
     logger = _FAUST_LOG
 
     def _new_consumer_thread(self) -> _ConsumerThread:
-        return _ConsumerThread(self, loop=self.loop, beacon=self.beacon)
+        return _ConsumerThread(
+            self, loop=self.loop, thread_loop=uvloop.new_event_loop(), beacon=self.beacon
+        )
 
     def on_buffer_full(self, tp: TP) -> None:
         """Leave partitions unpaused. An event spans them, and the full queue holds fetches back."""
@@ -119,6 +123,7 @@ class StreamApp(faust.App):
         super().__init__(
             f"{kafka.prefix}.stream",
             ConsumerScheduler=OneEventPerFetch,
+            broker_commit_interval=86_400,  # Only `commit_offset` commits.
             loop=asyncio.get_running_loop(),
             stream_buffer_maxsize=1,
             stream_recovery_delay=0,

@@ -40,6 +40,8 @@ BEHIND_FROM_SECONDS = 30
 HOLD_SECONDS_MAX = 120
 """While catching up, findings are held back this long, so that old faults page nobody."""
 
+_ROUTINE_NODES_MAX = 10
+"""Routine output is gathered, but not so much that building it could hold up a page."""
 _LOG_APPEND_TIME = 1
 _PAYLOAD_BYTES_KEPT = 16 << 10
 
@@ -99,14 +101,17 @@ class Shard:
         if self.behind and not was_behind:
             self._held_since = time.monotonic()
         self.holding_back = self.behind and time.monotonic() - self._held_since < HOLD_SECONDS_MAX
-        if not self.holding_back:
-            await self._publish()
+        engine = self._engine
+        if self.holding_back:
+            await self._send_usage(engine.drain_usage())
+        elif was_behind or engine.has_news or engine.changed_nodes >= _ROUTINE_NODES_MAX:
+            await self.publish()
 
     async def snapshot(self) -> "asyncio.Task[int] | None":
         """Start a checkpoint if there is new input. The task returns the offset to commit."""
         if self.next_offset == self._saved_offset:
             return None
-        await self._publish()
+        await self.publish()
         self._saved_offset = offset = self.next_offset
         data, output = snapshots.dump(self._engine.memory), list(self._unconfirmed)
 
@@ -127,6 +132,7 @@ class Shard:
             async for records in batches:
                 expired -= len(records)
                 await self._feed(records)
+                await self._send_usage(self._engine.drain_usage())
         if expired and recovered:
             self._metrics.expired.inc(expired)
             log.warning(
@@ -155,7 +161,6 @@ class Shard:
         self._metrics.messages.inc(len(records))
         self._metrics.gpu_samples.inc(gpu_samples)
         self._metrics.dropped.inc(engine.dropped_samples - dropped)
-        await self._send_usage(engine.drain_usage())
 
     async def _reject(self, record: ConsumerRecord, reason: str) -> None:
         payload = record.value or b""
@@ -174,7 +179,7 @@ class Shard:
             key="rejected",
         )
 
-    async def _publish(self) -> None:
+    async def publish(self) -> None:
         self._held_since = time.monotonic()
         outputs = self._engine.drain()
         for finding in outputs.findings:

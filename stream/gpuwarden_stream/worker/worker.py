@@ -4,7 +4,8 @@ import asyncio
 import gc
 import logging
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from prometheus_client import CollectorRegistry
 
@@ -32,6 +33,8 @@ log = logging.getLogger(__name__)
 STUCK_SECONDS = 180
 _WATCH_SECONDS = 5
 _HANDOVER_SECONDS = 8
+_ROUTINE_SECONDS = 2
+"""Output that is no news is gathered for this long, because each request costs the broker CPU."""
 
 
 class Worker:
@@ -55,6 +58,7 @@ class Worker:
         self._saving: dict[int, asyncio.Task[None]] = {}
         self._save_due: dict[int, float] = {}
         self._lock = asyncio.Lock()
+        self._has_read = asyncio.Event()
         self._unavailable: str | None = "Connecting to Kafka"
         self._outage = ProblemLog(log, "Kafka is reachable again", repeat_seconds=60)
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -71,7 +75,8 @@ class Worker:
         self._broker = await self._connect()
         self._app = StreamApp(self._kafka, self._settings, self)
         gc.freeze()
-        tasks = [asyncio.create_task(job()) for job in (self._run_app, self._watchdog)]
+        jobs = self._run_app, self._publish_routine, self._watchdog
+        tasks = [asyncio.create_task(job()) for job in jobs]
         try:
             done, _ = await asyncio.wait([*tasks, self._failure], return_when="FIRST_COMPLETED")
             done.pop().result()
@@ -107,14 +112,23 @@ class Worker:
     async def process(self, fetch: list[Fetched]) -> None:
         for fetched in fetch:
             async with self._lock:
-                if fetched.partition not in (self._owned or ()) or self._failure.done():
-                    continue
-                try:
-                    await self._process(fetched)
-                except KAFKA_ERRORS as error:
-                    self._reload(fetched.partition, error)
-                except Exception as error:
-                    self._fail(error)
+                if self._owns(fetched.partition):
+                    with self._handling_errors(fetched.partition):
+                        await self._process(fetched)
+        self._has_read.set()
+
+    async def _publish_routine(self) -> None:
+        while await self._has_read.wait():
+            self._has_read.clear()
+            async with self._lock:
+                for partition, shard in list(self._shards.items()):
+                    if self._owns(partition) and not shard.holding_back:
+                        with self._handling_errors(partition):
+                            await shard.publish()
+            await asyncio.sleep(min(_ROUTINE_SECONDS, self._settings.tick_seconds))
+
+    def _owns(self, partition: int) -> bool:
+        return partition in (self._owned or ()) and not self._failure.done()
 
     async def _process(self, fetched: Fetched) -> None:
         partition, shards = fetched.partition, self._shards
@@ -139,24 +153,24 @@ class Worker:
     async def _checkpoint(self, partition: int, shard: Shard) -> None:
         async def finish(storing: "asyncio.Task[int]") -> None:
             try:
-                await self._app.commit_offset(partition, await storing)
-            except KAFKA_ERRORS as error:
-                self._reload(partition, error)
-            except Exception as error:
-                self._fail(error)
+                with self._handling_errors(partition):
+                    await self._app.commit_offset(partition, await storing)
             finally:
                 del self._saving[partition]
 
         if storing := await shard.snapshot():
             self._saving[partition] = asyncio.create_task(finish(storing))
 
-    def _fail(self, error: Exception) -> None:
-        if not self._failure.done():
-            self._failure.set_exception(error)
-
-    def _reload(self, partition: int, error: Exception) -> None:
-        log.warning("Partition %d restarts from its checkpoint after %r", partition, error)
-        self._shards.pop(partition, None)
+    @contextmanager
+    def _handling_errors(self, partition: int) -> Iterator[None]:
+        try:
+            yield
+        except KAFKA_ERRORS as error:
+            log.warning("Partition %d restarts from its checkpoint after %r", partition, error)
+            self._shards.pop(partition, None)
+        except Exception as error:
+            if not self._failure.done():
+                self._failure.set_exception(error)
 
     def _drop_partitions(self) -> None:
         for ticker in self._tickers:
