@@ -6,7 +6,7 @@ import json
 import resource
 from pathlib import Path
 
-from bench import agent, history, replay, scale
+from bench import agent, history, month, recordings, replay, scale
 from bench.meters import machine, note
 
 OUTPUT = Path(__file__).parents[1] / "build" / "bench.json"
@@ -26,6 +26,8 @@ def headline(parts):
         for name, cost in ours.items():
             figures[f"{name}_cpu_ratio"] = round(cpu["prometheus"] / cost, 1)
             figures[f"{name}_cpu_ratio_trimmed"] = round(cpu["prometheus_trimmed"] / cost, 1)
+        figures["kafka_bytes_per_gpu_day"] = small["kafka_bytes_per_gpu_day"]
+        figures["fault_to_page_p99_ms"] = small["faults"]["p99_ms"]
     if large := parts.get("large"):
         figures["worker_bytes_per_gpu"] = round(large["rss_mb"]["worker"] * 1e6 / LARGE)
     if paged := [part["pages"]["p99_ms"] for part in (small, large) if part]:
@@ -37,6 +39,8 @@ def headline(parts):
     if footprint := parts.get("agent"):
         figures["agent_rss_mb"] = footprint["rss_mb"]
         figures["agent_cpu_percent"] = footprint["cpu_percent"]
+    if seconds := parts.get("month"):
+        figures["month_query_seconds"] = max(seconds.values())
     if replayed := parts.get("replay"):
         figures["replay_cpu_us_per_gpu_sample"] = replayed["thinned"]["cpu_us_per_gpu_sample"]
     return figures
@@ -48,6 +52,8 @@ def main():
         "large": lambda seconds: asyncio.run(scale.alone(LARGE, seconds)),
         "agent": lambda seconds: agent.footprint(min(seconds, 100)),
         "history": lambda _: history.latencies(),
+        "month": lambda _: month.query_seconds(),
+        "recordings": lambda _: recordings.compression(),
         "replay": lambda _: replay.costs(),
     }
     parser = argparse.ArgumentParser(prog="make bench ARGS=...")

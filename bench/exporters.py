@@ -6,8 +6,7 @@ from collections import defaultdict
 
 from aiohttp import web
 
-from bench.feed import INTERVAL_MS
-from bench.readings import RealisticFleet
+from bench.readings import INTERVAL_MS, RealisticFleet
 from gpuwarden_common.clock import now_ms
 from gpuwarden_schemas import Counters, NodeSample
 

@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import suppress
 
-from bench.readings import RealisticFleet
+from bench.readings import INTERVAL_MS, RealisticFleet
 from gpuwarden_agent.kafka.connections import KafkaConnections, KafkaUnavailable
 from gpuwarden_agent.kafka.publisher import outgoing
 from gpuwarden_cli.commands.agent import new_batcher
@@ -11,7 +11,6 @@ from gpuwarden_cli.config.settings import Settings
 from gpuwarden_common.clock import now_ms
 from gpuwarden_schemas import GpuSample, NodeSample
 
-INTERVAL_MS = 10_000
 _CONNECTIONS = 32
 
 

@@ -25,18 +25,24 @@ def rss_bytes(process):
     return psutil.Process(process.pid).memory_info().rss
 
 
-def metric(process, name):
-    """Return the sum of a metric's series."""
+def metric(process, name, **labels):
+    """Return the sum of a metric's series that have these labels."""
     lines = loopback.request("GET", f"{process.url}/metrics").text.splitlines()
     text = "".join(f"{line}\n" for line in lines if line.startswith(name))
     families = text_string_to_metric_families(text)
-    return sum(s.value for family in families for s in family.samples if s.name == name)
+    series = (each for family in families for each in family.samples if each.name == name)
+    return sum(each.value for each in series if labels.items() <= each.labels.items())
 
 
 def percentile(values, percent):
     """The nearest rank, so always a value that was measured."""
     ordered = sorted(values)
     return ordered[-(-len(ordered) * percent // 100) - 1]
+
+
+def spread(delays_ms):
+    figures = {f"p{percent}_ms": round(percentile(delays_ms, percent)) for percent in (50, 99)}
+    return figures | {"max_ms": round(max(delays_ms)), "count": len(delays_ms)}
 
 
 def machine():

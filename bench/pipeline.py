@@ -1,19 +1,19 @@
 """A broker, a worker and a server under a simulated fleet."""
 
 import asyncio
+import gc
 import tempfile
 import time
 from contextlib import ExitStack
 
-from aiokafka.admin import AIOKafkaAdminClient
-
 from bench.feed import Feed
-from bench.meters import cpu_seconds, metric, note, percentile
+from bench.meters import cpu_seconds, metric, note, spread
+from bench.readings import INTERVAL_MS
+from bench.warm_up import make_topics
 from gpuwarden_agent.simulator.nodes import CLUSTER
 from gpuwarden_common.clock import now_ms
-from gpuwarden_schemas import KafkaSettings
-from gpuwarden_stream.settings import StreamSettings
-from gpuwarden_stream.worker.topics import create_topics
+from gpuwarden_common.times import DAY_MS
+from gpuwarden_schemas import TELEMETRY, KafkaSettings
 from tests.support.kafka import Kafka
 from tests.support.pagerduty import PagerDuty
 from tests.support.processes import Daemon, eventually_async
@@ -32,6 +32,10 @@ _DEFAULTS = {
 _SECONDS_BETWEEN_ALARMS = 1.37
 
 
+def _full_collections(server):
+    return round(metric(server, "python_gc_collections_total", generation="2"))
+
+
 class Stack(ExitStack):
     """Leaving the `with` block stops all that it started."""
 
@@ -40,12 +44,12 @@ class Stack(ExitStack):
         self.pagerduty = self.enter_context(PagerDuty())
         self.state_dir = self.enter_context(tempfile.TemporaryDirectory(prefix="gpuwarden-bench-"))
         self.kafka = KafkaSettings(bootstrap=self.broker.bootstrap)
-        admin = AIOKafkaAdminClient(**self.kafka.client_options())
-        await admin.start()
-        await create_topics(admin, self.kafka, StreamSettings())
-        await admin.close()
+        await make_topics(self.kafka)
         self.feed = Feed(self.kafka, gpus, now_ms() - backlog_ms)
         self.callback(self.feed.close)
+        # Collecting the simulator's objects would pause the PagerDuty stand-in, which is timed.
+        gc.freeze()
+        gc.set_threshold(700, 10, 2**31 - 1)
 
     def start_worker(self):
         worker = Daemon("stream", "--kafka", self.broker.bootstrap).start()
@@ -74,28 +78,37 @@ class Stack(ExitStack):
         return (cpu_seconds(worker) - cpu) * 1e6 / (metric(worker, SAMPLES) - samples)
 
     async def live_costs(self, seconds, processes):
-        """Return each process's CPU-µs a GPU-sample, and how long CRIT samples took to page."""
+        """Return each process's CPU-µs a GPU-sample, the bytes stored, and the times to a page."""
         note(f"Live for {seconds} s")
         raised = {}
+        feed, server = self.feed, processes["server"]
+        collections = _full_collections(server)
         before = {name: cpu_seconds(process) for name, process in processes.items()}
-        samples, started = self.feed.gpu_samples, time.monotonic()
-        chores = [self._raise_alarms(raised), self._scrape(processes["server"])]
+        samples, requests, stored = feed.gpu_samples, feed.requests, self._telemetry_bytes()
+        chores = [self._raise_alarms(raised), self._scrape(server)]
         tasks = [asyncio.create_task(chore) for chore in chores]
-        await self.feed.live(seconds)
+        late_ms = await feed.live(seconds)
         for task in tasks:
             task.cancel()
-        samples = self.feed.gpu_samples - samples
+        samples = feed.gpu_samples - samples
         costs = {
             name: round((cpu_seconds(process) - before[name]) * 1e6 / samples, 2)
             for name, process in processes.items()
         }
-        # Over 1, the feed could not keep its pace, and the load was lighter than it should be.
-        stretch = round((time.monotonic() - started) / seconds, 3)
+        bytes_per_sample = (self._telemetry_bytes() - stored) / samples
+        collections = _full_collections(server) - collections
         delays = await eventually_async(lambda: self._page_delays(raised), 120)
-        pages = {f"p{p}_ms": round(percentile(delays, p)) for p in (50, 99)} | {
-            "count": len(delays)
+        return {
+            "cpu_us_per_gpu_sample": costs,
+            "kafka_bytes_per_gpu_day": round(bytes_per_sample * DAY_MS / INTERVAL_MS),
+            "feed_requests_per_second": round((feed.requests - requests) / seconds, 1),
+            "pages": spread(delays) | {"full_collections": collections},
+            # If the feed ends late, it could not keep its pace, and the load was too light.
+            "feed_late_ms": late_ms,
         }
-        return {"cpu_us_per_gpu_sample": costs, "pages": pages, "stretch": stretch}
+
+    def _telemetry_bytes(self):
+        return self.broker.brokers[0].stored_bytes(TELEMETRY.name(self.kafka.prefix))
 
     async def _raise_alarms(self, raised):
         while True:

@@ -11,6 +11,8 @@ from msgspec.structs import replace
 from gpuwarden_agent.simulator.simulator import Simulator
 from gpuwarden_schemas import NodeSample
 
+INTERVAL_MS = 10_000
+
 
 class RealisticFleet:
     """Each reading gets noise of its own, with all the digits that an agent sends."""
@@ -21,12 +23,12 @@ class RealisticFleet:
         self.node_names = [node.name for node in self._simulator.nodes]
 
     def step(self, at_ms, interval_ms):
-        """Yield the messages of one interval, with the nodes spread evenly over it."""
+        """Yield the messages of one interval, with the nodes spread over its last ten seconds."""
         done = 0
         for message in self._simulator.step(at_ms, interval_ms):
             if isinstance(message, NodeSample):
                 done += 1
-                early_ms = interval_ms - interval_ms * done // len(self.node_names)
+                early_ms = INTERVAL_MS - INTERVAL_MS * done // len(self.node_names)
                 message = replace(message, at_ms=at_ms - early_ms - int(self._random() * 20))
                 for gpu in message.gpus:
                     self._vary_gpu(gpu)

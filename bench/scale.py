@@ -4,12 +4,15 @@ import asyncio
 
 from bench import extender
 from bench.baseline import prometheuses
-from bench.meters import metric, note, rss_bytes
+from bench.faults import Faults
+from bench.meters import metric, note, rss_bytes, spread
 from bench.pipeline import SAMPLES, WINDOW_MS, Stack
+from bench.warm_up import warm_up
 from gpuwarden_common.clock import now_ms
 from tests.support.processes import eventually_async
 
-_SETTLE_SECONDS = 30
+_SETTLE_SECONDS = 60
+_FAULT_SECONDS = 150
 
 
 async def beside_prometheus(gpus, seconds):
@@ -24,7 +27,9 @@ async def beside_prometheus(gpus, seconds):
         note("Draining it")
         worker = stack.start_worker()
         backlog_us = await stack.backlog_cost(worker, full_from_samples)
-        note(f"{backlog_us:.1f} µs a GPU-sample. Filling Prometheus's windows")
+        note(f"{backlog_us:.1f} µs a GPU-sample")
+        await warm_up(stack.broker.bootstrap)
+        note("Filling Prometheus's windows")
         with prometheuses(gpus) as baselines:
             await feed.backlog(now_ms)
             await stack.drained(worker)
@@ -40,6 +45,7 @@ async def beside_prometheus(gpus, seconds):
             }
             result["rss_mb"] = {name: round(rss_bytes(p) / 1e6) for name, p in processes.items()}
         result["cpu_us_per_gpu_sample"]["worker_backlog"] = round(backlog_us, 2)
+        result["faults"] = await _time_faults(stack, server)
         note("Asking the extender")
         await feed.backlog(now_ms)
         result["extender_ms"] = await asyncio.to_thread(extender.latencies, server, feed.node_names)
@@ -55,14 +61,27 @@ async def alone(gpus, seconds):
         worker = stack.start_worker().wait_ready()
         empty_bytes = rss_bytes(worker)
         await feed.backlog(now_ms, interval_ms=60_000)
+        await warm_up(stack.broker.bootstrap)
+        await feed.backlog(now_ms, interval_ms=60_000)
         await stack.drained(worker)
         server = stack.start_server()
+        await feed.backlog(now_ms)
         await feed.live(_SETTLE_SECONDS)
         processes = {"worker": worker, "server": server, "broker": stack.broker}
         result = await stack.live_costs(seconds, processes)
         result["rss_mb"] = {name: round(rss_bytes(p) / 1e6) for name, p in processes.items()}
         result["rss_mb"]["empty_worker"] = round(empty_bytes / 1e6)
     return result
+
+
+async def _time_faults(stack, server):
+    note("Raising XIDs under real agents")
+    with Faults(stack, server) as faults:
+        await stack.feed.backlog(now_ms)
+        delays_ms, _ = await asyncio.gather(
+            faults.delays_ms(_FAULT_SECONDS), stack.feed.live(_FAULT_SECONDS)
+        )
+    return spread(delays_ms)
 
 
 async def _share_load(stack, first):

@@ -123,10 +123,11 @@ def daemon() -> Iterator[Callable[..., Daemon]]:
 
 @pytest.fixture(scope="session")
 def recordings() -> Path:
-    folder = Path(__file__).parents[2] / "shared" / "recordings"
-    if not folder.is_dir():
+    from tests.support.replay import RECORDINGS
+
+    if not RECORDINGS.is_dir():
         pytest.skip("needs recordings: ../shared/recordings is absent")
-    return folder
+    return RECORDINGS
 
 
 @pytest.fixture

@@ -90,6 +90,9 @@ class Broker(Process):
         if done.returncode:
             raise RuntimeError(f"Cannot format {self._data}:\n{done.stdout}{done.stderr}")
 
+    def stored_bytes(self, topic: str) -> int:
+        return sum(segment.stat().st_size for segment in self._data.glob(f"{topic}-*/*.log"))
+
     def wait_ready(self) -> Self:
         self.wait_until(lambda: "Kafka Server started" in self.log, timeout=180)
         return self

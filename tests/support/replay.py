@@ -8,11 +8,15 @@ import io
 import json
 from contextlib import redirect_stdout
 from datetime import UTC, datetime
+from pathlib import Path
 
 import pytest
 
 from gpuwarden_cli.main import build_app
 from gpuwarden_common.errors import UserError
+
+RECORDINGS = Path(__file__).parents[3] / "shared" / "recordings"
+"""Captures from real GPUs. They are other people's, so they lie beside the project."""
 
 START = 1_773_475_200
 """2026-03-14 08:00 UTC, in seconds."""

@@ -126,7 +126,9 @@ class KafkaConnections:
     ) -> None:
         if broker not in self._brokers:
             raise _refusal(topic, errors.LeaderNotAvailableError.errno)
-        batches = [(partition, _batch(records)) for partition, records in by_partition.items()]
+        batches = [
+            (partition, record_batch(records)) for partition, records in by_partition.items()
+        ]
         request = ProduceRequest(None, _ALL_REPLICAS, TIMEOUT_MS // 2, [(topic, batches)])
         response = await self._request(self._brokers[broker], request)
         failed = {}
@@ -192,8 +194,9 @@ def _partition(key: bytes, count: int) -> int:
     return int(DefaultPartitioner()(key, partitions, partitions))
 
 
-def _batch(records: list[Outgoing]) -> bytes:
-    builder = DefaultRecordBatchBuilder(2, _GZIP, False, -1, -1, -1, 1 << 30)
+def record_batch(records: list[Outgoing], codec: int = _GZIP) -> bytes:
+    """Return the bytes that Kafka stores for these records."""
+    builder = DefaultRecordBatchBuilder(2, codec, False, -1, -1, -1, 1 << 30)
     now_ms = clock.now_ms()
     stamp = b',"sent_at_ms":%d}' % now_ms
     for offset, record in enumerate(records):
