@@ -226,3 +226,23 @@ def test_run_pages_between_samples_and_leaves_nvml_cleanly(gpus, daemon, pagerdu
     assert "XID 79" in pagerduty.alerts[0].payload["summary"]
     assert process.stop() == 0, process.log
     assert (gpus.nvml.clients, gpus.nvml.misuses) == (0, 0)
+
+
+async def test_an_xid_is_repeated_if_a_reset_may_have_come_before_it(gpus):
+    gpus.set(0, ecc_uncorrected_volatile=2)
+    async with watching(gpus) as node:
+        gpus.set(0, ecc_uncorrected_volatile=0)
+        for index in (0, 1):
+            gpus.xid(index, 119)
+            await node.told(index, 119)
+        assert xids(await node.read()) == [(119,), ()]
+        assert xids(await node.read()) == [(), ()]
+
+
+async def test_the_xids_of_the_sample_that_looked_for_gpus_are_not_lost(gpus):
+    gpus.log_xid(0, 79)
+    node = Watched(gpus, "nvml", 60)
+    assert await node.agent.why_no_gpus() is None
+    async with running(node.agent):
+        await until(lambda: node.sent)
+    assert node.sent[0].gpus[0].old_xids == (79,)

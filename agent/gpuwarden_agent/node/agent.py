@@ -132,6 +132,8 @@ class NodeAgent:
         await asyncio.gather(*(sampler.close() for sampler in self.samplers))
 
     async def _keep_sampling(self, sampler: Sampler, delay_seconds: float) -> None:
+        if sampler.last:  # `why_no_gpus` took it, and no later sample repeats its XIDs.
+            self._publish(sampler.last)
         due = time.monotonic() + delay_seconds
         while True:
             await asyncio.sleep(due - time.monotonic())

@@ -11,6 +11,7 @@ from gpuwarden_agent.prices.file import PriceFile
 from gpuwarden_agent.settings import AgentSettings
 from gpuwarden_agent.sources.choose import SourceChooser
 from gpuwarden_agent.sources.settings import SourceSettings
+from gpuwarden_agent.sources.xids import XIDS_MAX
 from gpuwarden_common import clock
 from gpuwarden_common.problem_log import ProblemLog
 from gpuwarden_common.shell import Shell
@@ -39,6 +40,7 @@ class Sampler:
         self.problem_log = ProblemLog(log, over=f"{self.node}: the GPUs can be read again")
         self.last: NodeSample | None = None
         self._current_until = 0.0
+        self._early_xids: dict[str, tuple[int, ...]] = {}
         self._cluster = cluster
         self._shell = shell
         self._interval_ms = round(settings.interval_seconds * 1000)
@@ -62,6 +64,7 @@ class Sampler:
             lists_all_gpus=reading.lists_all_gpus,
         )
         self._describe(sample)
+        self._repeat_xids_after_reset(sample)
         if self.last and 0 <= self.last.at_ms - sample.at_ms < self._interval_ms:
             sample.at_ms = self.last.at_ms + 1  # Samples for XIDs have taken these milliseconds.
         self.last = self._prices.priced(sample)
@@ -76,6 +79,8 @@ class Sampler:
         """
         gpus = await self._source.wait_for_xids(self._current_gpus)
         assert self.last
+        for gpu in gpus:
+            self._early_xids[gpu.uuid] = (*self._early_xids.get(gpu.uuid, ()), *gpu.xids)
         self.last = replace(self.last, at_ms=self.last.at_ms + 1, gpus=gpus)
         return self.last
 
@@ -83,6 +88,14 @@ class Sampler:
         await self.holders.close()
         await self._source.close()
         await self._shell.close()
+
+    def _repeat_xids_after_reset(self, sample: NodeSample) -> None:
+        """An XID that was sent ahead may have followed the reset, which must not clear it."""
+        early, self._early_xids = self._early_xids, {}
+        before = {gpu.uuid: gpu for gpu in self.last.gpus} if self.last and early else {}
+        for gpu in sample.gpus:
+            if early.get(gpu.uuid) and any(map(_fell, _counts(before[gpu.uuid]), _counts(gpu))):
+                gpu.xids = tuple(dict.fromkeys((*early[gpu.uuid], *gpu.xids)))[:XIDS_MAX]
 
     def _current_gpus(self) -> tuple[GpuSample, ...]:
         """A node that cannot be read must stay silent, so its XIDs wait for its next reading."""
@@ -105,3 +118,12 @@ class Sampler:
         if how not in self._described:
             self._described.add(how)
             log.info("%s: reading %s %s", self.node, counted(len(sample.gpus), "GPU"), how)
+
+
+def _counts(gpu: GpuSample) -> tuple[int | None, ...]:
+    """Return the counters that a reset sets back."""
+    return gpu.energy_millijoules, gpu.counters.ecc_uncorrected_volatile if gpu.counters else None
+
+
+def _fell(before: int | None, after: int | None) -> bool:
+    return before is not None and after is not None and after < before

@@ -10,7 +10,7 @@ from gpuwarden_agent.sources.kernel_log import LoggedXid
 from gpuwarden_common.xids import RECOVERY_ACTION_CHANGED
 from gpuwarden_schemas import GpuSample
 
-_XIDS_MAX: Final = 256
+XIDS_MAX: Final = 256
 # Four of the exporter's default 30-second collections.
 _LAG_SECONDS: Final = 120
 _LOG: Final = "kernel log"
@@ -42,7 +42,7 @@ class Xids:
             told = self._lately(code)
             is_news = told[provider] == max(told.values(), default=0)
             told[provider] += 1
-            if is_news and (len(self._pending) < _XIDS_MAX // 2 or code not in self._pending):
+            if is_news and (len(self._pending) < XIDS_MAX // 2 or code not in self._pending):
                 self._pending.append(code)
         self._old += (code for code in old if code not in self._told and code not in self._old)
 
@@ -61,11 +61,11 @@ class Xids:
 
     def move_to(self, gpu: GpuSample) -> None:
         """Fill in the GPU's XIDs, and the recovery action that the log asks for."""
-        gpu.xids, gpu.old_xids = tuple(self._pending[:_XIDS_MAX]), tuple(self._old[:_XIDS_MAX])
+        gpu.xids, gpu.old_xids = tuple(self._pending[:XIDS_MAX]), tuple(self._old[:XIDS_MAX])
         gpu.recovery_action = self._recovery_action(gpu)
         self._pending, self._old = [], []
         self._sent.update(gpu.xids)
-        self._recent = [*self._recent, *gpu.xids][-_XIDS_MAX:]
+        self._recent = [*self._recent, *gpu.xids][-XIDS_MAX:]
 
     def apply(self, gpu: GpuSample, views: merge.Views) -> None:
         """Take in a new reading's events and gauges, and then move all that is pending to it."""
