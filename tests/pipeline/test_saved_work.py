@@ -2,13 +2,17 @@
 
 import gc
 import weakref
+from contextlib import aclosing
 
 import pytest
+from aiokafka import AIOKafkaProducer
+from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from msgspec.structs import replace
 
+from gpuwarden_schemas import STATE, KafkaSettings, NodeState, encode
 from gpuwarden_sinks.fragmentation.device_groups import device_groups
 from gpuwarden_sinks.fragmentation.supply import cache_of
-from gpuwarden_sinks.server import gc_tuning
+from gpuwarden_sinks.server import gc_tuning, topic_reader
 from gpuwarden_sinks.server.store import FILE_NAME, Store
 from tests.support.messages import Timeline, facts, gpu, owned, pod
 
@@ -111,3 +115,24 @@ def test_only_a_quick_write_that_kafka_will_copy_skips_the_sync(tmp_path):
         raise KeyError
     with store.transaction():
         assert syncs()
+
+
+async def test_a_large_fetch_comes_in_parts_and_only_the_last_has_caught_up(kafka, topic_prefix):
+    name = STATE.name(topic_prefix)
+    admin = AIOKafkaAdminClient(bootstrap_servers=kafka.bootstrap)
+    await admin.start()
+    await admin.create_topics([NewTopic(name, 1, 1)])
+    await admin.close()
+    async with AIOKafkaProducer(bootstrap_servers=kafka.bootstrap, enable_idempotence=True) as out:
+        for offset in range(120):
+            await out.send(name, encode(NodeState(cluster="c", node="n", offset=offset)), b"c/n")
+
+    offsets, settings = [], KafkaSettings(bootstrap=kafka.bootstrap, prefix=topic_prefix)
+    async with aclosing(topic_reader.follow(settings, [STATE], {})) as batches:
+        async for batch in batches:
+            offsets += [state.offset for _, _, state in batch.records]
+            assert len(batch.records) <= 50
+            assert batch.positions.get((name, 0), 0) == len(offsets)
+            if batch.caught_up:
+                break
+    assert offsets == list(range(120))

@@ -9,11 +9,11 @@ from aiokafka.errors import GroupAuthorizationFailedError
 
 from gpuwarden_common.kafka import KAFKA_ERRORS, server_group, stop_consumer
 from gpuwarden_schemas import KafkaSettings
-from gpuwarden_sinks.server.topic_reader import IDLE_MS
 
 log = logging.getLogger(__name__)
 
 _SESSION_MS: Final = 10_000
+_IDLE_MS: Final = 5000
 _RETRY_SECONDS: Final = 5
 
 
@@ -42,14 +42,14 @@ class ServerGroup:
                 session_timeout_ms=_SESSION_MS,
                 heartbeat_interval_ms=1000,
                 request_timeout_ms=2 * _SESSION_MS,
-                consumer_timeout_ms=IDLE_MS,
+                consumer_timeout_ms=_IDLE_MS,
             )
             try:
                 await consumer.start()
                 self._member = consumer
                 while True:
                     consumer.pause(*consumer.assignment())
-                    await consumer.getmany(timeout_ms=250 if self.denied else IDLE_MS)
+                    await consumer.getmany(timeout_ms=250 if self.denied else _IDLE_MS)
                     self.denied = False
             except GroupAuthorizationFailedError:
                 self.denied = True

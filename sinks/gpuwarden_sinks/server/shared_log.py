@@ -19,7 +19,6 @@ from gpuwarden_common.kafka import open_consumer, partitions_of, read_range
 from gpuwarden_common.limits import MESSAGE_BYTES_MAX
 from gpuwarden_schemas import KafkaSettings
 from gpuwarden_sinks.server.store import Place
-from gpuwarden_sinks.server.topic_reader import IDLE_MS
 
 LEADER: Final = ".leader", ""
 """Its value is the leader's name, or empty once it has resigned."""
@@ -103,9 +102,7 @@ class SharedLog:
 async def open_log(kafka: KafkaSettings, topic: str, cluster: str) -> AsyncIterator[SharedLog]:
     """Raise UserError if the topic is missing."""
     # With no reset policy, a topic that was created again is an error, and is then read afresh.
-    async with open_consumer(
-        kafka, auto_offset_reset="none", request_timeout_ms=10_000, consumer_timeout_ms=IDLE_MS
-    ) as reader:
+    async with open_consumer(kafka, auto_offset_reset="none", request_timeout_ms=10_000) as reader:
         if not await partitions_of(reader, topic):
             raise UserError(
                 f"The topic {topic} is missing, or hidden from this user. "

@@ -19,13 +19,9 @@ log = logging.getLogger(__name__)
 Positions = dict[tuple[str, int], int]
 """The next offset to read, by topic name and partition."""
 
-IDLE_MS = 5000
-"""aiokafka's fetcher wakes for each event that matters, and by default also every 200 ms."""
-
 _RETRY_SECONDS = 1
 _PROBE_SECONDS = 10
-_BATCH_RECORDS_MAX = 100  # A page waits while a batch is decoded and applied.
-_FEW_RECORDS = 25
+_BATCH_RECORDS_MAX = 50  # A page waits while a batch is decoded and applied.
 
 
 @dataclass(frozen=True)
@@ -71,7 +67,8 @@ async def follow(
             fetch_min_bytes=1 << 20 if in_bulk else 1,
             fetch_max_bytes=4 << 20,
             fetch_max_wait_ms=3000 if in_bulk else 1000,
-            consumer_timeout_ms=IDLE_MS,
+            # aiokafka's fetcher can miss the end of a fetch, and then waits this long for the next.
+            consumer_timeout_ms=1000 if in_bulk else 200,
         )
         # Closing can take seconds, so it comes after the caller has been told of a failure.
         stack = AsyncExitStack()
@@ -81,7 +78,7 @@ async def follow(
                 async for batch in batches:
                     outage.clear()
                     yield batch
-                    await (give_way() if len(batch.records) > _FEW_RECORDS else asyncio.sleep(0))
+                    await asyncio.sleep(0)
         except _Rewound as topic:
             log.warning("%s has lost records or was recreated. Reading it from the start.", topic)
             positions.clear()
@@ -121,8 +118,15 @@ async def _read(
                 caught_up, ends = caught_up and not ends, probing.result()
                 probing = asyncio.create_task(probe(_PROBE_SECONDS))
             wait_ms = 2000 if caught_up else 100
-            fetched = await consumer.getmany(timeout_ms=wait_ms, max_records=_BATCH_RECORDS_MAX)
-            records, undecodable = _decode(fetched, by_name, positions)
+            # Take whole fetches: the next one would leave out each partition that has records left.
+            fetched = await consumer.getmany(timeout_ms=wait_ms)
+            messages = [message for each in fetched.values() for message in each]
+            while len(messages) > _BATCH_RECORDS_MAX:
+                records, undecodable = _decode(messages[:_BATCH_RECORDS_MAX], by_name, positions)
+                del messages[:_BATCH_RECORDS_MAX]
+                yield Batch(records, dict(positions), caught_up, undecodable)
+                await give_way()
+            records, undecodable = _decode(messages, by_name, positions)
             if ends:
                 async with asyncio.timeout(_PROBE_SECONDS):
                     ends = {p: end for p, end in ends.items() if await consumer.position(p) < end}
@@ -134,25 +138,24 @@ async def _read(
 
 
 def _decode(
-    fetched: Mapping[TopicPartition, Sequence[ConsumerRecord]],
+    messages: Sequence[ConsumerRecord],
     by_name: Mapping[str, Topic[Any]],
     positions: Positions,
 ) -> tuple[list[tuple[Topic[Any], str, Any]], int]:
     """Return the records and the number of undecodable ones, and move `positions` past them."""
     records, undecodable = [], 0
-    for partition, messages in fetched.items():
-        topic = by_name[partition.topic]
-        if messages[0].offset < positions.get(partition, 0):
-            raise _Rewound(partition.topic)
-        positions[partition] = messages[-1].offset + 1
-        for message in messages:
-            try:
-                value = None if message.value is None else topic.decode(message.value)
-                records.append((topic, (message.key or b"").decode(), value))
-            except ValueError as error:
-                if not undecodable:
-                    log.warning("Skipped a record of %s: %s", partition.topic, error)
-                undecodable += 1
+    for message in messages:
+        topic, partition = by_name[message.topic], (message.topic, message.partition)
+        if message.offset < positions.get(partition, 0):
+            raise _Rewound(message.topic)
+        positions[partition] = message.offset + 1
+        try:
+            value = None if message.value is None else topic.decode(message.value)
+            records.append((topic, (message.key or b"").decode(), value))
+        except ValueError as error:
+            if not undecodable:
+                log.warning("Skipped a record of %s: %s", message.topic, error)
+            undecodable += 1
     return records, undecodable
 
 
