@@ -9,6 +9,7 @@ from gpuwarden_agent.kafka.publisher import outgoing
 from gpuwarden_cli.commands.agent import new_batcher
 from gpuwarden_cli.config.settings import Settings
 from gpuwarden_common.clock import now_ms
+from gpuwarden_common.times import MINUTE_MS
 from gpuwarden_schemas import GpuSample, NodeSample
 
 _CONNECTIONS = 32
@@ -40,18 +41,25 @@ class Feed:
         for connections in (*self._connections, self._alarm_connections):
             connections.close()
 
-    async def backlog(self, until_ms, interval_ms=INTERVAL_MS):
+    async def backlog(self, until_ms):
         """Publish at full speed, up to the time that `until_ms()` gives."""
 
         async def send(connections, requests):
             for records in requests:
                 await _deliver(connections, records)
 
-        while self.at_ms + interval_ms <= until_ms():
+        while self.at_ms + INTERVAL_MS <= until_ms():
             shares = {connections: [] for connections in self._connections}
-            for _, records in self._step(interval_ms):
+            for _, records in self._step(INTERVAL_MS):
                 shares[self._connections_for(records)].append(records)
             await asyncio.gather(*map(send, shares, shares.values()))
+
+    async def fill_windows(self):
+        """Catch up quickly: with a sample a minute, and many nodes in each request."""
+        while self.at_ms + MINUTE_MS <= now_ms():
+            records = [record for _, request in self._step(MINUTE_MS) for record in request]
+            for start in range(0, len(records), 500):
+                await _deliver(self._connections[0], records[start : start + 500])
 
     async def live(self, seconds):
         """Publish each sample at its own time. Return how late the feed was at the end, in ms."""

@@ -67,7 +67,7 @@ async def _measure():
         feed = stack.feed
         note(f"Filling the windows of {_GPUS:,} GPUs, with a sample a minute")
         worker = stack.start_worker()
-        await feed.backlog(now_ms, interval_ms=60_000)
+        await feed.fill_windows()
         await stack.drained(worker)
         span_ms = (feed.at_ms - 60_000) // USAGE_SPAN_MS * USAGE_SPAN_MS - USAGE_SPAN_MS
         server = stack.start_server()

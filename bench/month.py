@@ -6,9 +6,8 @@ import time
 from pathlib import Path
 from typing import get_args
 
-from aiokafka.admin import AIOKafkaAdminClient
-
 from bench.meters import note
+from bench.warm_up import make_topics
 from gpuwarden_common.clock import now_ms
 from gpuwarden_common.text import rfc3339
 from gpuwarden_common.times import DAY_MS
@@ -19,8 +18,6 @@ from gpuwarden_sinks.history.requests import CostBy
 from gpuwarden_sinks.history.settings import HistorySettings
 from gpuwarden_sinks.reclaim.savings import Accrual, add_accrual
 from gpuwarden_sinks.server.store import FILE_NAME, Store
-from gpuwarden_stream.settings import StreamSettings
-from gpuwarden_stream.worker.topics import create_topics
 from tests.support.browser import open_page, wait_until_shown
 from tests.support.history import generate
 from tests.support.kafka import Kafka
@@ -37,7 +34,7 @@ def query_seconds():
         note(f"Generating {_DAYS_STORED} days of history for {_GPUS:,} GPUs")
         note(_generate(Path(folder), day_start(until_ms)))
         with Kafka() as broker:
-            asyncio.run(_create_topics(KafkaSettings(bootstrap=broker.bootstrap)))
+            asyncio.run(make_topics(KafkaSettings(bootstrap=broker.bootstrap)))
             env = {"GPUWARDEN_STATE_DIR": folder}
             with Daemon("serve", "--kafka", broker.bootstrap, env=env) as server:
                 seconds = _time_pages(server, until_ms) | _time_commands(server, until_ms)
@@ -100,13 +97,6 @@ def _reclaim(state_dir, idle):
                 )
                 add_accrual(store, accrual)
     store.close()
-
-
-async def _create_topics(kafka):
-    admin = AIOKafkaAdminClient(**kafka.client_options())
-    await admin.start()
-    await create_topics(admin, kafka, StreamSettings())
-    await admin.close()
 
 
 def _time_commands(server, until_ms):

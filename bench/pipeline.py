@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from bench.feed import Feed
 from bench.meters import cpu_seconds, metric, note, spread
 from bench.readings import INTERVAL_MS
-from bench.warm_up import make_topics
+from bench.warm_up import make_topics, warm_up
 from gpuwarden_agent.simulator.nodes import CLUSTER
 from gpuwarden_common.clock import now_ms
 from gpuwarden_common.times import DAY_MS
@@ -39,8 +39,10 @@ def _full_collections(server):
 class Stack(ExitStack):
     """Leaving the `with` block stops all that it started."""
 
-    async def start(self, gpus, backlog_ms):
+    async def start(self, gpus, backlog_ms, warm=False):
         self.broker = self.enter_context(Kafka(jvm_options=_SERVER_JVM, properties=_DEFAULTS))
+        if warm:
+            await warm_up(self.broker.bootstrap)
         self.pagerduty = self.enter_context(PagerDuty())
         self.state_dir = self.enter_context(tempfile.TemporaryDirectory(prefix="gpuwarden-bench-"))
         self.kafka = KafkaSettings(bootstrap=self.broker.bootstrap)

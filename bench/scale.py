@@ -7,7 +7,6 @@ from bench.baseline import prometheuses
 from bench.faults import Faults
 from bench.meters import metric, note, rss_bytes, spread
 from bench.pipeline import SAMPLES, WINDOW_MS, Stack
-from bench.warm_up import warm_up
 from gpuwarden_common.clock import now_ms
 from tests.support.processes import eventually_async
 
@@ -17,7 +16,7 @@ _FAULT_SECONDS = 150
 
 async def beside_prometheus(gpus, seconds):
     with Stack() as stack:
-        await stack.start(gpus, backlog_ms=2 * WINDOW_MS)
+        await stack.start(gpus, backlog_ms=2 * WINDOW_MS, warm=True)
         feed = stack.feed
         note(f"Publishing half an hour of {gpus:,} GPUs")
         full_ms = feed.at_ms + WINDOW_MS
@@ -28,7 +27,6 @@ async def beside_prometheus(gpus, seconds):
         worker = stack.start_worker()
         backlog_us = await stack.backlog_cost(worker, full_from_samples)
         note(f"{backlog_us:.1f} µs a GPU-sample")
-        await warm_up(stack.broker.bootstrap)
         note("Filling Prometheus's windows")
         with prometheuses(gpus) as baselines:
             await feed.backlog(now_ms)
@@ -55,14 +53,12 @@ async def beside_prometheus(gpus, seconds):
 
 async def alone(gpus, seconds):
     with Stack() as stack:
-        await stack.start(gpus, backlog_ms=WINDOW_MS)
+        await stack.start(gpus, backlog_ms=WINDOW_MS, warm=True)
         feed = stack.feed
         note(f"Filling the windows of {gpus:,} GPUs, with a sample a minute")
         worker = stack.start_worker().wait_ready()
         empty_bytes = rss_bytes(worker)
-        await feed.backlog(now_ms, interval_ms=60_000)
-        await warm_up(stack.broker.bootstrap)
-        await feed.backlog(now_ms, interval_ms=60_000)
+        await feed.fill_windows()
         await stack.drained(worker)
         server = stack.start_server()
         await feed.backlog(now_ms)

@@ -1,6 +1,7 @@
 """Gives a new broker an hour's worth of requests, so that its JIT compiler is done with them."""
 
 import asyncio
+import logging
 from contextlib import suppress
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
@@ -27,6 +28,7 @@ async def make_topics(kafka):
 async def warm_up(bootstrap):
     """Make the kinds of request that agents, workers and servers make, on topics of their own."""
     note("Warming the broker up")
+    logging.getLogger("aiokafka").setLevel(logging.CRITICAL)  # New topics lack leaders at first.
     kafka = KafkaSettings(bootstrap=bootstrap, prefix=_PREFIX)
     await make_topics(kafka)
     options, feed = kafka.client_options(), Feed(kafka, 100, now_ms())
