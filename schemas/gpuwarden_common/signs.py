@@ -7,6 +7,8 @@ from gpuwarden_common.limits import HEARTBEAT_MS
 
 WORK_FROM_RATIO: Final = 0.01
 """A reading this high is work, and stops a reclaim. Counters of an unused GPU hover just over 0."""
+STOPPED_AFTER_MS: Final = 60_000
+"""A device that has worked has stopped once it has done no real work for this long."""
 
 HARDWARE_SLOWDOWN, HARDWARE_THERMAL, POWER_BRAKE = 0x8, 0x40, 0x80
 THERMAL_THROTTLING: Final = 0x20 | HARDWARE_THERMAL

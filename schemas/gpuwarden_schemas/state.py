@@ -154,7 +154,7 @@ class NodeState(NodeRecord, kw_only=True):
     offset that this state includes: drop a record whose offset is below the one you have for its
     key. `open_findings` has the ids of the node's open findings. A finding that it omits is
     resolved, unless the finding's own offset is higher than this one. It is `replayed` if its
-    latest sample was.
+    latest sample was, and `hold_ms` is that sample's too.
     """
 
     offset: int
@@ -166,3 +166,4 @@ class NodeState(NodeRecord, kw_only=True):
     facts: NodeFacts | None = None
     open_findings: tuple[str, ...] = ()
     replayed: bool = False
+    hold_ms: int = 0

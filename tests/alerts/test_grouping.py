@@ -3,8 +3,13 @@ from msgspec.structs import replace
 
 from gpuwarden_cli.config.loader import load_settings
 from gpuwarden_common.errors import UserError
-from gpuwarden_schemas import Holder, Secret, Workload
+from gpuwarden_schemas import Holder, NodeState, Secret, Workload
+from gpuwarden_sinks.alerts.index import AlertIndex
+from gpuwarden_sinks.alerts.receivers.pagerduty import PagerDuty
 from gpuwarden_sinks.alerts.routing import Route
+from gpuwarden_sinks.alerts.schedule import Schedule
+from gpuwarden_sinks.alerts.sent import SentAlerts
+from gpuwarden_sinks.fleet.view import Fleet
 from tests.support.alerts import open_alerts
 from tests.support.sinks import MINUTE, T0, finding
 
@@ -161,3 +166,17 @@ def test_wrong_settings_are_explained(tmp_path, toml, words):
     with pytest.raises(UserError, match=words) as caught:
         load_settings(tmp_path / "settings.toml", env={})
     assert "hunter2" not in str(caught.value)
+
+
+def test_an_outage_waits_for_the_nodes_whose_agents_had_sent_a_later_batch():
+    def due_after_seconds(hold_ms):
+        fleet = Fleet(lambda: T0)
+        silent = finding("node_silent")
+        fleet.apply(NodeState(cluster=silent.cluster, node="n1", offset=-1, hold_ms=hold_ms))
+        fleet.apply(silent)
+        schedule = Schedule(AlertIndex(fleet), SentAlerts(), PagerDuty, settle_seconds=5)
+        schedule.set_routes([Route()])
+        schedule.replan(schedule.changed, now=0)
+        return [change.due_at for change in schedule.due(now=1000)]
+
+    assert (due_after_seconds(0), due_after_seconds(50_000)) == ([30], [80])

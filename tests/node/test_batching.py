@@ -129,6 +129,16 @@ def test_work_that_comes_and_goes_is_news_only_after_a_minute_of_rest():
     assert node.steps(4, [held()]).step([held(0.5)]).requests == [1, 6, 6, 4]
 
 
+@pytest.mark.parametrize("working", range(7, 13))
+@pytest.mark.parametrize("stopped", [{}, SPINNING])
+def test_a_device_that_stops_is_known_as_soon_as_without_batches(working, stopped):
+    busy = [held(0.9, tensor_ratio=0.5, dram_ratio=0.4)]
+    node = Batched().steps(working, busy)
+    assert node.steps(6, [held(**stopped)]).devices()[0].stopped_since_ms is None
+    assert node.step([held(**stopped)]).devices()[0].stopped_since_ms == node.now_ms - MINUTE_MS
+    assert node.steps(18, [held(**stopped)]).requests[-1] == 6
+
+
 def test_lower_thresholds_in_the_rules_make_more_news(monkeypatch):
     monkeypatch.setenv("GPUWARDEN_RULES__TRANSFER_FROM_BYTES_PER_SECOND", "1e6")
     monkeypatch.setenv("GPUWARDEN_RULES__HEALTH__HOT_CELSIUS", "60")

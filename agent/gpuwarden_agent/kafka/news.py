@@ -1,11 +1,9 @@
 """Tells the samples that must be sent at once from the quiet ones, which may wait."""
 
 from collections import deque
-from operator import gt
 from typing import Final, NamedTuple
 
-from gpuwarden_common.limits import HEARTBEAT_MS
-from gpuwarden_common.signs import SLOWDOWNS, WORK_FROM_RATIO
+from gpuwarden_common.signs import SLOWDOWNS, STOPPED_AFTER_MS, WORK_FROM_RATIO
 from gpuwarden_schemas import GpuSample, Load, NodeSample
 
 _TROUBLE_MS: Final = 300_000
@@ -26,7 +24,7 @@ class Bounds(NamedTuple):
 
 
 class News:
-    """One node's news: a health sign, a change of holder, or work after a minute's rest."""
+    """One node's news: a health sign, a change of holder, or work that starts or stops."""
 
     def __init__(self, bounds: Bounds) -> None:
         self._bounds = bounds
@@ -45,7 +43,7 @@ class News:
             self._holders = holders
             self._signs.clear()
         signs = [sign for gpu, load in loads for sign in self._signs_of_work(gpu, load)]
-        return self._any_new(signs, sample.at_ms) or changed or in_trouble
+        return self._work_changed(signs, sample) or changed or in_trouble
 
     def _in_trouble(self, sample: NodeSample) -> bool:
         """A gap or a step of the clock counts too, because the engine must confirm a new skew."""
@@ -89,17 +87,28 @@ class News:
             load.engine_ratio is None and load.gpu_util_percent is None,
         )
 
-    def _any_new(self, signs: list[bool], at_ms: int) -> bool:
-        lately = self._signs
-        while lately and not 0 <= at_ms - lately[0][0] < HEARTBEAT_MS:
+    def _work_changed(self, signs: list[bool], sample: NodeSample) -> bool:
+        """Whether a sign shows after a minute without it, or has just been gone for a minute.
+
+        That is when the engine finds that a device has stopped, give or take a sample.
+        """
+        at_ms, lately = sample.at_ms, self._signs
+        kept_ms = STOPPED_AFTER_MS + 2.5 * sample.interval_ms
+        while lately and not 0 <= at_ms - lately[0][0] < kept_ms:
             lately.popleft()
-        if lately and lately[-1][1] == signs:
-            lately[-1] = at_ms, signs
+        if len(lately) == 1 and lately[0][1] == signs:
+            lately[0] = at_ms, signs
             return False
-        shown = map(any, zip(*(earlier for _, earlier in lately), strict=True))
-        is_new = not lately or any(map(gt, signs, shown))
+        recent = [each for seen_ms, each in lately if at_ms - seen_ms <= STOPPED_AFTER_MS]
+        has_started = _any_of([*recent, signs]) != _any_of(recent)
+        if lately and lately[-1][1] == signs:
+            lately.pop()
         lately.append((at_ms, signs))
-        return is_new
+        return has_started or _any_of([*recent, signs]) != _any_of([each for _, each in lately])
+
+
+def _any_of(signs: list[list[bool]]) -> list[bool]:
+    return list(map(any, zip(*signs, strict=True)))
 
 
 def _health(gpu: GpuSample) -> tuple[object, ...]:

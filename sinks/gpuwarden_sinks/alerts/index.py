@@ -54,6 +54,11 @@ class AlertIndex(FindingIndex):
         held = self._fleet.workloads.held((finding.cluster, finding.workload.key))
         return [each for each in held if node in (None, each.node.node)]
 
+    def hold_seconds(self, group: Group) -> float:
+        """Return how far apart the agents of an outage may have sent their last batches."""
+        nodes = (self._fleet.nodes.get(f"{each.cluster}/{each.node}") for each in group.findings)
+        return max((node.hold_ms for node in nodes if node), default=0) / 1000
+
     def tick(self, now_ms: int) -> None:
         """An incident excuses its victims' waste only for a while, and no record says when."""
         if now_ms >= self._recheck_at_ms:

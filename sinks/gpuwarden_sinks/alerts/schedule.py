@@ -92,6 +92,8 @@ class Schedule:
                     change.refused = earlier.refused
                     continue
                 change.due_at = now + change.settles * self.settle_seconds
+                if change.category == "node_silent" and change.group and change.due_at > now:
+                    change.due_at += self._index.hold_seconds(change.group)
                 if change.action in CLOSING and _is_servers(records[change.id]):
                     found_at = self._started_at + _RESTART_SETTLES * self.settle_seconds
                     change.due_at = max(change.due_at, found_at)

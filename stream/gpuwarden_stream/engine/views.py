@@ -24,6 +24,7 @@ def node_state(node: Node, offset: int, rules: Rules) -> NodeState:
         interval_ms=node.interval_ms or None,
         source=node.source,
         replayed=node.replayed,
+        hold_ms=node.hold_ms,
         silent=node.silent,
         devices=tuple([_device_state(gpu, device, rules) for gpu, device in node.devices()]),
         facts=node.facts(),

@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from gpuwarden_common.signs import WORK_FROM_RATIO
+from gpuwarden_common.signs import STOPPED_AFTER_MS, WORK_FROM_RATIO
 from gpuwarden_schemas import Load
 from gpuwarden_stream.engine.settings import Rules
 from gpuwarden_stream.engine.stored import Stored, written_often
@@ -16,7 +16,6 @@ _SMALL_CARD_WATTS_MAX: Final = 150
 _WORKING_WATTS_WITH_NO_LIMIT: Final = 200
 """Only the largest GPUs draw this much at rest, and the table of models has their limits."""
 _HOLDER_FROM_RATIO: Final = 0.05
-_STOPPED_AFTER_MS: Final = 60_000
 _PAUSE_REMEMBERED_MS: Final = 900_000
 
 
@@ -41,13 +40,13 @@ class Progress(Stored):
         if self.stopped:
             return False
         pauses = self.quiet_since_ms - self.resumed_at_ms < _PAUSE_REMEMBERED_MS
-        self.stopped = at_ms - self.quiet_since_ms >= _STOPPED_AFTER_MS * (2 if pauses else 1)
+        self.stopped = at_ms - self.quiet_since_ms >= STOPPED_AFTER_MS * (2 if pauses else 1)
         return self.stopped and not pauses
 
     def note_resumed(self, quiet_since_ms: int, at_ms: int) -> bool:
         """Take in the first sample with real work after some without. Return whether to publish."""
         publish = self.stopped and quiet_since_ms - self.resumed_at_ms >= _PAUSE_REMEMBERED_MS
-        if at_ms - quiet_since_ms >= _STOPPED_AFTER_MS:
+        if at_ms - quiet_since_ms >= STOPPED_AFTER_MS:
             self.resumed_at_ms = at_ms
         self.quiet_since_ms, self.stopped = None, False
         return publish
