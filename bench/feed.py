@@ -15,7 +15,7 @@ from gpuwarden_schemas import GpuSample, NodeSample
 _CONNECTIONS = 32
 
 
-async def _deliver(connections, records):
+async def deliver(connections, records):
     """Retry as an agent does. A new topic's partitions take a moment to get their leaders."""
     for _ in range(100):
         with suppress(KafkaUnavailable):
@@ -46,26 +46,26 @@ class Feed:
 
         async def send(connections, requests):
             for records in requests:
-                await _deliver(connections, records)
+                await deliver(connections, records)
 
         while self.at_ms + INTERVAL_MS <= until_ms():
             shares = {connections: [] for connections in self._connections}
-            for _, records in self._step(INTERVAL_MS):
+            for _, records in self.step(INTERVAL_MS):
                 shares[self._connections_for(records)].append(records)
             await asyncio.gather(*map(send, shares, shares.values()))
 
     async def fill_windows(self):
         """Catch up quickly: with a sample a minute, and many nodes in each request."""
         while self.at_ms + MINUTE_MS <= now_ms():
-            records = [record for _, request in self._step(MINUTE_MS) for record in request]
+            records = [record for _, request in self.step(MINUTE_MS) for record in request]
             for start in range(0, len(records), 500):
-                await _deliver(self._connections[0], records[start : start + 500])
+                await deliver(self._connections[0], records[start : start + 500])
 
     async def live(self, seconds):
         """Publish each sample at its own time. Return how late the feed was at the end, in ms."""
         async with asyncio.TaskGroup() as sends:
             for _ in range(round(seconds * 1000 / INTERVAL_MS)):
-                for at_ms, records in self._step(INTERVAL_MS):
+                for at_ms, records in self.step(INTERVAL_MS):
                     await asyncio.sleep(max(at_ms - now_ms(), 0) / 1000)
                     sends.create_task(self._connections_for(records).send(records))
         return max(now_ms() - self.at_ms, 0)
@@ -87,7 +87,7 @@ class Feed:
     def _connections_for(self, records):
         return self._connections[hash(records[0].key) % _CONNECTIONS]
 
-    def _step(self, interval_ms):
+    def step(self, interval_ms):
         """Yield the time and the records of each request."""
         at_ms = self.at_ms
         self.at_ms += interval_ms
