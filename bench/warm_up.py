@@ -1,4 +1,4 @@
-"""Gives a new broker thousands of each kind of request, so that its JIT compiler is done with them."""
+"""Gives a new broker thousands of each kind of request, so that its JIT compiler is done."""
 
 import asyncio
 import logging
@@ -17,7 +17,7 @@ from gpuwarden_stream.settings import StreamSettings
 from gpuwarden_stream.worker.topics import create_topics
 
 _PREFIX = "warm-up"
-_ROUNDS = 12_000
+_ROUNDS = 8000
 
 
 async def make_topics(kafka):
