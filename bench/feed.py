@@ -54,9 +54,9 @@ class Feed:
                 shares[self._connections_for(records)].append(records)
             await asyncio.gather(*map(send, shares, shares.values()))
 
-    async def fill_windows(self):
+    async def fill_windows(self, until_ms=now_ms):
         """Catch up quickly: with a sample a minute, and many nodes in each request."""
-        while self.at_ms + MINUTE_MS <= now_ms():
+        while self.at_ms + MINUTE_MS <= until_ms():
             records = [record for _, request in self.step(MINUTE_MS) for record in request]
             for start in range(0, len(records), 500):
                 await deliver(self._connections[0], records[start : start + 500])

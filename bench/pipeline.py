@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import re
 import tempfile
 import time
 from contextlib import ExitStack
@@ -30,10 +31,6 @@ _DEFAULTS = {
     "broker.session.timeout.ms": 9000,
 }
 _SECONDS_BETWEEN_ALARMS = 1.37
-
-
-def _full_collections(server):
-    return round(metric(server, "python_gc_collections_total", generation="2"))
 
 
 class Stack(ExitStack):
@@ -79,15 +76,15 @@ class Stack(ExitStack):
         await self.drained(worker)
         return (cpu_seconds(worker) - cpu) * 1e6 / (metric(worker, SAMPLES) - samples)
 
-    async def live_costs(self, seconds, processes):
+    async def live_costs(self, seconds, processes, alarms=True):
         """Return each process's CPU-µs a GPU-sample, the bytes stored, and the times to a page."""
         note(f"Live for {seconds} s")
         raised = {}
         feed, server = self.feed, processes["server"]
-        collections = _full_collections(server)
+        logged = len(server.log)
         before = {name: cpu_seconds(process) for name, process in processes.items()}
         samples, requests, stored = feed.gpu_samples, feed.requests, self._telemetry_bytes()
-        chores = [self._raise_alarms(raised), self._scrape(server)]
+        chores = [self._scrape(server), *([self._raise_alarms(raised)] if alarms else [])]
         tasks = [asyncio.create_task(chore) for chore in chores]
         late_ms = await feed.live(seconds)
         for task in tasks:
@@ -98,13 +95,14 @@ class Stack(ExitStack):
             for name, process in processes.items()
         }
         bytes_per_sample = (self._telemetry_bytes() - stored) / samples
-        collections = _full_collections(server) - collections
+        collections = re.findall(r"Collected all garbage in (\d+) ms", server.log[logged:])
         delays = await eventually_async(lambda: self._page_delays(raised), 120)
         return {
             "cpu_us_per_gpu_sample": costs,
             "kafka_bytes_per_gpu_day": round(bytes_per_sample * DAY_MS / INTERVAL_MS),
             "feed_requests_per_second": round((feed.requests - requests) / seconds, 1),
-            "pages": spread(delays) | {"full_collections": collections},
+            "pages": spread(delays) if alarms else None,
+            "full_collections_ms": list(map(int, collections)),
             # If the feed ends late, it could not keep its pace, and the load was too light.
             "feed_late_ms": late_ms,
         }

@@ -12,6 +12,7 @@ from tests.support.processes import eventually_async
 
 _SETTLE_SECONDS = 60
 _FAULT_SECONDS = 150
+_ALARM_SECONDS = 100
 
 
 async def beside_prometheus(gpus, seconds):
@@ -20,7 +21,7 @@ async def beside_prometheus(gpus, seconds):
         feed = stack.feed
         note(f"Publishing half an hour of {gpus:,} GPUs")
         full_ms = feed.at_ms + WINDOW_MS
-        await feed.backlog(lambda: full_ms)
+        await feed.fill_windows(lambda: full_ms)
         full_from_samples = feed.gpu_samples
         await feed.backlog(now_ms)
         note("Draining it")
@@ -33,16 +34,26 @@ async def beside_prometheus(gpus, seconds):
             await stack.drained(worker)
             server = stack.start_server()
             await feed.live(_SETTLE_SECONDS)
-            processes = {"worker": worker, "server": server, "broker": stack.broker, **baselines}
-            result = await stack.live_costs(seconds, processes)
+            processes = {
+                "worker": worker,
+                "server": server,
+                "broker": stack.broker,
+            }
+            result = await stack.live_costs(seconds, processes | baselines, alarms=False)
             for prometheus in baselines.values():
                 assert prometheus.value("min(min_over_time(up[2m]))") == 1, "a scrape failed"
             result["idle_ratio"] = {
                 "gpuwarden": round(metric(server, "gpuwarden_idle_ratio"), 3),
                 "prometheus": round(baselines["prometheus"].value("gpu:idle:ratio"), 3),
             }
-            result["rss_mb"] = {name: round(rss_bytes(p) / 1e6) for name, p in processes.items()}
+            result["rss_mb"] = {
+                name: round(rss_bytes(p) / 1e6) for name, p in (processes | baselines).items()
+            }
         result["cpu_us_per_gpu_sample"]["worker_backlog"] = round(backlog_us, 2)
+        await feed.backlog(now_ms)
+        alarmed = await stack.live_costs(min(seconds, _ALARM_SECONDS), processes)
+        result["pages"] = alarmed["pages"]
+        result["cpu_us_per_gpu_sample_with_alarms"] = alarmed["cpu_us_per_gpu_sample"]
         result["faults"] = await _time_faults(stack, server)
         note("Asking the extender")
         await feed.backlog(now_ms)

@@ -94,7 +94,7 @@ def test_a_cycle_that_was_frozen_is_freed_at_the_next_thaw():
         del held
         gc_tuning.collect(2)
         assert (early(), late() is None) == (None, False)
-        gc_tuning.collect(gc_tuning.COLLECTIONS_PER_THAW)
+        gc_tuning.collect(gc_tuning.FIRST_THAW)
         assert late() is None
     finally:
         gc.unfreeze()

@@ -8,8 +8,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, nullcontext, suppress
 from functools import partial
 
-from prometheus_client import GCCollector
-
 from gpuwarden_cli.config.settings import Settings
 from gpuwarden_cli.daemons.access import Access
 from gpuwarden_cli.daemons.quarantine import scheduler_nodes
@@ -74,7 +72,6 @@ class Server:
             acknowledge=self._acknowledge,
             simulated=simulated is not None,
         )
-        GCCollector(context.registry)
         name = f"{socket.gethostname()}:{settings.state_path.resolve()}"
         self._replica = Replica(context, settings.kafka, name) if from_kafka else None
         fleet.may_declare = lambda: context.store.leading

@@ -3,12 +3,18 @@
 import asyncio
 import gc
 import itertools
+import logging
 import sys
+import time
 
 from gpuwarden_sinks.server.service import Service
 
+log = logging.getLogger(__name__)
+
 _COLLECTION_SECONDS = 5
-COLLECTIONS_PER_THAW = 720
+_COLLECTIONS_PER_THAW = 720
+FIRST_THAW = 36
+"""This one comes early, because starting and catching up leave the most garbage."""
 _NEVER = 2**31 - 1
 _SWITCH_INTERVAL_SECONDS = 0.001
 
@@ -19,10 +25,13 @@ def collect(number: int) -> None:
     Visiting a fleet of 100,000 GPUs takes 0.4 s. Frozen objects are still freed with their last
     reference. Only those in a cycle, such as a closed connection, wait for the hourly thaw.
     """
-    if number % COLLECTIONS_PER_THAW == 0:
+    started = time.monotonic()
+    if thaws := number % _COLLECTIONS_PER_THAW == FIRST_THAW:
         gc.unfreeze()
     gc.collect()
     gc.freeze()
+    if thaws:
+        log.info("Collected all garbage in %.0f ms", (time.monotonic() - started) * 1000)
 
 
 class GcTuning(Service):
