@@ -27,11 +27,11 @@ async def deliver(connections, records):
 class Feed:
     """`gpu_samples` and `requests` count what has been sent, and not what the agents hold."""
 
-    def __init__(self, kafka, gpus, start_ms):
+    def __init__(self, kafka, gpus, start_ms, noise=True):
         self.gpu_samples = self.requests = self._alarms = 0
         self.at_ms = start_ms
         self._prefix = kafka.prefix
-        self._fleet = RealisticFleet(now_ms(), gpus)
+        self._fleet = RealisticFleet(now_ms(), gpus, noise)
         self._batcher = new_batcher(Settings())
         self.node_names = self._fleet.node_names
         self._connections = [KafkaConnections(kafka) for _ in range(_CONNECTIONS)]

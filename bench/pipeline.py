@@ -36,7 +36,7 @@ _SECONDS_BETWEEN_ALARMS = 1.37
 class Stack(ExitStack):
     """Leaving the `with` block stops all that it started."""
 
-    async def start(self, gpus, backlog_ms, warm=False):
+    async def start(self, gpus, backlog_ms, warm=False, noise=True):
         self.broker = self.enter_context(Kafka(jvm_options=_SERVER_JVM, properties=_DEFAULTS))
         if warm:
             await warm_up(self.broker.bootstrap)
@@ -44,7 +44,7 @@ class Stack(ExitStack):
         self.state_dir = self.enter_context(tempfile.TemporaryDirectory(prefix="gpuwarden-bench-"))
         self.kafka = KafkaSettings(bootstrap=self.broker.bootstrap)
         await make_topics(self.kafka)
-        self.feed = Feed(self.kafka, gpus, now_ms() - backlog_ms)
+        self.feed = Feed(self.kafka, gpus, now_ms() - backlog_ms, noise)
         self.callback(self.feed.close)
         # Collecting the simulator's objects would pause the PagerDuty stand-in, which is timed.
         gc.freeze()

@@ -225,9 +225,11 @@ class Device(Stored):
                 self._append_slice(sums.pack(self.at_ms))
 
     def _append_slice(self, packed: bytes) -> None:
-        self.account.slices += packed
         if self.holdings:
             self.assessment.window += packed
+            self.account.window_bytes += len(packed)
+        else:
+            self.account.slices += packed
 
     def evaluate(
         self, config: EngineConfig, phase_ms: int, limit_watts: float | None, *, frozen: bool
@@ -240,8 +242,9 @@ class Device(Stored):
             self.former_holders = self._within_grace(config)
         if not self.holdings:
             return
-        assessment.window = window.latest(assessment.window, now_ms, thresholds.window_ms)
-        means = window.Averages(assessment.window)
+        kept = window.latest(assessment.window, now_ms, thresholds.window_ms)
+        self.account.release_window(assessment.window, len(kept))
+        assessment.window, means = kept, window.Averages(kept)
         full_ms = assessment.since_ms + thresholds.window_ms
         verdict: Verdict
         reason: Reason
@@ -257,6 +260,15 @@ class Device(Stored):
             assessment.verdict, assessment.verdict_since_ms = verdict, now_ms
         assessment.reason = reason
         self._track_memory_held(means, config)
+
+    def share_numbers(self) -> None:
+        """These recur within a node or a fleet, and each copy takes 32 bytes."""
+        account = self.account
+        self.due_ms, self.gpu_util_percent = shared(self.due_ms), shared(self.gpu_util_percent)
+        self.memory_used_mib = shared(self.memory_used_mib)
+        account.memory_peak_mib = shared(account.memory_peak_mib)
+        account.unbooked_ms = shared(account.unbooked_ms)
+        account.class_run_ms = shared(account.class_run_ms)
 
     def _track_memory_held(self, means: window.Averages, config: EngineConfig) -> None:
         rules, assessment = config.rules, self.assessment
@@ -278,6 +290,7 @@ class Device(Stored):
     def close_account(self, uuid: str) -> list[HoldingUsage]:
         self._book()
         account, self.account = self.account, DeviceAccount()
+        account.release_window(self.assessment.window)
         self.earlier_samples += account.samples
         account.end_class_run(self.workload_class)
         rows = usage_rows(
@@ -369,7 +382,8 @@ class Device(Stored):
             former = [f for f in former if id(f.holding) not in continued]
             self.former_holders = tuple(former[-FORMER_HOLDERS_MAX:])
             self.due_ms = 0
-        self.reported, self.holdings = shared(reported), tuple(holding for holding, _ in pairs)
+        self.reported = shared(tuple(map(shared, reported)))
+        self.holdings = tuple(holding for holding, _ in pairs)
         self.choose_thresholds(config)
         return usage
 

@@ -202,6 +202,9 @@ class Gpu(Stored):
         if at_ms >= device.due_ms:
             device.evaluate(config, context.phase_ms, limit_watts, frozen=self.frozen(config))
             context.due = True
+            device.share_numbers()
+            self.temperature_celsius = shared(self.temperature_celsius)
+            self.account.celsius_peak = shared(self.account.celsius_peak)
 
     def _update_identity(self, sample: GpuSample, context: SampleContext) -> None:
         if sample.index is not None:

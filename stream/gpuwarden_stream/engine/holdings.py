@@ -1,6 +1,8 @@
 """Who holds a device, and how a holder in a sample is matched to its workload."""
 
 from collections.abc import Iterable
+from sys import intern
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -9,6 +11,9 @@ from gpuwarden_stream.engine.stored import Stored, shared
 
 UNKNOWN = (Holder(kind="unknown", name="unknown"),)
 XIDS_KEPT = 8
+_COMMON = ("kind", "namespace", "api_version", "user")
+
+N = TypeVar("N", Holder, Workload)
 
 
 class TrackedHolding(Stored):
@@ -23,8 +28,14 @@ class TrackedHolding(Stored):
     xids: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
-        self.holder, self.workload = shared(self.holder), shared(self.workload)
+        self.holder, self.workload = _compact(self.holder), _compact(self.workload)
         self.team, self.labels = shared(self.team), shared(self.labels)
+
+
+def _compact(named: N) -> N:
+    """Return an equal holder or workload, which has no copy of the words that many others have."""
+    words = {name: intern(getattr(named, name)) for name in _COMMON if hasattr(named, name)}
+    return shared(replace(named, **words))
 
 
 def same_holder(a: Holder, b: Holder) -> bool:

@@ -20,11 +20,19 @@ class DeviceAccount(Stored):
     samples: int = 0
     activity_peak: float = -1.0
     memory_peak_mib: float = -1.0
+    window_bytes: int = 0
+    """The span also has this much of the end of the device's window, which saves a copy."""
 
     def book(self, verdict: Verdict, price_nano: int | None) -> None:
         if self.unbooked_ms:
             self.booked += ((verdict, price_nano, self.unbooked_ms),)
             self.unbooked_ms = 0
+
+    def release_window(self, window: bytes, kept_bytes: int = 0) -> None:
+        """Copy the span's slices that the window is about to lose. It keeps only its end."""
+        if self.window_bytes > kept_bytes:
+            self.slices += window[-self.window_bytes : len(window) - kept_bytes]
+            self.window_bytes = kept_bytes
 
     def end_class_run(self, name: WorkloadClass | None) -> None:
         if name is not None and self.class_run_ms:

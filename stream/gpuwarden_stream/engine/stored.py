@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from functools import lru_cache
-from typing import TypeVar, cast
+from typing import TypeVar
 
 from msgspec import Struct
 
@@ -35,4 +35,4 @@ def _first_seen(value: Hashable) -> Hashable:
 
 def shared(value: H) -> H:
     """Return an equal value seen lately, so that a fleet keeps one copy of a model or an owner."""
-    return cast(H, _first_seen(value))
+    return _first_seen(value)  # type: ignore[return-value]
