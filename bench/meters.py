@@ -25,13 +25,17 @@ def rss_bytes(process):
     return psutil.Process(process.pid).memory_info().rss
 
 
-def metric(process, name, **labels):
-    """Return the sum of a metric's series that have these labels."""
+def peak_rss_bytes(process):
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) * 1024
+
+
+def metric(process, name):
+    """Return the sum of a metric's series."""
     lines = loopback.request("GET", f"{process.url}/metrics").text.splitlines()
     text = "".join(f"{line}\n" for line in lines if line.startswith(name))
     families = text_string_to_metric_families(text)
-    series = (each for family in families for each in family.samples if each.name == name)
-    return sum(each.value for each in series if labels.items() <= each.labels.items())
+    return sum(s.value for family in families for s in family.samples if s.name == name)
 
 
 def percentile(values, percent):

@@ -14,8 +14,8 @@ from bench.warm_up import make_topics, warm_up
 from gpuwarden_agent.simulator.nodes import CLUSTER
 from gpuwarden_common.clock import now_ms
 from gpuwarden_common.times import DAY_MS
-from gpuwarden_schemas import TELEMETRY, KafkaSettings
-from tests.support.kafka import Kafka
+from gpuwarden_schemas import FINDINGS, TELEMETRY, KafkaSettings
+from tests.support.kafka import Kafka, read_topic_async
 from tests.support.pagerduty import PagerDuty
 from tests.support.processes import Daemon, eventually_async
 
@@ -79,7 +79,7 @@ class Stack(ExitStack):
     async def live_costs(self, seconds, processes, alarms=True):
         """Return each process's CPU-µs a GPU-sample, the bytes stored, and the times to a page."""
         note(f"Live for {seconds} s")
-        raised = {}
+        raised = self._raised = {}
         feed, server = self.feed, processes["server"]
         logged = len(server.log)
         before = {name: cpu_seconds(process) for name, process in processes.items()}
@@ -102,10 +102,19 @@ class Stack(ExitStack):
             "kafka_bytes_per_gpu_day": round(bytes_per_sample * DAY_MS / INTERVAL_MS),
             "feed_requests_per_second": round((feed.requests - requests) / seconds, 1),
             "pages": spread(delays) if alarms else None,
+            "to_finding": spread(await self._finding_delays()) if alarms else None,
             "full_collections_ms": list(map(int, collections)),
             # If the feed ends late, it could not keep its pace, and the load was too light.
             "feed_late_ms": late_ms,
         }
+
+    async def _finding_delays(self):
+        """Return the part of each alarm's time that ends when the worker sends its finding."""
+        delays = {}
+        for record in await read_topic_async(self.broker.bootstrap, FINDINGS.name()):
+            if record.value and (finding := FINDINGS.decode(record.value)).node in self._raised:
+                delays.setdefault(finding.node, record.timestamp - finding.opened_at_ms)
+        return list(delays.values())
 
     def _telemetry_bytes(self):
         return self.broker.brokers[0].stored_bytes(TELEMETRY.name(self.kafka.prefix))

@@ -11,7 +11,7 @@ from aiokafka.record.default_records import DefaultRecordBatchBuilder
 from bench import extender
 from bench.baseline import prometheuses
 from bench.faults import Faults
-from bench.meters import metric, note, rss_bytes, spread
+from bench.meters import metric, note, peak_rss_bytes, rss_bytes, spread
 from bench.pipeline import SAMPLES, WINDOW_MS, Stack
 from gpuwarden_common.clock import now_ms
 from tests.support.processes import eventually_async
@@ -58,7 +58,7 @@ async def beside_prometheus(gpus, seconds):
         result["cpu_us_per_gpu_sample"]["worker_backlog"] = round(backlog_us, 2)
         await feed.backlog(now_ms)
         alarmed = await stack.live_costs(min(seconds, _ALARM_SECONDS), processes)
-        result["pages"] = alarmed["pages"]
+        result |= {name: alarmed[name] for name in ("pages", "to_finding")}
         result["cpu_us_per_gpu_sample_with_alarms"] = alarmed["cpu_us_per_gpu_sample"]
         result["faults"] = await _time_faults(stack, server)
         note("Asking the extender")
@@ -79,6 +79,7 @@ async def alone(gpus, seconds):
         worker = stack.start_worker().wait_ready()
         empty_bytes = rss_bytes(worker)
         await feed.fill_windows()
+        await feed.backlog(now_ms)
         await stack.drained(worker)
         server = stack.start_server()
         await feed.backlog(now_ms)
@@ -86,6 +87,7 @@ async def alone(gpus, seconds):
         processes = {"worker": worker, "server": server, "broker": stack.broker}
         result = await stack.live_costs(seconds, processes)
         result["rss_mb"] = {name: round(rss_bytes(p) / 1e6) for name, p in processes.items()}
+        result["rss_mb"]["worker_peak"] = round(peak_rss_bytes(worker) / 1e6)
         result["rss_mb"]["empty_worker"] = round(empty_bytes / 1e6)
     return result
 

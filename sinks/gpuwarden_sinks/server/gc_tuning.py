@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 _COLLECTION_SECONDS = 5
 _COLLECTIONS_PER_THAW = 720
-FIRST_THAW = 36
+FIRST_THAW = 48
 """This one comes early, because starting and catching up leave the most garbage."""
 _NEVER = 2**31 - 1
 _SWITCH_INTERVAL_SECONDS = 0.001

@@ -204,6 +204,7 @@ class Gpu(Stored):
             context.due = True
             device.share_numbers()
             self.temperature_celsius = shared(self.temperature_celsius)
+            self.sm_clock_mhz = shared(self.sm_clock_mhz)
             self.account.celsius_peak = shared(self.account.celsius_peak)
 
     def _update_identity(self, sample: GpuSample, context: SampleContext) -> None:

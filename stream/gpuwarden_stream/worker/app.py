@@ -29,7 +29,9 @@ _FAUST_LOG = logging.getLogger("faust")
 
 GATHER_MS = 300
 """How long the broker gathers records. This is the worker's share of the page latency."""
-_FETCH_BYTES = 1 << 20
+_GATHER_BYTES = 64 << 10
+"""A large fleet has this much sooner, so its pages wait for less work."""
+_FETCH_BYTES_MAX = 4 << 20
 _RECORDS_PER_EVENT_MAX = 500
 _COMMIT_SECONDS = 5
 
@@ -73,9 +75,9 @@ class _ConsumerThread(driver.AIOKafkaConsumerThread):
             partition_assignment_strategy=[RoundRobinPartitionAssignor],
             enable_auto_commit=False,
             auto_offset_reset="earliest",
-            fetch_min_bytes=_FETCH_BYTES,
+            fetch_min_bytes=_GATHER_BYTES,
             fetch_max_wait_ms=GATHER_MS,
-            fetch_max_bytes=4 * _FETCH_BYTES,
+            fetch_max_bytes=_FETCH_BYTES_MAX,
             max_poll_records=_RECORDS_PER_EVENT_MAX,
             session_timeout_ms=session_ms,
             heartbeat_interval_ms=min(session_ms // 4, 3000),

@@ -17,6 +17,7 @@ from gpuwarden_common.text import counted
 from gpuwarden_schemas import TELEMETRY, KafkaSettings, Tick, encode
 from gpuwarden_stream.engine.settings import Rules
 from gpuwarden_stream.settings import StreamSettings
+from gpuwarden_stream.worker import heap
 from gpuwarden_stream.worker.app import Fetched, StreamApp
 from gpuwarden_stream.worker.broker import REQUEST_TIMEOUT_SECONDS, Broker
 from gpuwarden_stream.worker.metrics import WorkerMetrics
@@ -157,6 +158,7 @@ class Worker:
                     await self._app.commit_offset(partition, await storing)
             finally:
                 del self._saving[partition]
+                heap.trim()
 
         if storing := await shard.snapshot():
             self._saving[partition] = asyncio.create_task(finish(storing))
