@@ -227,10 +227,11 @@ class Averages:
 
     def all_shown(self) -> list[float | None]:
         """Return `shown` for each signal in order, in its unit. One pass over them is quickest."""
-        if not self._even:
+        spans, count = self._spans, len(self._spans)
+        if not (span_ms := sum(spans)) or self._observed != spans:
             return [self.shown(signal, unit) for signal, unit in _UNITS]
-        count = len(self._spans)
-        divisor, columns = count * _SCALE, zip(*_RATIOS.iter_unpack(self._slices), strict=True)
+        columns = zip(*_RATIOS.iter_unpack(self._slices), strict=True)
+        divisor = (count if self._even else span_ms) * _SCALE
         means: list[float | None] = []
         for (signal, unit), values in zip(_UNITS, columns, strict=True):
             if not (total := sum(values)):
@@ -240,6 +241,7 @@ class Averages:
             elif total >= _MISSING and _MISSING in values:
                 means.append(self.shown(signal, unit))
             else:
+                total = total if self._even else sum(map(mul, values, spans))
                 means.append(floor(total / divisor * _SCALE + 0.5) * unit / _SCALE)
         return means
 
