@@ -56,8 +56,9 @@ class Feed:
 
     async def fill_windows(self, until_ms=now_ms):
         """Catch up quickly: with a sample a minute, and many nodes in each request."""
-        while self.at_ms + MINUTE_MS <= until_ms():
-            records = [record for _, request in self.step(MINUTE_MS) for record in request]
+        while (left_ms := until_ms() - self.at_ms) >= 2 * INTERVAL_MS:
+            requests = self.step(min(left_ms, MINUTE_MS))
+            records = [record for _, request in requests for record in request]
             for start in range(0, len(records), 500):
                 await deliver(self._connections[0], records[start : start + 500])
 

@@ -97,6 +97,8 @@ class Stack(ExitStack):
         bytes_per_sample = (self._telemetry_bytes() - stored) / samples
         collections = re.findall(r"Collected all garbage in (\d+) ms", server.log[logged:])
         delays = await eventually_async(lambda: self._page_delays(raised), 120)
+        if slow := {number: round(ms) for number, ms in enumerate(delays) if ms > 500}:
+            note(f"Alarms that took over 500 ms to page, by number: {slow}")
         return {
             "cpu_us_per_gpu_sample": costs,
             "kafka_bytes_per_gpu_day": round(bytes_per_sample * DAY_MS / INTERVAL_MS),

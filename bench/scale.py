@@ -79,11 +79,13 @@ async def alone(gpus, seconds):
         worker = stack.start_worker().wait_ready()
         empty_bytes = rss_bytes(worker)
         await feed.fill_windows()
-        await feed.backlog(now_ms)
         await stack.drained(worker)
         server = stack.start_server()
-        await feed.backlog(now_ms)
+        await feed.fill_windows()
         await feed.live(_SETTLE_SECONDS)
+        # A worker that is a second behind is still working off the start.
+        while await feed.live(10) > 1000 or feed.gpu_samples - metric(worker, SAMPLES) > gpus / 10:
+            note("The worker is still catching up")
         processes = {"worker": worker, "server": server, "broker": stack.broker}
         result = await stack.live_costs(seconds, processes)
         result["rss_mb"] = {name: round(rss_bytes(p) / 1e6) for name, p in processes.items()}
