@@ -10,6 +10,7 @@ from gpuwarden_cli.doctor.kafka import check_kafka
 from gpuwarden_cli.doctor.schedulers import check_kubernetes, check_slurm
 from gpuwarden_common.kubernetes.settings import KubernetesSettings
 from gpuwarden_schemas import Acknowledgement
+from gpuwarden_sinks.reclaim.owners import READ_ONLY
 from gpuwarden_sinks.reclaim.settings import ReclaimSettings
 from tests.node.helpers import create_topics
 from tests.support.gpus.node import Gpus
@@ -86,7 +87,9 @@ def test_a_wrong_clock_is_named_with_its_direction():
 
 async def test_kubernetes_rights_are_those_of_the_identity(kubernetes, namespace):
     async def checks(kubeconfig):
-        return await check_kubernetes(Settings(kubernetes=KubernetesSettings(str(kubeconfig))))
+        found = await check_kubernetes(Settings(kubernetes=KubernetesSettings(str(kubeconfig))))
+        # Other tests may have installed such kinds in the shared cluster, and each gets a note.
+        return [check for check in found if check.subject not in {kind for _, kind in READ_ONLY}]
 
     assert set(statuses(await checks(kubernetes.kubeconfig)).values()) == {"ok"}
     limited = await checks(kubernetes.kubeconfig_for(namespace, "default"))
