@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from gpuwarden_schemas import NodeState
 from gpuwarden_sinks.history import history
+from gpuwarden_sinks.history.counters import UsageCounters
 from gpuwarden_sinks.history.database import HistoryError
 from gpuwarden_sinks.history.history import History
 from gpuwarden_sinks.history.settings import HistorySettings
@@ -184,6 +185,16 @@ async def test_series_stay_flat_under_churn_and_the_cap_loses_no_time(tmp_path):
             assert len(server.samples(name)) == 4
             assert len(server.samples(SECONDS)) <= 40
         assert server.metric(name, workload="job-168-0") == 300
+
+
+def test_a_partition_that_is_read_ahead_of_another_expires_none_of_its_counters():
+    def workloads(catching_up):
+        counters = UsageCounters()
+        for number, name in ((0, "behind"), (48, "ahead")):
+            counters = counters.plus([span(number, holding(name))], [], 10, catching_up)
+        return [values.labels[3] for values in counters.workloads]
+
+    assert (workloads(True), workloads(False)) == (["behind", "ahead"], ["ahead"])
 
 
 async def stored(server):

@@ -100,8 +100,13 @@ class UsageCounters(Struct, frozen=True):
     workloads: tuple[CounterValues, ...] = ()
 
     def plus(
-        self, spans: Sequence[NodeUsage], changes: Sequence[WasteChange], workloads_max: int
+        self,
+        spans: Sequence[NodeUsage],
+        changes: Sequence[WasteChange],
+        workloads_max: int,
+        catching_up: bool = False,
     ) -> "UsageCounters":
+        """Nothing expires while `catching_up`, as one partition may be hours ahead of another."""
         groups: dict[Labels, CounterValues] = {}
         workloads: dict[Labels, CounterValues] = {}
         for span in spans:
@@ -119,7 +124,7 @@ class UsageCounters(Struct, frozen=True):
             if kind:
                 labels = (cluster, namespace, kind, name)
                 _values(workloads, labels).add_waste(amounts, share, at_ms)
-        now_ms = max((span.to_ms for span in spans), default=0)
+        now_ms = 0 if catching_up else max((span.to_ms for span in spans), default=0)
         return UsageCounters(
             _merged(self.groups, groups.values(), GROUPS_MAX, now_ms - GROUP_KEPT_MS),
             _merged(self.workloads, workloads.values(), workloads_max, now_ms - WORKLOAD_KEPT_MS),

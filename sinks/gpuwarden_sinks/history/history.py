@@ -43,6 +43,7 @@ class History:
     def __init__(self, state_dir: Path, settings: HistorySettings) -> None:
         self.path = state_dir / FILE_NAME
         self.counters = UsageCounters()
+        self.catching_up = False
         self._settings = settings
         self._writer: Writer | None = None
         self._opening = threading.RLock()
@@ -94,7 +95,8 @@ class History:
                     if not self.has_waiting:
                         return
                     self._batches.append(WriteBatch())
-                await self.change(partial(Writer.write, batch=self._batches[0]))
+                write = partial(Writer.write, batch=self._batches[0], catching_up=self.catching_up)
+                await self.change(write)
                 del self._batches[0]
 
     async def change(self, action: Callable[[Writer], T]) -> T:

@@ -17,6 +17,7 @@ class HistoryConsumer:
         reader = topic_reader.follow(self._kafka, (USAGE, FINDINGS), positions, in_bulk=True)
         async with aclosing(reader) as batches:
             async for batch in batches:
+                self._history.catching_up = not self.caught_up
                 for _, _, record in batch.records:
                     if record is not None:
                         self._history.add(record)

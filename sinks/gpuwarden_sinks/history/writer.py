@@ -86,7 +86,7 @@ class Writer:
         self.positions: Positions = dict(stored or ())
         self._deleted_until_ms = get_note(db, "deleted_until_ms", int)
 
-    def write(self, batch: WriteBatch) -> None:
+    def write(self, batch: WriteBatch, catching_up: bool = False) -> None:
         """Commit all of the batch or none of it. Writing it again changes nothing."""
         # A span that retention deleted would look new in a replay, and be counted a second time.
         floor_ms = -1 if self._deleted_until_ms is None else self._deleted_until_ms
@@ -99,7 +99,8 @@ class Writer:
             changed_ms += incidents.merge_incidents(self.db, list(batch.incidents.values()))
             changes = incidents.book_hardware(self.db, new, changed_ms)
             if new or changes:
-                counters = counters.plus(new, changes, self._settings.ledger_workloads_max)
+                most = self._settings.ledger_workloads_max
+                counters = counters.plus(new, changes, most, catching_up)
                 put_note(self.db, "ledger", counters)
             inserts.insert_jobs(self.db, batch.jobs)
             inserts.merge_findings(self.db, list(batch.findings.values()))
