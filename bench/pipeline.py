@@ -96,7 +96,7 @@ class Stack(ExitStack):
         }
         bytes_per_sample = (self._telemetry_bytes() - stored) / samples
         collections = re.findall(r"Collected all garbage in (\d+) ms", server.log[logged:])
-        delays = await eventually_async(lambda: self._page_delays(raised), 120)
+        delays = await eventually_async(lambda: self._page_delays(raised), 120) if alarms else []
         if slow := {number: round(ms) for number, ms in enumerate(delays) if ms > 500}:
             note(f"Alarms that took over 500 ms to page, by number: {slow}")
         return {
