@@ -30,15 +30,21 @@ class Feed:
     def __init__(self, kafka, gpus, start_ms, noise=True):
         self.gpu_samples = self.requests = self._alarms = 0
         self.at_ms = start_ms
-        self._prefix = kafka.prefix
+        self._kafka, self._prefix = kafka, kafka.prefix
         self._fleet = RealisticFleet(now_ms(), gpus, noise)
         self._batcher = new_batcher(Settings())
         self.node_names = self._fleet.node_names
-        self._connections = [KafkaConnections(kafka) for _ in range(_CONNECTIONS)]
         self._alarm_connections = KafkaConnections(kafka)
+        self._all_connections = [self._alarm_connections]
+        self.connect()
+
+    def connect(self):
+        """Use new connections from now on, as a forked process must."""
+        self._connections = [KafkaConnections(self._kafka) for _ in range(_CONNECTIONS)]
+        self._all_connections += self._connections
 
     def close(self):
-        for connections in (*self._connections, self._alarm_connections):
+        for connections in self._all_connections:
             connections.close()
 
     async def backlog(self, until_ms):
@@ -62,12 +68,13 @@ class Feed:
             for start in range(0, len(records), 500):
                 await deliver(self._connections[0], records[start : start + 500])
 
-    async def live(self, seconds):
+    async def live(self, seconds, on_send=lambda late_ms: None):
         """Publish each sample at its own time. Return how late the feed was at the end, in ms."""
         async with asyncio.TaskGroup() as sends:
             for _ in range(round(seconds * 1000 / INTERVAL_MS)):
                 for at_ms, records in self.step(INTERVAL_MS):
                     await asyncio.sleep(max(at_ms - now_ms(), 0) / 1000)
+                    on_send(now_ms() - at_ms)
                     sends.create_task(self._connections_for(records).send(records))
         return max(now_ms() - self.at_ms, 0)
 

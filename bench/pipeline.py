@@ -106,7 +106,7 @@ class Stack(ExitStack):
             "pages": spread(delays) if alarms else None,
             "to_finding": spread(await self._finding_delays()) if alarms else None,
             "full_collections_ms": list(map(int, collections)),
-            # If the feed ends late, it could not keep its pace, and the load was too light.
+            # A feed that is late by much could not keep its pace, and the load was too light.
             "feed_late_ms": late_ms,
         }
 

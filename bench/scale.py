@@ -9,6 +9,7 @@ from aiokafka.codec import gzip_encode
 from aiokafka.record.default_records import DefaultRecordBatchBuilder
 
 from bench import extender
+from bench.background_feed import BackgroundFeed
 from bench.baseline import prometheuses
 from bench.faults import Faults
 from bench.meters import metric, note, peak_rss_bytes, rss_bytes, spread
@@ -82,6 +83,8 @@ async def alone(gpus, seconds):
         await stack.drained(worker)
         server = stack.start_server()
         await feed.fill_windows()
+        stack.feed = feed = BackgroundFeed(feed)
+        stack.callback(feed.close)
         await feed.live(_SETTLE_SECONDS)
         # A worker that is a second behind is still working off the start.
         while await feed.live(10) > 1000 or feed.gpu_samples - metric(worker, SAMPLES) > gpus / 10:
