@@ -1,4 +1,4 @@
-"""What the server skips to stay cheap and to page quickly, and when it must not skip it."""
+"""What the daemons skip or spread to stay cheap and to page quickly, and when they must not."""
 
 import gc
 import weakref
@@ -14,6 +14,7 @@ from gpuwarden_sinks.fragmentation.device_groups import device_groups
 from gpuwarden_sinks.fragmentation.supply import cache_of
 from gpuwarden_sinks.server import gc_tuning, topic_reader
 from gpuwarden_sinks.server.store import FILE_NAME, Store
+from gpuwarden_stream.worker.worker import next_turn
 from tests.support.messages import Timeline, facts, gpu, owned, pod
 
 KEY = "default/n1"
@@ -98,6 +99,10 @@ def test_a_cycle_that_was_frozen_is_freed_at_the_next_thaw():
         assert late() is None
     finally:
         gc.unfreeze()
+
+
+def test_checkpoints_that_a_backlog_delayed_take_turns_again():
+    assert [next_turn(due, 250, 120) for due in (10, 20, 120, 250)] == [370, 260, 360, 370]
 
 
 def test_only_a_quick_write_that_kafka_will_copy_skips_the_sync(tmp_path):

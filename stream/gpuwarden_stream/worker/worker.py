@@ -38,6 +38,11 @@ _ROUTINE_SECONDS = 2
 """Output that is no news is gathered for this long, because each request costs the broker CPU."""
 
 
+def next_turn(due: float, now: float, period: float) -> float:
+    """A late checkpoint keeps its turn, or all those that a backlog delayed would stay together."""
+    return now + period - (now - due) % period
+
+
 class Worker:
     """Waits while Kafka is down. Any other failure ends `run`, and a restart loses nothing."""
 
@@ -73,6 +78,7 @@ class Worker:
         return f"Catching up on {counted(len(behind), 'partition')}" if behind else None
 
     async def run(self) -> None:
+        heap.fix_thresholds()
         self._broker = await self._connect()
         self._app = StreamApp(self._kafka, self._settings, self)
         gc.freeze()
@@ -146,9 +152,9 @@ class Worker:
             # Partitions take turns, so that no pause is longer than one snapshot.
             self._save_due[partition] = time.monotonic() + period * (partition + 1) / count
         await shard.process(fetched.records, fetched.end_offset)
-        due = time.monotonic() >= self._save_due[partition] and partition not in self._saving
-        if due and not shard.holding_back:
-            self._save_due[partition] = time.monotonic() + period
+        due, now = self._save_due[partition], time.monotonic()
+        if now >= due and partition not in self._saving and not shard.holding_back:
+            self._save_due[partition] = next_turn(due, now, period)
             await self._checkpoint(partition, shard)
 
     async def _checkpoint(self, partition: int, shard: Shard) -> None:
