@@ -14,8 +14,10 @@ from gpuwarden_sinks.fragmentation.device_groups import device_groups
 from gpuwarden_sinks.fragmentation.supply import cache_of
 from gpuwarden_sinks.server import gc_tuning, topic_reader
 from gpuwarden_sinks.server.store import FILE_NAME, Store
+from gpuwarden_stream.engine.engine import Engine
+from gpuwarden_stream.engine.settings import Rules
 from gpuwarden_stream.worker.worker import next_turn
-from tests.support.messages import Timeline, facts, gpu, owned, pod
+from tests.support.messages import START_MS, Timeline, facts, gpu, owned, pod, sample
 
 KEY = "default/n1"
 CHANGES = {
@@ -103,6 +105,19 @@ def test_a_cycle_that_was_frozen_is_freed_at_the_next_thaw():
 
 def test_checkpoints_that_a_backlog_delayed_take_turns_again():
     assert [next_turn(due, 250, 120) for due in (10, 20, 120, 250)] == [370, 260, 360, 370]
+
+
+def test_states_drained_in_parts_are_the_same_and_no_finding_waits_for_them():
+    whole, parted = Engine(Rules()), Engine(Rules())
+    for offset in range(5):
+        failing = replace(sample(START_MS, [gpu(0.9, xids=(79,))]), node=f"n{offset}")
+        whole.feed(failing, offset)
+        parted.feed(failing, offset)
+
+    expected, parts = whole.drain(), [parted.drain(2) for _ in range(4)]
+    assert [len(part.states) for part in parts] == [2, 2, 1, 0]
+    assert [state for part in parts for state in part.states] == expected.states
+    assert parts[0].findings == expected.findings != []
 
 
 def test_only_a_quick_write_that_kafka_will_copy_skips_the_sync(tmp_path):

@@ -1,6 +1,7 @@
 """The engine for one ordered input. The same messages always give the same results."""
 
 from dataclasses import dataclass
+from itertools import islice
 
 from gpuwarden_common.limits import PROMETHEUS_SOURCE
 from gpuwarden_common.signs import ends_minute, phase_ms
@@ -97,8 +98,9 @@ class Engine:
         """How many states the next drain has."""
         return len(self._changed)
 
-    def drain(self) -> Outputs:
-        changed, self._changed = self._changed, {}
+    def drain(self, states_max: int | None = None) -> Outputs:
+        """Return what changed. States beyond `states_max` are left for the next drain."""
+        changed = {key: self._changed.pop(key) for key in list(islice(self._changed, states_max))}
         findings, self._findings, self.has_news = self._findings, {}, False
         rules = self._config.rules
         return Outputs(

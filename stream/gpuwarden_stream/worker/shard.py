@@ -26,7 +26,7 @@ from gpuwarden_schemas import (
     encode,
 )
 from gpuwarden_stream import snapshots
-from gpuwarden_stream.engine.engine import Engine
+from gpuwarden_stream.engine.engine import Engine, Outputs
 from gpuwarden_stream.engine.settings import Rules
 from gpuwarden_stream.worker.broker import REQUEST_TIMEOUT_SECONDS, Broker
 from gpuwarden_stream.worker.checkpoints import Checkpoints
@@ -42,6 +42,8 @@ HOLD_SECONDS_MAX = 120
 
 _ROUTINE_NODES_MAX = 10
 """Routine output is gathered, but not so much that building it could hold up a page."""
+_STATES_AT_ONCE = 50
+"""A whole partition's states would take half as much memory again as its engine does."""
 _LOG_APPEND_TIME = 1
 _PAYLOAD_BYTES_KEPT = 16 << 10
 
@@ -181,14 +183,9 @@ class Shard:
 
     async def publish(self) -> None:
         self._held_since = time.monotonic()
-        outputs = self._engine.drain()
-        for finding in outputs.findings:
-            await self._send(FINDINGS, finding.key.encode(), encode(finding))
-        for state in outputs.states:
-            await self._send(STATE, state.key.encode(), state_value(state))
-        for key in outputs.forgotten:
-            await self._send(STATE, key.encode(), None)
-        await self._send_usage(outputs.usage)
+        await self._send_outputs(self._engine.drain(_STATES_AT_ONCE))
+        while self._engine.changed_nodes:
+            await self._send_outputs(self._engine.drain(_STATES_AT_ONCE))
         waiting = []
         for sent in self._unconfirmed:
             if sent.done():
@@ -196,6 +193,15 @@ class Shard:
             else:
                 waiting.append(sent)
         self._unconfirmed = waiting
+
+    async def _send_outputs(self, outputs: Outputs) -> None:
+        for finding in outputs.findings:
+            await self._send(FINDINGS, finding.key.encode(), encode(finding))
+        for state in outputs.states:
+            await self._send(STATE, state.key.encode(), state_value(state))
+        for key in outputs.forgotten:
+            await self._send(STATE, key.encode(), None)
+        await self._send_usage(outputs.usage)
 
     async def _send_usage(self, records: Sequence[Usage]) -> None:
         for usage in records:
