@@ -6,6 +6,8 @@ import time
 from pathlib import Path
 from typing import get_args
 
+import psutil
+
 from bench.meters import note
 from bench.warm_up import make_topics
 from gpuwarden_common.clock import now_ms
@@ -21,7 +23,7 @@ from gpuwarden_sinks.server.store import FILE_NAME, Store
 from tests.support.browser import open_page, wait_until_shown
 from tests.support.history import generate
 from tests.support.kafka import Kafka
-from tests.support.processes import Daemon, run_cli
+from tests.support.processes import Daemon, eventually, run_cli
 
 _GPUS, _DAYS, _DAYS_STORED = 10_000, 30, 89
 _RECLAIMS_A_DAY, _HOURS_RELEASED = 100, 8
@@ -121,6 +123,8 @@ def _time_pages(server, until_ms):
     """Loading the dashboard's files counts too."""
     seconds = {}
     with open_page() as page:
+        # The browser and the server both go on starting for a few seconds, on the same two cores.
+        eventually(lambda: psutil.cpu_percent(1) < 20, 120)
         for by in ("namespace", "workload"):
             page.goto("about:blank")  # Or the page would keep the history that it has fetched.
             started = time.perf_counter()
