@@ -14,7 +14,7 @@ from bench.warm_up import make_topics, warm_up
 from gpuwarden_agent.simulator.nodes import CLUSTER
 from gpuwarden_common.clock import now_ms
 from gpuwarden_common.times import DAY_MS
-from gpuwarden_schemas import FINDINGS, TELEMETRY, KafkaSettings
+from gpuwarden_schemas import FINDINGS, STATE, TELEMETRY, USAGE, KafkaSettings
 from tests.support.kafka import Kafka, read_topic_async
 from tests.support.pagerduty import PagerDuty
 from tests.support.processes import Daemon, eventually_async
@@ -83,7 +83,8 @@ class Stack(ExitStack):
         feed, server = self.feed, processes["server"]
         logged = len(server.log)
         before = {name: cpu_seconds(process) for name, process in processes.items()}
-        samples, requests, stored = feed.gpu_samples, feed.requests, self._telemetry_bytes()
+        samples, requests = feed.gpu_samples, feed.requests
+        stored = {topic: self._stored_bytes(topic) for topic in (TELEMETRY, USAGE)}
         chores = [self._scrape(server), *([self._raise_alarms(raised)] if alarms else [])]
         tasks = [asyncio.create_task(chore) for chore in chores]
         late_ms = await feed.live(seconds)
@@ -94,14 +95,17 @@ class Stack(ExitStack):
             name: round((cpu_seconds(process) - before[name]) * 1e6 / samples, 2)
             for name, process in processes.items()
         }
-        bytes_per_sample = (self._telemetry_bytes() - stored) / samples
+        gpu_days = samples * INTERVAL_MS / DAY_MS
+        daily = {t: round((self._stored_bytes(t) - size) / gpu_days) for t, size in stored.items()}
         collections = re.findall(r"Collected all garbage in (\d+) ms", server.log[logged:])
         delays = await eventually_async(lambda: self._page_delays(raised), 120) if alarms else []
         if slow := {number: round(ms) for number, ms in enumerate(delays) if ms > 500}:
             note(f"Alarms that took over 500 ms to page, by number: {slow}")
         return {
             "cpu_us_per_gpu_sample": costs,
-            "kafka_bytes_per_gpu_day": round(bytes_per_sample * DAY_MS / INTERVAL_MS),
+            "kafka_bytes_per_gpu_day": daily[TELEMETRY],
+            "usage_bytes_per_gpu_day": daily[USAGE],
+            "state_topic_mb": round(self._stored_bytes(STATE) / 1e6),
             "feed_requests_per_second": round((feed.requests - requests) / seconds, 1),
             "pages": spread(delays) if alarms else None,
             "to_finding": spread(await self._finding_delays()) if alarms else None,
@@ -118,8 +122,8 @@ class Stack(ExitStack):
                 delays.setdefault(finding.node, record.timestamp - finding.opened_at_ms)
         return list(delays.values())
 
-    def _telemetry_bytes(self):
-        return self.broker.brokers[0].stored_bytes(TELEMETRY.name(self.kafka.prefix))
+    def _stored_bytes(self, topic):
+        return self.broker.brokers[0].stored_bytes(topic.name(self.kafka.prefix))
 
     async def _raise_alarms(self, raised):
         while True:
