@@ -125,7 +125,8 @@ def spans_of(usage):
 
 
 def _alert_key(dedup_key):
-    return dedup_key.removesuffix("/critical")
+    """An alert that opens while its predecessor is being closed has a number."""
+    return dedup_key.partition("#")[0].removesuffix("/critical")
 
 
 def _rows(text):

@@ -96,11 +96,14 @@ def test_one_fault_is_one_page_and_the_job_goes_on_elsewhere(
         return found
 
     def incident():
-        (latest,) = {each.id: each for each in stack.messages(INCIDENTS)}.values()
+        published = stack.messages(INCIDENTS)
+        assert published, "The topic may be later than the page"
+        (latest,) = {each.id: each for each in published}.values()
         return latest
 
     for _ in range(4):
         agents.sample()
+    stack.wait(lambda: server.get("/api/v1/status").json()["totals"]["allocated"] == 64)
     faulty, (spare,) = min(agents.pods()), set(nodes) - agents.pods().keys()
     others = {node: name for node, name in agents.pods().items() if node != faulty}
     agents.fail(faulty)

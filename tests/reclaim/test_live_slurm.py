@@ -145,7 +145,8 @@ async def test_a_server_killed_around_scancel_cancels_once(slurm, tmp_path, mome
 
 async def test_doctor_checks_the_rights_and_the_partitions(slurm):
     async def found(*partitions):
-        settings = Settings(reclaim=ReclaimSettings(mode="enforce", slurm_partitions=partitions))
+        reclaim = ReclaimSettings(mode="enforce", slurm_partitions=partitions)
+        settings = Settings(reclaim=reclaim, owners=OwnerSettings(slurm_address="{user}"))
         return [c.status for c in await check_slurm(settings) if c.subject == "reclaiming"]
 
     assert (await found("batch"), await found("bacth")) == (["ok"], ["warning"])
