@@ -51,7 +51,9 @@ def test_an_outage_loses_nothing_and_makes_no_node_silent(
 
         live.wait_checkpointed()
         samples = [m for m in live.messages(TELEMETRY) if isinstance(m, NodeSample)]
-        assert len([s for s in samples if left_at < s.at_ms / 1000 < back_at]) >= buffered - 2 > 5
+        # The buffer also has the samples that the agent was holding when Kafka left.
+        waited = [s for s in samples if s.at_ms < back_at * 1000 < s.sent_at_ms]
+        assert len(waited) >= buffered - 2 > 5
         assert metric(agent, "gpuwarden_dropped_messages_total") == 0
         assert not live.messages(FINDINGS)
         assert not pager.requests
