@@ -6,6 +6,7 @@ import json
 import re
 from decimal import Decimal
 
+import duckdb
 import pytest
 from msgspec.structs import replace
 
@@ -157,6 +158,20 @@ async def test_a_teams_trend_is_its_mean_over_the_time_that_the_fleet_reported(s
     assert set(series["cost_usd_per_hour"]) == {0.6, None}
     assert series["total"]["cost_usd"] == 0.1
     assert (await server.total(team="", hours=hours))["cost_usd"] is None
+
+
+async def test_a_day_gets_no_totals_without_the_time_that_they_cover(server):
+    server.now_ms = START_MS + HOUR_MS  # The day is not over, so only this test sums it.
+    await server.add(span(0, holding()))
+
+    def totals_after_a_failure(writer):
+        writer.db.execute("ALTER TABLE daily_spans RENAME TO hidden")
+        with pytest.raises(duckdb.CatalogException):
+            writer.sum_day(START_MS)
+        writer.db.execute("ALTER TABLE hidden RENAME TO daily_spans")
+        return writer.db.execute("SELECT count(*) FROM daily").fetchall()
+
+    assert await server.service._history.change(totals_after_a_failure) == [(0,)]
 
 
 async def test_daily_totals_follow_late_usage_redelivery_and_incidents(server):

@@ -127,7 +127,8 @@ class Writer:
         return daily.unsummed_days(self.db, until_ms)
 
     def sum_day(self, day_ms: int) -> None:
-        daily.sum_day(self.db, day_ms)
+        with transaction(self.db):
+            daily.sum_day(self.db, day_ms)
 
     def prune(self, now_ms: int) -> None:
         """Delete rows older than the retention period.
